@@ -1,0 +1,114 @@
+/* What the extension's files share. Python sees only vecenv._C, described in _C.pyi. */
+#ifndef VECENV_CORE_H
+#define VECENV_CORE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL vecenv_ARRAY_API
+#ifndef VECENV_MODULE_FILE
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+/* Deeper than any space or info that gets this far; it bounds the C stack. */
+#define MAX_DEPTH 64
+
+/* For a method whose C signature is not PyCFunction's. */
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* ---- memory.c ---- */
+
+/* Hold `array`'s memory until PyBuffer_Release. It must be contiguous, writable and exactly
+ * `nbytes` long (any length if negative). Every pointer that outlives a call comes from here, so
+ * nothing done to the array in Python can move or shrink it. */
+int pin(PyObject *array, Py_ssize_t nbytes, Py_buffer *view);
+int pin_attr(PyObject *owner, const char *name, Py_ssize_t nbytes, Py_buffer *view);
+
+/* Raise unless 0 <= index < count. */
+int check_index(Py_ssize_t index, Py_ssize_t count);
+/* Raise unless a METH_FASTCALL method got `expected` arguments. */
+int check_nargs(Py_ssize_t nargs, Py_ssize_t expected);
+/* `index` as a C integer below `count`, or -1 with an error set. */
+Py_ssize_t as_index(PyObject *index, Py_ssize_t count);
+
+/* The rows of each worker: worker w owns [w * per_worker, min((w + 1) * per_worker, rows)). */
+typedef struct {
+    Py_ssize_t rows, per_worker;
+} Split;
+
+typedef struct {
+    Py_ssize_t start, count;
+} Span;
+
+int split_check(Split split);
+/* The rows of workers[i], or start = -1 with an error set. `workers` must be a tuple. */
+Span split_span(Split split, PyObject *workers, Py_ssize_t i);
+/* How many rows a tuple of workers has, or -1 with an error set. */
+Py_ssize_t split_total(Split split, PyObject *workers);
+
+PyObject *map_file(PyObject *module, PyObject *args);
+
+/* ---- convert.c ---- */
+
+/* Copy `count` numbers between NumPy types by value. False if one would change (beyond a float's
+ * rounding) or the pair of types has no loop here; `dst` may then be partly written. */
+bool convert_numbers(const char *src, int src_type, char *dst, int dst_type, Py_ssize_t count);
+
+/* ---- codec.c ---- */
+
+typedef enum { NODE_ARRAY, NODE_DISCRETE, NODE_TEXT, NODE_DICT, NODE_TUPLE } NodeKind;
+
+typedef struct Node {
+    NodeKind kind;
+    PyObject *conform; /* Python's slow path: returns a value the fast path takes, or raises */
+    /* Leaves */
+    Py_ssize_t offset, nbytes, count;
+    PyArray_Descr *dtype;
+    int ndim;
+    npy_intp *shape;
+    PyObject *scalars; /* a Discrete's ready-made values, from `first_scalar` up; or NULL */
+    int64_t first_scalar;
+    /* Branches */
+    PyObject *keys;
+    Py_ssize_t declared; /* how many keys the env returns, dropped ones included */
+    Py_ssize_t num_children;
+    struct Node *children;
+} Node;
+
+typedef struct {
+    PyObject_HEAD
+    Node root;
+    Py_ssize_t nbytes;
+} Codec;
+
+extern PyTypeObject CodecType;
+
+/* Check `value` against `node` and write it into `row`. */
+int node_pack(const Node *node, PyObject *value, char *row);
+/* A new object that shares no memory with `row`. */
+PyObject *node_build(const Node *node, const char *row);
+
+/* ---- infos.c ---- */
+
+typedef struct InfoWriter InfoWriter;
+extern PyTypeObject InfoWriterType;
+
+int info_add(InfoWriter *writer, Py_ssize_t row, PyObject *info, bool final);
+PyObject *read_infos(PyObject *module, PyObject *args);
+
+/* ---- the rest ---- */
+
+extern PyTypeObject StepperType, ActionWriterType, GathererType, HubType, SpokeType;
+
+PyObject *control_bytes(PyObject *module, PyObject *num_workers);
+PyObject *start_watchdog(PyObject *module, PyObject *args);
+PyObject *compute_gae(PyObject *module, PyObject *args);
+
+#endif

@@ -1,0 +1,30 @@
+/* The table of what vecenv._C exports. */
+#define VECENV_MODULE_FILE
+#include "core.h"
+
+static PyMethodDef functions[] = {
+    {"map_file", map_file, METH_VARARGS, NULL},
+    {"read_infos", read_infos, METH_VARARGS, NULL},
+    {"control_bytes", control_bytes, METH_O, NULL},
+    {"start_watchdog", start_watchdog, METH_VARARGS, NULL},
+    {"gae", compute_gae, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "vecenv._C",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__C(void) {
+    import_array();
+    PyTypeObject *types[] = {&CodecType,    &InfoWriterType, &StepperType, &ActionWriterType,
+                             &GathererType, &HubType,        &SpokeType};
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t i = 0; module && i < sizeof types / sizeof *types; i++) {
+        if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);
+    }
+    return module;
+}

@@ -1,0 +1,21 @@
+"""Describes the C extension; everything else is in pyproject.toml."""
+
+from glob import glob
+
+import numpy
+from setuptools import Extension, setup
+
+setup(
+    ext_modules=[
+        Extension(
+            "vecenv._C",
+            sources=sorted(glob("csrc/*.c")),
+            depends=sorted(glob("csrc/*.h")),
+            extra_compile_args=[
+                *("-std=c11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden"),
+                # As a system folder, so that NumPy's own warnings are not ours.
+                *("-isystem", numpy.get_include()),
+            ],
+        )
+    ]
+)

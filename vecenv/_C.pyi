@@ -1,0 +1,120 @@
+"""The private C extension. Its sources are in csrc/."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+class Codec:
+    def __init__(self, spec: tuple[Any, ...], nbytes: int, /) -> None: ...
+    def pack(self, value: object, rows: NDArray[Any], row: int, /) -> None: ...
+    def build(self, rows: NDArray[Any], row: int, /) -> Any: ...
+
+class InfoWriter:
+    def __init__(
+        self, keys: tuple[Any, ...] | None, dumps: Callable[[Any, Any], bytes], /
+    ) -> None: ...
+    def add(self, row: int, info: object, final: bool, /) -> None: ...
+    def take(self) -> bytes | None:
+        """Everything added since the last take, or None if that is nothing."""
+
+class Stepper:
+    def __init__(
+        self,
+        *,
+        steps: tuple[Callable[..., Any], ...],
+        resets: tuple[Callable[..., Any], ...],
+        mask_methods: tuple[Callable[[], Any] | None, ...],
+        mask_in_obs: bool,
+        rows: object,
+        current_env: NDArray[np.int64],
+        infos: InfoWriter,
+        conform_result: Callable[[str, int, Any], tuple[Any, ...]],
+        obs: Codec,
+        action: Codec,
+        reward: Codec,
+        terminated: Codec,
+        truncated: Codec,
+        action_mask: Codec,
+    ) -> None: ...
+    def step(self) -> None: ...
+    def reset(self, index: int, kwargs: dict[str, Any], /) -> None: ...
+
+class ActionWriter:
+    def __init__(
+        self,
+        leaf: Codec,
+        actions: NDArray[np.uint8],
+        mask: NDArray[np.bool_],
+        bounds: NDArray[np.int64],
+        rows: int,
+        rows_per_worker: int,
+        slots: int,
+        /,
+    ) -> None: ...
+    def write(self, values: object, workers: tuple[int, ...], /) -> bool: ...
+
+class Gatherer:
+    def __init__(
+        self, fields: tuple[NDArray[Any], ...], rows: int, rows_per_worker: int, /
+    ) -> None: ...
+    def gather(self, workers: tuple[int, ...], /) -> tuple[Any, ...]: ...
+
+class Hub:
+    def __init__(
+        self,
+        control: NDArray[np.uint8],
+        bell: int,
+        worker_bells: tuple[int, ...],
+        spin_ns: int,
+        crowded: bool,
+        /,
+    ) -> None: ...
+    def post(self, workers: tuple[int, ...], mail_bytes: int, /) -> None: ...
+    def wait(self, need: int, ready: list[int], milliseconds: int, /) -> list[tuple[int, int]]:
+        """Append workers that have replied to `ready`; return (worker, bytes) of those with mail.
+
+        Returns early on an urgent reply, a signal, or when the time is up.
+        """
+    def pending(self) -> dict[int, float]:
+        """Workers with an uncollected request: the seconds waited for each, 0 if it has replied."""
+    def forget(self, worker: int, /) -> None:
+        """Clear a dead worker's slot for its replacement."""
+    def stop(self) -> None: ...
+
+class Spoke:
+    def __init__(
+        self,
+        control: NDArray[np.uint8],
+        index: int,
+        bell: int,
+        parent_bell: int,
+        spin_ns: int,
+        crowded: bool,
+        /,
+    ) -> None: ...
+    def wait(self) -> int:
+        """The next request's bytes of mail: 0 asks for a step, -1 to stop."""
+    def reply(self, mail_bytes: int, urgent: bool, /) -> None: ...
+
+def map_file(fd: int, /) -> NDArray[np.uint8]: ...
+def control_bytes(num_workers: int, /) -> int: ...
+def start_watchdog(parent_pid: int, /) -> None: ...
+def read_infos(
+    message: bytes,
+    offset: int,
+    infos: dict[int, Any],
+    final_infos: dict[int, Any],
+    loads: Callable[[bytes], Any],
+    /,
+) -> None: ...
+def gae(
+    rewards: NDArray[np.float32],
+    values: NDArray[np.float32],
+    next_values: NDArray[np.float32],
+    ends: NDArray[np.bool_],
+    gamma: float,
+    gae_lambda: float,
+    /,
+) -> NDArray[np.float32]: ...

@@ -1,0 +1,21 @@
+"""Steps many reinforcement-learning environments through one block of shared memory.
+
+The names in `__all__` here and in `vecenv.train` are public. Every other module is private.
+"""
+
+import importlib.util as _util
+import pkgutil as _pkgutil
+
+if _util.find_spec("vecenv._C") is None:
+    # A checkout hides the installed package, and after `pip install .` only that has the extension.
+    __path__ = _pkgutil.extend_path(__path__, __name__)
+    if _util.find_spec("vecenv._C") is None:
+        raise ImportError("vecenv's C extension is not built: run `pip install .` in the checkout")
+
+from vecenv.adapters.batched import BatchedEnv
+from vecenv.batch import Batch
+from vecenv.engine import VecEnv
+from vecenv.errors import VecEnvError, WorkerError
+from vecenv.startup import make
+
+__all__ = ["Batch", "BatchedEnv", "VecEnv", "VecEnvError", "WorkerError", "make"]

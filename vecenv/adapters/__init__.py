@@ -1,0 +1,42 @@
+"""Adapters: each steps one kind of env and fills a worker's slice of the block."""
+
+import sys
+from typing import Any
+
+from vecenv.adapters.base import Adapter
+from vecenv.adapters.batched import BatchedAdapter, BatchedEnv
+from vecenv.adapters.gymnasium import GymnasiumAdapter
+from vecenv.adapters.pettingzoo import PettingZooAdapter
+from vecenv.adapters.puffer import EmulatedPufferAdapter, NativePufferAdapter
+from vecenv.convert import describe
+from vecenv.errors import InputError
+
+
+def adapter_for(env: Any) -> type[Adapter]:
+    if isinstance(env, BatchedEnv):
+        return BatchedAdapter
+    if _is_a(env, "pufferlib", "PufferEnv"):
+        return NativePufferAdapter
+    if _is_a(env, "pufferlib.emulation", "GymnasiumPufferEnv"):
+        return EmulatedPufferAdapter
+    if _is_a(env, "pettingzoo", "AECEnv"):
+        raise InputError(
+            f"{type(env).__name__} is a turn-based (AEC) PettingZoo env, and only parallel ones "
+            "are supported. Use its module's parallel_env, or pettingzoo.utils.aec_to_parallel"
+        )
+    if callable(getattr(env, "observation_space", None)) and hasattr(env, "possible_agents"):
+        return PettingZooAdapter
+    if hasattr(env, "single_observation_space") and hasattr(env, "num_envs"):
+        raise InputError(f"{type(env).__name__} is already a vector env; pass a factory of one env")
+    needed = ("reset", "step", "observation_space", "action_space")
+    if missing := [name for name in needed if not hasattr(env, name)]:
+        raise InputError(
+            f"the factory returned {describe(env)}, not an env: it has no {missing[0]}"
+        )
+    return GymnasiumAdapter
+
+
+def _is_a(env: object, module: str, name: str) -> bool:
+    """isinstance, for the class of a package that is never imported for its own sake."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(env, kind)

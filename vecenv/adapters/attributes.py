@@ -1,0 +1,41 @@
+"""Reading and writing an attribute of an env through its wrappers."""
+
+import inspect
+from typing import Any
+
+from vecenv.errors import MissingAttributeError, suggest
+
+_ABSENT = object()
+
+
+def layers(env: Any) -> list[Any]:
+    """The env and what it wraps, outermost first."""
+    found = [env]
+    while True:
+        own = getattr(found[-1], "__dict__", {})
+        inner = own.get("env", own.get("aec_env"))
+        if not hasattr(inner, "step") or any(inner is layer for layer in found):
+            return found
+        found.append(inner)
+
+
+def owner(env: Any, name: str) -> Any:
+    """The outermost layer that has `name` itself, not by forwarding; None if none has."""
+    having = (x for x in layers(env) if inspect.getattr_static(x, name, _ABSENT) is not _ABSENT)
+    return next(having, None)
+
+
+def read(env: Any, name: str) -> Any:
+    if (layer := owner(env, name)) is not None:
+        return getattr(layer, name)
+    try:
+        return getattr(layers(env)[-1], name)  # it may have a __getattr__
+    except AttributeError:
+        known = {key for layer in layers(env) for key in dir(layer)}
+        raise MissingAttributeError(f"no attribute {name!r}.{suggest(name, known)}") from None
+
+
+def write(env: Any, name: str, value: Any) -> None:
+    """Set the attribute where it is. A new one goes on the innermost env, whose code can see it."""
+    layer = owner(env, name)
+    setattr(layers(env)[-1] if layer is None else layer, name, value)

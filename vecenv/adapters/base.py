@@ -1,0 +1,49 @@
+"""What every adapter is given and must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vecenv import _C
+from vecenv.buffers import Rows
+from vecenv.contract import Contract
+from vecenv.spaces import Space
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A worker's place in the engine."""
+
+    contract: Contract
+    rows: Rows
+    infos: _C.InfoWriter
+    current_env: NDArray[np.int64]  # one entry: which of the worker's envs an error is about
+
+
+class Adapter(ABC):
+    def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
+        self.envs = envs
+        self.contract = binding.contract
+        self.rows = binding.rows
+        self.infos = binding.infos
+        self.current_env = binding.current_env
+
+    @staticmethod
+    @abstractmethod
+    def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
+        """Each agent's observation and action space, or one pair for all; and how many agents."""
+
+    @abstractmethod
+    def reset(self, index: int, kwargs: dict[str, Any]) -> None:
+        """Begin an episode in one env, whose outcomes are already cleared.
+
+        `kwargs` has `seed` and `options` only where they were given.
+        """
+
+    @abstractmethod
+    def step(self) -> None:
+        """Step every env with the actions in the block, and reset those that end."""

@@ -1,0 +1,143 @@
+"""The base class for envs that simulate many agents at once, and its adapter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vecenv.adapters.arrays import ArrayAdapter, assign
+from vecenv.adapters.base import Binding
+from vecenv.buffers import Rows
+from vecenv.errors import InputError, StateError
+from vecenv.spaces import Space
+
+
+class _View:
+    """An attribute that stays a view of the block: assigning to it copies into the block."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, env: Any, owner: type | None = None) -> Any:
+        if env is None:
+            return self
+        if self.name not in env.__dict__:
+            raise StateError(f"self.{self.name} exists from the first reset on, not in __init__")
+        return env.__dict__[self.name]
+
+    def __set__(self, env: Any, value: Any) -> None:
+        _copy_into(self.__get__(env), value, self.name)
+
+
+def _copy_into(target: Any, value: Any, name: str) -> None:
+    if value is target:  # after `self.obs += 1`
+        return
+    if isinstance(target, np.ndarray):
+        assign(target, value, name)
+        return
+    keys = list(target) if isinstance(target, Mapping) else list(range(len(target)))
+    if not isinstance(value, Mapping | tuple | list) or len(value) != len(keys):
+        raise InputError(f"{name}: expected a value for each of {keys}")
+    for key in keys:
+        _copy_into(target[key], value[key], f"{name}[{key!r}]")
+
+
+class _DictOfViews(dict[Any, Any]):
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _copy_into(self[key], value, f"obs[{key!r}]")
+
+
+def _guarded(views: Any) -> Any:
+    if isinstance(views, dict):
+        return _DictOfViews({key: _guarded(view) for key, view in views.items()})
+    return tuple(map(_guarded, views)) if isinstance(views, tuple) else views
+
+
+class BatchedEnv(ABC):
+    """An env of `num_agents` agents that writes straight into its slice of the block.
+
+    Set the three attributes below, in the class or in `__init__`, and write `reset` and `step`.
+    Each agent has episodes of its own: the engine keeps the totals and the final observations, and
+    calls `reset` for the agents that ended. An `action_masks()` method, if there is one, returns
+    (num_agents, choices).
+    """
+
+    num_agents: int
+    single_observation_space: Space
+    single_action_space: Space
+
+    obs = _View()
+    """(num_agents, *shape), or a Dict's or Tuple's nesting of such arrays."""
+    rewards = _View()
+    """(num_agents,) float64; zero when `step` begins."""
+    terminated = _View()
+    """(num_agents,) bool; false when `step` begins."""
+    truncated = _View()
+    """(num_agents,) bool; false when `step` begins."""
+    np_random: np.random.Generator
+    """Seeded by the engine before `reset`."""
+
+    @abstractmethod
+    def reset(self, agents: NDArray[np.intp], options: dict[str, Any] | None) -> None:
+        """Begin a new episode for the agents with these indices, and write their `obs`."""
+
+    @abstractmethod
+    def step(self, actions: Any) -> dict[str, Any] | None:
+        """Advance every agent and write `obs`, `rewards`, `terminated` and `truncated`.
+
+        A dict that it returns is delivered as the info of the env's first row.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever the env holds."""
+
+
+class BatchedAdapter(ArrayAdapter):
+    def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
+        super().__init__(envs, binding)
+        if self.contract.drop_keys:
+            raise InputError("drop_keys cannot apply to a BatchedEnv, which writes its own rows")
+        self.actions = [self.contract.actions.root.view(rows.actions) for rows in self.env_rows]
+        for env, rows in zip(envs, self.env_rows, strict=True):
+            env.np_random = np.random.default_rng()
+            vars(env).update(
+                obs=_guarded(self.contract.obs.unpack(rows.obs)),
+                rewards=rows.rewards,
+                terminated=rows.terminated,
+                truncated=rows.truncated,
+            )
+
+    def reset(self, index: int, kwargs: dict[str, Any]) -> None:
+        env, rows = self.envs[index], self.env_rows[index]
+        if "seed" in kwargs:
+            env.np_random = np.random.default_rng(kwargs["seed"])
+        env.reset(np.arange(self.count), kwargs.get("options"))
+        rows.clear_outcomes()
+        rows.running_returns[:] = rows.running_lengths[:] = 0
+        rows.mask[:] = rows.first[:] = True
+        self.fill_action_mask(index)
+
+    def step_env(self, index: int, rows: Rows) -> None:
+        env = self.envs[index]
+        rows.rewards[:] = rows.first[:] = 0
+        info = env.step(_copied(self.actions[index]))
+        if info is not None:
+            self.infos.add(index * self.count, info, False)
+        ended = self.tally(index, rows.mask)
+        if ended.size:
+            rows.final_obs[ended] = rows.obs[ended]
+            rows.first[ended] = True
+            # A reset that clears the outcome, as one written for arrays of its own would, must not.
+            outcome = (rows.rewards, rows.terminated, rows.truncated)
+            kept = [field[ended] for field in outcome]
+            env.reset(ended.copy(), None)
+            for field, values in zip(outcome, kept, strict=True):
+                field[ended] = values
+
+
+def _copied(views: Any) -> Any:
+    if isinstance(views, dict):
+        return {key: _copied(view) for key, view in views.items()}
+    return tuple(map(_copied, views)) if isinstance(views, tuple) else views.copy()

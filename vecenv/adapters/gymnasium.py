@@ -1,0 +1,44 @@
+"""Gymnasium envs. The loop itself is csrc/stepper.c."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv import _C
+from vecenv.adapters.base import Adapter, Binding
+from vecenv.adapters.masks import mask_codec, mask_in_observation, mask_method
+from vecenv.adapters.results import conform_result, scalar_codec
+from vecenv.spaces import Space
+
+
+class GymnasiumAdapter(Adapter):
+    def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
+        super().__init__(envs, binding)
+        choices = self.contract.mask_choices
+        self.stepper = _C.Stepper(
+            steps=tuple(env.step for env in envs),
+            resets=tuple(env.reset for env in envs),
+            mask_methods=tuple(mask_method(env) if choices else None for env in envs),
+            mask_in_obs=mask_in_observation(envs[0].observation_space, choices),
+            rows=self.rows,
+            current_env=self.current_env,
+            infos=self.infos,
+            conform_result=conform_result,
+            obs=self.contract.obs.codec(),
+            action=self.contract.actions.codec(),
+            reward=scalar_codec("reward", np.float64),
+            terminated=scalar_codec("terminated", np.bool_),
+            truncated=scalar_codec("truncated", np.bool_),
+            action_mask=mask_codec(self.contract.action_space, choices),
+        )
+
+    @staticmethod
+    def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
+        return {None: (env.observation_space, env.action_space)}, 1
+
+    def reset(self, index: int, kwargs: dict[str, Any]) -> None:
+        self.stepper.reset(index, kwargs)
+
+    def step(self) -> None:
+        self.stepper.step()

@@ -1,0 +1,200 @@
+"""PettingZoo parallel envs: a row for each possible agent, whether or not it is alive."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from vecenv.adapters import masks
+from vecenv.adapters.base import Adapter, Binding
+from vecenv.adapters.results import conform_result, scalar_codec
+from vecenv.contract import Contract
+from vecenv.convert import describe
+from vecenv.errors import InputError
+from vecenv.layout import Layout
+from vecenv.spaces import Space, mask_choices
+
+
+class _Slot:
+    """Moves one agent's values in and out of rows, padding them if its spaces are smaller."""
+
+    def __init__(self, contract: Contract, own: tuple[Space, Space], declared_obs: Space) -> None:
+        obs_space, action_space = own
+        self.obs = contract.obs.codec()
+        self.actions = contract.actions.codec()
+        self.mask = masks.mask_codec(action_space, contract.mask_choices)
+        self.choices = mask_choices(action_space)
+        self.mask_in_obs = masks.mask_in_observation(declared_obs, self.choices)
+        self.obs_part = _part(obs_space, contract.observation_space)
+        self.action_part = _part(action_space, contract.action_space)
+        if self.obs_part:
+            self.obs = Layout(obs_space, "observation", contract.text_bytes).codec()
+            self.scratch = np.zeros(obs_space.shape or (), contract.obs.dtype)
+
+    def write_obs(self, value: Any, rows: NDArray[Any], row: int) -> None:
+        if self.obs_part:
+            self.obs.pack(value, self.scratch, 0)
+            rows[row][self.obs_part] = self.scratch
+        else:
+            self.obs.pack(value, rows, row)
+
+    def read_action(self, rows: NDArray[np.uint8], row: int) -> Any:
+        action = self.actions.build(rows, row)
+        return action[self.action_part].copy() if self.action_part else action
+
+
+def _part(own: Space, padded: Space) -> tuple[slice, ...]:
+    """The corner of a padded Box that is the agent's own; empty if that is all of it."""
+    if not isinstance(own, spaces.Box) or own.shape == padded.shape:
+        return ()
+    return tuple(slice(size) for size in own.shape)
+
+
+class PettingZooAdapter(Adapter):
+    def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
+        super().__init__(envs, binding)
+        contract = self.contract
+        count = contract.agents_per_env
+        own = contract.unpadded or [(contract.observation_space, contract.action_space)] * count
+        self.slots = [
+            _Slot(contract, pair, envs[0].observation_space(agent))
+            for pair, agent in zip(own, envs[0].possible_agents, strict=True)
+        ]
+        self.row_of = [
+            {agent: index * count + slot for slot, agent in enumerate(env.possible_agents)}
+            for index, env in enumerate(envs)
+        ]
+        self.live: list[dict[Any, int]] = [{} for _ in envs]  # agent -> row
+        self.ended: list[int] = []
+        self.reward = scalar_codec("reward", np.float64)
+        self.terminated = scalar_codec("terminated", np.bool_)
+        self.truncated = scalar_codec("truncated", np.bool_)
+        if any(slot.choices < contract.mask_choices for slot in self.slots):
+            self.rows.has_action_mask[0] = True
+
+    @staticmethod
+    def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
+        agents = list(env.possible_agents)
+        if not agents or len(set(agents)) != len(agents):
+            raise InputError(f"possible_agents must name each agent once, got {describe(agents)}")
+        return {a: (env.observation_space(a), env.action_space(a)) for a in agents}, len(agents)
+
+    def reset(self, index: int, kwargs: dict[str, Any]) -> None:
+        env, rows = self.envs[index], self.rows
+        obs, infos = _dicts("reset", 2, env.reset(**kwargs))
+        span = slice(index * len(self.slots), (index + 1) * len(self.slots))
+        self._vacate(span)
+        rows.running_returns[span] = rows.running_lengths[span] = 0
+        self.live[index] = live = {agent: self._row(index, agent) for agent in env.agents}
+        if not live:
+            raise InputError("env.agents is empty after reset")
+        for agent, row in live.items():
+            self._observe(agent, row, obs, infos)
+            rows.mask[row] = rows.first[row] = True
+
+    def step(self) -> None:
+        rows = self.rows
+        rows.rewards[:] = rows.first[:] = 0
+        if self.ended:
+            rows.clear_outcomes(self.ended)
+            self.ended = []
+        rows.running_lengths[:] += rows.mask
+        for index in range(len(self.envs)):
+            self.current_env[0] = index
+            self._step_env(index)
+        going_on = slice(None)
+        if self.ended:
+            # An ended row's reward is in its episode's total, and not in that of the next.
+            going_on = ~(rows.terminated | rows.truncated)  # type: ignore[assignment]
+        rows.running_returns[going_on] += rows.rewards[going_on]
+
+    def _step_env(self, index: int) -> None:
+        env, rows, slots, acted = self.envs[index], self.rows, self.slots, self.live[index]
+        actions = {
+            agent: slots[row % len(slots)].read_action(rows.actions, row)
+            for agent, row in acted.items()
+        }
+        obs, rewards, terminations, truncations, infos = _dicts("step", 5, env.step(actions))
+        listed = dict.fromkeys(env.agents)
+        live = {}
+        for agent in acted | listed:
+            row = acted[agent] if agent in acted else self._row(index, agent)
+            terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
+            if agent not in acted and (terminated or truncated):
+                continue  # dead before and after: what the env repeats about it was counted then
+            try:
+                self.reward.pack(rewards.get(agent, 0.0), rows.rewards, row)
+                if terminated is not False or truncated is not False:
+                    self.terminated.pack(terminated, rows.terminated, row)
+                    self.truncated.pack(truncated, rows.truncated, row)
+            except InputError as error:
+                raise InputError(f"agent {agent!r}: {error}") from None
+            if terminated or truncated or agent not in listed:
+                self._retire(agent, row, obs, infos)
+                continue
+            live[agent] = row
+            if agent not in acted:
+                rows.mask[row] = rows.first[row] = True
+        self.live[index] = live
+        for agent, row in live.items():
+            self._observe(agent, row, obs, infos)
+        if not live:
+            self.reset(index, {})
+
+    def _observe(
+        self, agent: Any, row: int, obs: Mapping[Any, Any], infos: Mapping[Any, Any]
+    ) -> None:
+        slot, rows, info = self.slots[row % len(self.slots)], self.rows, infos.get(agent, {})
+        try:
+            if agent not in obs:
+                raise InputError("it is in env.agents but has no observation")
+            slot.write_obs(obs[agent], rows.obs, row)
+            self.infos.add(row, info, False)
+            if slot.choices:
+                mask = obs[agent][masks.KEY] if slot.mask_in_obs else info.get(masks.KEY)
+                if mask is None:
+                    rows.action_mask[row, : slot.choices] = True
+                else:
+                    slot.mask.pack(mask, rows.action_mask, row)
+                    rows.has_action_mask[0] = True
+        except InputError as error:
+            raise InputError(f"agent {agent!r}: {error}") from None
+
+    def _retire(
+        self, agent: Any, row: int, obs: Mapping[Any, Any], infos: Mapping[Any, Any]
+    ) -> None:
+        rows = self.rows
+        if not rows.truncated[row]:
+            rows.terminated[row] = True  # also for one that left env.agents without a flag
+        try:
+            if agent in obs:
+                self.slots[row % len(self.slots)].write_obs(obs[agent], rows.final_obs, row)
+            else:
+                rows.final_obs[row] = rows.obs[row]
+        except InputError as error:
+            raise InputError(f"agent {agent!r}: {error}") from None
+        self.infos.add(row, infos.get(agent, {}), True)
+        rows.episode_returns[row] = rows.running_returns[row] + rows.rewards[row]
+        rows.episode_lengths[row] = rows.running_lengths[row]
+        rows.running_returns[row] = rows.running_lengths[row] = 0
+        self._vacate(row)
+        self.ended.append(row)
+
+    def _vacate(self, which: int | slice) -> None:
+        rows = self.rows
+        rows.obs[which] = rows.action_mask[which] = rows.mask[which] = rows.first[which] = 0
+
+    def _row(self, index: int, agent: Any) -> int:
+        if agent not in self.row_of[index]:
+            raise InputError(f"agent {agent!r} is in env.agents but not in possible_agents")
+        return self.row_of[index][agent]
+
+
+def _dicts(method: str, size: int, result: Any) -> tuple[Any, ...]:
+    values = conform_result(method, size, result)
+    for value in values:
+        if type(value) is not dict and not isinstance(value, Mapping):
+            raise InputError(f"{method} must return dicts by agent, got {describe(value)}")
+    return values

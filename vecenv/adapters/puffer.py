@@ -1,0 +1,106 @@
+"""PufferLib's envs, unchanged. They own their arrays, and the adapter copies from them.
+
+PufferLib's PettingZoo emulation needs nothing here: it is itself a parallel env.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv.adapters.arrays import ArrayAdapter, assign
+from vecenv.adapters.base import Binding
+from vecenv.adapters.gymnasium import GymnasiumAdapter
+from vecenv.buffers import Rows
+from vecenv.errors import InputError
+from vecenv.spaces import Space
+
+
+def _seed_only(kwargs: dict[str, Any]) -> dict[str, Any]:
+    if "options" in kwargs:
+        raise InputError("a PufferLib env's reset takes no options")
+    return kwargs
+
+
+class NativePufferAdapter(ArrayAdapter):
+    def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
+        super().__init__(envs, binding)
+        self.actions = [self.contract.actions.root.view(rows.actions) for rows in self.env_rows]
+
+    @staticmethod
+    def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
+        agents, count = ArrayAdapter.spaces(env)
+        observation, action = agents[None]
+        return {None: (_from_gym(observation), _from_gym(action))}, count
+
+    def reset(self, index: int, kwargs: dict[str, Any]) -> None:
+        env, rows = self.envs[index], self.env_rows[index]
+        _, infos = env.reset(**_seed_only(kwargs))
+        rows.running_returns[:] = rows.running_lengths[:] = 0
+        self._observe(index, infos)
+        rows.first[:] = rows.mask
+        self.fill_action_mask(index)
+
+    def step_env(self, index: int, rows: Rows) -> None:
+        env, acted = self.envs[index], rows.mask.copy()
+        # Envs written in C read their own array and ignore the argument.
+        env.actions[...] = self.actions[index]
+        *_, infos = env.step(env.actions.copy())
+        assign(rows.rewards, env.rewards, "rewards")
+        assign(rows.terminated, env.terminals, "terminals")
+        assign(rows.truncated, env.truncations, "truncations")
+        rows.terminated[:] |= ~(env.masks | rows.truncated)
+        if not acted.all():
+            rows.clear_outcomes(~acted)
+        ended = self.tally(index, acted)
+        # The env has already reset itself. The last observation it gave is the best one left.
+        rows.final_obs[ended] = rows.obs[ended]
+        self._observe(index, infos)
+        rows.first[:] = rows.mask & (rows.terminated | rows.truncated | ~acted)
+
+    def _observe(self, index: int, infos: Any) -> None:
+        env, rows = self.envs[index], self.env_rows[index]
+        assign(rows.obs, env.observations, "observations")
+        assign(rows.mask, env.masks, "masks")
+        if not rows.mask.all():
+            rows.obs[~rows.mask] = 0
+        # Its infos are reports about the whole env, any number a step, tied to no agent.
+        reports = [infos] if isinstance(infos, dict) else list(infos or ())
+        if reports := [report for report in reports if report]:
+            info = reports[0] if len(reports) == 1 else {"infos": reports}
+            self.infos.add(index * self.count, info, False)
+
+
+def _from_gym(space: Any) -> Any:
+    """A PufferEnv may declare the old `gym` package's spaces."""
+    if isinstance(space, spaces.Space):
+        return space
+    if hasattr(space, "nvec"):
+        return spaces.MultiDiscrete(space.nvec)
+    if hasattr(space, "n"):
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    return spaces.Box(space.low, space.high, space.shape, np.dtype(space.dtype).type)
+
+
+class _Emulated:
+    """A GymnasiumPufferEnv as a plain Gymnasium env: it returns its observation as a batch of 1."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.observation_space = _from_gym(env.single_observation_space)
+
+    def reset(self, **kwargs: Any) -> tuple[Any, ...]:
+        obs, info = self.env.reset(**_seed_only(kwargs))
+        return obs[0], info
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        obs, *outcome = self.env.step(action)
+        return obs[0], *outcome
+
+
+class EmulatedPufferAdapter(GymnasiumAdapter):
+    def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
+        super().__init__([_Emulated(env) for env in envs], binding)
+
+    spaces = staticmethod(NativePufferAdapter.spaces)

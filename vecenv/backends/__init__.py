@@ -1,0 +1,1 @@
+"""Backends: who runs the workers, and where."""

@@ -1,0 +1,88 @@
+"""What the engine and its workers say to each other, and what a backend must do to carry it.
+
+A worker has at most one request outstanding. A request is a step, which carries nothing, or a list
+of orders. Most replies carry nothing either; the others come with one piece of Mail.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vecenv.errors import VecEnvError, WorkerError
+from vecenv.plan import Plan
+from vecenv.spaces import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What every worker needs to know of `make`'s arguments."""
+
+    plan: Plan
+    drop_keys: tuple[Path, ...]
+    text_bytes: int
+    info_keys: tuple[Any, ...] | None
+
+
+class Order(NamedTuple):
+    """A method of Worker to call. The reply is that of a request's last order."""
+
+    method: str
+    args: tuple[Any, ...] = ()
+
+
+class Answer(NamedTuple):
+    value: Any
+
+
+class Failure(NamedTuple):
+    """An error to raise in the parent. It holds only text, so it can always be pickled."""
+
+    error: VecEnvError
+
+
+class Loss(NamedTuple):
+    """The worker died or timed out, and is gone. Backends make this; workers cannot."""
+
+    error: WorkerError
+
+
+# bytes are the infos of a step or reset, for _C.read_infos.
+Mail = bytes | Answer | Failure | Loss
+
+
+class Backend(Protocol):
+    remote: bool
+    """Its workers run outside this process."""
+
+    def build_order(self, factories: Sequence[Callable[[], Any]]) -> Order:
+        """The order that makes a worker build these envs."""
+
+    def allocate(self, nbytes: int) -> NDArray[np.uint8]:
+        """Make the block, zeroed, for the workers to bind to."""
+
+    def freeze(self, order: Order) -> Order:
+        """The order as it will travel: later changes to its arguments do not reach it."""
+
+    def step(self, workers: tuple[int, ...], /) -> None:
+        """Ask idle workers for a step, and return at once."""
+
+    def request(self, worker: int, orders: Sequence[Order]) -> None:
+        """Give an idle worker frozen orders, and return at once."""
+
+    def wait(self, need: int, ready: list[int], /) -> Sequence[tuple[int, Mail]]:
+        """Append the workers that have replied to `ready`, earliest first, and return their mail.
+
+        It waits for `need` of them, but may return sooner. A lost worker has mail but is not ready.
+        """
+
+    def pending(self) -> int:
+        """How many requests `wait` has yet to report on."""
+
+    def replace(self, worker: int) -> None:
+        """Start a new worker, with no envs, in a lost one's place."""
+
+    def close(self) -> None:
+        """Close every env and release everything, whatever is in flight."""

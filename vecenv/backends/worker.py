@@ -1,0 +1,194 @@
+"""A worker: some envs, their adapter and their slice of the block. Every backend runs this."""
+
+import copy
+import os
+import pickle
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from vecenv import _C
+from vecenv.adapters import adapter_for, attributes
+from vecenv.adapters.base import Adapter, Binding
+from vecenv.backends.protocol import Answer, Failure, Mail, Order, Settings
+from vecenv.buffers import Buffers, block_bytes, worker_rows
+from vecenv.contract import Contract, draw_up
+from vecenv.errors import CallError, InputError, MissingAttributeError, VecEnvError, WorkerError
+
+
+class Built(NamedTuple):
+    contract: Contract
+    kind: str  # the adapter's name
+    identities: dict[tuple[int, int], int]  # (process, address) -> env
+
+
+def shared_instance(other_env: int) -> str:
+    return (
+        f"its factory returned the same instance as that of env {other_env}. Build a new env in "
+        "each call: `lambda: MyEnv()`, not `lambda: env`"
+    )
+
+
+class Worker:
+    def __init__(
+        self,
+        index: int,
+        settings: Settings,
+        open_block: Callable[[], NDArray[np.uint8]],
+        current_env: NDArray[np.int64],
+    ) -> None:
+        self.index = index
+        self.settings = settings
+        self.open_block = open_block
+        self.current_env = current_env
+        self.env_ids = settings.plan.envs_of(index)
+        self.envs: list[Any] = []
+        self.infos = _C.InfoWriter(settings.info_keys, _pickle_info)
+        self.adapter: Adapter
+
+    def step(self) -> Mail | None:
+        try:
+            self.adapter.step()
+        except (Exception, SystemExit) as error:
+            return Failure(self._blame("step", error))
+        return self.infos.take()
+
+    def run(self, orders: Sequence[Order]) -> Mail | None:
+        mail: Mail | None = None
+        for method, args in orders:
+            try:
+                mail = getattr(self, method)(*args)
+            except (Exception, SystemExit) as error:
+                mail = Failure(self._blame(method, error))
+            if isinstance(mail, Failure):
+                break
+        return mail
+
+    def close(self) -> None:
+        vars(self).pop("adapter", None)
+        while self.envs:
+            env = self.envs.pop(0)
+            try:
+                if hasattr(env, "close"):
+                    env.close()
+            except Exception as error:
+                warnings.warn(f"closing {type(env).__name__} raised {error!r}", stacklevel=2)
+
+    # The orders.
+
+    def build(self, factories: Sequence[Callable[[], Any]]) -> Answer:
+        identities: dict[tuple[int, int], int] = {}
+        for index, factory in enumerate(factories):
+            self.current_env[0] = index
+            env = factory()
+            identity = self.identify(attributes.layers(env)[-1])
+            if identity in identities:
+                raise InputError(shared_instance(identities[identity]))
+            identities[identity] = self.env_ids[index]
+            self.envs.append(env)
+            kind = adapter_for(env)
+            contract = draw_up(*kind.spaces(env), self.settings.drop_keys, self.settings.text_bytes)
+            if index == 0:
+                block_bytes(contract, self.settings.plan)  # refuse before building the rest
+                # A copy, so that the user's sampling never draws from an env's own spaces.
+                self.kind, self.contract = kind, copy.deepcopy(contract)
+            self._require_same(contract, kind.__name__, self.env_ids[0])
+        return Answer(Built(self.contract, self.kind.__name__, identities))
+
+    def identify(self, env: object) -> tuple[int, int]:
+        return os.getpid(), id(env)
+
+    def bind(self, contract: Contract, kind: str) -> None:
+        self.current_env[0] = 0
+        self._require_same(contract, kind, 0)
+        self.contract = contract  # env 0's order of Dict keys holds for all
+        self.rows = worker_rows(
+            Buffers(self.open_block(), contract, self.settings.plan), self.index
+        )
+        self.adapter = self.kind(
+            self.envs, Binding(contract, self.rows, self.infos, self.current_env)
+        )
+
+    def reset(
+        self, seeds: Mapping[int, int | None], options: dict[str, Any] | None
+    ) -> bytes | None:
+        """Reset the envs in `seeds`, which are numbered among all the engine's."""
+        self.infos.take()  # what an interrupted step left
+        count = self.contract.agents_per_env
+        for env_id, seed in seeds.items():
+            self.current_env[0] = index = env_id - self.env_ids[0]
+            span = slice(index * count, (index + 1) * count)
+            self.rows.clear_outcomes(span)
+            self.rows.action_mask[span] = True
+            given = {"seed": seed, "options": None if options is None else dict(options)}
+            self.adapter.reset(index, {k: v for k, v in given.items() if v is not None})
+        return self.infos.take()
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        results = []
+        for env in self._each_env():
+            found = attributes.read(env, name)
+            results.append(found(*args, **kwargs) if callable(found) or args or kwargs else found)
+        return Answer(results)
+
+    def get_attr(self, name: str) -> Answer:
+        return Answer([attributes.read(env, name) for env in self._each_env()])
+
+    def set_attr(self, name: str, values: Sequence[Any]) -> Answer:
+        for env, value in zip(self._each_env(), values, strict=True):
+            attributes.write(env, name, value)
+        return Answer([])
+
+    def _each_env(self) -> Iterator[Any]:
+        for index, env in enumerate(self.envs):
+            self.current_env[0] = index
+            yield env
+
+    def _require_same(self, contract: Contract, kind: str, other_env: int) -> None:
+        if kind != self.kind.__name__:
+            raise InputError(f"it is not the same kind of env as env {other_env}")
+        if differs := self.contract.difference(contract):
+            raise InputError(
+                f"its spaces differ from those of env {other_env}: {differs}. "
+                "Make them equal in a wrapper, or use an engine for each"
+            )
+
+    def _blame(self, method: str, error: BaseException) -> VecEnvError:
+        """The error for the user. It keeps the original's text, which may not survive pickling."""
+        env = self.env_ids[0] + int(self.current_env[0])
+        doing = "construction" if method.endswith(("build", "bind")) else method
+        if isinstance(error, InputError) and doing == "construction":
+            return InputError(f"env {env}: {error}")
+        if isinstance(error, MissingAttributeError):
+            return MissingAttributeError(f"env {env} has {error}")
+        if isinstance(error, InputError):
+            message = f"env {env} gave a wrong value in {doing}: {error}"
+        else:
+            summary = traceback.format_exception_only(error)[-1].strip()
+            trace = "".join(traceback.format_exception(error)).rstrip()
+            message = f"env {env} raised in {doing}: {summary}\n\nIn worker {self.index}:\n{trace}"
+        if method in ("call", "get_attr", "set_attr"):
+            return CallError(message)
+        return WorkerError(message, env)
+
+
+def _pickle_info(key: Any, value: Any) -> bytes:
+    try:
+        return dumps(value)
+    except Exception as error:
+        raise InputError(
+            f"info[{key!r}] cannot be pickled ({error}). Remove it, or pass info_keys without it"
+        ) from None
+
+
+def dumps(value: Any) -> bytes:
+    """Pickle quickly, or else by value: classes from the user's script have no importable name."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except Exception:
+        return cloudpickle.dumps(value)  # type: ignore[no-any-return]

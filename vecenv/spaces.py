@@ -1,0 +1,178 @@
+"""Questions about Gymnasium spaces: which are supported, how two differ, how to pad them."""
+
+import reprlib
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv.errors import InputError, suggest
+
+Space: TypeAlias = spaces.Space[Any]
+Path: TypeAlias = tuple[Hashable, ...]
+
+MAX_DEPTH = 32
+MAX_MASK_CHOICES = 65_536
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def label(role: str, path: Path) -> str:
+    """How an error names a part of a value: `observation['a'][0]`."""
+    return role + "".join(f"[{key!r}]" for key in path)
+
+
+def children(space: Space) -> dict[Hashable, Space] | None:
+    """A Dict's or Tuple's parts in order, by key or index; None for any other space."""
+    if isinstance(space, spaces.Dict):
+        return dict(space.spaces.items())
+    if isinstance(space, spaces.Tuple):
+        return dict(enumerate(space.spaces))
+    return None
+
+
+def is_text(space: Space) -> bool:
+    return isinstance(space, spaces.Space) and space.dtype is not None and space.dtype.kind == "U"
+
+
+def select(space: Space, role: str, dropped: Sequence[Path] = (), path: Path = ()) -> Space:
+    """`space` without the `dropped` keys. Refuses what cannot be laid out in a row."""
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"the {role} space is nested more than {MAX_DEPTH} deep; flatten it")
+    parts = children(space)
+    if parts is None:
+        if not isinstance(space, ARRAY_SPACES) and not is_text(space):
+            raise InputError(_unsupported(space, role, path))
+        return space
+    kept = [
+        (key, select(part, role, dropped, (*path, key)))
+        for key, part in parts.items()
+        if (*path, key) not in dropped
+    ]
+    return spaces.Dict(kept) if isinstance(space, spaces.Dict) else spaces.Tuple(p for _, p in kept)  # type: ignore[arg-type]
+
+
+def _unsupported(space: object, role: str, path: Path) -> str:
+    kind = type(space)
+    if kind.__module__.startswith("gym."):
+        remedy = "It is from the old `gym` package: port the env to Gymnasium, or wrap it (Shimmy)"
+    elif role == "observation" and path:
+        key = path[0] if len(path) == 1 else path
+        remedy = f"Leave it out with drop_keys=[{key!r}], or convert it in a wrapper"
+    else:
+        remedy = "Convert it in a wrapper"
+    return (
+        f"{label(role, path)} has the space {kind.__name__}, which is not supported. {remedy}. "
+        "Supported: Box, Discrete, MultiDiscrete, MultiBinary, Text, and Dict or Tuple of those"
+    )
+
+
+def check_droppable(space: Space, path: Path) -> None:
+    """Refuse a `drop_keys` entry that names no key of a Dict."""
+    for depth, key in enumerate(path):
+        parts = children(space) or {}
+        if key not in parts or (depth == len(path) - 1 and not isinstance(space, spaces.Dict)):
+            keys = list(parts) if isinstance(space, spaces.Dict) else []
+            raise InputError(
+                f"drop_keys: {label('observation', path[:depth])} has no key {key!r} "
+                f"(its keys are {keys}).{suggest(key, keys)}"
+            )
+        space = parts[key]
+
+
+def difference(a: Space, b: Space, role: str, path: Path = ()) -> str | None:
+    """Where two supported spaces first differ, in words; None if one row layout serves both."""
+    parts_a, parts_b = children(a), children(b)
+    if (
+        parts_a is None
+        or parts_b is None
+        or isinstance(a, spaces.Dict) != isinstance(b, spaces.Dict)
+    ):
+        if parts_a is None and parts_b is None and _same_leaf(a, b):
+            return None
+        return f"{label(role, path)} is {a} in one and {b} in the other"
+    if parts_a.keys() != parts_b.keys():
+        return (
+            f"{label(role, path)} has the keys {reprlib.repr(list(parts_a))} in one "
+            f"and {reprlib.repr(list(parts_b))} in the other"
+        )
+    found = (difference(part, parts_b[key], role, (*path, key)) for key, part in parts_a.items())
+    return next(filter(None, found), None)
+
+
+def _same_leaf(a: Space, b: Space) -> bool:
+    if is_text(a) and is_text(b):
+        return text_width(a, 0) == text_width(b, 0)
+    if isinstance(a, spaces.Box) and isinstance(b, spaces.Box):
+        # Box's own == allows a tolerance, and is slow on images.
+        return (
+            a.dtype == b.dtype and np.array_equal(a.low, b.low) and np.array_equal(a.high, b.high)
+        )
+    return a.shape == b.shape and a.dtype == b.dtype and a == b
+
+
+def text_width(space: Space, default: int) -> int:
+    """The bytes that any string of `space` fits in, or `default` if it states no length."""
+    if not isinstance(space, spaces.Text):
+        return default
+    return max(1, space.max_length * max((len(c.encode()) for c in space.character_set), default=1))
+
+
+def pad(agents: dict[Any, Space], role: str) -> Space:
+    """One space that holds every agent's: Boxes grow to the largest, Discretes to the most."""
+    (name, space), *others = agents.items()
+    for other_name, other in others:
+        differs = difference(space, other, role)
+        if differs is None:
+            continue
+        padded = _pad_pair(space, other)
+        if padded is None:
+            raise InputError(
+                f"agents {name!r} and {other_name!r} have spaces that cannot share a row: "
+                f"{differs}. Only Boxes of one dtype and rank, or Discretes of one start, are "
+                "padded; make the others equal in a wrapper"
+            )
+        space = padded
+    return space
+
+
+def _pad_pair(a: Space, b: Space) -> Space | None:
+    if isinstance(a, spaces.Discrete) and isinstance(b, spaces.Discrete):
+        return (a if a.n > b.n else b) if (a.start, a.dtype) == (b.start, b.dtype) else None
+    if not (isinstance(a, spaces.Box) and isinstance(b, spaces.Box)):
+        return None
+    if a.dtype != b.dtype or len(a.shape) != len(b.shape):
+        return None
+    shape = tuple(map(max, a.shape, b.shape))
+
+    def grown(bound: Any) -> Any:
+        extra = [(0, full - own) for full, own in zip(shape, bound.shape, strict=True)]
+        return np.pad(bound, extra) if shape else bound
+
+    low, high = np.minimum(grown(a.low), grown(b.low)), np.maximum(grown(a.high), grown(b.high))
+    return spaces.Box(low, high, shape, low.dtype.type)
+
+
+def choice_range(space: Space) -> tuple[Any, Any] | None:
+    """The lowest and highest choice of each entry of a discrete space, as int64; else None."""
+    if isinstance(space, spaces.MultiBinary):
+        start, count = np.zeros(space.shape), np.full(space.shape, 2)
+    elif isinstance(space, spaces.Discrete):
+        start, count = np.asarray(space.start), np.asarray(space.n)
+    elif isinstance(space, spaces.MultiDiscrete):
+        start, count = space.start, space.nvec
+    else:
+        return None
+    low = start.astype(np.int64)
+    return low, low + count.astype(np.int64) - 1
+
+
+def mask_choices(action_space: Space) -> int:
+    """The width of this space's action mask; 0 if it cannot have one."""
+    if isinstance(action_space, spaces.Discrete):
+        choices = int(action_space.n)
+    elif isinstance(action_space, spaces.MultiDiscrete):
+        choices = int(action_space.nvec.sum(dtype=np.int64))
+    else:
+        return 0
+    return choices if choices <= MAX_MASK_CHOICES else 0
