@@ -56,7 +56,7 @@ static const char *batch_data(ActionWriter *self, PyObject *values, Py_ssize_t r
         return NULL;
     }
     int type = leaf->dtype->type_num;
-    if (PyArray_TYPE(array) == type) return PyArray_DATA(array);
+    if (PyArray_EquivTypenums(PyArray_TYPE(array), type)) return PyArray_DATA(array);
     return convert_numbers(PyArray_DATA(array), PyArray_TYPE(array), self->converted, type,
                            rows * leaf->count)
                ? self->converted

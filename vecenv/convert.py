@@ -46,10 +46,9 @@ def cast(array: NDArray[Any], dtype: np.dtype[Any], name: str) -> NDArray[Any]:
         else:
             changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
             if array.dtype.kind == "f":
-                # Casts from too large a float saturate on some processors, and so come back equal.
-                changed |= array.astype(np.float64) >= 2.0 ** (
-                    8 * dtype.itemsize - (dtype.kind == "i")
-                )
+                # Too large a float may saturate, and so come back equal.
+                limit = 2.0 ** (8 * dtype.itemsize - (dtype.kind == "i"))
+                changed |= (array.astype(np.float64) >= limit) | np.isinf(array)
     if changed.any():
         index = tuple(np.argwhere(changed)[0].tolist())
         where = f" at {list(index)}" if index else ""

@@ -5,7 +5,7 @@ value in plain form or raises the error that the user reads.
 """
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -184,6 +184,17 @@ class Layout:
     def flatten(self, nested: Any) -> list[Any]:
         """The leaves of a value that is nested like the space, in the order of `leaves`."""
         return list(_walk(self.root, nested))
+
+    def nest(self, leaves: Iterable[Any]) -> Any:
+        """The reverse of `flatten`."""
+        return _nest(self.root, iter(leaves))
+
+
+def _nest(node: Leaf | Branch, leaves: Iterator[Any]) -> Any:
+    if isinstance(node, Leaf):
+        return next(leaves)
+    parts = {key: _nest(part, leaves) for key, part in node.parts.items()}
+    return parts if node.is_dict else tuple(parts.values())
 
 
 def _walk(node: Leaf | Branch, value: Any) -> Iterator[Any]:

@@ -183,7 +183,7 @@ class Pool:
             arrays = self.views.get(workers) or self._view(workers)
             if not masked:
                 arrays = (*arrays[:-1], None)
-        batch = Batch(*arrays, {}, {})  # type: ignore[call-arg, arg-type]
+        batch = Batch(*arrays, {}, {})  # type: ignore[call-arg]
         if self.infos:
             self._deliver_infos(batch, workers)
         if owed:

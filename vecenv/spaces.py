@@ -108,6 +108,8 @@ def _same_leaf(a: Space, b: Space) -> bool:
         return (
             a.dtype == b.dtype and np.array_equal(a.low, b.low) and np.array_equal(a.high, b.high)
         )
+    if isinstance(a, spaces.MultiBinary) and isinstance(b, spaces.MultiBinary):
+        return a.shape == b.shape  # its own == tells 3 from (3,)
     return a.shape == b.shape and a.dtype == b.dtype and a == b
 
 

@@ -19,7 +19,9 @@ from vecenv.errors import CallError, InputError, WorkerError, WorkerTimeoutError
 from vecenv.machine import usable_cores
 
 _LOOK_MS = 50  # how often the parent checks that its workers are alive and on time
-_SPIN_NS = 100_000
+# Waking a sleeping core can take hundreds of microseconds in a virtual machine. The spin outlasts a
+# cheap step and a policy's forward pass, so that neither side sleeps in a steady loop.
+_SPIN_NS = 2_000_000
 # Added to `timeout` for each env's construction, since imports alone can take seconds.
 _STARTUP_SECONDS = 5.0
 

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+C_SOURCES := setup.py $(wildcard csrc/*)
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+
+.PHONY: demo test lint pytest sanitize
+
+demo: $(VENV)/.installed
+	$(BIN)/python demo.py --env minigrid --mode train --vec multiprocessing
+
+test: lint pytest sanitize
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+pytest: $(VENV)/.dev $(VENV)/.strict
+	$(BIN)/pytest
+
+# The extension's tests again, on a separate build under AddressSanitizer and UBSan.
+sanitize: $(VENV)/.dev
+	rm -rf build/sanitized
+	CFLAGS="-Werror -g $(SANITIZE)" LDFLAGS="$(SANITIZE)" \
+		$(BIN)/python setup.py -q build --build-base build/sanitized --build-lib build/sanitized/lib
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" PYTHONMALLOC=malloc \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		$(BIN)/pytest -o pythonpath="build/sanitized/lib ." --sanitized \
+		tests/extension tests/engine/test_conformance.py tests/engine/test_data_faults.py
+
+$(VENV)/.installed: pyproject.toml $(C_SOURCES)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install $(TORCH) -e .
+	touch $@
+
+# PufferLib pins old NumPy and Gymnasium and downloads while it builds, so it is installed without
+# its dependencies or its C envs. In that mode its setup.py reads a name that it never defines.
+$(VENV)/.dev: pyproject.toml | $(VENV)/.installed
+	$(BIN)/pip install $(TORCH) -e ".[dev]"
+	mkdir -p build/puffer
+	echo 'import builtins; builtins.c_extension_paths = []' > build/puffer/sitecustomize.py
+	NO_OCEAN=1 NO_TRAIN=1 PYTHONPATH=$(CURDIR)/build/puffer \
+		$(BIN)/pip install --no-deps --no-build-isolation pufferlib==3.0.0
+	touch $@
+
+$(VENV)/.strict: $(C_SOURCES) | $(VENV)/.dev
+	CFLAGS=-Werror $(BIN)/python setup.py -q build_ext --inplace --force
+	touch $@

@@ -1,0 +1,48 @@
+import json
+
+import pytest
+import torch
+
+from vecenv.config import configure
+from vecenv.launch import make_envs
+from vecenv.train import train
+from vecenv.train.session import Session
+
+SMALL = {"vec": "serial", "num_envs": 4, "hidden_size": 16, "segment_length": 8, "device": "cpu"}
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """These networks are too small for a second thread to help."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def fit():
+    """A short, quiet run; returns its result and its logged metrics."""
+
+    def run(env, **settings):
+        defaults = {} if settings.get("resume") else SMALL | {"total_timesteps": 96}
+        result = train(env, **{"quiet": True} | defaults | settings)
+        lines = (result.run_dir / "metrics.jsonl").read_text().splitlines()
+        return result, [json.loads(line) for line in lines]
+
+    return run
+
+
+@pytest.fixture
+def session():
+    """A run's parts, for tests that drive the loop themselves."""
+    engines = []
+
+    def build(env, **settings):
+        config = configure(SMALL | {"env": "unnamed"} | settings)
+        engines.append(make_envs(config, env))
+        return Session(config, engines[-1], torch.device("cpu"))
+
+    yield build
+    for envs in engines:
+        envs.close()

@@ -1,0 +1,182 @@
+import math
+import os
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
+
+import vecenv
+from tests.envs import Constant, Counter, OneLegal, Recall, Sampler, Village, on
+from vecenv.config import Config
+from vecenv.train import load_agent, ppo
+from vecenv.train.actions import Action
+from vecenv.train.storage import batch_shape
+
+
+def ratios(policy, segments):
+    """Of the live samples: the probability now, over that with which the action was drawn."""
+    part = segments.map(policy.tensor)
+    with torch.no_grad():
+        distribution, _ = policy(part.inputs, part.state, part.first, part.legal)
+    now = distribution.log_prob(Action(part.choices.flatten(0, 1), part.reals.flatten(0, 1)))
+    return (now - part.log_probs.flatten()).exp()[part.live.flatten()]
+
+
+def update(run, segments):
+    arguments = (segments, run.shape.minibatch, run.config, run.generator)
+    return ppo.update(run.policy, run.optimizer, *arguments)
+
+
+def test_l1_the_update_sees_the_policy_that_acted(session):
+    pool = {"vec": "multiprocessing", "num_envs": 6, "num_workers": 3, "env_batch_size": 2}
+    run = session(partial(Counter, delay=0.002), lstm_layers=2, **pool)
+    run.optimizer.param_groups[0]["lr"] = 0
+    torch.nn.init.normal_(run.policy.actor.out.weight)  # so that the memory sways the action
+    straddled = False
+    for _ in range(6):
+        segments = next(run.batches)
+        assert segments.first[:, 1:].any()
+        assert (ratios(run.policy, segments) - 1).abs().max() < 1e-5
+        straddled |= (segments.version[:, 0] != segments.version[:, -1]).any()
+        update(run, segments)
+    assert straddled
+
+
+def test_a_pool_stores_each_rows_steps_in_order(session):
+    pool = {"vec": "multiprocessing", "num_workers": 4, "env_batch_size": 1}
+    run = session(partial(Counter, delay=0.002), **pool)
+    for _ in range(5):
+        segments = next(run.batches)
+        t = segments.rewards - segments.choices[..., 0] / 8  # the env's step in its episode
+        assert np.array_equal(t[:, 1:], np.where(segments.ends[:, :-1], 1, t[:, :-1] + 1))
+        assert np.array_equal(segments.first, t == 1)
+
+
+def test_lag_is_zero_without_a_pool_and_bounded_in_one(fit):
+    assert {m["lag"] for m in fit(Counter)[1]} == {0}
+    factories = [partial(Counter, delay=delay) for delay in (0, 0.02)]
+    pool = {"vec": "multiprocessing", "num_envs": 2, "env_batch_size": 1}
+    _, metrics = fit(factories, max_lag=2, total_timesteps=1500, **pool)
+    assert 1 <= max(m["lag"] for m in metrics) <= 2
+
+
+@pytest.mark.parametrize(("terminate", "low", "high"), [(False, 9.5, 10.5), (True, 2, 4.5)])
+def test_l2_a_time_limit_bootstraps_and_a_termination_wins(fit, terminate, low, high):
+    env = partial(Constant, terminate=terminate)
+    result, _ = fit(env, gamma=0.9, total_timesteps=4000, learning_rate=3e-3)
+    policy = result.agent._policy
+    inputs = policy.features(np.zeros((1, 2), np.float32), np.ones(1, bool))
+    assert low < policy.step(inputs, policy.lstm.initial_state(1))[1].item() < high
+
+
+def test_a_truncation_bootstraps_from_the_final_observation_with_the_old_memory(session):
+    run = session(lambda: TimeLimit(Recall(), 2), num_envs=1)
+    torch.nn.init.normal_(run.policy.critic.out.weight)
+    segments, state = next(run.batches), run.policy.lstm.initial_state(1)
+    for obs in (segments.inputs[0][0, 0], 2, 2):
+        _, value, state = run.policy.step([np.array([obs], np.uint8)], state)
+    assert segments.ends[0, :2].tolist() == [False, True]
+    assert segments.next_values[0, 1] == pytest.approx(value.item(), abs=1e-6)
+
+
+def test_l3_a_reward_on_the_last_step_reaches_the_advantages(session):
+    run = session(partial(Constant, length=99), num_envs=1, segment_length=3)
+    torch.nn.init.normal_(run.policy.critic.out.weight)
+    segments, following = next(run.batches), next(run.batches)
+    assert segments.rewards.tolist() == [[1, 1, 1]]
+    assert segments.next_values[0].tolist() == [*segments.values[0, 1:], following.values[0, 0]]
+    numbers = np.float32([[[0, 0, 1]], [[1, 2, 3]], [[2, 3, 4]]])
+    segments = replace(segments, rewards=numbers[0], values=numbers[1], next_values=numbers[2])
+    # The deltas are 0, -0.5 and 0 with gamma 0.5; with gamma 1 they are 1, 1 and 2.
+    assert ppo.advantages(segments, 0.5, 0.5).tolist() == [[-0.125, -0.5, 0]]
+    assert ppo.advantages(segments, 1.0, 0.5).tolist() == [[2, 2, 2]]
+
+
+@pytest.mark.parametrize(("asked", "used"), [(64, 64), (10_000, 192), (100, 96), (1, 32)])
+def test_l4_a_minibatch_is_exact_or_its_adjustment_is_stated(asked, used):
+    shape, note = batch_shape(Config(minibatch_size=asked), rows=6)
+    assert (shape.batch, shape.minibatch * 32) == (6, used)
+    assert note is None if asked == used else f"is {used}, not {asked}" in note
+
+
+def test_l4_a_batch_has_the_size_asked_for_or_is_refused(session):
+    assert next(session(Counter, batch_size=80).batches).live.sum() == 80
+    for size in (33, 16):
+        with pytest.raises(ValueError, match=f"batch_size={size} must be"):
+            session(Counter, batch_size=size)
+    with pytest.raises(ValueError, match="GiB"):
+        session(Counter, batch_size=8 * 10**12)
+
+
+@pytest.mark.parametrize("source", ["obs", "info", "method"])
+def test_l9_a_mask_holds_in_the_rollout_and_the_update(session, source):
+    run = session(partial(OneLegal, source))  # the env raises on an illegal action
+    for _ in range(2):
+        segments = next(run.batches)
+        assert (segments.legal.sum(-1) == 1).all()
+        assert (ratios(run.policy, segments) == 1).all()
+        losses = update(run, segments)
+        assert losses["entropy"] == 0
+        assert all(map(math.isfinite, losses.values()))
+
+
+class MaskedVillage(Village):
+    def step(self, actions):
+        *result, infos = super().step(actions)
+        return *result, {agent: {"action_mask": [0, 1, 1]} for agent in infos}
+
+
+def test_l9_dead_agents_have_no_legal_action_and_give_no_loss(session):
+    results = []
+    for garbage in (0, 1e6):
+        run = session(MaskedVillage, num_envs=2)
+        segments = next(run.batches)
+        dead = ~segments.live
+        assert dead.any()
+        assert not segments.legal[:, 1:][dead[:, 1:]].any()  # masks begin with the first step
+        segments.rewards[dead] = segments.values[dead] = segments.log_probs[dead] = garbage
+        results.append(update(run, segments))
+    assert results[0] == results[1]
+    assert all(map(math.isfinite, results[0].values()))
+
+
+@pytest.mark.filterwarnings("ignore:.*replacing it")
+def test_a_restart_is_not_learnt_from(session):
+    env = partial(Counter, hook=on("step", partial(os._exit, 1), step=6))
+    run = session(env, vec="multiprocessing", num_envs=1, max_restarts=1)
+    segments = next(run.batches)
+    assert np.flatnonzero(~segments.live[0]).tolist() == [5]
+    assert run.progress.episodes == (segments.ends & segments.live).sum()
+
+
+@pytest.mark.parametrize(("nan", "message"), [("obs", "observation holds nan"), ("reward", "nan")])
+def test_l11_a_nan_stops_training_and_names_the_env(fit, nan, message):
+    with pytest.raises(vecenv.VecEnvError, match=f"env 2, .*{message}"):
+        fit([Constant, Constant, partial(Constant, nan=nan), Constant], run_dir="run")
+    policy = load_agent("run")._policy
+    assert all(tensor.isfinite().all() for tensor in policy.state_dict().values())
+    assert np.isfinite(policy.features.vectors["obs"].moments).all()
+
+
+def test_d7_choices_with_a_start_reach_the_env_whole(session):
+    seen = set()
+
+    class Watching(Sampler):
+        def step(self, action):
+            seen.add(int(action))
+            return super().step(action)
+
+    space = spaces.Discrete(3, start=-1)
+    next(session(partial(Watching, space, space)).batches)
+    assert seen == {-1, 0, 1}
+
+
+@pytest.mark.parametrize(("layers", "low", "high"), [(1, 0.95, 1), (0, 0.3, 0.7)])
+def test_recalling_a_cue_needs_memory(fit, layers, low, high):
+    settings = {"num_envs": 32, "total_timesteps": 12_000, "learning_rate": 1e-2}
+    result, _ = fit(Recall, lstm_layers=layers, **settings)
+    assert low <= result.episode_return <= high

@@ -1,0 +1,18 @@
+"""--mode sweep"""
+
+import importlib.util
+import shlex
+from typing import Any
+
+from vecenv.cli.arguments import Command
+from vecenv.errors import InputError
+from vecenv.plan import whole
+
+
+def run(command: Command, settings: dict[str, Any]) -> None:
+    if importlib.util.find_spec("optuna") is None:
+        raise InputError("--mode sweep needs a package: pip install optuna")
+    from vecenv.train.sweep import sweep
+
+    best = sweep(settings, whole("trials", command.trials), command.run_dir, command.resume)
+    print(f"train with it: --config {shlex.quote(str(best))}")

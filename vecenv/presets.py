@@ -1,0 +1,116 @@
+"""Named envs with settings that suit them. Workers import this, so it must not need torch."""
+
+import importlib.util
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from vecenv.errors import InputError, suggest
+from vecenv.factories import Factory, resolve
+
+
+class _PongCourt(gymnasium.ObservationWrapper):
+    """The court without the score, at half size. The LSTM takes the place of a frame stack."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.observation_space = gymnasium.spaces.Box(0, 255, (80, 80), np.uint8)
+
+    def observation(self, observation: Any) -> Any:
+        return observation[34:194:2, ::2]
+
+
+def _pong(**kwargs: Any) -> Any:
+    return _PongCourt(resolve("ALE/Pong-v5")(obs_type="grayscale", **kwargs))
+
+
+@dataclass(frozen=True)
+class Preset:
+    env: str | Factory
+    settings: dict[str, Any] = field(default_factory=dict)
+    needs: tuple[str, str] | None = None  # an optional module, and what pip calls it
+
+
+_BOX2D = ("Box2D", "'gymnasium[box2d]'")
+_PIXELS = {"num_envs": 8, "segment_length": 64, "hidden_size": 256, "learning_rate": 2.5e-4}
+
+PRESETS = {
+    "minigrid": Preset(
+        "MiniGrid-LavaGapS7-v0",
+        {
+            "drop_keys": ("mission",),  # the same sentence in every episode
+            "num_envs": 48,
+            "total_timesteps": 200_000,
+            "segment_length": 16,
+            "minibatch_size": 256,
+            "update_epochs": 2,
+            "hidden_size": 64,
+            "learning_rate": 2e-3,
+            "gamma": 0.95,
+            "ent_coef": 0.02,
+        },
+    ),
+    "cartpole": Preset("CartPole-v1", {"total_timesteps": 200_000, "hidden_size": 64}),
+    "pendulum": Preset(
+        "Pendulum-v1",
+        {
+            "num_envs": 32,
+            "total_timesteps": 300_000,
+            "segment_length": 64,
+            "update_epochs": 8,
+            "hidden_size": 64,
+            "gamma": 0.95,
+            "ent_coef": 0.0,
+        },
+    ),
+    "bipedal": Preset(
+        "BipedalWalker-v3",
+        {
+            "total_timesteps": 3_000_000,
+            "segment_length": 64,
+            "learning_rate": 3e-4,
+            "ent_coef": 0.0,
+        },
+        _BOX2D,
+    ),
+    "carracing": Preset(
+        "CarRacing-v3", _PIXELS | {"total_timesteps": 2_000_000, "ent_coef": 0.0}, _BOX2D
+    ),
+    "pong": Preset(
+        _pong, _PIXELS | {"total_timesteps": 5_000_000, "clip_coef": 0.1}, ("ale_py", "ale-py")
+    ),
+    "spread": Preset(
+        "mpe2.simple_spread_v4:parallel_env",
+        {"total_timesteps": 400_000, "segment_length": 25, "minibatch_size": 400, "gamma": 0.9},
+        ("mpe2", "mpe2"),
+    ),
+    "memory": Preset(
+        "popgym-RepeatPreviousEasy-v0",
+        {"total_timesteps": 200_000, "hidden_size": 64, "gamma": 0.5, "learning_rate": 3e-3},
+        ("popgym", "popgym"),
+    ),
+}
+
+
+def factory_for(env: str) -> Factory:
+    """The factory for a preset's name, a Gymnasium id or `module:name`."""
+    if preset := PRESETS.get(env):
+        if preset.needs and importlib.util.find_spec(preset.needs[0]) is None:
+            raise InputError(f"the preset {env!r} needs a package: pip install {preset.needs[1]}")
+        return resolve(preset.env)
+    if env.startswith("<"):
+        raise InputError(
+            f"the run's env was {env}, which cannot be imported: name it with --env, or pass env="
+        )
+    try:
+        return resolve(env)
+    except InputError as error:
+        if ":" in env or error.__cause__:
+            raise
+        raise InputError(
+            f"{env!r} is neither a preset nor a registered env."
+            f"{suggest(env, [*PRESETS, *gymnasium.registry])} The presets are "
+            f"{', '.join(PRESETS)}; your own env is named as module:factory"
+        ) from None

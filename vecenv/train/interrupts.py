@@ -1,0 +1,42 @@
+"""Ctrl-C and SIGTERM as exceptions that wait for an update or a save to finish."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.holding = False
+        self.waiting: int | None = None
+        self.previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self.previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """A first signal in here is raised at the end; a second at once."""
+        self.holding = True
+        try:
+            yield
+        finally:
+            self.holding = False
+        if self.waiting:
+            self._handle(self.waiting)
+
+    def _handle(self, number: int, _frame: object = None) -> None:
+        if self.holding and not self.waiting:
+            self.waiting = number
+            return
+        self.waiting = None
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

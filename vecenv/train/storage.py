@@ -1,0 +1,165 @@
+"""Experience, kept by row id in segments of fixed length.
+
+Each row fills a segment of its own and starts another when that is complete, so rows may advance at
+different rates, and an update never waits for the slowest worker of a pool.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from vecenv.config import Config
+from vecenv.errors import InputError
+from vecenv.machine import usable_memory
+from vecenv.train.policy import Policy
+
+Array = TypeVar("Array")
+Other = TypeVar("Other")
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Segments(Generic[Array]):
+    """Arrays of shape (segments, steps, ...). A step is an observation, its action and result."""
+
+    inputs: list[Array]
+    state: Array  # (segments, ...): the LSTM's, before step 0
+    first: Array
+    live: Array  # the sample counts in the loss
+    legal: Array  # the action mask
+    choices: Array
+    reals: Array
+    log_probs: Array  # under the policy that drew the action
+    values: Array
+    version: Array  # how many updates that policy had had
+    rewards: Array
+    ends: Array  # the episode ended with this step
+    next_values: Array  # the value of what followed: 0 after a termination
+
+    def map(self, function: Callable[[Array], Other]) -> "Segments[Other]":
+        arrays = {f.name: function(getattr(self, f.name)) for f in fields(self)[1:]}
+        return Segments(inputs=[function(part) for part in self.inputs], **arrays)
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """The sizes of an update, in segments."""
+
+    batch: int
+    minibatch: int
+
+
+def batch_shape(config: Config, rows: int) -> tuple[BatchShape, str | None]:
+    """The sizes that `config` asks for, and a note if the minibatch had to change."""
+    length = config.segment_length
+    samples = config.batch_size or rows * length
+    if samples % length or samples < rows * length:
+        raise InputError(
+            f"batch_size={samples} must be a multiple of segment_length={length}, and hold a "
+            f"segment from each of the {rows} agents: at least {rows * length}"
+        )
+    batch = samples // length
+    small = [n for n in range(1, math.isqrt(batch) + 1) if batch % n == 0]
+    divisors = small + [batch // n for n in small]
+    minibatch = min(divisors, key=lambda n: abs(math.log(n * length / config.minibatch_size)))
+    note = None
+    if minibatch * length != config.minibatch_size:
+        note = (
+            f"minibatch_size is {minibatch * length}, not {config.minibatch_size}: it must be whole "
+            f"segments of {length} and divide the batch of {samples}"
+        )
+    return BatchShape(batch, minibatch), note
+
+
+class Storage:
+    def __init__(self, policy: Policy, config: Config, rows: int, batch: int) -> None:
+        self.length = config.segment_length
+        self.max_lag = config.max_lag
+        self.batch = batch
+        # An open segment for each row, and a batch of complete ones plus one step's overshoot.
+        capacity = 2 * rows + batch
+        inputs = policy.features.blank(1)
+        needed = (capacity + batch) * self.length * (sum(part.nbytes for part in inputs) + 40)
+        if needed > usable_memory():
+            raise InputError(
+                f"batches of {batch * self.length:,} samples need {needed / 2**30:,.1f} GiB, but "
+                f"there are {usable_memory() / 2**30:,.1f}. "
+                "Lower batch_size, segment_length or num_envs"
+            )
+
+        def steps(dtype: DTypeLike, *shape: int) -> NDArray[Any]:
+            return np.zeros((capacity, self.length, *shape), dtype)
+
+        self.data: Segments[NDArray[Any]] = Segments(
+            inputs=[steps(part.dtype, *part.shape[1:]) for part in inputs],
+            state=policy.lstm.initial_state(capacity).cpu().numpy(),
+            legal=steps(np.bool_, policy.actor.num_logits),
+            choices=steps(np.int64, policy.actor.num_choices),
+            reals=steps(np.float32, policy.actor.num_reals),
+            version=steps(np.int64),
+            **{name: steps(np.bool_) for name in ("first", "live", "ends")},
+            **{
+                name: steps(np.float32)
+                for name in ("log_probs", "values", "rewards", "next_values")
+            },
+        )
+        self.open = np.arange(rows)  # each row's segment
+        self.filled = np.zeros(rows, np.int64)  # and how many actions are in it
+        self.complete: list[int] = []
+        self.free = list(range(rows, capacity))
+        self.version = 0
+
+    def add_actions(
+        self, ids: Indices, inputs: Sequence[NDArray[Any]], state: NDArray[Any], **values: Any
+    ) -> None:
+        """Begin a step for these rows. `state` is the LSTM's before it."""
+        at = segments, steps = self.open[ids], self.filled[ids]
+        if (opening := steps == 0).any():
+            self.data.state[segments[opening]] = state[opening]
+        for stored, part in zip(self.data.inputs, inputs, strict=True):
+            stored[at] = part
+        for name, value in values.items():
+            getattr(self.data, name)[at] = value
+        self.data.version[at] = self.version
+        self.filled[ids] += 1
+
+    def add_outcomes(
+        self,
+        ids: Indices,
+        rewards: NDArray[Any],
+        ends: NDArray[np.bool_],
+        next_values: NDArray[np.float32],
+        lost: NDArray[np.bool_],
+    ) -> None:
+        """Finish the step that these rows began. A `lost` one never had its result."""
+        data, steps = self.data, self.filled[ids] - 1
+        # A row that has not acted yet writes to the last step of its segment, which it will redo.
+        at = self.open[ids], steps
+        data.rewards[at], data.ends[at], data.next_values[at] = rewards, ends, next_values
+        if lost.any():
+            data.live[at] &= ~lost
+        for row in ids[steps == self.length - 1].tolist():
+            self.complete.append(int(self.open[row]))
+            self.open[row], self.filled[row] = self.free.pop(), 0
+
+    def has_batch(self) -> bool:
+        """Whether enough segments are complete, not counting any with nothing to learn from."""
+        if len(self.complete) < self.batch:
+            return False
+        complete = np.array(self.complete)
+        self.data.live[complete] &= self.data.version[complete] >= self.version - self.max_lag
+        useful = self.data.live[complete].any(1)
+        self.complete = complete[useful].tolist()
+        self.free += complete[~useful].tolist()
+        return len(self.complete) >= self.batch
+
+    def take(self) -> Segments[NDArray[Any]]:
+        """The oldest complete segments. What is added from now on belongs to the next policy."""
+        taken, self.complete = self.complete[: self.batch], self.complete[self.batch :]
+        self.free += taken
+        self.version += 1
+        return self.data.map(lambda array: array[taken])
