@@ -127,7 +127,8 @@ def killing_run(kills: int) -> None:
         seen.update(envs.get_attr("pid"))
     left = [pid for pid in seen if psutil.pid_exists(pid)] + me.children(recursive=True)
     print(
-        f"{kills} kills and restarts over {ledger.steps:,} steps; {len(left)} of {len(seen)} processes left"
+        f"{kills} kills and restarts over {ledger.steps:,} steps; "
+        f"{len(left)} of {len(seen)} processes left"
     )
     require(not left and me.num_fds() == descriptors, "processes or descriptors are left")
 

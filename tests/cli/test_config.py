@@ -6,7 +6,14 @@ from vecenv.cli.arguments import parse
 from vecenv.config import Config, configure, read_toml
 from vecenv.presets import PRESETS
 
-TEXT = '# é\nenv = "minigrid"\nseed = 5\ngamma = 0.5\ntotal_timesteps = 1e4\n[env_kwargs]\nmax_steps = 9\n'
+TEXT = """# é
+env = "minigrid"
+seed = 5
+gamma = 0.5
+total_timesteps = 1e4
+[env_kwargs]
+max_steps = 9
+"""
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

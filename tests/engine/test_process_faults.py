@@ -303,7 +303,8 @@ def test_p9_a_script_needs_no_main_guard(backend):
             with vecenv.make(env, backend="{backend}") as envs:
                 batch = envs.reset()
                 assert batch.obs.tolist() == [7] and batch.infos[0]["note"] == Note(7)
-        with vecenv.make(lambda: gymnasium.make("MiniGrid-Empty-5x5-v0"), backend="{backend}") as envs:
+        empty = lambda: gymnasium.make("MiniGrid-Empty-5x5-v0")
+        with vecenv.make(empty, backend="{backend}") as envs:
             envs.reset()
     """))  # fmt: skip
     assert (code, err) == (0, "")

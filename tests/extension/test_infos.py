@@ -21,8 +21,13 @@ PLAIN = {
 }
 PICKLED = {
     "odd": [2**70, "\ud800", b"x", (1, [2]), Colour.RED, np.str_("s"), np.timedelta64(1, "s")],
-    "big": 2**70, "lone": "\ud800", "enum": Colour.RED, "time": np.timedelta64(1, "s"),
-    "strided": np.arange(6)[::2], "objects": np.array([None]), "text": np.str_("s"),
+    "big": 2**70,
+    "lone": "\ud800",
+    "enum": Colour.RED,
+    "time": np.timedelta64(1, "s"),
+    "strided": np.arange(6)[::2],
+    "objects": np.array([None]),
+    "text": np.str_("s"),
     (1, 2): collections.OrderedDict(a=1),
 }
 

@@ -131,10 +131,10 @@ def test_l8_a_kill_during_a_save_leaves_the_last_checkpoint():
         import os, signal
         from vecenv.train import train
 
-        def die_in_the_next_save(metrics):
+        def sabotage(metrics):
             os.fsync = lambda fd: (os.ftruncate(fd, 100), os.kill(os.getpid(), signal.SIGKILL))
 
-        train("cartpole", vec="serial", run_dir="run", checkpoint_seconds=0, on_update=die_in_the_next_save)
+        train("cartpole", vec="serial", run_dir="run", checkpoint_seconds=0, on_update=sabotage)
     """))  # fmt: skip
     assert code == -9
     assert checkpoint.load("run").training["progress"]["update"] == 1

@@ -132,4 +132,6 @@ class _Reals:
     def __call__(self, choices: NDArray[np.int64], reals: NDArray[np.float32]) -> NDArray[Any]:
         values = reals[:, self.columns].reshape(len(reals), *self.leaf.shape)
         values = (self.centre + self.radius * values).clip(self.low, self.high)
-        return (values if self.leaf.dtype.kind == "f" else values.round()).astype(self.leaf.dtype)
+        return np.asarray(
+            values if self.leaf.dtype.kind == "f" else values.round(), self.leaf.dtype
+        )

@@ -69,8 +69,8 @@ def batch_shape(config: Config, rows: int) -> tuple[BatchShape, str | None]:
     note = None
     if minibatch * length != config.minibatch_size:
         note = (
-            f"minibatch_size is {minibatch * length}, not {config.minibatch_size}: it must be whole "
-            f"segments of {length} and divide the batch of {samples}"
+            f"minibatch_size is {minibatch * length}, not {config.minibatch_size}: it must be "
+            f"whole segments of {length} and divide the batch of {samples}"
         )
     return BatchShape(batch, minibatch), note
 

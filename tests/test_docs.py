@@ -1,0 +1,39 @@
+"""The examples in the manual run as written: each page's, in order, as one script."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.processes import ROOT, finish, launch, script
+from vecenv.config import read_toml
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples_run(page):
+    code, _, err = finish(script("\n".join(blocks(page, "python"))))
+    assert code == 0, err
+
+
+def test_the_toml_example_is_a_valid_config():
+    (text,) = blocks(ROOT / "docs/training.md", "toml")
+    Path("c.toml").write_text(text)
+    assert read_toml("c.toml")["lstm_layers"] == 2
+
+
+def test_the_batched_example_runs():
+    code, out, _ = finish(launch(ROOT / "examples/batched_env.py"))
+    assert code == 0
+    assert "arrivals" in out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
