@@ -1,16 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
+PEERS ?= .venv-bench
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 C_SOURCES := setup.py $(wildcard csrc/*)
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: demo test lint pytest sanitize
+.PHONY: demo test lint pytest sanitize bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python demo.py --env minigrid --mode train --vec multiprocessing
 
 test: lint pytest sanitize
+
+# Every part runs, whether or not an earlier one missed a target.
+bench: $(PEERS)/.installed
+	@status=0; for part in throughput scaling breakdown training; do \
+		$(PEERS)/bin/python -m bench.$$part || status=1; \
+	done; exit $$status
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -37,12 +44,22 @@ $(VENV)/.installed: pyproject.toml $(C_SOURCES)
 
 # PufferLib pins old NumPy and Gymnasium and downloads while it builds, so it is installed without
 # its dependencies or its C envs. In that mode its setup.py reads a name that it never defines.
-$(VENV)/.dev: pyproject.toml | $(VENV)/.installed
-	$(BIN)/pip install $(TORCH) -e ".[dev]"
+define install_pufferlib
 	mkdir -p build/puffer
 	echo 'import builtins; builtins.c_extension_paths = []' > build/puffer/sitecustomize.py
 	NO_OCEAN=1 NO_TRAIN=1 PYTHONPATH=$(CURDIR)/build/puffer \
-		$(BIN)/pip install --no-deps --no-build-isolation pufferlib==3.0.0
+		$(1)/bin/pip install --no-deps --no-build-isolation pufferlib==3.0.0
+endef
+
+$(VENV)/.dev: pyproject.toml | $(VENV)/.installed
+	$(BIN)/pip install $(TORCH) -e ".[dev]"
+	$(call install_pufferlib,$(VENV))
+	touch $@
+
+$(PEERS)/.installed: pyproject.toml bench/requirements.txt $(C_SOURCES)
+	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install $(TORCH) -e ".[atari,multiagent]" -r bench/requirements.txt
+	$(call install_pufferlib,$(PEERS))
 	touch $@
 
 $(VENV)/.strict: $(C_SOURCES) | $(VENV)/.dev

@@ -1,4 +1,4 @@
-"""How soon a death is noticed, and what idle or crowded workers cost.
+"""How soon a death is noticed, and what idle workers cost.
 
 python -m bench.faults
 """
@@ -10,13 +10,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from pathlib import Path
 
 import psutil
 
 import vecenv
-from bench.throughput import MINIGRID, random_actions
-from bench.timing import interleaved, machine
+from bench.report import Report, machine
 
 # The worker prints its id from inside a step that never lets go of the GIL.
 STUCK_PARENT = """
@@ -65,33 +64,19 @@ def idle_cpu() -> float:
         return sum(sum(worker.cpu_times()[:2]) for worker in workers) - before
 
 
-def crowding() -> float:
-    with contextlib.ExitStack() as stack:
-        runners = {}
-        for workers in (2, 16):
-            envs = stack.enter_context(vecenv.make(MINIGRID, 48, num_workers=workers))
-            envs.reset(seed=0)
-            actions = random_actions(envs.single_action_space, 48)
-            runners[str(workers)] = partial(lambda e, a: len(e.step(next(a)).ids), envs, actions)
-        rates = interleaved(runners, seconds=0.5, repeats=7)
-    return rates["16"].median / rates["2"].median
-
-
 def worst_of_5(measure: Callable[[], float]) -> float:
     return max(measure() for _ in range(5))
 
 
 def main() -> None:
-    print(machine("numpy", "gymnasium"))
-    figures = [
-        ("seconds from a worker's death to WorkerError", worst_of_5(worker_death), 0, 1),
-        ("seconds from the parent's death to a stuck worker's", worst_of_5(parent_death), 0, 3),
-        ("CPU seconds that 16 idle workers use in 2 s", idle_cpu(), 0, 0.05),
-        ("MiniGrid's rate on 16 workers over that on 2", crowding(), 0.5, 99),
-    ]
-    for name, value, low, high in figures:
-        print(f"{name}: {value:.2f}" + ("" if low <= value <= high else "  OUT OF BOUNDS"))
-    raise SystemExit(any(not low <= value <= high for _, value, low, high in figures))
+    print(machine())
+    report = Report()
+    report.aim("seconds from a worker's death to WorkerError", worst_of_5(worker_death), at_most=1)
+    report.aim(
+        "seconds from the parent's death to a stuck worker's", worst_of_5(parent_death), at_most=3
+    )
+    report.aim("CPU seconds that 16 idle workers use in 2 s", idle_cpu(), at_most=0.05)
+    report.finish(Path("build/bench"), "faults")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bench.timing import machine
+from bench.report import machine
 from vecenv.machine import usable_cores
 from vecenv.train import evaluate, train
 
@@ -69,7 +69,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.tasks) - set(TASKS):
         parser.error(f"no such task: {', '.join(unknown)}")
-    print(machine("torch", "gymnasium"))
+    print(machine())
     print("| task | target | return on each seed | steps to the target | steps | seconds |")
     print("| --- | --- | --- | --- | --- | --- |")
     missed = False

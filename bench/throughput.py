@@ -1,94 +1,76 @@
-"""Steps a second of vecenv's two backends beside Gymnasium's two, all with default settings.
+"""Steps a second of both backends beside every installed peer, each at several settings.
 
-python -m bench.throughput [ENV ...]
+python -m bench.throughput [WORKLOAD ...]
+python -m bench.throughput --env my_module:MyEnv
 """
 
 import argparse
-import contextlib
-import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
 
-import gymnasium
-import numpy as np
-from gymnasium.vector.utils import batch_space
-
-import vecenv
-from bench.timing import interleaved, machine
+from bench.arena import Score, race
+from bench.contenders import LIMIT, OURS, limit, our_settings, peer_settings
+from bench.report import Report, best, best_peer, machine
+from bench.workloads import WORKLOADS, Workload
 from vecenv.factories import resolve
+from vecenv.machine import usable_cores
 
-MINIGRID, MINIGRID_TARGET = "MiniGrid-LavaGapS7-v0", 1.5
-
-
-def factory_for(name: str) -> Callable[[], Any]:
-    make = resolve(name)
-    if not name.startswith("MiniGrid-"):
-        return make
-    # Gymnasium's shared memory cannot hold the mission, so every engine goes without it.
-    return lambda: gymnasium.wrappers.FilterObservation(make(), ["direction", "image"])
+# The least ratio to the best peer: on our better backend, and on multiprocessing.
+OVER_PEERS = {"no-op": (5, 3), "no-op Dict": (5, 3), "no-op image": (2, None)}
+NEAR_THE_LIMIT = ("CartPole", "MiniGrid", "Pong", "HalfCheetah")
 
 
-def random_actions(space: Any, count: int) -> Iterator[Any]:
-    batched = batch_space(space, count)
-    batched.seed(0)
-    return itertools.cycle([batched.sample() for _ in range(997)])
+def options(description: str | None, seconds: float, repeats: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--seconds", type=float, default=seconds, help="of each run")
+    parser.add_argument("--repeats", type=int, default=repeats)
+    parser.add_argument("--out", type=Path, default=Path("build/bench"))
+    return parser
 
 
-def ours(stack: contextlib.ExitStack, name: str, count: int, backend: str) -> Callable[[], int]:
-    envs = stack.enter_context(vecenv.make(factory_for(name), count, backend=backend))
-    actions = random_actions(envs.single_action_space, count)
-    envs.reset(seed=0)
-
-    def run() -> int:
-        envs.step(next(actions))
-        return count
-
-    return run
+def own_workload(name: str) -> Workload:
+    env = resolve(name)()
+    agents = len(getattr(env, "possible_agents", [None]))
+    env.close()
+    return Workload(lambda: resolve(name)(), agents)
 
 
-def gymnasiums(stack: contextlib.ExitStack, name: str, count: int, kind: Any) -> Callable[[], int]:
-    envs = stack.enter_context(contextlib.closing(kind([factory_for(name)] * count)))
-    actions, resetting = random_actions(envs.single_action_space, count), 0
-    envs.reset(seed=0)
-
-    def run() -> int:
-        # An env that has just ended spends this call on its reset, which is not a step.
-        nonlocal resetting
-        stepped = count - resetting
-        _, _, terminated, truncated, _ = envs.step(next(actions))
-        resetting = np.count_nonzero(terminated | truncated)
-        return stepped
-
-    return run
+def judge(report: Report, name: str, scores: list[Score]) -> None:
+    top, peer = best(scores, OURS), best_peer(scores)
+    processes = best([s for s in scores if s.setting.startswith("multiprocessing")], OURS)
+    on_either, on_processes = OVER_PEERS.get(name, (1, None))
+    report.aim(f"{name}: over the best peer", top.median / peer.median, at_least=on_either)
+    if on_processes:
+        ratio = processes.median / peer.median
+        report.aim(f"{name}: multiprocessing over the best peer", ratio, at_least=on_processes)
+    if name in NEAR_THE_LIMIT:
+        report.aim(
+            f"{name}: over the limit", top.median / best(scores, LIMIT).median, at_least=0.85
+        )
+    if name == "MiniGrid":
+        in_step = [s for s in scores if s.setting.startswith("multi") and "batch" not in s.setting]
+        ratio = best(in_step, OURS).median / best(scores, "Gymnasium").median
+        report.aim(f"{name}: synchronous multiprocessing over Gymnasium", ratio, at_least=1.5)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("envs", nargs="*", default=[MINIGRID, "CartPole-v1"])
+    parser = options(__doc__, seconds=0.4, repeats=9)
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("--env", help="a Gymnasium id or module:factory of your own")
     parser.add_argument("--num-envs", type=int, default=48)
-    parser.add_argument("--seconds", type=float, default=1.0)
-    parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
-    print(machine("numpy", "gymnasium", "minigrid"))
-    missed = False
-    for name in args.envs:
-        with contextlib.ExitStack() as stack:
-            setup = (stack, name, args.num_envs)
-            runners = {
-                "Gymnasium async": gymnasiums(*setup, gymnasium.vector.AsyncVectorEnv),
-                "Gymnasium sync": gymnasiums(*setup, gymnasium.vector.SyncVectorEnv),
-                "vecenv serial": ours(*setup, "serial"),
-                "vecenv multiprocessing": ours(*setup, "multiprocessing"),
-            }
-            rates = interleaved(runners, args.seconds, args.repeats)
-        peer = max(rates["Gymnasium sync"].median, rates["Gymnasium async"].median)
-        print(f"\n{name}, {args.num_envs} envs: steps/s, and the ratio to Gymnasium's faster class")
-        for label, rate in rates.items():
-            print(f"  {label:<24}{rate!s:>34}  {rate.median / peer:5.2f}x")
-        if name == MINIGRID and rates["vecenv multiprocessing"].median < MINIGRID_TARGET * peer:
-            print(f"  below the target of {MINIGRID_TARGET}x")
-            missed = True
-    raise SystemExit(missed)
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"no such workload: {', '.join(unknown)}")
+    chosen = {name: WORKLOADS[name] for name in args.workloads}
+    if args.env:
+        chosen[args.env] = own_workload(args.env)
+    print(machine())
+    report = Report()
+    for name, work in (chosen or WORKLOADS).items():
+        setup = (work, args.num_envs, usable_cores())
+        contenders = [*our_settings(*setup), *peer_settings(*setup), limit(*setup)]
+        scores = race(contenders, args.seconds, args.repeats, screen=True)
+        judge(report, name, report.add(name, scores, chart=True))
+    report.finish(args.out, "throughput")
 
 
 if __name__ == "__main__":

@@ -109,6 +109,7 @@ extern PyTypeObject StepperType, ActionWriterType, GathererType, HubType, SpokeT
 
 PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);
+PyObject *embed(PyObject *module, PyObject *args);
 PyObject *compute_gae(PyObject *module, PyObject *args);
 
 #endif

@@ -7,6 +7,7 @@ static PyMethodDef functions[] = {
     {"read_infos", read_infos, METH_VARARGS, NULL},
     {"control_bytes", control_bytes, METH_O, NULL},
     {"start_watchdog", start_watchdog, METH_VARARGS, NULL},
+    {"embed", embed, METH_VARARGS, NULL},
     {"gae", compute_gae, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -21,6 +21,10 @@
 
 #define CACHE_LINE 64
 #define AWAKE UINT64_MAX
+/* The longest that a waiter holds its core. Whatever else is running, the scheduler may have put the
+ * other side on this same core. */
+#define HOLD_NS 10000
+#define SHORT_NS 100000
 
 /* Each line has one writer, so that a spinning reader does not slow the other words down. */
 typedef struct {
@@ -35,6 +39,7 @@ typedef struct {
 
 typedef struct {
     alignas(CACHE_LINE) _Atomic uint64_t tickets;
+    _Atomic int64_t busy;       /* workers with a request; only a hint for the spinning */
     _Atomic uint64_t completed; /* replies so far, from all workers */
     _Atomic uint64_t wake_at;   /* the `completed` that the sleeping parent waits for, or AWAKE */
     alignas(CACHE_LINE) _Atomic uint32_t stop;
@@ -45,6 +50,7 @@ _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics shared between processes mu
 
 typedef struct {
     int64_t nanoseconds;
+    int cores;
     bool crowded; /* more processes than cores: give the core away rather than hold it */
 } Spin;
 
@@ -54,8 +60,8 @@ static int64_t now(void) {
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-static void relax(Spin spin) {
-    if (spin.crowded) {
+static void relax(Spin spin, int64_t spun) {
+    if (spin.crowded || spun > HOLD_NS) {
         sched_yield();
         return;
     }
@@ -114,6 +120,7 @@ typedef struct {
     Py_ssize_t num_workers;
     int bell;
     Spin spin;
+    int64_t last_wait;
     Peer *peers;
     Arrival *arrivals;
 } Hub;
@@ -134,10 +141,14 @@ static Py_ssize_t missing(Hub *self, Py_ssize_t need) {
 
 static void await_replies(Hub *self, Py_ssize_t need, int64_t start, int milliseconds) {
     Control *control = self->control;
-    do {
-        relax(self->spin);
+    /* With no core of its own, a parent that yields waits out a worker's whole step, while one that
+     * sleeps is woken at once. So it then spins only while steps have been short. */
+    int64_t limit = self->spin.nanoseconds;
+    if (self->spin.crowded) limit = self->last_wait < SHORT_NS ? Py_MIN(limit, SHORT_NS) : 0;
+    for (int64_t spun = 0; spun < limit; spun = now() - start) {
+        relax(self->spin, spun);
         if (!missing(self, need)) return;
-    } while (now() - start < self->spin.nanoseconds);
+    }
     int64_t left;
     bool undisturbed = true;
     while (undisturbed && (left = milliseconds - (now() - start) / 1000000) > 0) {
@@ -195,6 +206,7 @@ static PyObject *hub_wait(Hub *self, PyObject *const *args, Py_ssize_t nargs) {
     if (missing(self, need)) {
         Py_BEGIN_ALLOW_THREADS
         await_replies(self, need, start, (int)milliseconds);
+        self->last_wait = now() - start;
         Py_END_ALLOW_THREADS
     }
     return PyErr_CheckSignals() < 0 ? NULL : collect(self, args[1]);
@@ -210,6 +222,7 @@ static PyObject *hub_post(Hub *self, PyObject *const *args, Py_ssize_t nargs) {
         Slot *slot = &self->control->slots[w];
         self->peers[w].pending = true;
         self->peers[w].since = 0;
+        self->control->busy++;
         slot->request_mail = mail;
         slot->requests++;
         if (slot->sleeping) ring(self->peers[w].bell);
@@ -235,6 +248,7 @@ static PyObject *hub_pending(Hub *self, PyObject *Py_UNUSED(ignored)) {
 static PyObject *hub_forget(Hub *self, PyObject *worker) {
     Py_ssize_t w = as_index(worker, self->num_workers);
     if (w < 0) return NULL;
+    self->control->busy -= self->peers[w].pending;
     self->peers[w].pending = false;
     memset(&self->control->slots[w], 0, sizeof(Slot));
     Py_RETURN_NONE;
@@ -266,15 +280,15 @@ static int hub_prepare(Hub *self, PyObject *memory, PyObject *bells) {
 
 static PyObject *hub_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *memory, *bells;
-    int bell, crowded;
+    int bell, cores, crowded;
     long long spin;
-    if (!PyArg_ParseTuple(args, "OiO!Lp", &memory, &bell, &PyTuple_Type, &bells, &spin, &crowded)) {
+    if (!PyArg_ParseTuple(args, "OiO!Lip", &memory, &bell, &PyTuple_Type, &bells, &spin, &cores, &crowded)) {
         return NULL;
     }
     Hub *self = (Hub *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->bell = bell;
-    self->spin = (Spin){spin, crowded};
+    self->spin = (Spin){spin, cores, crowded};
     if (hub_prepare(self, memory, bells) < 0) Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -320,11 +334,12 @@ static bool is_wanted(Spoke *self) {
 }
 
 static void await_request(Spoke *self) {
-    int64_t start = now();
-    do {
-        relax(self->spin);
+    /* Spinning keeps a core awake, which is of no use if other workers are queuing for it. */
+    int64_t start = now(), limit = self->control->busy < self->spin.cores ? self->spin.nanoseconds : 0;
+    for (int64_t spun = 0; spun < limit; spun = now() - start) {
+        relax(self->spin, spun);
         if (is_wanted(self)) return;
-    } while (now() - start < self->spin.nanoseconds);
+    }
     self->slot->sleeping = true;
     while (!is_wanted(self) && sleep_on(self->bell, -1)) {}
     self->slot->sleeping = false;
@@ -349,6 +364,7 @@ static PyObject *spoke_reply(Spoke *self, PyObject *const *args, Py_ssize_t narg
     self->slot->urgent = urgent;
     self->slot->ticket = control->tickets++;
     self->slot->replies++;
+    control->busy--;
     uint64_t completed = ++control->completed, wake_at = control->wake_at;
     if (wake_at != AWAKE && (urgent || completed >= wake_at)) ring(self->parent_bell);
     Py_RETURN_NONE;
@@ -357,9 +373,9 @@ static PyObject *spoke_reply(Spoke *self, PyObject *const *args, Py_ssize_t narg
 static PyObject *spoke_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *memory;
     Py_ssize_t index, slots;
-    int bell, parent_bell, crowded;
+    int bell, parent_bell, cores, crowded;
     long long spin;
-    if (!PyArg_ParseTuple(args, "OniiLp", &memory, &index, &bell, &parent_bell, &spin, &crowded)) {
+    if (!PyArg_ParseTuple(args, "OniiLip", &memory, &index, &bell, &parent_bell, &spin, &cores, &crowded)) {
         return NULL;
     }
     Spoke *self = (Spoke *)type->tp_alloc(type, 0);
@@ -372,7 +388,7 @@ static PyObject *spoke_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     self->slot = &self->control->slots[index];
     self->bell = bell;
     self->parent_bell = parent_bell;
-    self->spin = (Spin){spin, crowded};
+    self->spin = (Spin){spin, cores, crowded};
     return (PyObject *)self;
 }
 

@@ -68,6 +68,7 @@ class Hub:
         bell: int,
         worker_bells: tuple[int, ...],
         spin_ns: int,
+        cores: int,
         crowded: bool,
         /,
     ) -> None: ...
@@ -91,6 +92,7 @@ class Spoke:
         bell: int,
         parent_bell: int,
         spin_ns: int,
+        cores: int,
         crowded: bool,
         /,
     ) -> None: ...
@@ -109,6 +111,16 @@ def read_infos(
     loads: Callable[[bytes], Any],
     /,
 ) -> None: ...
+def embed(
+    ids: NDArray[np.uint8],
+    offsets: NDArray[np.int64],
+    table: NDArray[np.float32],
+    sums: NDArray[np.float32],
+    backward: bool,
+    /,
+) -> None:
+    """Add each group's table rows to its sum; or, backward, its sum to those rows."""
+
 def gae(
     rewards: NDArray[np.float32],
     values: NDArray[np.float32],

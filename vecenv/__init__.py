@@ -17,5 +17,15 @@ from vecenv.batch import Batch
 from vecenv.engine import VecEnv
 from vecenv.errors import VecEnvError, WorkerError
 from vecenv.startup import make
+from vecenv.tuning import Tuning, autotune
 
-__all__ = ["Batch", "BatchedEnv", "VecEnv", "VecEnvError", "WorkerError", "make"]
+__all__ = [
+    "Batch",
+    "BatchedEnv",
+    "Tuning",
+    "VecEnv",
+    "VecEnvError",
+    "WorkerError",
+    "autotune",
+    "make",
+]

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import tomli_w
 
 from vecenv.errors import InputError, suggest
@@ -140,7 +141,7 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
     if origin is tuple and isinstance(value, list | tuple):
         return tuple(_typed(f"each of {name}", item, arguments[0]) for item in value)
     if origin is dict and isinstance(value, Mapping):
-        return dict(value)
+        return _plain(name, dict(value))
     if kind in (bool, str) and isinstance(value, kind):
         return value
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -148,6 +149,19 @@ def _typed(name: str, value: Any, kind: Any) -> Any:
         return kind(value)
     expected = _WORDS.get(kind) or ("a list" if origin is tuple else "a table")
     raise InputError(f"{name} must be {expected}, got {value!r}")
+
+
+def _plain(name: str, value: Any) -> Any:
+    """`value` in the built-in types that a checkpoint can hold and still load weights-only."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if type(value) is dict:
+        return {_plain(name, key): _plain(name, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_plain(name, item) for item in value)
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    raise InputError(f"{name} cannot hold a {type(value).__name__}: pass that value in a factory")
 
 
 def _check_range(name: str, value: float) -> None:

@@ -20,8 +20,9 @@ from vecenv.engine import VecEnv
 from vecenv.errors import InputError, WorkerError
 from vecenv.factories import Factory
 from vecenv.launch import make_envs
-from vecenv.layout import Layout, Leaf, TextLeaf
+from vecenv.layout import Layout, TextLeaf
 from vecenv.presets import factory_for
+from vecenv.sampling import random_actions
 from vecenv.spaces import choice_range
 
 _SECONDS, _MOST_STEPS, _RESETS = 1.0, 2000, 3
@@ -131,22 +132,9 @@ def _play(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
     batch = envs.reset(seed=seed)
     while True:
         yield batch, time.perf_counter() - started
-        chosen = actions.nest(_random_actions(leaf, batch, rng) for leaf in actions.leaves)
+        chosen = random_actions(actions, batch, rng)
         started = time.perf_counter()
         batch = envs.step(chosen)
-
-
-def _random_actions(leaf: Leaf, batch: Batch, rng: np.random.Generator) -> Any:
-    rows = len(batch.mask)
-    if (found := choice_range(leaf.space)) is None:
-        leaf.space.seed(int(rng.integers(2**31)))
-        return [leaf.space.sample() for _ in range(rows)]
-    low, high = found
-    if batch.action_mask is None:
-        return rng.integers(low, high + 1, (rows, *leaf.shape))
-    scores = rng.random(batch.action_mask.shape) + batch.action_mask
-    parts = np.split(scores, np.cumsum(high - low + 1)[:-1], axis=1)
-    return np.stack([part.argmax(1) for part in parts], 1).reshape(rows, *leaf.shape) + low
 
 
 def _fingerprint(batch: Batch) -> int:

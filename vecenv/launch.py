@@ -16,11 +16,8 @@ def dropped_paths(config: Config) -> list[Path]:
     return [(*(int(p) if p.isdecimal() else p for p in outer), last) for *outer, last in paths]
 
 
-def make_envs(
-    config: Config, env: Factory | list[Factory] | None = None, **overrides: Any
-) -> VecEnv:
-    """`env` stands in for `config.env` where the env has no name to be found by."""
-    arguments: dict[str, Any] = {
+def engine_arguments(config: Config) -> dict[str, Any]:
+    return {
         "num_envs": config.num_envs,
         "backend": config.vec,
         "num_workers": config.num_workers,
@@ -32,4 +29,12 @@ def make_envs(
         "timeout": config.timeout,
         "max_restarts": config.max_restarts,
     }
-    return make(factory_for(config.env) if env is None else env, **arguments | overrides)
+
+
+def make_envs(
+    config: Config, env: Factory | list[Factory] | None = None, **overrides: Any
+) -> VecEnv:
+    """`env` stands in for `config.env` where the env has no name to be found by."""
+    return make(
+        factory_for(config.env) if env is None else env, **engine_arguments(config) | overrides
+    )

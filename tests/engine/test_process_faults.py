@@ -58,10 +58,10 @@ def test_p1_an_exception_names_the_env_and_keeps_its_traceback(make, event):
 
 def test_p1_later_calls_fail_at_once_and_close_works(make, tmp_path):
     log = tmp_path / "closed"
-    envs = make(with_fault("step", sys.exit, closed_log=log), num_workers=2)
+    envs = make(with_fault("step", lambda: 1 / 0, closed_log=log), num_workers=2)
     envs.reset()
     for call in (partial(envs.step, [0] * 4),) * 2 + (envs.reset, envs.recv, envs.render):
-        with pytest.raises(vecenv.WorkerError, match=r"env 3 .*SystemExit"):
+        with pytest.raises(vecenv.WorkerError, match=r"env 3 .*ZeroDivisionError"):
             call()
     envs.close()
     assert len(log.read_text().split()) == 4
@@ -80,6 +80,7 @@ def test_p1_an_error_does_not_wait_for_a_stuck_neighbour(start):
         ("reset", lambda: ctypes.string_at(0), None, r"signal 11 \(SIGSEGV\)"),
         ("step", lambda: os.kill(os.getpid(), signal.SIGKILL), None, r"signal 9 \(SIGKILL\)"),
         ("step", lambda: os.kill(os.getpid(), signal.SIGTERM), None, r"signal 15 \(SIGTERM\)"),
+        ("step", partial(sys.exit, 5), None, "exited with code 5"),
         ("step", partial(os._exit, 0), 2, "exited with code 0"),
         ("step", lambda: os._exit(3) if os.fork() else forever(), None, "exited with code 3"),
     ],

@@ -24,9 +24,11 @@ def wire():
         descriptors.extend([fd, *(end for pipe in pipes for end in pipe)])
         os.ftruncate(fd, _C.control_bytes(count))
         control = _C.map_file(fd)
-        hubs.append(_C.Hub(control, pipes[-1][0], tuple(p[1] for p in pipes[:-1]), spin_ns, False))
+        hubs.append(
+            _C.Hub(control, pipes[-1][0], tuple(p[1] for p in pipes[:-1]), spin_ns, 2, count > 1)
+        )
         for index in range(count):
-            spoke = _C.Spoke(control, index, pipes[index][0], pipes[-1][1], spin_ns, False)
+            spoke = _C.Spoke(control, index, pipes[index][0], pipes[-1][1], spin_ns, 2, count > 1)
             threads.append(threading.Thread(target=serve, args=(spoke,), daemon=True))
             threads[-1].start()
         return hubs[-1]

@@ -151,3 +151,12 @@ def test_cuda_is_used_or_its_absence_is_named(fit):
     else:
         with pytest.raises(ValueError, match="no CUDA device"):
             fit("cartpole", device="cuda")
+
+
+def test_d1_cpu_tensors_serve_as_actions(make):
+    envs = make(partial(Sampler, spaces.Discrete(2), spaces.Box(0, 1, (2,))), 2)
+    envs.reset(seed=0)
+    batch = envs.step(torch.full((2, 2), 0.5, dtype=torch.float64, requires_grad=True).T)
+    assert [info["action"].tolist() for info in (batch.infos | batch.final_infos).values()] == [
+        [0.5] * 2
+    ] * 2

@@ -179,3 +179,10 @@ def test_a_run_folder_of_format_1_still_opens(fit):
     assert configure(read_toml(folder / "config.toml")) == checkpoint.load(folder).config
     _, metrics = fit(None, run_dir=folder, resume=True, total_timesteps=48)
     assert [m["step"] for m in metrics] == [16, 32, 48]
+
+
+def test_env_kwargs_are_saved_in_plain_types_or_refused_before_training(fit):
+    result, _ = fit("tests.envs:Constant", env_kwargs={"level": np.float64(2)})
+    assert checkpoint.load(result.run_dir).config.env_kwargs == {"level": 2}
+    with pytest.raises(ValueError, match="cannot hold a ndarray"):
+        fit("tests.envs:Constant", env_kwargs={"level": np.ones(2)})

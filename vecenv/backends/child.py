@@ -36,6 +36,7 @@ class Wiring:
     index: int
     parent_pid: int
     spin_ns: int
+    cores: int
     crowded: bool
 
     @property
@@ -102,7 +103,13 @@ def main(*arguments: int) -> None:
         os.set_inheritable(fd, False)
     control = _C.map_file(wiring.control)
     spoke = _C.Spoke(
-        control, wiring.index, wiring.bell, wiring.parent_bell, wiring.spin_ns, wiring.crowded
+        control,
+        wiring.index,
+        wiring.bell,
+        wiring.parent_bell,
+        wiring.spin_ns,
+        wiring.cores,
+        wiring.crowded,
     )
     if (length := spoke.wait()) < 0:
         return

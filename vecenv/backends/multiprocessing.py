@@ -33,7 +33,7 @@ class Multiprocessing:
         self.settings = settings
         self.timeout = timeout
         count, cores = settings.plan.num_workers, usable_cores()
-        self.crowded = count >= cores
+        self.cores, self.crowded = cores, count >= cores  # the parent needs a core too
         self.startup_seconds = _STARTUP_SECONDS * math.ceil(count / cores)
         self.descriptors: list[int] = []
         self.processes: dict[int, process.Process] = {}
@@ -62,7 +62,7 @@ class Multiprocessing:
         self.mailboxes = [self._file("mail") for _ in range(count)]
         self.bell, *self.worker_bells = (self._pipe() for _ in range(count + 1))
         rings = tuple(write_end for _, write_end in self.worker_bells)
-        self.hub = _C.Hub(self.control, self.bell[0], rings, _SPIN_NS, self.crowded)
+        self.hub = _C.Hub(self.control, self.bell[0], rings, _SPIN_NS, self.cores, self.crowded)
 
     def _file(self, name: str) -> int:
         self.descriptors.append(mailbox.anonymous_file(name))
@@ -126,7 +126,7 @@ class Multiprocessing:
         losses: list[tuple[int, Mail]] = []
         for worker, waited in self.hub.pending().items():
             if waited and (error := self._fault(worker, waited, now)):
-                process.end([self.processes.pop(worker)], asked=False)
+                process.end([self.processes[worker]], asked=False)
                 self.hub.forget(worker)
                 losses.append((worker, Loss(error)))
         return losses
@@ -162,6 +162,7 @@ class Multiprocessing:
             index=worker,
             parent_pid=os.getpid(),
             spin_ns=_SPIN_NS,
+            cores=self.cores,
             crowded=self.crowded,
         )
         self.processes[worker] = process.Process(wiring)

@@ -51,6 +51,8 @@ class Process:
 
     def death(self) -> str | None:
         """How it ended, or None while it runs. It is not reaped, so its group's id stays ours."""
+        if self._popen.returncode is not None:
+            return "ended"
         try:
             status = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:

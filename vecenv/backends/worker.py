@@ -54,7 +54,7 @@ class Worker:
     def step(self) -> Mail | None:
         try:
             self.adapter.step()
-        except (Exception, SystemExit) as error:
+        except Exception as error:
             return Failure(self._blame("step", error))
         return self.infos.take()
 
@@ -63,7 +63,7 @@ class Worker:
         for method, args in orders:
             try:
                 mail = getattr(self, method)(*args)
-            except (Exception, SystemExit) as error:
+            except Exception as error:
                 mail = Failure(self._blame(method, error))
             if isinstance(mail, Failure):
                 break

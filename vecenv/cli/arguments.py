@@ -17,8 +17,8 @@ from vecenv.presets import PRESETS
 
 @dataclass(frozen=True)
 class Command:
-    mode: Literal["train", "eval", "check", "sweep"] = "train"
-    """Train an agent, evaluate one, check an env, or search for hyperparameters."""
+    mode: Literal["train", "eval", "check", "autotune", "sweep"] = "train"
+    """Train an agent, evaluate one, check an env, tune the engine, or search hyperparameters."""
     config: Path | None = None
     """A TOML file of settings. It overrides the preset, and flags override it."""
     run_dir: Path | None = None
@@ -34,15 +34,20 @@ class Command:
     gif: Path | None = None
     """eval: save a few episodes to this file."""
     json: bool = False
-    """eval, check: print one JSON object."""
+    """eval, check, autotune: print one JSON object."""
     trials: int = 20
     """sweep: how many trials, in all."""
+    seconds: float = 20.0
+    """autotune: the time to spend."""
+    max_memory_mb: float | None = None
+    """autotune: the most that the engine may take; None is four fifths of what is free."""
 
 
 _MODES_OF = {
     "run_dir": ("train", "sweep"),
     "resume": ("train", "sweep"),
-    "json": ("eval", "check"),
+    "json": ("eval", "check", "autotune"),
+    **dict.fromkeys(("seconds", "max_memory_mb"), ("autotune",)),
     "trials": ("sweep",),
     **dict.fromkeys(("checkpoint", "episodes", "deterministic", "gif"), ("eval",)),
 }

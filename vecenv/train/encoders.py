@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from vecenv.errors import InputError
+from vecenv.train.embedding import Embedded
 from vecenv.train.features import VOCABULARY, Feature, Features, Ids, Vector, Words
 
 _CELL_SIZE = 8  # the width of a grid cell's or a word's embedding
@@ -22,28 +22,13 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
     return layer
 
 
-class _Embedded(nn.Module):
-    """Looks up each id in a table that has a stretch of rows for each column, and sums a group."""
-
-    offsets: Tensor
-
-    def __init__(self, counts: Any, size: int) -> None:
-        super().__init__()
-        self.table = nn.Parameter(torch.randn(int(counts.sum()), size) / math.sqrt(len(counts)))
-        self.register_buffer("offsets", torch.as_tensor(counts.cumsum() - counts), persistent=False)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        groups = ids.reshape(-1, len(self.offsets)) + self.offsets
-        return nn.functional.embedding_bag(groups, self.table, mode="sum").view(len(ids), -1)
-
-
 def _grid(feature: Ids, size: int) -> nn.Module:
     """A cell's embedding is the same wherever it lies; the layer above learns about places."""
     shape = feature.leaf.shape
     channels = shape[-1] if len(shape) > 2 else 1
     cells = math.prod(shape) // channels
     counts = feature.counts.reshape(cells, channels).max(0)
-    return nn.Sequential(_Embedded(counts, _CELL_SIZE), linear(cells * _CELL_SIZE, size))
+    return nn.Sequential(Embedded(counts, _CELL_SIZE), linear(cells * _CELL_SIZE, size))
 
 
 class _Text(nn.Module):
@@ -99,7 +84,7 @@ def _encoder_for(feature: Feature, size: int) -> nn.Module:
         return (
             _grid(feature, size)
             if feature.kind == "grid"
-            else _Embedded(feature.counts.ravel(), size)
+            else Embedded(feature.counts.ravel(), size)
         )
     return _Image(feature, size)
 

@@ -8,7 +8,7 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from vecenv.config import Config
 from vecenv.errors import InputError
@@ -46,6 +46,16 @@ def require_unused(path: str | os.PathLike[str]) -> None:
         )
 
 
+def claim(file: IO[bytes], folder: Path) -> None:
+    """Lock a folder for as long as this file of it stays open."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(f"{folder} is in use by a run that is still going") from None
+    except OSError:
+        pass  # some network file systems have no locks
+
+
 class RunLog:
     """Holds the folder's lock while it is open, so that two processes never write one run."""
 
@@ -64,10 +74,7 @@ class RunLog:
             raise
 
     def _open(self, config: Config, updates_done: int) -> None:
-        try:
-            fcntl.lockf(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise InputError(f"{self.folder} is in use by a run that is still going") from None
+        claim(self.file, self.folder)
         # Updates logged after the checkpoint was saved are about to be done again.
         self.file.seek(0)
         kept = [line for line in itertools.islice(self.file, updates_done) if line.endswith(b"\n")]

@@ -1,6 +1,5 @@
 """Searches for hyperparameters with Optuna. Every trial is a whole run on vectorized envs."""
 
-import fcntl
 import math
 import os
 from dataclasses import asdict
@@ -16,7 +15,7 @@ from vecenv.errors import InputError
 from vecenv.launch import make_envs
 from vecenv.train.checkpoint import write_atomically
 from vecenv.train.ppo import NotFiniteError
-from vecenv.train.run import Metrics, new_folder
+from vecenv.train.run import Metrics, claim, new_folder
 from vecenv.train.session import train
 
 _SEARCHED = {
@@ -57,10 +56,7 @@ def sweep(
         folder = new_folder(f"{base.env}-sweep", run_dir)
         write_atomically(folder / "sweep.toml", base.to_toml().encode())
     with (folder / "sweep.toml").open("r+b") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"{folder} is in use by a sweep that is still going") from None
+        claim(lock, folder)
         study = _open_study(folder, base, held=list(settings))
         searched = {name: _SEARCHED[name] for name in study.user_attrs["searched"]}
         print(f"sweep: {folder}; searching {', '.join(searched)}", flush=True)

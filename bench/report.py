@@ -1,0 +1,131 @@
+"""What a benchmark found: its scores and its targets, as JSON, as tables and as a chart."""
+
+import importlib.metadata
+import json
+import math
+import platform
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from bench.arena import Score
+from bench.contenders import ENVPOOL, LIMIT, OURS
+from vecenv.machine import usable_cores
+
+_PACKAGES = (
+    *("numpy", "torch", "gymnasium", "minigrid", "stable-baselines3", "sb3-contrib"),
+    *("pufferlib", "envpool", "supersuit"),
+)
+
+
+def machine() -> str:
+    """The hardware and versions to print beside a figure."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    installed = {
+        d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()
+    }
+    versions = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
+    cpu = next(names, platform.machine())
+    return f"{cpu}, {usable_cores()} cores, Python {platform.python_version()}, {versions}"
+
+
+def best(scores: list[Score], *families: str) -> Score:
+    return max((score for score in scores if score.family in families), key=lambda s: s.median)
+
+
+def best_peer(scores: list[Score]) -> Score:
+    """Of those that step the same Python env; EnvPool steps a C++ version of its own."""
+    return best(scores, *{score.family for score in scores} - {OURS, LIMIT, ENVPOOL})
+
+
+@dataclass
+class Target:
+    name: str
+    measured: float
+    at_least: float = 0.0
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return self.at_least <= self.measured <= (self.at_most or math.inf)
+
+    def __str__(self) -> str:
+        aim = f"at most {self.at_most:g}" if self.at_most else f"at least {self.at_least:g}"
+        return f"| {self.name} | {aim} | {self.measured:.2f}{'' if self.met else ' (missed)'} |"
+
+
+@dataclass
+class Report:
+    throughput: dict[str, list[Score]] = field(default_factory=dict)
+    others: dict[str, list[Score]] = field(default_factory=dict)
+    targets: list[Target] = field(default_factory=list)
+
+    def add(self, title: str, scores: list[Score], *, chart: bool = False) -> list[Score]:
+        (self.throughput if chart else self.others)[title] = scores
+        print(f"\n{title}")
+        for score in scores:
+            memory = f"  {score.memory_mb:,.0f} MB" if score.memory_mb else ""
+            print(f"  {score.family:<10}{score.setting:<50}{score!s:>38}{memory}", flush=True)
+        return scores
+
+    def aim(self, name: str, measured: float, **bounds: float) -> None:
+        self.targets.append(Target(name, measured, **bounds))
+        print(f"  {self.targets[-1]}", flush=True)
+
+    def tables(self) -> str:
+        lines = [
+            "| workload | engine, at its best setting | steps/s (range) |",
+            "| --- | --- | --- |",
+        ]
+        for title, scores in self.throughput.items():
+            for place, family in enumerate(dict.fromkeys(score.family for score in scores)):
+                top = best(scores, family)
+                lines.append(f"| {'' if place else title} | {family}: {top.setting} | {top} |")
+        lines += [
+            "",
+            "| ratio | target | measured |",
+            "| --- | --- | --- |",
+            *map(str, self.targets),
+        ]
+        return "\n".join(lines) + "\n"
+
+    def finish(self, folder: Path, name: str) -> None:
+        """Write the results, and exit with 1 if a target was missed."""
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.json").write_text(
+            json.dumps({"machine": machine(), **asdict(self)}, indent=1)
+        )
+        (folder / f"{name}.md").write_text(f"{machine()}\n\n{self.tables()}")
+        if self.throughput:
+            self._draw(folder / f"{name}.png")
+        missed = [target.name for target in self.targets if not target.met]
+        print(f"\nWrote {folder / name}.*" + "".join(f"\nMissed: {name}" for name in missed))
+        raise SystemExit(bool(missed))
+
+    def _draw(self, path: Path) -> None:
+        from matplotlib.figure import Figure
+
+        colours = {
+            OURS: "#1f6feb",
+            "Gymnasium": "#e08a1e",
+            "SB3": "#8a8f98",
+            "PufferLib": "#2f9e66",
+        }
+        colours["SuperSuit"] = "#b07cc6"
+        figure = Figure(figsize=(9, 3.4), dpi=100, layout="constrained")
+        axes, bars = figure.subplots(), {}
+        for place, scores in enumerate(self.throughput.values()):
+            families = [name for name in colours if any(s.family == name for s in scores)]
+            for slot, family in enumerate(families):
+                ratio = best(scores, family).median / best_peer(scores).median
+                x = place + 0.21 * (slot - (len(families) - 1) / 2)
+                bars[family] = axes.bar(x, ratio, 0.2, color=colours[family])
+                if family == OURS:
+                    axes.bar_label(bars[family], fmt="%.1fx")
+        axes.set_xticks(range(len(self.throughput)), self.throughput, parse_math=False)
+        axes.set(ylabel="steps/s over the best peer's", ymargin=0.1)
+        axes.set_title(f"The same Python envs on {machine().split(', Python')[0]}", fontsize=10)
+        axes.legend(bars.values(), bars, frameon=False)
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.savefig(path)

@@ -1,0 +1,49 @@
+"""The benchmarks count the right things. No speed is asserted here."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from bench import contenders
+from bench.compare import is_slower
+from bench.workloads import Workload
+from tests.envs import Counter
+from tests.processes import finish, launch
+
+
+def test_a_slide_is_caught_and_noise_is_not():
+    rng = np.random.default_rng(0)
+
+    def alarms(new_rate):
+        runs = rng.uniform(0.75, 1.25, (500, 2, 16)) * [[50_000], [new_rate]]
+        return np.mean([is_slower(old, new) for old, new in runs])
+
+    assert alarms(35_000) > 0.99
+    assert alarms(50_000) < 0.02
+
+
+def test_a_call_spent_on_a_reset_is_not_counted_as_a_step(monkeypatch):
+    monkeypatch.setattr(contenders, "timed", lambda step: step)
+    built = []
+    work = Workload(lambda: built.append(Counter()) or built[-1])
+    step = contenders._gymnasium(work, 3, "SyncVectorEnv")
+    counted = sum(step() for _ in range(200))
+    real = sum(env.steps for env in built)
+    assert real < 550
+    assert abs(counted - real) <= 3  # a reset is deducted a call ahead
+
+
+def test_the_suite_runs_on_a_users_env_and_writes_its_results():
+    arguments = "--env tests.envs:Counter --num-envs 2 --seconds 0.02 --repeats 2 --out out"
+    code, _, err = finish(launch("-m", "bench.throughput", *arguments.split()))
+    assert (code in (0, 1), err) == (True, "")
+    scores = json.loads(Path("out/throughput.json").read_text())["throughput"]["tests.envs:Counter"]
+    assert {score["family"] for score in scores} >= {"vecenv", "Gymnasium", "PufferLib", "limit"}
+    assert Path("out/throughput.png").exists()
+
+
+def test_a_short_soak_passes():
+    code, out, err = finish(launch("-m", "bench.soak", "--steps", 300_000, "--kills", 3))
+    assert code == 0, err
+    assert "0 of 7 processes left" in out

@@ -1,0 +1,42 @@
+"""--mode autotune"""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from vecenv.cli.arguments import Command
+from vecenv.cli.output import stdout_to_stderr
+from vecenv.config import configure
+from vecenv.launch import engine_arguments
+from vecenv.presets import factory_for
+from vecenv.tuning import autotune
+
+
+def run(command: Command, settings: dict[str, Any]) -> None:
+    config = configure(settings)
+    arguments = engine_arguments(config) | {"backend": settings.get("vec")}
+    arguments |= {"seconds": command.seconds, "max_memory_mb": command.max_memory_mb}
+    with stdout_to_stderr(command.json):
+        print(
+            f"timing {config.num_envs} envs of {config.env} for {command.seconds:g} s", flush=True
+        )
+        tuning = autotune(factory_for(config.env), **arguments)
+    flags = _flags(tuning.best, config.num_envs)
+    if command.json:
+        print(json.dumps(asdict(tuning) | {"flags": flags}))
+        return
+    for trial in tuning.trials:
+        outcome = (
+            trial["skipped"]
+            or f"{trial['steps_per_second']:>11,.0f} steps/s {trial['memory_mb']:>7,.0f} MB"
+        )
+        print(f"  {_flags(trial, config.num_envs):<74}{outcome}")
+    print(f"fastest: {flags}")
+
+
+def _flags(settings: dict[str, Any], num_envs: int) -> str:
+    flags = (
+        f"--vec {settings['backend']} --num-envs {num_envs} --num-workers {settings['num_workers']}"
+    )
+    pooled = settings["batch_size"] < num_envs
+    return f"{flags} --env-batch-size {settings['batch_size']}" if pooled else flags
