@@ -3,7 +3,7 @@ VENV ?= .venv
 PEERS ?= .venv-bench
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
-C_SOURCES := setup.py $(wildcard csrc/*)
+C_SOURCES := setup.py $(wildcard csrc/*.[ch] csrc/envs/* vecenv/include/*)
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
 .PHONY: demo test lint pytest sanitize bench
@@ -35,7 +35,7 @@ sanitize: $(VENV)/.dev
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" PYTHONMALLOC=malloc \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(BIN)/pytest -o pythonpath="build/sanitized/lib ." --sanitized \
-		tests/extension tests/engine/test_conformance.py tests/engine/test_data_faults.py
+		tests/extension tests/native tests/engine/test_conformance.py tests/engine/test_data_faults.py
 
 $(VENV)/.installed: pyproject.toml $(C_SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

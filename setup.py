@@ -9,10 +9,12 @@ setup(
     ext_modules=[
         Extension(
             "vecenv._C",
-            sources=sorted(glob("csrc/*.c")),
-            depends=sorted(glob("csrc/*.h")),
+            sources=sorted(glob("csrc/**/*.c", recursive=True)),
+            depends=[*sorted(glob("csrc/**/*.h", recursive=True)), "vecenv/include/vecenv.h"],
+            include_dirs=["vecenv/include"],
             extra_compile_args=[
                 *("-std=c11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden"),
+                "-ffp-contract=off",  # the ports must round as their originals do
                 # As a system folder, so that NumPy's own warnings are not ours.
                 *("-isystem", numpy.get_include()),
             ],

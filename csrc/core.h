@@ -16,6 +16,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#include <vecenv.h>
 
 /* Deeper than any space or info that gets this far; it bounds the C stack. */
 #define MAX_DEPTH 64
@@ -103,9 +104,15 @@ extern PyTypeObject InfoWriterType;
 int info_add(InfoWriter *writer, Py_ssize_t row, PyObject *info, bool final);
 PyObject *read_infos(PyObject *module, PyObject *args);
 
+/* ---- port.c ---- */
+
+PyObject *load_port(PyObject *module, PyObject *args);
+/* The port behind a handle from load_port, or NULL with an error set. */
+const vecenv_port *as_port(PyObject *handle);
+
 /* ---- the rest ---- */
 
-extern PyTypeObject StepperType, ActionWriterType, GathererType, HubType, SpokeType;
+extern PyTypeObject StepperType, NativeStepperType, ActionWriterType, GathererType, HubType, SpokeType;
 
 PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);

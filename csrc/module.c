@@ -7,6 +7,7 @@ static PyMethodDef functions[] = {
     {"read_infos", read_infos, METH_VARARGS, NULL},
     {"control_bytes", control_bytes, METH_O, NULL},
     {"start_watchdog", start_watchdog, METH_VARARGS, NULL},
+    {"load_port", load_port, METH_VARARGS, NULL},
     {"embed", embed, METH_VARARGS, NULL},
     {"gae", compute_gae, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
@@ -21,8 +22,8 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__C(void) {
     import_array();
-    PyTypeObject *types[] = {&CodecType,    &InfoWriterType, &StepperType, &ActionWriterType,
-                             &GathererType, &HubType,        &SpokeType};
+    PyTypeObject *types[] = {&CodecType,        &InfoWriterType, &StepperType, &NativeStepperType,
+                             &ActionWriterType, &GathererType,   &HubType,     &SpokeType};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++) {
         if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);

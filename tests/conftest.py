@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 import pytest
 
@@ -7,10 +8,13 @@ import vecenv
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+# A shell's background job ignores SIGINT, and so would every script that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
     parser.addoption("--sanitized", action="store_true", help="require the sanitized extension")
+    parser.addoption("--port-seeds", type=int, default=2, help="seeds for each check of a port")
 
 
 def pytest_configure(config):

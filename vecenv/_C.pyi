@@ -41,6 +41,24 @@ class Stepper:
     def step(self) -> None: ...
     def reset(self, index: int, kwargs: dict[str, Any], /) -> None: ...
 
+class NativeStepper:
+    def __init__(
+        self,
+        port: object,
+        count: int,
+        rows: object,
+        states: NDArray[np.uint8],
+        leaves: tuple[tuple[NDArray[np.uint8], int], ...],
+        time_limits: NDArray[np.int64],
+        default_options: NDArray[np.float64],
+        /,
+    ) -> None: ...
+    def init(self, index: int, parameters: NDArray[np.float64], /) -> None: ...
+    def reset(
+        self, index: int, generator: np.random.BitGenerator, options: NDArray[np.float64], /
+    ) -> None: ...
+    def step(self) -> None: ...
+
 class ActionWriter:
     def __init__(
         self,
@@ -99,6 +117,9 @@ class Spoke:
     def wait(self) -> int:
         """The next request's bytes of mail: 0 asks for a step, -1 to stop."""
     def reply(self, mail_bytes: int, urgent: bool, /) -> None: ...
+
+def load_port(library: str, symbol: str, /) -> tuple[Any, ...]:
+    """A handle, the size of a state, and the port's four lists."""
 
 def map_file(fd: int, /) -> NDArray[np.uint8]: ...
 def control_bytes(num_workers: int, /) -> int: ...

@@ -13,19 +13,24 @@ if _util.find_spec("vecenv._C") is None:
         raise ImportError("vecenv's C extension is not built: run `pip install .` in the checkout")
 
 from vecenv.adapters.batched import BatchedEnv
+from vecenv.adapters.native import NativeEnv, get_include
 from vecenv.batch import Batch
 from vecenv.engine import VecEnv
 from vecenv.errors import VecEnvError, WorkerError
+from vecenv.parity import check_port
 from vecenv.startup import make
 from vecenv.tuning import Tuning, autotune
 
 __all__ = [
     "Batch",
     "BatchedEnv",
+    "NativeEnv",
     "Tuning",
     "VecEnv",
     "VecEnvError",
     "WorkerError",
     "autotune",
+    "check_port",
+    "get_include",
     "make",
 ]

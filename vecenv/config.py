@@ -27,6 +27,8 @@ class Config:
     """A preset, a Gymnasium id, or module:factory."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for the env, as JSON."""
+    native: bool = False
+    """Run the env's C port in place of the Python original."""
     drop_keys: tuple[str, ...] = ()
     """Observation keys to leave out; a nested one as outer.inner."""
     text_bytes: int = 256
@@ -175,8 +177,10 @@ def _check_range(name: str, value: float) -> None:
 
 def configure(settings: Mapping[str, Any]) -> Config:
     """The defaults, overridden by the env's preset if it is one, overridden by `settings`."""
-    preset = PRESETS.get(Config().updated(settings).env)
-    return Config().updated((preset.settings if preset else {}) | dict(settings))
+    given = Config().updated(settings)
+    preset = PRESETS.get(given.env)
+    defaults = preset.settings | (preset.native_settings if given.native else {}) if preset else {}
+    return Config().updated(defaults | dict(settings))
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium
 
+from vecenv.adapters.native import NativeEnv
 from vecenv.errors import InputError, suggest
 from vecenv.plan import MAX_ENVS, whole
 
@@ -22,16 +23,29 @@ _REGISTERED_BY_IMPORT = {
 }
 
 
-def env_factories(env: Any, num_envs: int | None, env_kwargs: Any) -> list[Callable[[], Any]]:
+class Registered:
+    """The factory of an env in Gymnasium's registry."""
+
+    def __init__(self, spec: Any) -> None:
+        self.spec = spec
+
+    def __call__(self, **kwargs: Any) -> Any:
+        # Gymnasium's checker looks only at the first step, and costs a call on all of them.
+        return gymnasium.make(self.spec, **{"disable_env_checker": True} | kwargs)
+
+
+def env_factories(
+    env: Any, num_envs: int | None, env_kwargs: Any, resolver: Callable[[Any], Factory]
+) -> list[Callable[[], Any]]:
     if num_envs is not None:
         num_envs = whole("num_envs", num_envs, high=MAX_ENVS)
     if isinstance(env, list | tuple):
         if num_envs not in (None, len(env)):
             raise InputError(f"num_envs={num_envs}, but the list has {len(env)} factories")
         whole("the number of factories", len(env), high=MAX_ENVS)
-        factories = [resolve(entry) for entry in env]
+        factories = [resolver(entry) for entry in env]
     else:
-        factories = [resolve(env)] * (num_envs or 1)
+        factories = [resolver(env)] * (num_envs or 1)
     if env_kwargs is None:
         return factories
     each = env_kwargs if isinstance(env_kwargs, list | tuple) else [env_kwargs] * len(factories)
@@ -48,8 +62,10 @@ def resolve(env: Any) -> Factory:
     if isinstance(env, str):
         return _resolve_name(env)
     if isinstance(env, gymnasium.envs.registration.EnvSpec):
-        return _registered(env)
-    if not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset"):
+        return Registered(env)
+    if isinstance(env, NativeEnv) or (
+        not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset")
+    ):
         raise InputError(
             f"env is an instance of {type(env).__name__}, but each env must be built afresh. "
             "Pass its id, its class, or a factory such as `lambda: MyEnv()`"
@@ -66,7 +82,7 @@ def _resolve_name(text: str) -> Factory:
         if name.startswith(prefix) and _find_spec(name) is None:
             _import(registrar, text, f" Install it with: pip install {package}")
     if spec := _find_spec(name):
-        return _registered(spec)
+        return Registered(spec)
     if module is None:
         raise InputError(f"no env is registered as {name!r}.{suggest(name, gymnasium.registry)}")
     try:
@@ -87,11 +103,6 @@ def _find_spec(name: str) -> Any:
         spec for key, spec in gymnasium.registry.items() if key == f"{name}-v{spec.version}"
     ]
     return max(versions, key=lambda spec: spec.version or 0, default=None)
-
-
-def _registered(spec: Any) -> Factory:
-    # Gymnasium's checker looks at the first step only, and costs a call on all; ours checks each.
-    return functools.partial(gymnasium.make, spec, disable_env_checker=True)
 
 
 def _import(module: str, env: str, remedy: str = "") -> Any:

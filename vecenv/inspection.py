@@ -52,10 +52,11 @@ def inspect_env(config: Config) -> Report:
     """In a worker by default, so that an env that crashes or hangs is reported like any fault."""
     report = Report(config.env)
     factory = factory_for(config.env)
+    factory = factory if config.native else _Spy(factory)
     timeout = config.timeout or (None if config.vec == "serial" else _TIMEOUT)
     one = {"num_envs": 1, "num_workers": 1, "batch_size": None, "max_restarts": 0}
     try:
-        with make_envs(config, _Spy(factory), info_keys=None, timeout=timeout, **one) as envs:
+        with make_envs(config, factory, info_keys=None, timeout=timeout, **one) as envs:
             _examine(envs, config, report)
     except (WorkerError, InputError) as error:
         report.faults.append(str(error))

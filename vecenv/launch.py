@@ -28,6 +28,7 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         "info_keys": (),
         "timeout": config.timeout,
         "max_restarts": config.max_restarts,
+        "native": config.native,
     }
 
 

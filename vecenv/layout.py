@@ -34,6 +34,10 @@ class Leaf:
     offset: int
 
     @property
+    def key(self) -> str:
+        return ".".join(map(str, self.path))
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 

@@ -31,6 +31,7 @@ class Preset:
     env: str | Factory
     settings: dict[str, Any] = field(default_factory=dict)
     needs: tuple[str, str] | None = None  # an optional module, and what pip calls it
+    native_settings: dict[str, Any] = field(default_factory=dict)  # what changes with the C port
 
 
 _BOX2D = ("Box2D", "'gymnasium[box2d]'")

@@ -13,8 +13,9 @@ from vecenv.buffers import Buffers, block_bytes, worker_rows
 from vecenv.convert import describe
 from vecenv.engine import VecEnv
 from vecenv.errors import InputError, suggest
-from vecenv.factories import Factory, env_factories
+from vecenv.factories import Factory, env_factories, resolve
 from vecenv.machine import usable_cores
+from vecenv.native import port_of
 from vecenv.plan import split, whole
 from vecenv.pool import Pool, ask
 from vecenv.restarts import Restarts
@@ -37,6 +38,7 @@ def make(
     copy: bool = True,
     timeout: float | None = None,
     max_restarts: int = 0,
+    native: bool = False,
 ) -> VecEnv:
     """Start an engine. Close it when done, or use it in a `with` statement.
 
@@ -53,6 +55,7 @@ def make(
         copy: False returns views of the block, valid until the next send, step or reset.
         timeout: Seconds that a worker may take to answer. The serial backend refuses it.
         max_restarts: How many dead or timed-out workers to replace, in all.
+        native: Run the C port of this id in place of the Python env.
     """
     if backend not in BACKENDS:
         raise InputError(
@@ -60,7 +63,8 @@ def make(
         )
     _check_timeout(timeout, backend)
     max_restarts = whole("max_restarts", max_restarts, 0)
-    factories = env_factories(env, num_envs, env_kwargs)
+    resolver = (lambda entry: port_of(resolve(entry))) if native else resolve
+    factories = env_factories(env, num_envs, env_kwargs, resolver)
     paths = (key if isinstance(key, tuple) else (key,) for key in _keys("drop_keys", drop_keys))
     settings = Settings(
         plan=split(len(factories), num_workers, batch_size, usable_cores()),

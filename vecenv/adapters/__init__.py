@@ -6,6 +6,7 @@ from typing import Any
 from vecenv.adapters.base import Adapter
 from vecenv.adapters.batched import BatchedAdapter, BatchedEnv
 from vecenv.adapters.gymnasium import GymnasiumAdapter
+from vecenv.adapters.native import NativeAdapter, NativeEnv
 from vecenv.adapters.pettingzoo import PettingZooAdapter
 from vecenv.adapters.puffer import EmulatedPufferAdapter, NativePufferAdapter
 from vecenv.convert import describe
@@ -13,6 +14,8 @@ from vecenv.errors import InputError
 
 
 def adapter_for(env: Any) -> type[Adapter]:
+    if isinstance(env, NativeEnv):
+        return NativeAdapter
     if isinstance(env, BatchedEnv):
         return BatchedAdapter
     if _is_a(env, "pufferlib", "PufferEnv"):

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from vecenv import _C
 from vecenv.adapters import adapter_for, attributes
 from vecenv.adapters.base import Adapter, Binding
+from vecenv.adapters.native import NativeEnv
 from vecenv.backends.protocol import Answer, Failure, Mail, Order, Settings
 from vecenv.buffers import Buffers, block_bytes, worker_rows
 from vecenv.contract import Contract, draw_up
@@ -49,6 +50,7 @@ class Worker:
         self.env_ids = settings.plan.envs_of(index)
         self.envs: list[Any] = []
         self.infos = _C.InfoWriter(settings.info_keys, _pickle_info)
+        self.kind: type[Adapter]
         self.adapter: Adapter
 
     def step(self) -> Mail | None:
@@ -92,6 +94,8 @@ class Worker:
             identities[identity] = self.env_ids[index]
             self.envs.append(env)
             kind = adapter_for(env)
+            if index and kind is self.kind and _share_spaces(env, self.envs[0]):
+                continue
             contract = draw_up(*kind.spaces(env), self.settings.drop_keys, self.settings.text_bytes)
             if index == 0:
                 block_bytes(contract, self.settings.plan)  # refuse before building the rest
@@ -175,6 +179,12 @@ class Worker:
         if method in ("call", "get_attr", "set_attr"):
             return CallError(message)
         return WorkerError(message, env)
+
+
+def _share_spaces(env: Any, other: Any) -> bool:
+    """Whether two native envs have the very same spaces, which then need no comparing."""
+    names = ("observation_space", "action_space")
+    return isinstance(env, NativeEnv) and all(getattr(env, n) is getattr(other, n) for n in names)
 
 
 def _pickle_info(key: Any, value: Any) -> bytes:

@@ -74,9 +74,11 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--env", nargs="?")
     early.add_argument("--config", nargs="?")
+    early.add_argument("--native", action=argparse.BooleanOptionalAction)
     known, _ = early.parse_known_args(argv)
     given = read_toml(known.config) if known.config else {}
-    defaults = configure(given | ({"env": known.env} if known.env else {}))
+    chosen = {"env": known.env, "native": known.native}
+    defaults = configure(given | {name: x for name, x in chosen.items() if x is not None})
     parsed = tyro.cli(
         _Arguments,
         args=argv,

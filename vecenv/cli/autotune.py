@@ -14,7 +14,7 @@ from vecenv.tuning import autotune
 
 def run(command: Command, settings: dict[str, Any]) -> None:
     config = configure(settings)
-    arguments = engine_arguments(config) | {"backend": settings.get("vec")}
+    arguments: dict[str, Any] = engine_arguments(config) | {"backend": settings.get("vec")}
     arguments |= {"seconds": command.seconds, "max_memory_mb": command.max_memory_mb}
     with stdout_to_stderr(command.json):
         print(

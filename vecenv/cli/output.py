@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def stdout_to_stderr(enabled: bool) -> Iterator[None]:
-    """By descriptor, so that it also holds for C code and for workers started meanwhile."""
+    """By descriptor too, so that it also holds for C code and for workers started meanwhile."""
     if not enabled:
         yield
         return
@@ -16,7 +16,8 @@ def stdout_to_stderr(enabled: bool) -> Iterator[None]:
     kept = os.dup(1)
     os.dup2(2, 1)
     try:
-        yield
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
     finally:
         sys.stdout.flush()
         os.dup2(kept, 1)

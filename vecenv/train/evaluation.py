@@ -28,7 +28,7 @@ GIF_EPISODES, GIF_FRAMES, GIF_SIDE = 5, 500, 400
 # A run's own way of splitting its envs need not fit another number of them.
 _UNPOOLED = {"env_batch_size": None, "num_workers": None}
 EVAL_SETTINGS = (
-    *("env", "env_kwargs", "vec", "num_envs", "num_workers", "env_batch_size"),
+    *("env", "env_kwargs", "native", "vec", "num_envs", "num_workers", "env_batch_size"),
     *("timeout", "max_restarts", "seed"),
 )
 # Added to the run's seed by default, so that evaluation does not replay the first training levels.
@@ -58,8 +58,8 @@ def evaluate(
     """Play `episodes` episodes, by default in the env that the agent was trained on.
 
     Each agent plays a number fixed beforehand, so short episodes are not over-counted. `settings`
-    may be env_kwargs, vec, num_envs, num_workers, env_batch_size, timeout, max_restarts and seed.
-    `gif` is a file in which to save a few more episodes.
+    may be env_kwargs, native, vec, num_envs, num_workers, env_batch_size, timeout, max_restarts
+    and seed. `gif` is a file in which to save a few more episodes.
     """
     episodes = whole("episodes", episodes)
     factory: Any = None if isinstance(env, str) else env
@@ -98,6 +98,8 @@ def _config(trained: Config, episodes: int, env: Any, settings: dict[str, Any]) 
         "num_envs": len(env) if isinstance(env, list) else min(trained.num_envs, episodes),
         "seed": (trained.seed + _SEED_OFFSET) % 2**32,
     }
+    if env is not None:
+        defaults["native"] = False  # the env that is named may have no port
     if settings.get("vec") == "serial":
         defaults["timeout"] = None
     config = trained.updated(defaults | settings | ({"env": env} if isinstance(env, str) else {}))

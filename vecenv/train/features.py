@@ -36,7 +36,7 @@ class BadObservationError(InputError):
 
 
 def leaf_key(leaf: Leaf) -> str:
-    return ".".join(map(str, leaf.path)) or "obs"
+    return leaf.key or "obs"
 
 
 class Feature:

@@ -23,6 +23,8 @@ from vecenv.factories import Factory
 from vecenv.launch import make_envs
 from vecenv.layout import Layout
 from vecenv.machine import usable_cores
+from vecenv.native import has_port
+from vecenv.presets import factory_for
 from vecenv.train import checkpoint, ppo
 from vecenv.train.agent import Agent, pick_device
 from vecenv.train.checkpoint import Checkpoint
@@ -86,6 +88,8 @@ def train(
     device = pick_device(config.device)
     with make_envs(config, factory) as envs:
         session = Session(config, envs, device, encoder, saved)
+        if factory is None and not config.native and has_port(factory_for(config.env)):
+            session.notes.append("this env has a faster C port that plays the same: add --native")
         folder = saved.path.parent if saved else new_folder(config.env, run_dir)
         session.run(folder, Display() if quiet else choose_display(config), on_update)
     return Result(folder, Agent(config, session.policy), _mean(session.progress.returns))
@@ -123,7 +127,8 @@ class Session:
     ) -> None:
         self.config = config
         self.envs = envs
-        self.shape, self.note = batch_shape(config, envs.num_agents)
+        self.shape, note = batch_shape(config, envs.num_agents)
+        self.notes = [note]
         observations = Layout(envs.single_observation_space, "observation", config.text_bytes)
         actions = Layout(envs.single_action_space, "action", config.text_bytes)
         if saved:
@@ -257,7 +262,8 @@ class Session:
         )
         size = sum(parameter.numel() for parameter in self.policy.parameters())
         lines = [
-            f"{config.env}: {envs.num_envs} envs on {envs.num_workers} workers ({config.vec}), "
+            f"{config.env}: {envs.num_envs} {'native ' * config.native}envs on "
+            f"{envs.num_workers} workers ({config.vec}), "
             f"block {envs.buffers.obs.shape}, "
             f"policy input {(envs.agents_per_batch, *envs.buffers.obs.shape[2:])}",
             f"policy: {reading}; {memory}; {size:,} parameters on {self.policy.device}",
@@ -266,7 +272,7 @@ class Session:
             f"run: {folder}"
             + (f", resumed at step {self.progress.step:,}" if self.progress.step else ""),
         ]
-        return [*lines, f"note: {self.note}"] if self.note else lines
+        return lines + [f"note: {note}" for note in self.notes if note]
 
 
 def _mean(values: deque[Any]) -> float | None:

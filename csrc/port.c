@@ -1,0 +1,66 @@
+/* Loads a port (vecenv/include/vecenv.h) from a shared library, and describes it to Python. */
+#include "core.h"
+
+#include <dlfcn.h>
+
+#define CAPSULE "vecenv_port"
+
+const vecenv_port *as_port(PyObject *capsule) {
+    return PyCapsule_GetPointer(capsule, CAPSULE);
+}
+
+static void append(PyObject **list, PyObject *item) {
+    if (!item || PyList_Append(*list, item) < 0) Py_CLEAR(*list);
+    Py_XDECREF(item);
+}
+
+static PyObject *leaves(const vecenv_leaf *leaf) {
+    PyObject *list = PyList_New(0);
+    for (; list && leaf->key; leaf++) {
+        append(&list, Py_BuildValue("ssK", leaf->key, leaf->dtype, (unsigned long long)leaf->bytes));
+    }
+    return list;
+}
+
+static PyObject *settings(const vecenv_setting *setting) {
+    PyObject *list = PyList_New(0);
+    for (; list && setting && setting->name; setting++) {
+        append(&list, Py_BuildValue("sd", setting->name, setting->value));
+    }
+    return list;
+}
+
+static const vecenv_port *find(const char *path, const char *symbol) {
+    /* Never closed: steppers hold pointers into it. */
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    const vecenv_port *port = library ? dlsym(library, symbol) : NULL;
+    if (!port) {
+        PyErr_Format(PyExc_OSError, "%s", dlerror());
+        return NULL;
+    }
+    uint64_t abi;
+    memcpy(&abi, (const char *)port, sizeof abi); /* the symbol may be anything, aligned or not */
+    if (abi >> 8 != VECENV_ABI >> 8) {
+        PyErr_Format(PyExc_ValueError, "it is not a vecenv_port that begins with VECENV_ABI");
+    } else if (abi != VECENV_ABI) {
+        PyErr_Format(PyExc_ValueError, "it was built for version %d of vecenv.h, and this is %d",
+                     (int)(abi & 255), (int)(VECENV_ABI & 255));
+    } else if (!port->observations || !port->actions || !port->reset || !port->step) {
+        PyErr_Format(PyExc_ValueError, "its observations, actions, reset and step must all be set");
+    } else {
+        return port;
+    }
+    return NULL;
+}
+
+PyObject *load_port(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *path;
+    const char *symbol;
+    if (!PyArg_ParseTuple(args, "O&s", PyUnicode_FSConverter, &path, &symbol)) return NULL;
+    const vecenv_port *port = find(PyBytes_AS_STRING(path), symbol);
+    Py_DECREF(path);
+    if (!port) return NULL;
+    return Py_BuildValue("NKNNNN", PyCapsule_New((void *)port, CAPSULE, NULL),
+                         (unsigned long long)port->state_bytes, leaves(port->observations),
+                         leaves(port->actions), settings(port->parameters), settings(port->options));
+}

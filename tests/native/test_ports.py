@@ -1,0 +1,108 @@
+"""The shipped ports behind the engine's contract."""
+
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+
+import vecenv
+from tests.oracle import compare
+
+LAVA, DOOR = "MiniGrid-LavaGapS7-v0", "MiniGrid-DoorKey-5x5-v0"
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "options"),
+    [
+        ("CartPole-v1", {}, None),
+        ("CartPole-v1", {"sutton_barto_reward": True}, {"low": -0.1, "high": 0.2}),
+        ("Pendulum-v1", {}, None),
+        ("Pendulum-v1", {"g": 9.81, "max_episode_steps": 30}, {"x_init": 0.5}),
+    ],
+)
+def test_classic_control_agrees_to_float32_rounding(request, name, kwargs, options):
+    seeds = range(request.config.getoption("--port-seeds"))
+    settings = {"env_kwargs": kwargs, "options": options, "tolerance": np.finfo(np.float32).eps}
+    assert vecenv.check_port(name, seeds=seeds, steps=410, **settings) >= 2 * len(seeds)
+
+
+def test_a_balanced_pole_is_truncated_with_the_original():
+    def balance(env):
+        return int(np.dot(env.unwrapped.state, [0.05, 0.3, 5, 1]) > 0)
+
+    assert vecenv.check_port("CartPole-v1", seeds=[1], policy=balance, tolerance=1e-6) == 1
+
+
+def test_a_torque_beyond_its_bounds_is_clipped_alike():
+    assert vecenv.check_port("Pendulum-v1", seeds=[1], policy=lambda _: [7.0], tolerance=1e-6) == 2
+
+
+@pytest.mark.parametrize("drop_keys", [[], ["mission"], ["image"]])
+def test_a_port_gives_what_a_plain_loop_over_the_original_gives(make, start, drop_keys):
+    settings = {"num_workers": 2, "drop_keys": drop_keys, "env_kwargs": {"max_steps": 12}}
+    envs = make(LAVA, 6, native=True, batch_size=3, **settings)
+    assert compare(envs, partial(gymnasium.make, LAVA, max_steps=12), steps=80) > 10
+    python = start(LAVA, 6, backend="serial", **settings)
+    assert envs.single_observation_space == python.single_observation_space
+    assert envs.buffers.obs.shape == python.buffers.obs.shape
+
+
+def test_resets_and_keywords_for_each_env_follow_the_original(start):
+    each = [{"max_steps": 2}, {"max_steps": 3, "size": 9}, {}]
+    pair = [start(DOOR, 3, backend="serial", native=n, env_kwargs=each) for n in (False, True)]
+    for call in (
+        lambda envs: envs.reset(seed=2**70),
+        *[lambda envs: envs.step([0, 2, 1])] * 2,
+        lambda envs: envs.reset(env_ids=[0]),
+        *[lambda envs: envs.step([2, 2, 2])] * 3,
+        lambda envs: envs.reset(),
+    ):
+        python, native = map(call, pair)
+        for field in ("obs", "final_obs", "truncated", "first", "episode_lengths"):
+            assert np.array_equal(getattr(python, field), getattr(native, field))
+
+
+@pytest.mark.parametrize(
+    ("name", "actions"), [(DOOR, [3, 1, 2, 3]), ("CartPole-v1", [1, 1]), ("Pendulum-v1", [[1.5]])]
+)
+def test_a_port_renders_the_originals_frames(start, name, actions):
+    drawn = {"backend": "serial", "env_kwargs": {"render_mode": "rgb_array"}}
+    pair = [start(name, 2, native=native, **drawn) for native in (False, True)]
+    for envs in pair:
+        envs.reset(seed=1)
+    for action in actions * 2:
+        assert np.array_equal(*(envs.render() for envs in pair))
+        for envs in pair:
+            envs.step([action] * 2)
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs", "message"),
+    [
+        ("Acrobot-v1", {}, "Acrobot-v1 has no native port.*CartPole-v1.*MiniGrid-MemoryS7-v0"),
+        (lambda: None, {}, "needs the id of an env.*Pendulum-v1"),
+        (LAVA, {"agent_view_size": 5}, "no keyword 'agent_view_size'.*It has: size, max_steps"),
+        (LAVA, {"render_mode": "human"}, "only be 'rgb_array'"),
+        (LAVA, {"size": 32}, "size must be from 4 to 31"),
+        (LAVA, {"size": 4}, "too small"),
+        (LAVA, {"max_steps": 0}, "max_steps must be"),
+        ("MiniGrid-MemoryS7-v0", {"size": 8}, "must be odd"),
+        ("MiniGrid-Empty-5x5-v0", {"agent_start_pos": (4, 1)}, "inside the walls"),
+        ("Pendulum-v1", {"g": "ten"}, "'g' must be a finite number"),
+    ],
+)
+def test_what_a_port_lacks_is_refused_with_what_exists(start, env, kwargs, message):
+    with pytest.raises(ValueError, match=message):
+        start(env, backend="serial", native=True, env_kwargs=kwargs)
+
+
+def test_nothing_is_silently_ignored(make):
+    envs = make("CartPole-v1", native=True)
+    with pytest.raises(vecenv.VecEnvError, match="cannot set 'gravity' on a native env"):
+        envs.set_attr("gravity", 1)
+    assert envs.get_attr("spec")[0].id == "CartPole-v1"
+    with pytest.raises(vecenv.WorkerError, match=r"no option 'lo'.*It has: low, high"):
+        envs.reset(options={"lo": 0})
+    with pytest.raises(vecenv.WorkerError, match="text_bytes=47"):
+        make(LAVA, native=True, text_bytes=8).reset()

@@ -1,0 +1,201 @@
+"""Envs written in C against include/vecenv.h. The loop itself is csrc/native.c."""
+
+import functools
+import math
+import numbers
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vecenv import _C
+from vecenv.adapters.base import Adapter, Binding
+from vecenv.adapters.masks import KEY, mask_in_observation
+from vecenv.errors import InputError, StateError, suggest
+from vecenv.layout import Layout
+from vecenv.machine import usable_memory
+from vecenv.plan import whole
+from vecenv.spaces import Space
+
+_STATE_ALIGNMENT = 64
+_NO_LIMIT = 2**63 - 1
+
+
+def get_include() -> str:
+    """The folder that holds vecenv.h, for a C compiler's -I."""
+    return str(Path(__file__).parents[1] / "include")
+
+
+class _Port(NamedTuple):
+    handle: object
+    state_bytes: int
+    observations: list[tuple[str, str, int]]  # key, dtype, bytes
+    actions: list[tuple[str, str, int]]
+    parameters: list[tuple[str, float]]
+    options: list[tuple[str, float]]
+
+
+@functools.cache
+def _load(library: str, symbol: str) -> _Port:
+    try:
+        return _Port(*_C.load_port(library, symbol))
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the port {symbol!r} from {library}: {error}") from None
+
+
+def _values(
+    kind: str, known: Sequence[tuple[str, float]], given: Mapping[str, Any]
+) -> NDArray[np.float64]:
+    values = dict(known)
+    for name, value in given.items():
+        if name not in values:
+            raise InputError(
+                f"the port has no {kind} {name!r}.{suggest(name, values)} "
+                f"It has: {', '.join(values) or 'none'}"
+            )
+        if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
+            raise InputError(f"the {kind} {name!r} must be a finite number, got {value!r}")
+        values[name] = float(value)
+    return np.array(list(values.values()), np.float64)
+
+
+class NativeEnv:
+    """One env of a port written in C. Return it from a factory, as you would any env.
+
+    Args:
+        library: The path of a shared library.
+        symbol: The name of a `vecenv_port` in it.
+        observation_space, action_space: Their leaves must be those that the port declares.
+        parameters: Values for some of the port's parameters.
+        max_episode_steps: The engine truncates an episode after this many steps.
+    """
+
+    _constants: Mapping[str, Any] = {}  # leaves that never change, which the port need not write
+    _generator: np.random.BitGenerator | None = None
+    _state: NDArray[np.uint8] | None = None
+
+    def __init__(
+        self,
+        library: str | os.PathLike[str],
+        symbol: str,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        parameters: Mapping[str, float] | None = None,
+        max_episode_steps: int | None = None,
+    ) -> None:
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self._port = _load(os.path.abspath(library), symbol)
+        self._parameters = _values("parameter", self._port.parameters, parameters or {})
+        limit = _NO_LIMIT if max_episode_steps is None else max_episode_steps
+        self._time_limit = whole("max_episode_steps", limit, high=_NO_LIMIT)
+
+    @property
+    def state(self) -> NDArray[np.uint8]:
+        """The bytes of the env's C state, read-only: for a subclass's `render`."""
+        if self._state is None or self._generator is None:
+            raise StateError("a native env has no state until it has been reset")
+        return self._state
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The C code would never see the change.
+        if self._state is not None and not name.startswith("_"):
+            raise AttributeError(f"cannot set {name!r} on a native env: pass it in env_kwargs")
+        super().__setattr__(name, value)
+
+
+class NativeAdapter(Adapter):
+    def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
+        super().__init__(envs, binding)
+        count, self.port = len(envs), envs[0]._port
+        self.obs = self.rows.obs.reshape(count, -1).view(np.uint8)
+        # The port writes every leaf. Those of `drop_keys` go to rows that nobody reads.
+        whole_obs = Layout(envs[0].observation_space, "observation", self.contract.text_bytes)
+        aside = np.zeros((count, whole_obs.nbytes if self.contract.drop_keys else 0), np.uint8)
+        self.places = {leaf.key: (aside, leaf) for leaf in whole_obs.leaves}
+        self.places |= {leaf.key: (self.obs, leaf) for leaf in self.contract.obs.leaves}
+        written = {key: at for key, at in self.places.items() if key not in envs[0]._constants}
+        actions = {leaf.key: (self.rows.actions, leaf) for leaf in self.contract.actions.leaves}
+        states = _states(count, self.port.state_bytes)
+        self.stepper = _C.NativeStepper(
+            self.port.handle,
+            count,
+            self.rows,
+            states,
+            (
+                *_match("observation", self.port.observations, written),
+                *_match("action", self.port.actions, actions),
+            ),
+            np.array([env._time_limit for env in envs], np.int64),
+            _values("option", self.port.options, {}),
+        )
+        for index, env in enumerate(envs):
+            self.current_env[0] = index
+            if env._port is not self.port:
+                raise InputError("the native envs of an engine must all come from one port")
+            try:
+                self.stepper.init(index, env._parameters)
+            except ValueError as error:
+                raise InputError(str(error)) from None
+            env._state = np.asarray(states[index, : self.port.state_bytes].data.toreadonly())
+        self.constant_codecs = {
+            key: _C.Codec(leaf.spec(), self.obs.shape[1])
+            for key, (rows, leaf) in self.places.items()
+            if key not in written and rows is self.obs
+        }
+        self.masks = None
+        if KEY in self.places and mask_in_observation(whole_obs.space, self.contract.mask_choices):
+            rows, leaf = self.places[KEY]
+            self.masks = leaf.view(rows).reshape(count, -1)
+
+    @staticmethod
+    def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
+        return {None: (env.observation_space, env.action_space)}, 1
+
+    def reset(self, index: int, kwargs: dict[str, Any]) -> None:
+        env = self.envs[index]
+        options = _values("option", self.port.options, kwargs.get("options", {}))
+        if "seed" in kwargs or env._generator is None:
+            env._generator = np.random.PCG64(kwargs.get("seed"))  # as Gymnasium seeds
+        for key, codec in self.constant_codecs.items():
+            codec.pack(env._constants[key], self.obs, index)
+        self.stepper.reset(index, env._generator, options)
+        self._copy_masks(index)
+
+    def step(self) -> None:
+        self.current_env[0] = 0  # the port steps them all at once
+        self.stepper.step()
+        self._copy_masks(slice(None))
+
+    def _copy_masks(self, which: int | slice) -> None:
+        if self.masks is not None:
+            self.rows.action_mask[which] = self.masks[which]
+            self.rows.has_action_mask[0] = True
+
+
+def _states(count: int, state_bytes: int) -> NDArray[np.uint8]:
+    stride = max(1, math.ceil(state_bytes / _STATE_ALIGNMENT)) * _STATE_ALIGNMENT
+    if count * stride > usable_memory():
+        raise InputError(f"{count:,} states of {state_bytes:,} bytes do not fit in memory")
+    memory = np.zeros(count * stride + _STATE_ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _STATE_ALIGNMENT
+    return memory[start : start + count * stride].reshape(count, stride)
+
+
+def _match(
+    role: str, declared: Sequence[tuple[str, str, int]], places: Mapping[str, Any]
+) -> Iterator[tuple[NDArray[np.uint8], int]]:
+    """The rows and offset of each leaf that the port declares, once the space is seen to agree."""
+    found = [(key, str(leaf.dtype), leaf.nbytes) for key, (_, leaf) in places.items()]
+    if sorted(found) != sorted(declared):
+        raise InputError(
+            f"the port's {role} leaves, as (key, dtype, bytes), are {list(declared)}, "
+            f"but those of the {role} space are {found}"
+        )
+    for key, _, _ in declared:
+        rows, leaf = places[key]
+        yield rows, leaf.offset

@@ -1,0 +1,116 @@
+/* The interface for environments written in C. It needs neither Python's headers nor NumPy's.
+ *
+ * A shared library defines a vecenv_port, and vecenv.NativeEnv loads it. Each worker hands all its
+ * envs to the port as one batch. The port steps them and writes the results straight into the
+ * worker's slice of the block. The engine applies the time limit, keeps the episode totals and the
+ * final observations, and calls `reset` for each env that ended.
+ *
+ * The engine owns every pointer that it passes, and none may be kept after the call. A port must
+ * keep all that changes in its envs' states, and must not call Python: the GIL may not be held.
+ * A function returns NULL, or else a static string, which becomes the error that the user sees.
+ */
+#ifndef VECENV_H
+#define VECENV_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* The last byte is the interface's version. A later vecenv will still load this one's ports. */
+#define VECENV_ABI 0x766563656e760001ull
+
+/* Put this before a port's definition, so that the engine can find it by name. */
+#ifdef __cplusplus
+#define VECENV_EXPORT extern "C" __attribute__((visibility("default")))
+#else
+#define VECENV_EXPORT __attribute__((visibility("default")))
+#endif
+
+/* NumPy's bitgen_t: the generator behind a Gymnasium env's np_random, seeded in the same way. */
+typedef struct {
+    void *state;
+    uint64_t (*next_uint64)(void *state);
+    uint32_t (*next_uint32)(void *state);
+    double (*next_double)(void *state);
+    uint64_t (*next_raw)(void *state);
+} vecenv_rng;
+
+/* One item for each env of a batch, aligned for its type. */
+typedef struct {
+    char *data;
+    size_t stride;
+} vecenv_array;
+
+#define VECENV_AT(type, array, env) ((type *)((array).data + (env) * (array).stride))
+
+typedef struct {
+    size_t count;                /* envs */
+    vecenv_array states;         /* aligned to 64 bytes */
+    const vecenv_array *obs;     /* one for each of the port's `observations`, in its order */
+    const vecenv_array *actions; /* likewise. A choice is within its space; a Box action may not be */
+    double *rewards;             /* these three are zero when `step` begins */
+    uint8_t *terminated;
+    uint8_t *truncated;
+    vecenv_rng *const *rngs;
+} vecenv_batch;
+
+/* A leaf of a space. The engine refuses a space that does not agree with these. */
+typedef struct {
+    const char *key;   /* "" for a lone array; nested keys are joined by dots */
+    const char *dtype; /* NumPy's name, such as "float32". A Discrete is "int64" */
+    size_t bytes;
+} vecenv_leaf;
+
+/* A number that Python may set by name, and its default. */
+typedef struct {
+    const char *name;
+    double value;
+} vecenv_setting;
+
+/* Each list ends with a zeroed entry. A list of settings may be NULL. */
+typedef struct {
+    uint64_t abi; /* VECENV_ABI */
+    size_t state_bytes;
+    const vecenv_leaf *observations;
+    const vecenv_leaf *actions;
+    const vecenv_setting *parameters;
+    const vecenv_setting *options;
+    /* Once for each env, on a zeroed state, with the values of `parameters`. It may be NULL. */
+    const char *(*init)(void *state, const double *parameters);
+    /* Begin an episode in one env and write its observation. An automatic reset gets the defaults. */
+    const char *(*reset)(const vecenv_batch *batch, size_t env, const double *options);
+    /* Advance every env, and write its observation, its reward and any flag that it raises. */
+    const char *(*step)(const vecenv_batch *batch);
+} vecenv_port;
+
+/* These draw the same numbers, and as many, as the methods of numpy.random.Generator. */
+
+/* uniform(low, high) */
+static inline double vecenv_uniform(vecenv_rng *rng, double low, double high) {
+    return low + (high - low) * rng->next_double(rng->state);
+}
+
+/* integers(low, high), for low < high; choice(n) is integers(0, n). This is Lemire's method. */
+static inline int32_t vecenv_integers(vecenv_rng *rng, int32_t low, int32_t high) {
+    uint32_t span = (uint32_t)high - (uint32_t)low;
+    if (span <= 1) return low;
+    uint64_t scaled;
+    do {
+        scaled = (uint64_t)rng->next_uint32(rng->state) * span;
+    } while ((uint32_t)scaled < span && (uint32_t)scaled < (0u - span) % span);
+    return (int32_t)(low + (int64_t)(scaled >> 32));
+}
+
+/* shuffle(items) */
+static inline void vecenv_shuffle(vecenv_rng *rng, int *items, uint32_t count) {
+    for (uint32_t last = count ? count - 1 : 0; last > 0; last--) {
+        uint32_t mask = UINT32_MAX >> __builtin_clz(last), pick;
+        do {
+            pick = rng->next_uint32(rng->state) & mask;
+        } while (pick > last);
+        int picked = items[pick];
+        items[pick] = items[last];
+        items[last] = picked;
+    }
+}
+
+#endif
