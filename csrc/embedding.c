@@ -7,8 +7,38 @@
 
 enum { IDS, OFFSETS, TABLE, SUMS, NUM_ARRAYS };
 
+#define CHUNK 8
+
+/* Through a copy of fixed size, which the compiler keeps in vector registers. */
 static inline void add_row(float *to, const float *from, npy_intp size) {
-    for (npy_intp k = 0; k < size; k++) to[k] += from[k];
+    npy_intp k = 0;
+    for (; k + CHUNK <= size; k += CHUNK) {
+        float chunk[CHUNK];
+        for (int j = 0; j < CHUNK; j++) chunk[j] = to[k + j] + from[k + j];
+        for (int j = 0; j < CHUNK; j++) to[k + j] = chunk[j];
+    }
+    for (; k < size; k++) to[k] += from[k];
+}
+
+/* Inlined, so that each call with constant sizes becomes a loop of its own. */
+static inline __attribute__((always_inline)) bool sum_rows(PyArrayObject **a, npy_intp columns,
+                                                           npy_intp size, bool backward) {
+    npy_intp groups = PyArray_DIM(a[IDS], 0), rows = PyArray_DIM(a[TABLE], 0);
+    const uint8_t *id = PyArray_DATA(a[IDS]);
+    const uint64_t *offsets = PyArray_DATA(a[OFFSETS]);
+    float *table = PyArray_DATA(a[TABLE]), *sum = PyArray_DATA(a[SUMS]);
+    for (npy_intp group = 0; group < groups; group++, sum += size) {
+        for (npy_intp column = 0; column < columns; column++) {
+            uint64_t row = offsets[column] + *id++;
+            if (row >= (uint64_t)rows) return false;
+            if (backward) {
+                add_row(table + row * size, sum, size);
+            } else {
+                add_row(sum, table + row * size, size);
+            }
+        }
+    }
+    return true;
 }
 
 PyObject *embed(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -28,21 +58,11 @@ PyObject *embed(PyObject *Py_UNUSED(module), PyObject *args) {
         PyArray_DIM(a[TABLE], 1) != PyArray_DIM(a[SUMS], 1)) {
         return PyErr_Format(PyExc_ValueError, "embed's arrays do not agree in type or shape");
     }
-    npy_intp groups = PyArray_DIM(a[IDS], 0), columns = PyArray_DIM(a[IDS], 1);
-    npy_intp rows = PyArray_DIM(a[TABLE], 0), size = PyArray_DIM(a[TABLE], 1);
-    const uint8_t *id = PyArray_DATA(a[IDS]);
-    const uint64_t *offsets = PyArray_DATA(a[OFFSETS]);
-    float *table = PyArray_DATA(a[TABLE]), *sum = PyArray_DATA(a[SUMS]);
-    for (npy_intp group = 0; group < groups; group++, sum += size) {
-        for (npy_intp column = 0; column < columns; column++) {
-            uint64_t row = offsets[column] + *id++;
-            if (row >= (uint64_t)rows) return PyErr_Format(PyExc_IndexError, "an id is outside its table");
-            if (backward) {
-                add_row(table + row * size, sum, size);
-            } else {
-                add_row(sum, table + row * size, size);
-            }
-        }
+    npy_intp columns = PyArray_DIM(a[IDS], 1), size = PyArray_DIM(a[TABLE], 1);
+    if (size == CHUNK) { /* a grid's cells */
+        ok = backward ? sum_rows(a, columns, CHUNK, true) : sum_rows(a, columns, CHUNK, false);
+    } else {
+        ok = sum_rows(a, columns, size, backward);
     }
-    Py_RETURN_NONE;
+    return ok ? Py_NewRef(Py_None) : PyErr_Format(PyExc_IndexError, "an id is outside its table");
 }

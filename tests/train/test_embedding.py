@@ -5,10 +5,11 @@ import torch
 from vecenv.train.embedding import Embedded
 
 
+@pytest.mark.parametrize("size", [8, 19])
 @pytest.mark.parametrize(("counts", "shape"), [([11, 6, 256], (5, 7, 7, 3)), ([4], (9,))])
-def test_the_c_path_equals_torchs_in_outputs_and_gradients(counts, shape):
+def test_the_c_path_equals_torchs_in_outputs_and_gradients(counts, shape, size):
     torch.manual_seed(0)
-    module = Embedded(np.array(counts), 8)
+    module = Embedded(np.array(counts), size)
     ids = torch.from_numpy(np.random.default_rng(0).integers(counts, size=shape))
     results = []
     for output in (module(ids.to(torch.uint8)), module(ids)):

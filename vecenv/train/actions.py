@@ -46,8 +46,12 @@ class Distribution(NamedTuple):
             return Action(reals.new_empty(len(reals), 0, dtype=torch.long), reals)
         if not generator:
             return Action(self.log_probs.argmax(-1), reals)
-        drawn = torch.multinomial(self.log_probs.flatten(0, 1).exp(), 1, generator=generator)
-        return Action(drawn.view(len(reals), -1), reals)
+        # One draw for each choice, where multinomial makes one for each option. The threshold is
+        # above 0 and at most the total, so an option of probability 0 is never the first to reach it.
+        reached = self.log_probs.exp().cumsum(-1)
+        total = reached[..., -1:]
+        threshold = total * (1 - torch.empty_like(total).uniform_(generator=generator))
+        return Action((reached < threshold).sum(-1), reals)
 
     def log_prob(self, action: Action) -> Tensor:
         terms = []

@@ -25,19 +25,24 @@ class Embedded(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         groups = ids.reshape(-1, len(self.offsets))
         if ids.is_cpu and ids.dtype == torch.uint8:
-            sums: Tensor = _SumRows.apply(self.table, groups.contiguous(), self.offsets)  # type: ignore[no-untyped-call]
+            run: Any = _SumRows.apply if torch.is_grad_enabled() else _sum_rows
+            sums: Tensor = run(self.table, groups.contiguous(), self.offsets)
         else:
             sums = nn.functional.embedding_bag(groups + self.offsets, self.table, mode="sum")
         return sums.view(len(ids), -1)
+
+
+def _sum_rows(table: Tensor, groups: Tensor, offsets: Tensor) -> Tensor:
+    sums = table.new_zeros(groups.shape[0], table.shape[1])
+    _C.embed(groups.numpy(), offsets.numpy(), table.detach().numpy(), sums.numpy(), False)
+    return sums
 
 
 class _SumRows(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, table: Tensor, groups: Tensor, offsets: Tensor) -> Tensor:
         context.ids, context.shape = (groups.numpy(), offsets.numpy()), table.shape
-        sums = table.new_zeros(len(groups), table.shape[1])
-        _C.embed(groups.numpy(), offsets.numpy(), table.detach().numpy(), sums.numpy(), False)
-        return sums
+        return _sum_rows(table, groups, offsets)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:

@@ -91,8 +91,11 @@ class Ids(Feature):
         self.low, high = _id_range(leaf)
         self.counts = high - self.low + 1
         self.dtype = np.uint8 if self.counts.max(initial=0) <= 256 else np.int32
+        self.any_byte = leaf.dtype == np.uint8 and bool((self.counts == 256).all())
 
     def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
+        if self.any_byte:
+            return values.copy()
         ids = values.astype(np.int64) - self.low
         ids[~live] = 0
         if (wrong := (ids < 0) | (ids >= self.counts)).any():

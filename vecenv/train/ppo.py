@@ -42,7 +42,7 @@ class Progress:
     env_seconds: float = 0.0  # spent waiting for the envs in the last collection
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def collect(
     envs: VecEnv, policy: Policy, storage: Storage, generator: torch.Generator, progress: Progress
 ) -> Iterator[Segments[NDArray[Any]]]:
