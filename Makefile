@@ -6,16 +6,16 @@ TORCH := torch==2.13.0
 C_SOURCES := setup.py $(wildcard csrc/*.[ch] csrc/envs/* vecenv/include/*)
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: demo test lint pytest sanitize bench
+.PHONY: demo test lint pytest ray sanitize bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python demo.py --env minigrid --mode train --vec multiprocessing
 
-test: lint pytest sanitize
+test: lint pytest ray sanitize
 
 # Every part runs, whether or not an earlier one missed a target.
 bench: $(PEERS)/.installed
-	@status=0; for part in throughput scaling breakdown training; do \
+	@status=0; for part in throughput scaling breakdown native dropins training; do \
 		$(PEERS)/bin/python -m bench.$$part || status=1; \
 	done; exit $$status
 
@@ -26,6 +26,11 @@ lint: $(VENV)/.dev
 
 pytest: $(VENV)/.dev $(VENV)/.strict
 	$(BIN)/pytest
+
+# Ray runs only through the wrapper, which keeps it on this machine's loopback.
+ray: $(VENV)/.dev $(VENV)/.strict
+	$(BIN)/python tests/cluster/loopback.py $(BIN)/pytest --ray \
+		tests/cluster tests/engine/test_conformance.py
 
 # The extension's tests again, on a separate build under AddressSanitizer and UBSan.
 sanitize: $(VENV)/.dev

@@ -3,8 +3,6 @@
 python -m bench.breakdown
 """
 
-import collections
-import operator
 import statistics
 import timeit
 from collections.abc import Callable
@@ -38,10 +36,10 @@ def main() -> None:
         for envs in (views, copies, near, far):
             envs.reset()
         worker = views._pool.backend.workers[0]
-        steps, scalars = [env.step for env in worker.envs], list(actions)
+        pairs = [(env.step, actions[0]) for env in worker.envs]
         t = microseconds(
             {
-                "envs": lambda: collections.deque(map(operator.call, steps, scalars), maxlen=0),
+                "envs": lambda: [step(action) for step, action in pairs],
                 "loop": worker.adapter.step,
                 "actions": partial(views._write_actions, actions, (0,)),
                 "views": partial(views.step, actions),
@@ -51,8 +49,8 @@ def main() -> None:
             }
         )
     parts = {
-        "The 48 calls of `env.step` themselves": t["envs"],
-        "Building actions, and checking and packing results": t["loop"] - t["envs"],
+        "For comparison, the 48 bare calls of `env.step` from Python": t["envs"],
+        "The C loop: those calls, building actions, checking and packing results": t["loop"],
         "Checking the actions and writing them": t["actions"],
         "The parent's Python, and the `Batch`": t["views"] - t["loop"] - t["actions"],
         "**A serial step**": t["views"],

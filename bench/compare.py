@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.arena import ROOT, race
+from bench.command import options
 from bench.contenders import ours
-from bench.throughput import options
 from bench.workloads import WORKLOADS
 
 TOLERANCE = 0.9

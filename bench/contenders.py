@@ -79,8 +79,17 @@ def ours(work: Workload, count: int, **settings: Any) -> Contender:
     return Contender(OURS, _words(settings), open_)
 
 
+def _vector_class(library: Any, kind: str) -> Any:
+    """One of a library's own classes, or our drop-in for them."""
+    if hasattr(library, kind):
+        return getattr(library, kind)
+    from vecenv import compat
+
+    return getattr(compat, kind)
+
+
 def _gymnasium(work: Workload, count: int, kind: str) -> Timer:
-    envs = getattr(gymnasium.vector, kind)([work.factory] * count, copy=False)
+    envs = _vector_class(gymnasium.vector, kind)([work.factory] * count, copy=False)
     envs.reset(seed=0)
     return _less_fillers(work, envs, random_actions(envs.single_action_space, count), count)
 
@@ -98,7 +107,7 @@ def _sb3(work: Workload, count: int, kind: str) -> Timer:
 
     # Forking shares the most memory, and spares each worker an import of torch.
     options = {"start_method": "fork"} if kind == "SubprocVecEnv" else {}
-    envs = getattr(vec_env, kind)([factory] * count, **options)
+    envs = _vector_class(vec_env, kind)([factory] * count, **options)
     envs.reset()
     return _all_real(envs, random_actions(envs.action_space, count), count)
 
@@ -130,11 +139,11 @@ def _supersuit(work: Workload, count: int, cpus: int) -> Timer:
 
 
 def _envpool(work: Workload, count: int, batch: int) -> Timer:
-    import envpool
+    from envpool import make_gymnasium
 
     assert work.envpool
     name, kwargs = work.envpool
-    envs = envpool.make_gymnasium(name, num_envs=count, batch_size=batch, **kwargs)
+    envs = make_gymnasium(name, num_envs=count, batch_size=batch, **kwargs)
     actions = random_actions(envs.action_space, batch)
     envs.async_reset()
 
@@ -229,11 +238,21 @@ def peer_settings(work: Workload, count: int, cores: int) -> list[Contender]:
             puffer(work, count, backend="Multiprocessing", **s) for s in _splits(count, cores)
         ]
     if work.envpool and _installed("envpool"):
-        for batch in (count, max(1, count // 2)):
-            found.append(
-                Contender(ENVPOOL, f"batch_size={batch}", partial(_envpool, work, count, batch))
-            )
+        found += [envpool(work, count, batch) for batch in (count, max(1, count // 2))]
     return found
+
+
+def drop_ins(work: Workload, count: int) -> list[Contender]:
+    return [
+        Contender(OURS, kind, partial(opener, work, count, kind))
+        for opener, kind in ((_gymnasium, "GymnasiumVectorEnv"), (_sb3, "SB3VecEnv"))
+    ]
+
+
+def envpool(work: Workload, count: int, batch: int) -> Contender:
+    return Contender(
+        ENVPOOL, f"{count} envs, batch_size={batch}", partial(_envpool, work, count, batch)
+    )
 
 
 def _installed(module: str) -> bool:

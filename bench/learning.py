@@ -19,6 +19,7 @@ from vecenv.train import evaluate, train
 # No preset was tuned on these.
 SEEDS = (101, 102, 103, 104, 105)
 EPISODES = 200
+NATIVE = {"native": True}
 
 
 class Task(NamedTuple):
@@ -31,6 +32,10 @@ class Task(NamedTuple):
 
 TASKS = {
     "minigrid": Task("minigrid", at_least=0.90, seeds=5),
+    "minigrid-native": Task("minigrid", at_least=0.90, settings=NATIVE, seeds=5),
+    "doorkey-native": Task("doorkey", at_least=0.90, settings=NATIVE),
+    "hallway-native": Task("hallway", at_least=0.85, settings=NATIVE),
+    "hallway-native-without-lstm": Task("hallway", settings=NATIVE | {"lstm_layers": 0}),
     "cartpole": Task("cartpole", at_least=475),
     "pendulum": Task("pendulum", at_least=-200),
     "memory": Task("memory", at_least=0.9),
@@ -45,9 +50,7 @@ class Outcome(NamedTuple):
     score: float
     steps: int
     seconds: float
-    reached_at: (
-        int | None
-    )  # the first step at which the mean of 200 training episodes met the target
+    reached_at: int | None  # the first step at which the mean of 200 episodes met the target
 
 
 def run(task: Task, seed: int) -> Outcome:
@@ -57,7 +60,8 @@ def run(task: Task, seed: int) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         settings = {"vec": "serial", "device": "cpu", "seed": seed} | (task.settings or {})
         result = train(task.preset, run_dir=folder, quiet=True, on_update=log.append, **settings)
-    score = evaluate(result.agent, episodes=EPISODES).mean_return
+    # Always on the Python env, whichever one it was trained on.
+    score = evaluate(result.agent, episodes=EPISODES, native=False).mean_return
     good = (m["step"] for m in log if m["episodes"] >= 200 and m["episode_return"] >= task.at_least)
     return Outcome(score, log[-1]["step"], log[-1]["seconds"], next(good, None))
 

@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import math
 import platform
+import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from vecenv.machine import usable_cores
 
 _PACKAGES = (
     *("numpy", "torch", "gymnasium", "minigrid", "stable-baselines3", "sb3-contrib"),
-    *("pufferlib", "envpool", "supersuit"),
+    *("pufferlib", "envpool", "supersuit", "ray"),
 )
 
 
@@ -32,6 +33,11 @@ def machine() -> str:
 
 def best(scores: list[Score], *families: str) -> Score:
     return max((score for score in scores if score.family in families), key=lambda s: s.median)
+
+
+def ratio(score: Score, other: Score) -> float:
+    """The median of each round's ratio: runs of one round share the machine's mood."""
+    return statistics.median(a / b for a, b in zip(score.rates, other.rates, strict=False))
 
 
 def best_peer(scores: list[Score]) -> Score:
@@ -118,9 +124,9 @@ class Report:
         for place, scores in enumerate(self.throughput.values()):
             families = [name for name in colours if any(s.family == name for s in scores)]
             for slot, family in enumerate(families):
-                ratio = best(scores, family).median / best_peer(scores).median
+                height = ratio(best(scores, family), best_peer(scores))
                 x = place + 0.21 * (slot - (len(families) - 1) / 2)
-                bars[family] = axes.bar(x, ratio, 0.2, color=colours[family])
+                bars[family] = axes.bar(x, height, 0.2, color=colours[family])
                 if family == OURS:
                     axes.bar_label(bars[family], fmt="%.1fx")
         axes.set_xticks(range(len(self.throughput)), self.throughput, parse_math=False)

@@ -8,9 +8,9 @@ from argparse import Namespace
 
 import vecenv
 from bench.arena import race, weigh
+from bench.command import options, run_sections
 from bench.contenders import OURS, limit, ours, peer_settings, puffer
-from bench.report import Report, best, machine
-from bench.throughput import options
+from bench.report import Report, best, ratio
 from bench.workloads import STRAGGLERS, WORKLOADS
 from vecenv.machine import usable_cores
 
@@ -21,23 +21,21 @@ def latency(report: Report, args: Namespace) -> None:
     work = WORKLOADS["no-op"]
     pair = [ours(work, 1, num_workers=1), puffer(work, 1, backend="Multiprocessing", num_workers=1)]
     mine, theirs = report.add("round trips", race(pair, args.seconds, args.repeats))
-    report.aim(
-        "one no-op env: round trips over PufferLib's", mine.median / theirs.median, at_least=1.5
-    )
+    report.aim("one no-op env: round trips over PufferLib's", ratio(mine, theirs), at_least=1.5)
 
 
 def crowding(report: Report, args: Namespace) -> None:
     contenders = [ours(MINIGRID, 48, num_workers=count) for count in (2, 6, 16)]
     two, *more = report.add("MiniGrid", race(contenders, args.seconds, args.repeats))
     for score in more:
-        report.aim(f"MiniGrid: {score.setting} over 2", score.median / two.median, at_least=0.85)
+        report.aim(f"MiniGrid: {score.setting} over 2", ratio(score, two), at_least=0.85)
 
 
 def stragglers(report: Report, args: Namespace) -> None:
     contenders = [ours(STRAGGLERS, 16, num_workers=16, batch_size=size) for size in (16, 4)]
     # Long runs, since a few 100 ms stalls decide a short one.
-    in_step, pool = report.add("stragglers", race(contenders, 5 * args.seconds, 5))
-    report.aim("stragglers: a pool of 4 over synchronous", pool.median / in_step.median, at_least=5)
+    in_step, pool = report.add("stragglers", race(contenders, 10 * args.seconds, 5))
+    report.aim("stragglers: a pool of 4 over synchronous", ratio(pool, in_step), at_least=5)
 
 
 def growth(report: Report, args: Namespace) -> None:
@@ -53,7 +51,7 @@ def growth(report: Report, args: Namespace) -> None:
         score.setting, score.memory_mb = f"{count} envs", weigh(contender).memory_mb
     mine, bare, *larger = report.add("CartPole", scores)
     for many, bare_many in (larger[:2], larger[2:]):
-        slowdown = (mine.median / many.median) / (bare.median / bare_many.median)
+        slowdown = ratio(mine, many) / ratio(bare, bare_many)
         added = (many.memory_mb - mine.memory_mb) / (bare_many.memory_mb - bare.memory_mb)
         name = f"CartPole, 48 to {many.setting}"
         report.aim(f"{name}: growth of time an env over the bare loop's", slowdown, at_most=1.3)
@@ -65,8 +63,8 @@ def memory(report: Report, args: Namespace) -> None:
     peers = [c for c in peer_settings(MINIGRID, 48, usable_cores()) if c.setting in kinds]
     mine, *theirs = report.add("memory", [weigh(c) for c in (ours(MINIGRID, 48), *peers)])
     for peer in theirs:
-        ratio = mine.memory_mb / peer.memory_mb
-        report.aim(f"MiniGrid: memory over {peer.setting}'s", ratio, at_most=0.5)
+        share = mine.memory_mb / peer.memory_mb
+        report.aim(f"MiniGrid: memory over {peer.setting}'s", share, at_most=0.5)
 
 
 def autotune(report: Report, args: Namespace) -> None:
@@ -80,28 +78,13 @@ def autotune(report: Report, args: Namespace) -> None:
             if math.gcd(workers, share) == share
         ]
         # The best of many noisy scores is too high, so the leaders are raced again with the choice.
-        scores = race(every, args.seconds / 2, 3)
+        scores = race(every, args.seconds / 2, 7)
         leaders = sorted(range(len(every)), key=lambda at: -scores[at].median)[:2]
         final = race([chosen, *(every[at] for at in leaders)], args.seconds, args.repeats)
-        ratio = report.add(f"autotune on {name}", final)[0].median / best(final, OURS).median
-        report.aim(f"{name}: autotune's choice over the best of {len(every)}", ratio, at_least=0.9)
-
-
-SECTIONS = {f.__name__: f for f in (latency, crowding, stragglers, growth, memory, autotune)}
-
-
-def main() -> None:
-    parser = options(__doc__, seconds=0.4, repeats=9)
-    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
-    args = parser.parse_args()
-    if unknown := set(args.sections) - set(SECTIONS):
-        parser.error(f"no such section: {', '.join(unknown)}")
-    print(machine())
-    report = Report()
-    for name in args.sections or SECTIONS:
-        SECTIONS[name](report, args)
-    report.finish(args.out, "scaling")
+        found = ratio(report.add(f"autotune on {name}", final)[0], best(final, OURS))
+        report.aim(f"{name}: autotune's choice over the best of {len(every)}", found, at_least=0.9)
 
 
 if __name__ == "__main__":
-    main()
+    parser = options(__doc__, seconds=0.2, repeats=25)
+    run_sections("scaling", parser, latency, crowding, stragglers, growth, memory, autotune)

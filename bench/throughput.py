@@ -4,12 +4,10 @@ python -m bench.throughput [WORKLOAD ...]
 python -m bench.throughput --env my_module:MyEnv
 """
 
-import argparse
-from pathlib import Path
-
 from bench.arena import Score, race
+from bench.command import options
 from bench.contenders import LIMIT, OURS, limit, our_settings, peer_settings
-from bench.report import Report, best, best_peer, machine
+from bench.report import Report, best, best_peer, machine, ratio
 from bench.workloads import WORKLOADS, Workload
 from vecenv.factories import resolve
 from vecenv.machine import usable_cores
@@ -17,14 +15,6 @@ from vecenv.machine import usable_cores
 # The least ratio to the best peer: on our better backend, and on multiprocessing.
 OVER_PEERS = {"no-op": (5, 3), "no-op Dict": (5, 3), "no-op image": (2, None)}
 NEAR_THE_LIMIT = ("CartPole", "MiniGrid", "Pong", "HalfCheetah")
-
-
-def options(description: str | None, seconds: float, repeats: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--seconds", type=float, default=seconds, help="of each run")
-    parser.add_argument("--repeats", type=int, default=repeats)
-    parser.add_argument("--out", type=Path, default=Path("build/bench"))
-    return parser
 
 
 def own_workload(name: str) -> Workload:
@@ -38,22 +28,20 @@ def judge(report: Report, name: str, scores: list[Score]) -> None:
     top, peer = best(scores, OURS), best_peer(scores)
     processes = best([s for s in scores if s.setting.startswith("multiprocessing")], OURS)
     on_either, on_processes = OVER_PEERS.get(name, (1, None))
-    report.aim(f"{name}: over the best peer", top.median / peer.median, at_least=on_either)
+    report.aim(f"{name}: over the best peer", ratio(top, peer), at_least=on_either)
     if on_processes:
-        ratio = processes.median / peer.median
-        report.aim(f"{name}: multiprocessing over the best peer", ratio, at_least=on_processes)
+        found = ratio(processes, peer)
+        report.aim(f"{name}: multiprocessing over the best peer", found, at_least=on_processes)
     if name in NEAR_THE_LIMIT:
-        report.aim(
-            f"{name}: over the limit", top.median / best(scores, LIMIT).median, at_least=0.85
-        )
+        report.aim(f"{name}: over the limit", ratio(top, best(scores, LIMIT)), at_least=0.85)
     if name == "MiniGrid":
         in_step = [s for s in scores if s.setting.startswith("multi") and "batch" not in s.setting]
-        ratio = best(in_step, OURS).median / best(scores, "Gymnasium").median
-        report.aim(f"{name}: synchronous multiprocessing over Gymnasium", ratio, at_least=1.5)
+        found = ratio(best(in_step, OURS), best(scores, "Gymnasium"))
+        report.aim(f"{name}: synchronous multiprocessing over Gymnasium", found, at_least=1.5)
 
 
 def main() -> None:
-    parser = options(__doc__, seconds=0.4, repeats=9)
+    parser = options(__doc__, seconds=0.2, repeats=15)
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
     parser.add_argument("--env", help="a Gymnasium id or module:factory of your own")
     parser.add_argument("--num-envs", type=int, default=48)

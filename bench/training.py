@@ -11,18 +11,18 @@ from functools import partial
 from typing import Any
 
 import gymnasium
-import torch
 
 from bench.arena import Score
+from bench.command import options, run_sections
 from bench.contenders import OURS
 from bench.learning import SEEDS
-from bench.report import Report, machine
-from bench.throughput import options
+from bench.report import Report, ratio
 from bench.workloads import minigrid
 from vecenv.train import train
 
 STEPS, ENVS, MINIBATCH, EPOCHS, WIDTH = 128, 48, 768, 4, 128
 SHARED = {"learning_rate": 2.5e-4, "gamma": 0.95, "ent_coef": 0.025}
+POOL = ENVS // 2
 GOAL, EPISODES = 0.90, 200
 
 
@@ -58,28 +58,45 @@ def logged(**settings: Any) -> list[dict[str, Any]]:
     return log
 
 
-def speed(report: Report, args: Namespace) -> None:
-    def our_rate(layers: int) -> float:
-        sizes = {"segment_length": STEPS, "minibatch_size": MINIBATCH, "update_epochs": EPOCHS}
-        network = {"hidden_size": WIDTH, "lstm_layers": layers, "total_timesteps": 3 * STEPS * ENVS}
-        return statistics.harmonic_mean(m["sps"] for m in logged(**sizes | network | SHARED)[1:])
+def rate(**settings: Any) -> float:
+    """Steps a second, the first update aside."""
+    return statistics.harmonic_mean(metrics["sps"] for metrics in logged(**settings)[1:])
 
+
+def speed(report: Report, args: Namespace) -> None:
+    sizes = {"segment_length": STEPS, "minibatch_size": MINIBATCH, "update_epochs": EPOCHS}
+    alike = partial(rate, **sizes | SHARED, hidden_size=WIDTH, total_timesteps=3 * STEPS * ENVS)
     model = sb3(recurrent=True, seed=1).learn(STEPS * ENVS)  # warm, as ours is
 
-    def their_rate() -> float:
+    def theirs() -> float:
         started = time.perf_counter()
         model.learn(STEPS * ENVS, reset_num_timesteps=False)
         return STEPS * ENVS / (time.perf_counter() - started)
 
-    scores = [Score(OURS, "LSTM"), Score(OURS, "no memory"), Score("SB3", "RecurrentPPO")]
+    runs = {
+        (OURS, "LSTM, synchronous"): alike,
+        (OURS, f"LSTM, env_batch_size={POOL}"): partial(alike, env_batch_size=POOL),
+        ("SB3", "RecurrentPPO"): theirs,
+        (OURS, "the minigrid preset with --native"): partial(rate, native=True),
+        (OURS, f"no memory, env_batch_size={POOL}"): partial(
+            alike, env_batch_size=POOL, lstm_layers=0
+        ),
+    }
+    scores = [Score(*name) for name in runs]
     for _ in range(args.repeats):
-        for score, rate in zip(
-            scores, (partial(our_rate, 1), partial(our_rate, 0), their_rate), strict=True
-        ):
-            score.rates.append(rate())
-    lstm, plain, theirs = report.add("training, steps/s", scores)
-    report.aim("training: steps/s over RecurrentPPO's", lstm.median / theirs.median, at_least=4)
-    report.aim("training: time with the LSTM over without", plain.median / lstm.median, at_most=1.6)
+        for score, run in zip(scores, runs.values(), strict=True):
+            score.rates.append(run())
+    _, pooled, peer, native, plain = report.add("training, steps/s", scores)
+    report.aim("training: steps/s over RecurrentPPO's", ratio(pooled, peer), at_least=4)
+    report.aim("training: time with the LSTM over without", ratio(plain, pooled), at_most=1.6)
+    name = "training: --native over RecurrentPPO on the Python env (not like for like)"
+    report.aim(name, ratio(native, peer), at_least=30)
+
+
+def our_seconds(seed: int, native: bool) -> float:
+    started = time.perf_counter()
+    last = logged(seed=seed, native=native)[-1]
+    return last["clock"] - started if "reached" in last else float("inf")
 
 
 def sb3_seconds(seed: int, most: float) -> float:
@@ -97,35 +114,20 @@ def sb3_seconds(seed: int, most: float) -> float:
 
 def goal(report: Report, args: Namespace) -> None:
     """Start-up counts, imports aside. An SB3 run that is cut off counts as if it had arrived."""
-    mine, theirs = (
-        Score(OURS, "the minigrid preset"),
-        Score("SB3", f"PPO, cut off at {args.cut_off:g} s"),
-    )
+    logged(native=True, total_timesteps=1)  # torch imports much on first use
+    python, native = Score(OURS, "the minigrid preset"), Score(OURS, "the same with --native")
+    peer = Score("SB3", f"PPO, cut off at {args.cut_off:g} s")
     for seed in SEEDS:
-        started = time.perf_counter()
-        last = logged(seed=seed)[-1]
-        mine.rates.append(last["clock"] - started if "reached" in last else float("inf"))
-        theirs.rates.append(sb3_seconds(seed, args.cut_off))
-    report.add(f"seconds to a mean return of {GOAL}", [mine, theirs])
-    report.aim("training: time to 0.90 over SB3 PPO's", mine.median / theirs.median, at_most=0.5)
-
-
-def main() -> None:
-    parser = options(__doc__, seconds=0, repeats=5)
-    parser.add_argument("sections", nargs="*", help="speed, goal")
-    parser.add_argument(
-        "--cut-off", type=float, default=300, help="seconds for each run of SB3 PPO"
-    )
-    args = parser.parse_args()
-    sections = {"speed": speed, "goal": goal}
-    if unknown := set(args.sections) - set(sections):
-        parser.error(f"no such section: {', '.join(unknown)}")
-    print(f"{machine()}; {torch.get_num_threads()} torch threads")
-    report = Report()
-    for name in args.sections or sections:
-        sections[name](report, args)
-    report.finish(args.out, "training")
+        python.rates.append(our_seconds(seed, native=False))
+        native.rates.append(our_seconds(seed, native=True))
+        peer.rates.append(sb3_seconds(seed, args.cut_off))
+    report.add(f"seconds to a mean return of {GOAL}", [python, native, peer])
+    report.aim("time to 0.90 over SB3 PPO's", python.median / peer.median, at_most=0.5)
+    name = "time to 0.90 with --native over without"
+    report.aim(name, native.median / python.median, at_most=0.333)
 
 
 if __name__ == "__main__":
-    main()
+    parser = options(__doc__, seconds=0, repeats=5)
+    parser.add_argument("--cut-off", type=float, default=120, help="seconds for a run of SB3 PPO")
+    run_sections("training", parser, speed, goal)

@@ -56,7 +56,7 @@ def spread() -> Any:
 
 @dataclass(frozen=True)
 class Workload:
-    factory: Callable[[], Any]
+    factory: Callable[[], Any] | str  # an id only for vecenv's native ports
     agents: int = 1  # more than one means PettingZoo
     endless: bool = False  # no episode ends, so nobody needs to count endings
     envpool: tuple[str, dict[str, Any]] | None = None  # EnvPool's own C++ version

@@ -9,7 +9,10 @@ enum {
 
 enum { OBS_CODEC, ACTION_CODEC, REWARD_CODEC, TERMINATED_CODEC, TRUNCATED_CODEC, MASK_CODEC, NUM_CODECS };
 
+enum { SAME_STEP, NEXT_STEP, DISABLED };
+
 typedef struct {
+    bool due;         /* it has ended, and NEXT_STEP has yet to reset it */
     bool ended;       /* its row holds an ending, which the next step must clear */
     bool gave_a_mask; /* its row of action_mask may hold a False */
 } EnvState;
@@ -21,6 +24,8 @@ typedef struct {
     PyObject *mask_methods;   /* for each env its action_masks method, or None */
     PyObject *mask_key;
     bool mask_in_obs;
+    bool drop_in; /* adapters/base.py says what this and `autoreset` change */
+    int autoreset;
     PyObject *conform_result; /* (method name, size, result) -> tuple, or raises */
     Codec *codecs[NUM_CODECS];
     InfoWriter *infos;
@@ -61,7 +66,7 @@ static PyObject *as_result(Stepper *self, PyObject *result, const char *method, 
 /* `info` is known to be a dict. The sources, and their order, are those of adapters/masks.py. */
 static int fill_action_mask(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject *info) {
     Py_ssize_t choices = self->codecs[MASK_CODEC]->nbytes;
-    if (!choices) return 0;
+    if (!choices || self->drop_in) return 0;
     PyObject *method = PyTuple_GET_ITEM(self->mask_methods, i), *mask = NULL;
     if (method != Py_None) {
         mask = PyObject_CallNoArgs(method);
@@ -98,6 +103,7 @@ static int begin_episode(Stepper *self, Py_ssize_t i, PyObject *kwargs) {
     PyObject *reset = PyTuple_GET_ITEM(self->resets, i);
     PyObject *result = as_result(self, PyObject_VectorcallDict(reset, NULL, 0, kwargs), "reset", 2);
     if (!result) return -1;
+    self->states[i].due = false;
     FIELD(double, RUNNING_RETURNS)[i] = 0;
     FIELD(int64_t, RUNNING_LENGTHS)[i] = 0;
     int status = observe(self, i, PyTuple_GET_ITEM(result, 0), PyTuple_GET_ITEM(result, 1), true);
@@ -105,13 +111,25 @@ static int begin_episode(Stepper *self, Py_ssize_t i, PyObject *kwargs) {
     return status;
 }
 
+static int add_final_info(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject *info) {
+    if (!self->drop_in || !PyDict_Check(info)) return info_add(self->infos, i, info, true);
+    PyObject *both = Py_BuildValue("{sOsO}", "final_obs", obs, "final_info", info);
+    int status = both ? info_add(self->infos, i, both, true) : -1;
+    Py_XDECREF(both);
+    return status;
+}
+
 /* The last observation and info are copied out before the reset can reuse their objects. */
 static int end_episode(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject *info) {
+    if (self->autoreset != SAME_STEP) {
+        self->states[i].due = self->autoreset == NEXT_STEP;
+        return observe(self, i, obs, info, false);
+    }
     self->states[i].ended = true;
     FIELD(double, EPISODE_RETURNS)[i] = FIELD(double, RUNNING_RETURNS)[i];
     FIELD(int64_t, EPISODE_LENGTHS)[i] = FIELD(int64_t, RUNNING_LENGTHS)[i];
     if (pack(self, OBS_CODEC, obs, ROW(FINAL_OBS, OBS_CODEC, i)) < 0) return -1;
-    if (info_add(self->infos, i, info, true) < 0) return -1;
+    if (add_final_info(self, i, obs, info) < 0) return -1;
     return begin_episode(self, i, NULL);
 }
 
@@ -144,6 +162,11 @@ static int record_step(Stepper *self, Py_ssize_t i, PyObject *result) {
 static PyObject *stepper_step(Stepper *self, PyObject *Py_UNUSED(ignored)) {
     for (Py_ssize_t i = 0; i < self->num_envs; i++) {
         *FIELD(volatile int64_t, CURRENT_ENV) = i;
+        if (self->states[i].due) {
+            FIELD(double, REWARDS)[i] = FIELD(npy_bool, TERMINATED)[i] = FIELD(npy_bool, TRUNCATED)[i] = 0;
+            if (begin_episode(self, i, NULL) < 0) return NULL;
+            continue;
+        }
         PyObject *action = node_build(&self->codecs[ACTION_CODEC]->root, ROW(ACTIONS, ACTION_CODEC, i));
         if (!action) return NULL;
         PyObject *result = PyObject_CallOneArg(PyTuple_GET_ITEM(self->steps, i), action);
@@ -199,14 +222,14 @@ static int pin_rows(Stepper *self, PyObject *rows) {
 static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     static char *names[] = {"steps", "resets", "mask_methods", "mask_in_obs", "rows", "current_env",
                             "infos", "conform_result", "obs", "action", "reward", "terminated",
-                            "truncated", "action_mask", NULL};
+                            "truncated", "action_mask", "drop_in", "autoreset", NULL};
     PyObject *steps, *resets, *methods, *rows, *current_env, *infos, *conform, *c[NUM_CODECS];
-    int mask_in_obs;
+    int mask_in_obs, drop_in, autoreset;
     if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "O!O!O!pOOO!OO!O!O!O!O!O!", names, &PyTuple_Type, &steps, &PyTuple_Type,
+            args, kwargs, "O!O!O!pOOO!OO!O!O!O!O!O!pi", names, &PyTuple_Type, &steps, &PyTuple_Type,
             &resets, &PyTuple_Type, &methods, &mask_in_obs, &rows, &current_env, &InfoWriterType,
             &infos, &conform, &CodecType, &c[0], &CodecType, &c[1], &CodecType, &c[2], &CodecType,
-            &c[3], &CodecType, &c[4], &CodecType, &c[5])) {
+            &c[3], &CodecType, &c[4], &CodecType, &c[5], &drop_in, &autoreset)) {
         return NULL;
     }
     Py_ssize_t count = PyTuple_GET_SIZE(steps);
@@ -222,6 +245,8 @@ static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
     self->resets = Py_NewRef(resets);
     self->mask_methods = Py_NewRef(methods);
     self->mask_in_obs = mask_in_obs;
+    self->drop_in = drop_in;
+    self->autoreset = autoreset;
     self->conform_result = Py_NewRef(conform);
     self->infos = (InfoWriter *)Py_NewRef(infos);
     for (int k = 0; k < NUM_CODECS; k++) self->codecs[k] = (Codec *)Py_NewRef(c[k]);

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 import vecenv
+from tests.cluster.loopback import two_nodes
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -14,6 +15,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--sanitized", action="store_true", help="require the sanitized extension")
+    parser.addoption("--ray", action="store_true", help="use the Ray backend, and only that")
     parser.addoption("--port-seeds", type=int, default=2, help="seeds for each check of a port")
 
 
@@ -27,9 +29,27 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=["serial", "multiprocessing"])
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "cluster" and not config.getoption("--ray")) or None
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = ["ray"] if metafunc.config.getoption("--ray") else ["serial", "multiprocessing"]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture
 def backend(request):
+    if request.param == "ray":
+        request.getfixturevalue("cluster")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with two_nodes() as nodes:
+        yield nodes
 
 
 @pytest.fixture

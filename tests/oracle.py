@@ -122,7 +122,10 @@ def assert_identical(got, expected):
             assert_identical(a, b)
     elif isinstance(expected, np.ndarray):
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
-        np.testing.assert_array_equal(got, expected)
+        if expected.dtype == object:
+            assert_identical(got.tolist(), expected.tolist())
+        else:
+            np.testing.assert_array_equal(got, expected)
     else:
         assert got == expected
 

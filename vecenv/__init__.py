@@ -1,6 +1,6 @@
 """Steps many reinforcement-learning environments through one block of shared memory.
 
-The names in `__all__` here and in `vecenv.train` are public. Every other module is private.
+The names in `__all__` here, in `vecenv.compat` and in `vecenv.train` are public, and no others.
 """
 
 import importlib.util as _util
@@ -12,6 +12,7 @@ if _util.find_spec("vecenv._C") is None:
     if _util.find_spec("vecenv._C") is None:
         raise ImportError("vecenv's C extension is not built: run `pip install .` in the checkout")
 
+from vecenv import compat
 from vecenv.adapters.batched import BatchedEnv
 from vecenv.adapters.native import NativeEnv, get_include
 from vecenv.batch import Batch
@@ -31,6 +32,7 @@ __all__ = [
     "WorkerError",
     "autotune",
     "check_port",
+    "compat",
     "get_include",
     "make",
 ]

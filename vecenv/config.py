@@ -33,7 +33,7 @@ class Config:
     """Observation keys to leave out; a nested one as outer.inner."""
     text_bytes: int = 256
     """Width of a string observation whose space states no length."""
-    vec: Literal["serial", "multiprocessing"] = "multiprocessing"
+    vec: Literal["serial", "multiprocessing", "ray"] = "multiprocessing"
     """Where the envs run."""
     num_envs: int = 16
     """How many envs run at once."""

@@ -1,7 +1,7 @@
 """What the parent and every worker must agree on before the block can be laid out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,8 +39,13 @@ class Contract:
     def mask_choices(self) -> int:
         return spaces.mask_choices(self.action_space)
 
-    def difference(self, other: "Contract") -> str | None:
-        """How two envs' contracts differ, in words; None if they do not."""
+    def difference(self, other: "Contract", bounds: bool = True) -> str | None:
+        """How two envs' contracts differ, in words; None if they do not.
+
+        Without `bounds`, observation spaces need only have the same layout.
+        """
+        if not bounds and _outline(self.obs) == _outline(other.obs):
+            other = replace(other, observation_space=self.observation_space)
         if self.agents_per_env != other.agents_per_env:
             return f"one has {self.agents_per_env} agents and the other {other.agents_per_env}"
         if bool(self.unpadded) != bool(other.unpadded):
@@ -52,6 +57,10 @@ class Contract:
                 if found := spaces.difference(a[index], b[index], role):
                     return found
         return None
+
+
+def _outline(layout: Layout) -> dict[Path, tuple[Any, ...]]:
+    return {leaf.path: (leaf.dtype, leaf.shape) for leaf in layout.leaves}
 
 
 def draw_up(

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -11,15 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.actions import action_writer
+from vecenv.adapters import attributes
 from vecenv.backends.protocol import Backend, Order
 from vecenv.batch import Batch
 from vecenv.buffers import Buffers
 from vecenv.contract import Contract
 from vecenv.convert import describe
-from vecenv.errors import CallError, InputError, StateError, WorkerError
+from vecenv.errors import CallError, InputError, StateError, WaitTimeoutError, WorkerError
 from vecenv.plan import whole
 from vecenv.pool import Pool, ask
 from vecenv.spaces import Space
+
+Options = Mapping[str, Any] | None
 
 # An engine's state is what it tells a call that is not allowed in it.
 _NEW = "the envs have not been reset: call reset() or async_reset() first"
@@ -75,7 +78,7 @@ class VecEnv:
         self,
         *,
         seed: int | Sequence[int | None] | None = None,
-        options: Mapping[str, Any] | None = None,
+        options: Options | Sequence[Options] = None,
         env_ids: Sequence[int] | None = None,
     ) -> Batch:
         """`async_reset`, then `recv`."""
@@ -86,21 +89,19 @@ class VecEnv:
         self,
         *,
         seed: int | Sequence[int | None] | None = None,
-        options: Mapping[str, Any] | None = None,
+        options: Options | Sequence[Options] = None,
         env_ids: Sequence[int] | None = None,
     ) -> None:
         """Start to reset every env, or those in `env_ids`, once any steps in flight are done.
 
-        Env i gets `seed + i`; a list gives a seed to each env that is reset. The other envs keep
-        their observations and take their next action from the batches that follow.
+        Env i gets `seed + i`. A list of seeds, or of options, has an entry for each env that is
+        reset. The other envs keep their observations, and act next in the batches that follow.
         """
         allowed = (_IN_FLIGHT, _DELIVERED) + ((_NEW, _INTERRUPTED) if env_ids is None else ())
         if self._state not in allowed:
             raise self._refusal("reset" if env_ids is None else "reset(env_ids=...)")
-        if options is not None and not isinstance(options, Mapping):
-            raise InputError(f"options must be a dict, got {describe(options)}")
-        seeds = _seeds(seed, self._chosen(env_ids))
-        shares = self._pool.plan_reset(seeds, None if options is None else dict(options))
+        chosen = self._chosen(env_ids)
+        shares = self._pool.plan_reset(_seeds(seed, chosen), _options(options, chosen))
         with self._guard():
             self._pool.reset(shares)
         self._state = _IN_FLIGHT
@@ -139,13 +140,16 @@ class VecEnv:
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env; an attribute that is not callable is just read."""
-        if name in ("reset", "step", "close"):
-            raise InputError(f"call({name!r}) would bypass the engine: use envs.{name}()")
-        return self._ask(name, [Order("call", (name, args, kwargs))] * self.num_workers)
+        attributes.require_callable_name(_named(name))
+        return self._apply(
+            attributes.call, dict.fromkeys(range(self.num_envs), (name, args, kwargs))
+        )
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Read an attribute of every env, from whichever wrapper has it."""
-        return self._ask(name, [Order("get_attr", (name,))] * self.num_workers)
+        return self._apply(
+            attributes.get_attr, dict.fromkeys(range(self.num_envs), (_named(name),))
+        )
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute where it is. A list or tuple gives one value for each env."""
@@ -156,9 +160,7 @@ class VecEnv:
                 f"set_attr({name!r}) got {len(values)} values for {self.num_envs} envs. "
                 "To give every env the same list, pass [value] * num_envs"
             )
-        share = self.agents_per_worker // self._contract.agents_per_env
-        starts = range(0, self.num_envs, share)
-        self._ask(name, [Order("set_attr", (name, values[at : at + share])) for at in starts])
+        self._apply(attributes.set_attr, {i: (_named(name), x) for i, x in enumerate(values)})
 
     def render(self) -> tuple[Any, ...]:
         """What each env's `render` returns."""
@@ -182,25 +184,41 @@ class VecEnv:
     def __repr__(self) -> str:
         return f"VecEnv(num_envs={self.num_envs}, num_workers={self.num_workers})"
 
-    def _ask(self, name: str, orders: Sequence[Order]) -> tuple[Any, ...]:
+    def _apply(
+        self,
+        function: Callable[..., Any],
+        arguments: Mapping[int, tuple[Any, ...]],
+        seconds: float | None = None,
+    ) -> tuple[Any, ...]:
+        """`function(env, *arguments[its number])` for the envs that have an entry, in order."""
         state = self._state
         if state not in (_NEW, _IN_FLIGHT, _DELIVERED):
-            raise self._refusal(orders[0].method)
-        if not isinstance(name, str):
-            raise InputError(f"the name must be a str, got {describe(name)}")
+            raise self._refusal(function.__name__)
         pool = self._pool
-        frozen = [pool.backend.freeze(order) for order in orders]
+        frozen = [
+            pool.backend.freeze(Order("apply", (function, share)))
+            for share in pool.plan.shares(arguments)
+        ]
         try:
             with self._guard():
                 pool.settle()
-                answers = ask(pool.backend, [[order] for order in frozen], pool.restarts)
+                answers = ask(pool.backend, [[order] for order in frozen], pool.restarts, seconds)
         except (CallError, InputError):
             self._state = state
             raise
         self._state = state
-        if pool.restarts and orders[0].method == "set_attr":
-            pool.restarts.note_attribute(name, frozen)
+        if pool.restarts and function is attributes.set_attr:
+            pool.restarts.note_attribute(arguments[0][0], frozen)
         return tuple(result for answer in answers for result in answer)
+
+    def _await_batch(self, seconds: float) -> None:
+        """Wait until `recv` need not, or raise WaitTimeoutError with the batch still on its way."""
+        if self._state is _IN_FLIGHT:
+            with self._guard():
+                arrived = self._pool.await_batch(seconds)
+            self._state = _IN_FLIGHT
+            if not arrived:
+                raise WaitTimeoutError(f"the envs have not answered after {seconds:g} s")
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
@@ -244,6 +262,21 @@ def _seeds(seed: Any, envs: Sequence[int]) -> dict[int, int | None]:
     if len(seed) != len(envs):
         raise InputError(f"seed has {len(seed)} entries, but {len(envs)} envs are to be reset")
     return {e: None if s is None else whole("seed", s, 0) for e, s in zip(envs, seed, strict=True)}
+
+
+def _options(options: Any, envs: Sequence[int]) -> dict[int, dict[str, Any]]:
+    each = options if isinstance(options, list | tuple) else [options] * len(envs)
+    if len(each) != len(envs) or not all(x is None or isinstance(x, Mapping) for x in each):
+        raise InputError(
+            f"options must be a dict, or a list of {len(envs)} of them, got {describe(options)}"
+        )
+    return {env: dict(given) for env, given in zip(envs, each, strict=True) if given is not None}
+
+
+def _named(name: Any) -> str:
+    if not isinstance(name, str):
+        raise InputError(f"the name must be a str, got {describe(name)}")
+    return name
 
 
 def _close_backend(backend: Backend, owner_pid: int) -> None:

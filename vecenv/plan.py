@@ -2,12 +2,16 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from vecenv.errors import InputError
 
 MAX_ENVS = 1 << 20
 MAX_WORKERS = 1024
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,13 @@ class Plan:
     def envs_of(self, worker: int) -> range:
         start = worker * self.envs_per_worker
         return range(start, min(start + self.envs_per_worker, self.num_envs))
+
+    def shares(self, by_env: Mapping[int, Value]) -> list[dict[int, Value]]:
+        """Each worker's entries, in the order of their envs."""
+        shares: list[dict[int, Value]] = [{} for _ in range(self.num_workers)]
+        for env in sorted(by_env):
+            shares[env // self.envs_per_worker][env] = by_env[env]
+        return shares
 
 
 def whole(name: str, value: object, low: int = 1, high: float = math.inf) -> int:

@@ -3,7 +3,9 @@
 Synchronous stepping is the pool whose batch is all the workers.
 """
 
+import math
 import pickle
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from vecenv.backends.protocol import Answer, Backend, Failure, Loss, Mail, Order
 from vecenv.backends.worker import dumps
 from vecenv.batch import Batch
 from vecenv.buffers import Buffers, all_rows, worker_rows
-from vecenv.errors import CallError, VecEnvError, WorkerError
+from vecenv.errors import CallError, VecEnvError, WaitTimeoutError, WorkerError
 from vecenv.plan import Plan
 from vecenv.restarts import Restarts
 
@@ -22,7 +24,10 @@ Workers = tuple[int, ...]
 
 
 def ask(
-    backend: Backend, requests: Sequence[Sequence[Order]], restarts: Restarts | None = None
+    backend: Backend,
+    requests: Sequence[Sequence[Order]],
+    restarts: Restarts | None = None,
+    seconds: float | None = None,
 ) -> list[Any]:
     """Give each worker, all idle, its orders and return the answers.
 
@@ -32,6 +37,7 @@ def ask(
         backend.request(worker, orders)
     answers: list[Any] = [None] * len(requests)
     errors: dict[int, VecEnvError] = {}
+    deadline = time.monotonic() + (math.inf if seconds is None else seconds)
     while pending := backend.pending():
         for worker, mail in backend.wait(pending, []):
             if isinstance(mail, Answer):
@@ -42,6 +48,8 @@ def ask(
                 if isinstance(mail.error, WorkerError):
                     raise mail.error
                 errors[worker] = mail.error
+        if time.monotonic() > deadline and backend.pending():
+            raise WaitTimeoutError(f"the envs have not answered after {seconds:g} s")
     if errors:
         raise errors[min(errors)]
     return answers
@@ -85,15 +93,14 @@ class Pool:
             self.backend.request(worker, [self.restarts.fresh_reset(worker)])
 
     def plan_reset(
-        self, seeds: Mapping[int, int | None], options: dict[str, Any] | None
+        self, seeds: Mapping[int, int | None], options: Mapping[int, dict[str, Any]]
     ) -> dict[int, tuple[Mapping[int, int | None], Order]]:
         """Each concerned worker's share of a reset. Raises, if at all, before anything changes."""
-        shares: dict[int, dict[int, int | None]] = {}
-        for env in sorted(seeds):
-            shares.setdefault(env // self.plan.envs_per_worker, {})[env] = seeds[env]
+        shares = zip(self.plan.shares(seeds), self.plan.shares(options), strict=True)
         return {
-            worker: (share, self.backend.freeze(Order("reset", (share, options))))
-            for worker, share in shares.items()
+            worker: (share[0], self.backend.freeze(Order("reset", share)))
+            for worker, share in enumerate(shares)
+            if share[0]
         }
 
     def reset(self, shares: Mapping[int, tuple[Mapping[int, int | None], Order]]) -> None:
@@ -145,6 +152,14 @@ class Pool:
         """Wait for everything in flight, and keep the results."""
         while pending := self.backend.pending():
             self._wait(pending)
+
+    def await_batch(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while len(self.ready) < self.per_batch:
+            self._wait(self.per_batch - len(self.ready))
+            if time.monotonic() > deadline:
+                break
+        return len(self.ready) >= self.per_batch
 
     def _wait(self, need: int) -> None:
         before = len(self.ready)

@@ -36,6 +36,17 @@ class Preset:
 
 _BOX2D = ("Box2D", "'gymnasium[box2d]'")
 _PIXELS = {"num_envs": 8, "segment_length": 64, "hidden_size": 256, "learning_rate": 2.5e-4}
+# A C env steps in less time than a trip to a worker takes, and samples cost less than epochs.
+_NATIVE = {"vec": "serial", "num_envs": 256, "update_epochs": 1}
+_MAZE = {
+    "drop_keys": ("mission",),
+    "num_envs": 256,
+    "segment_length": 16,
+    "minibatch_size": 1024,
+    "update_epochs": 1,
+    "hidden_size": 64,
+    "learning_rate": 3e-3,
+}
 
 PRESETS = {
     "minigrid": Preset(
@@ -52,6 +63,23 @@ PRESETS = {
             "gamma": 0.95,
             "ent_coef": 0.02,
         },
+        native_settings=_NATIVE
+        | {
+            "total_timesteps": 500_000,
+            "segment_length": 8,
+            "minibatch_size": 512,
+            "learning_rate": 8e-3,
+        },
+    ),
+    "doorkey": Preset(
+        "MiniGrid-DoorKey-8x8-v0",
+        _MAZE | {"total_timesteps": 2_000_000, "gamma": 0.98, "ent_coef": 0.005},
+        native_settings=_NATIVE,
+    ),
+    "hallway": Preset(
+        "MiniGrid-MemoryS7-v0",
+        _MAZE | {"total_timesteps": 4_000_000, "segment_length": 32, "ent_coef": 0.05},
+        native_settings=_NATIVE,
     ),
     "cartpole": Preset("CartPole-v1", {"total_timesteps": 200_000, "hidden_size": 64}),
     "pendulum": Preset(

@@ -69,7 +69,7 @@ class Restarts:
                 seed = self.seeds.get(env)
                 derived = np.random.SeedSequence([seed or 0, env, self.count]).generate_state(1)
                 seeds[env] = None if seed is None else int(derived[0] >> 1)
-        return self.backend.freeze(Order("reset", (seeds, None)))
+        return self.backend.freeze(Order("reset", (seeds, {})))
 
     def note_reset(self, worker: int, seeds: Mapping[int, int | None]) -> None:
         """The user has reset these envs, so their old episodes are owed no truncation."""

@@ -1,15 +1,19 @@
 """`make`: from its arguments to a running engine."""
 
+import importlib.util
 import math
 import numbers
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from vecenv.adapters.base import DropIn
 from vecenv.backends.multiprocessing import Multiprocessing
 from vecenv.backends.protocol import Backend, Order, Settings
 from vecenv.backends.serial import Serial
 from vecenv.backends.worker import Built, shared_instance
-from vecenv.buffers import Buffers, block_bytes, worker_rows
+from vecenv.buffers import worker_rows
 from vecenv.convert import describe
 from vecenv.engine import VecEnv
 from vecenv.errors import InputError, suggest
@@ -20,7 +24,7 @@ from vecenv.plan import split, whole
 from vecenv.pool import Pool, ask
 from vecenv.restarts import Restarts
 
-BACKENDS = ("multiprocessing", "serial")
+BACKENDS = ("multiprocessing", "serial", "ray")
 MAX_TEXT_BYTES = 1 << 24
 
 
@@ -45,7 +49,7 @@ def make(
     Args:
         env: A Gymnasium id, "module:name", a factory, or a list of those, one for each env.
         num_envs: How many envs; by default the list's length, or 1.
-        backend: "multiprocessing" or "serial".
+        backend: "multiprocessing", "serial" or "ray".
         num_workers: At most this many. By default fitted to the cores and to `batch_size`.
         batch_size: Envs in each batch. Fewer than `num_envs` makes a first-ready pool.
         env_kwargs: Keyword arguments for the factory: one dict, or one for each env.
@@ -57,44 +61,77 @@ def make(
         max_restarts: How many dead or timed-out workers to replace, in all.
         native: Run the C port of this id in place of the Python env.
     """
+    resolver = (lambda entry: port_of(resolve(entry))) if native else resolve
+    return start(
+        env_factories(env, num_envs, env_kwargs, resolver),
+        backend=backend,
+        num_workers=num_workers,
+        batch_size=batch_size,
+        drop_keys=drop_keys,
+        text_bytes=text_bytes,
+        info_keys=info_keys,
+        copy=copy,
+        timeout=timeout,
+        max_restarts=max_restarts,
+    )
+
+
+def start(
+    factories: Sequence[Callable[[], Any]],
+    *,
+    backend: str,
+    num_workers: int | None,
+    text_bytes: int,
+    copy: bool,
+    timeout: float | None,
+    batch_size: int | None = None,
+    drop_keys: Iterable[Hashable] = (),
+    info_keys: Iterable[Hashable] | None = None,
+    max_restarts: int = 0,
+    drop_in: DropIn | None = None,
+) -> VecEnv:
     if backend not in BACKENDS:
         raise InputError(
             f"backend must be one of {BACKENDS}, got {backend!r}.{suggest(backend, BACKENDS)}"
         )
     _check_timeout(timeout, backend)
     max_restarts = whole("max_restarts", max_restarts, 0)
-    resolver = (lambda entry: port_of(resolve(entry))) if native else resolve
-    factories = env_factories(env, num_envs, env_kwargs, resolver)
     paths = (key if isinstance(key, tuple) else (key,) for key in _keys("drop_keys", drop_keys))
+    plan_for = partial(split, len(factories), num_workers, batch_size)
     settings = Settings(
-        plan=split(len(factories), num_workers, batch_size, usable_cores()),
+        plan=plan_for(usable_cores()),
         drop_keys=tuple(dict.fromkeys(paths)),
         text_bytes=whole("text_bytes", text_bytes, high=MAX_TEXT_BYTES),
         info_keys=None if info_keys is None else _keys("info_keys", info_keys),
+        drop_in=drop_in,
     )
-    runner = Serial(settings) if backend == "serial" else Multiprocessing(settings, timeout)
+    runner: Backend
+    if backend == "ray":
+        if importlib.util.find_spec("ray") is None:
+            raise InputError("backend='ray' needs a package: pip install ray")
+        from vecenv.backends.ray import Ray
+
+        runner = Ray(lambda cores: replace(settings, plan=plan_for(cores)), timeout)
+    else:
+        runner = Serial(settings) if backend == "serial" else Multiprocessing(settings, timeout)
     try:
-        return _start(runner, settings, factories, copy, max_restarts)
+        return _bring_up(runner, factories, copy, max_restarts)
     except BaseException:
         runner.close()
         raise
 
 
-def _start(
-    backend: Backend,
-    settings: Settings,
-    factories: Sequence[Callable[[], Any]],
-    copy: bool,
-    max_restarts: int,
+def _bring_up(
+    backend: Backend, factories: Sequence[Callable[[], Any]], copy: bool, max_restarts: int
 ) -> VecEnv:
     """The parent builds no env: workers report their spaces, and then get the block."""
-    plan = settings.plan
+    plan = backend.settings.plan
     workers = range(plan.num_workers)
     builds = [backend.build_order([factories[env] for env in plan.envs_of(w)]) for w in workers]
     built: list[Built] = ask(backend, [[order] for order in builds])
     _require_distinct(built)
     contract = built[0].contract
-    buffers = Buffers(backend.allocate(block_bytes(contract, plan)), contract, plan)
+    buffers = backend.allocate(contract)
     bind = backend.freeze(Order("bind", (contract, built[0].kind)))
     ask(backend, [[bind]] * plan.num_workers)
     restarts = None

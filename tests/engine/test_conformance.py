@@ -32,15 +32,12 @@ def test_every_split_gives_what_a_plain_loop_gives(make, num_envs, num_workers, 
     assert compare(envs, factory, steps=80) > 10
 
 
-@pytest.mark.parametrize(
-    ("backend", "seed"),
-    [*(("serial", seed) for seed in range(60)), *(("multiprocessing", seed) for seed in range(6))],
-)
-def test_random_nested_spaces_round_trip(make, seed):
-    rng = np.random.default_rng(seed)
-    factory = partial(Sampler, random_space(rng), random_space(rng))
-    envs = make(factory, 4, num_workers=2, batch_size=2 + 2 * (seed % 2))
-    assert compare(envs, factory, steps=25) > 0
+def test_random_nested_spaces_round_trip(make, backend):
+    for seed in range(60 if backend == "serial" else 6):
+        rng = np.random.default_rng(seed)
+        factory = partial(Sampler, random_space(rng), random_space(rng))
+        with make(factory, 4, num_workers=2, batch_size=2 + 2 * (seed % 2)) as envs:
+            assert compare(envs, factory, steps=25) > 0, seed
 
 
 def test_workers_that_would_be_empty_are_not_started(make):
@@ -99,7 +96,8 @@ def test_seeds_options_and_kwargs_reach_each_env(make):
     assert envs.get_attr("delay") == (0, 1e-6, 2e-6)
     assert envs.reset(seed=[9, 2, 5], options={"hard": True}).obs[:, 0].tolist() == [9, 2, 5]
     assert envs.get_attr("options") == ({"hard": True},) * 3
-    assert envs.reset().obs[:, :2].tolist() == [[9, 2], [2, 2], [5, 2]]
+    assert envs.reset(options=[{"a": 1}, None, {}]).obs[:, :2].tolist() == [[9, 2], [2, 2], [5, 2]]
+    assert envs.get_attr("options") == ({"a": 1}, None, {})
 
 
 def test_call_get_attr_set_attr_and_render(make):

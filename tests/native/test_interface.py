@@ -110,7 +110,8 @@ def test_a_mask_in_the_observation_is_delivered_even_if_dropped(start):
         }
         static const char *step(const vecenv_batch *b) { b->terminated[0] = 7; return NULL; }
         VECENV_EXPORT const vecenv_port masked = {
-            VECENV_ABI, 0, (const vecenv_leaf[]){{"a.t", "int64", 8}, {"action_mask", "int8", 2}, {0}},
+            VECENV_ABI, 0,
+            (const vecenv_leaf[]){{"a.t", "int64", 8}, {"action_mask", "int8", 2}, {0}},
             (const vecenv_leaf[]){{"", "int64", 8}, {0}}, .reset = reset, .step = step};""")
     space = spaces.Dict(a=spaces.Dict(t=spaces.Discrete(2)), action_mask=spaces.MultiBinary(2))
     settings = {"backend": "serial", "num_workers": 1, "drop_keys": ["action_mask"]}

@@ -1,4 +1,4 @@
-"""Each ported id against the installed minigrid package, exactly. `--port-seeds 200` is the full run."""
+"""Each ported id against the minigrid package, exactly. `--port-seeds 200` is the full run."""
 
 import re
 from collections import Counter, deque

@@ -1,9 +1,9 @@
-"""Reading and writing an attribute of an env through its wrappers."""
+"""Reading, writing and calling an attribute of an env through its wrappers."""
 
 import inspect
 from typing import Any
 
-from vecenv.errors import MissingAttributeError, suggest
+from vecenv.errors import InputError, MissingAttributeError, suggest
 
 _ABSENT = object()
 
@@ -25,7 +25,7 @@ def owner(env: Any, name: str) -> Any:
     return next(having, None)
 
 
-def read(env: Any, name: str) -> Any:
+def get_attr(env: Any, name: str) -> Any:
     if (layer := owner(env, name)) is not None:
         return getattr(layer, name)
     try:
@@ -35,7 +35,27 @@ def read(env: Any, name: str) -> Any:
         raise MissingAttributeError(f"no attribute {name!r}.{suggest(name, known)}") from None
 
 
-def write(env: Any, name: str, value: Any) -> None:
+def set_attr(env: Any, name: str, value: Any) -> None:
     """Set the attribute where it is. A new one goes on the innermost env, whose code can see it."""
     layer = owner(env, name)
     setattr(layers(env)[-1] if layer is None else layer, name, value)
+
+
+def has_attr(env: Any, name: str) -> bool:
+    return owner(env, name) is not None or hasattr(layers(env)[-1], name)
+
+
+def call(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    found = get_attr(env, name)
+    return found(*args, **kwargs) if callable(found) or args or kwargs else found
+
+
+def require_callable_name(name: str) -> None:
+    if name in ("reset", "step", "close"):
+        raise InputError(f"calling {name!r} on the envs would bypass the engine: use envs.{name}()")
+
+
+def is_wrapped(env: Any, name: tuple[str, str]) -> bool:
+    """Whether a wrapper derives from the class with this module and qualified name."""
+    kinds = (kind for layer in layers(env)[:-1] for kind in type(layer).__mro__)
+    return any((kind.__module__, kind.__qualname__) == name for kind in kinds)

@@ -1,9 +1,10 @@
 """What every adapter is given and must do."""
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,25 @@ from vecenv.contract import Contract
 from vecenv.spaces import Space
 
 
+class Autoreset(enum.IntEnum):
+    """When an env that has ended is reset. The numbers are those of csrc/stepper.c."""
+
+    SAME_STEP = 0
+    NEXT_STEP = 1  # in place of its next step
+    DISABLED = 2
+
+
+class DropIn(NamedTuple):
+    """How an engine departs from the contract to serve vecenv.compat.
+
+    It takes only Gymnasium envs and reads no action masks. Each final info becomes
+    {"final_obs": ..., "final_info": ...}, with the observation in the env's own types.
+    """
+
+    autoreset: Autoreset
+    same_bounds: bool  # False lets the envs' observation spaces differ in all but their layout
+
+
 @dataclass(frozen=True)
 class Binding:
     """A worker's place in the engine."""
@@ -22,6 +42,7 @@ class Binding:
     rows: Rows
     infos: _C.InfoWriter
     current_env: NDArray[np.int64]  # one entry: which of the worker's envs an error is about
+    drop_in: DropIn | None
 
 
 class Adapter(ABC):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vecenv import _C
-from vecenv.adapters.base import Adapter, Binding
+from vecenv.adapters.base import Adapter, Autoreset, Binding
 from vecenv.adapters.masks import mask_codec, mask_in_observation, mask_method
 from vecenv.adapters.results import conform_result, scalar_codec
 from vecenv.spaces import Space
@@ -31,6 +31,8 @@ class GymnasiumAdapter(Adapter):
             terminated=scalar_codec("terminated", np.bool_),
             truncated=scalar_codec("truncated", np.bool_),
             action_mask=mask_codec(self.contract.action_space, choices),
+            drop_in=binding.drop_in is not None,
+            autoreset=binding.drop_in.autoreset if binding.drop_in else Autoreset.SAME_STEP,
         )
 
     @staticmethod

@@ -2,24 +2,20 @@
 
 import os
 import pickle
-import random
 import signal
-import sys
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vecenv import _C
-from vecenv.backends import mailbox, shipping
-from vecenv.backends.protocol import Answer, Failure, Mail, Order, Settings
-from vecenv.backends.worker import Worker, dumps
-from vecenv.errors import CallError, InputError
+from vecenv.backends import mailbox
+from vecenv.backends.protocol import Failure, Order, Settings
+from vecenv.backends.remote import RemoteWorker, encode
+from vecenv.backends.worker import Worker
 
-INFOS, PICKLED = b"i", b"p"  # a reply's first byte
 STARTING = -1  # a worker's current env before it has begun to build any
 _CACHE_LINE = 64
 
@@ -58,44 +54,6 @@ class _Terminated(BaseException):
     """SIGTERM, raised so that it unwinds a stuck env and the others are still closed."""
 
 
-class _ProcessWorker(Worker):
-    """The parts of a worker that only make sense in a process of its own."""
-
-    def thaw(self, frozen: bytes) -> Mail | None:
-        try:
-            order = pickle.loads(frozen)
-        except Exception as error:
-            return Failure(InputError(f"a worker could not load the arguments: {error!r}"))
-        return self.run([order])
-
-    def unpack_and_build(self, factories: bytes, registry: Sequence[bytes]) -> Mail | None:
-        # Importing an env's package registers again what the parent has sent.
-        warnings.filterwarnings("ignore", message=".*Overriding environment")
-        self.current_env[0] = 0
-        built, self.inherited = shipping.unpack_factories(factories)
-        shipping.install_registry(registry)
-        return self.build(built)
-
-    def identify(self, env: object) -> tuple[int, int]:
-        for address, instance in self.inherited.items():
-            if instance is env:
-                return os.getppid(), address
-        return super().identify(env)
-
-    def reset(
-        self, seeds: Mapping[int, int | None], options: dict[str, Any] | None
-    ) -> bytes | None:
-        given = [(env, seed) for env, seed in seeds.items() if seed is not None]
-        # The global generators are shared, so a reset of only some envs leaves them alone.
-        if given and len(seeds) == len(self.envs):
-            words = np.random.SeedSequence(given[0]).generate_state(3).tolist()
-            np.random.seed(words[0])
-            random.seed(words[1])
-            if torch := sys.modules.get("torch"):
-                torch.manual_seed(words[2])
-        return super().reset(seeds, options)
-
-
 def main(*arguments: int) -> None:
     wiring = Wiring(*arguments)  # type: ignore[arg-type]
     _C.start_watchdog(wiring.parent_pid)
@@ -115,7 +73,7 @@ def main(*arguments: int) -> None:
         return
     settings: Settings
     settings, orders = pickle.loads(mailbox.read(wiring.mailbox, length))
-    worker = _ProcessWorker(
+    worker = RemoteWorker(
         wiring.index,
         settings,
         lambda: _C.map_file(wiring.block),
@@ -147,22 +105,11 @@ def _serve(worker: Worker, spoke: _C.Spoke, box: int, orders: Sequence[Order]) -
         if mail is None:
             reply(0, False)
         else:
-            reply(mailbox.write(box, _encode(mail)), type(mail) is Failure)
+            reply(mailbox.write(box, encode(mail)), type(mail) is Failure)
         length = wait()
         if length < 0:
             return
         mail = worker.run(pickle.loads(mailbox.read(box, length))[1]) if length else step()
-
-
-def _encode(mail: Mail) -> bytes:
-    if isinstance(mail, bytes):
-        return INFOS + mail
-    try:
-        return PICKLED + dumps(mail)
-    except Exception as error:
-        assert isinstance(mail, Answer)
-        failure = CallError(f"the result cannot be pickled, so it cannot leave its worker: {error}")
-        return PICKLED + dumps(Failure(failure))
 
 
 def _terminate(*_: object) -> NoReturn:

@@ -4,37 +4,30 @@ import math
 import os
 import pickle
 import time
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
-
-import cloudpickle
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Sequence
 
 from vecenv import _C
-from vecenv.backends import child, mailbox, process, shipping
-from vecenv.backends.protocol import Failure, Loss, Mail, Order, Settings
-from vecenv.errors import CallError, InputError, WorkerError, WorkerTimeoutError
+from vecenv.backends import child, mailbox, process
+from vecenv.backends.protocol import Loss, Mail, Order, Settings
+from vecenv.backends.remote import STARTUP_SECONDS, RemoteBackend, decode, worker_name
+from vecenv.buffers import Buffers, block_bytes
+from vecenv.contract import Contract
+from vecenv.errors import InputError, WorkerError, WorkerTimeoutError
 from vecenv.machine import usable_cores
 
 _LOOK_MS = 50  # how often the parent checks that its workers are alive and on time
 # Waking a sleeping core can take hundreds of microseconds in a virtual machine. The spin outlasts a
 # cheap step and a policy's forward pass, so that neither side sleeps in a steady loop.
 _SPIN_NS = 2_000_000
-# Added to `timeout` for each env's construction, since imports alone can take seconds.
-_STARTUP_SECONDS = 5.0
 
 
-class Multiprocessing:
-    remote = True
-
+class Multiprocessing(RemoteBackend):
     def __init__(self, settings: Settings, timeout: float | None) -> None:
         self.settings = settings
         self.timeout = timeout
         count, cores = settings.plan.num_workers, usable_cores()
         self.cores, self.crowded = cores, count >= cores  # the parent needs a core too
-        self.startup_seconds = _STARTUP_SECONDS * math.ceil(count / cores)
+        self.startup_seconds = STARTUP_SECONDS * math.ceil(count / cores)
         self.descriptors: list[int] = []
         self.processes: dict[int, process.Process] = {}
         # For a worker that is building envs: the last one it was seen in, and since when.
@@ -75,22 +68,9 @@ class Multiprocessing:
             os.set_blocking(end, False)
         return ends
 
-    @cached_property
-    def registry(self) -> list[bytes]:
-        return shipping.pack_registry()
-
-    def build_order(self, factories: Sequence[Callable[[], Any]]) -> Order:
-        return Order("unpack_and_build", (shipping.pack_factories(factories), self.registry))
-
-    def allocate(self, nbytes: int) -> NDArray[np.uint8]:
-        os.ftruncate(self.block_fd, nbytes)
-        return _C.map_file(self.block_fd)
-
-    def freeze(self, order: Order) -> Order:
-        try:
-            return Order("thaw", (cloudpickle.dumps(order),))
-        except Exception as error:
-            raise InputError(f"{order.method}: an argument cannot be pickled: {error}") from error
+    def allocate(self, contract: Contract) -> Buffers:
+        os.ftruncate(self.block_fd, block_bytes(contract, self.settings.plan))
+        return Buffers(_C.map_file(self.block_fd), contract, self.settings.plan)
 
     def step(self, workers: tuple[int, ...]) -> None:
         self.hub.post(workers, 0)
@@ -114,13 +94,7 @@ class Multiprocessing:
         return len(self.hub.pending())
 
     def _open(self, worker: int, length: int) -> Mail:
-        message = mailbox.read(self.mailboxes[worker], length)
-        if message[:1] == child.INFOS:
-            return message[1:]
-        try:
-            return pickle.loads(message[1:])  # type: ignore[no-any-return]
-        except Exception as error:
-            return Failure(CallError(f"worker {worker}'s result cannot be loaded here: {error!r}"))
+        return decode(mailbox.read(self.mailboxes[worker], length), worker)
 
     def _losses(self, now: float) -> list[tuple[int, Mail]]:
         losses: list[tuple[int, Mail]] = []
@@ -135,7 +109,7 @@ class Multiprocessing:
         current = int(child.current_env(self.control, worker)[0])
         envs = self.settings.plan.envs_of(worker)
         env = None if current == child.STARTING else envs[0] + current
-        who = f"worker {worker} (env{f's {envs[0]} to' if len(envs) > 1 else ''} {envs[-1]})"
+        who = worker_name(self.settings.plan, worker)
         if death := self.processes[worker].death():
             where = "while starting" if env is None else f"in or after env {env}"
             return WorkerError(f"{who} {death}, {where}", env)

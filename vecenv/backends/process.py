@@ -12,6 +12,7 @@ from dataclasses import astuple
 from pathlib import Path
 
 from vecenv.backends.child import Wiring
+from vecenv.backends.remote import import_path
 
 # How long a worker has to close its envs when asked, and then when sent SIGTERM.
 GRACE_SECONDS = (2.0, 1.0)
@@ -39,7 +40,7 @@ class Process:
 
     def __init__(self, wiring: Wiring) -> None:
         root = str(Path(__file__).parents[2])
-        path = [os.path.abspath(entry) for entry in sys.path]
+        path = import_path()
         self._popen = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOT, json.dumps([root, path, astuple(wiring)])],
             stdin=subprocess.DEVNULL,

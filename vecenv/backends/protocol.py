@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
+from vecenv.adapters.base import DropIn
+from vecenv.buffers import Buffers
+from vecenv.contract import Contract
 from vecenv.errors import VecEnvError, WorkerError
 from vecenv.plan import Plan
 from vecenv.spaces import Path
@@ -24,6 +24,7 @@ class Settings:
     drop_keys: tuple[Path, ...]
     text_bytes: int
     info_keys: tuple[Any, ...] | None
+    drop_in: DropIn | None
 
 
 class Order(NamedTuple):
@@ -54,13 +55,14 @@ Mail = bytes | Answer | Failure | Loss
 
 
 class Backend(Protocol):
+    settings: Settings
     remote: bool
     """Its workers run outside this process."""
 
     def build_order(self, factories: Sequence[Callable[[], Any]]) -> Order:
         """The order that makes a worker build these envs."""
 
-    def allocate(self, nbytes: int) -> NDArray[np.uint8]:
+    def allocate(self, contract: Contract) -> Buffers:
         """Make the block, zeroed, for the workers to bind to."""
 
     def freeze(self, order: Order) -> Order:

@@ -6,16 +6,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vecenv.backends.protocol import Failure, Mail, Order, Settings
 from vecenv.backends.worker import Worker
+from vecenv.buffers import Buffers, block_bytes
+from vecenv.contract import Contract
 
 
 class Serial:
     remote = False
 
     def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self.block = np.empty(0, np.uint8)
         self.workers = [
             Worker(index, settings, lambda: self.block, np.zeros(1, np.int64))
@@ -27,9 +29,9 @@ class Serial:
     def build_order(self, factories: Sequence[Callable[[], Any]]) -> Order:
         return Order("build", (factories,))
 
-    def allocate(self, nbytes: int) -> NDArray[np.uint8]:
-        self.block = np.zeros(nbytes, np.uint8)
-        return self.block
+    def allocate(self, contract: Contract) -> Buffers:
+        self.block = np.zeros(block_bytes(contract, self.settings.plan), np.uint8)
+        return Buffers(self.block, contract, self.settings.plan)
 
     def freeze(self, order: Order) -> Order:
         return order

@@ -1,11 +1,10 @@
 """A worker: some envs, their adapter and their slice of the block. Every backend runs this."""
 
 import copy
-import os
 import pickle
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from vecenv import _C
 from vecenv.adapters import adapter_for, attributes
 from vecenv.adapters.base import Adapter, Binding
+from vecenv.adapters.gymnasium import GymnasiumAdapter
 from vecenv.adapters.native import NativeEnv
 from vecenv.backends.protocol import Answer, Failure, Mail, Order, Settings
 from vecenv.buffers import Buffers, block_bytes, worker_rows
@@ -66,7 +66,9 @@ class Worker:
             try:
                 mail = getattr(self, method)(*args)
             except Exception as error:
-                mail = Failure(self._blame(method, error))
+                mail = Failure(
+                    self._blame(args[0].__name__ if method == "apply" else method, error)
+                )
             if isinstance(mail, Failure):
                 break
         return mail
@@ -94,6 +96,8 @@ class Worker:
             identities[identity] = self.env_ids[index]
             self.envs.append(env)
             kind = adapter_for(env)
+            if self.settings.drop_in and kind is not GymnasiumAdapter:
+                raise InputError(f"{type(env).__name__} is not a Gymnasium env: use vecenv.make")
             if index and kind is self.kind and _share_spaces(env, self.envs[0]):
                 continue
             contract = draw_up(*kind.spaces(env), self.settings.drop_keys, self.settings.text_bytes)
@@ -105,7 +109,7 @@ class Worker:
         return Answer(Built(self.contract, self.kind.__name__, identities))
 
     def identify(self, env: object) -> tuple[int, int]:
-        return os.getpid(), id(env)
+        return 0, id(env)
 
     def bind(self, contract: Contract, kind: str) -> None:
         self.current_env[0] = 0
@@ -115,11 +119,12 @@ class Worker:
             Buffers(self.open_block(), contract, self.settings.plan), self.index
         )
         self.adapter = self.kind(
-            self.envs, Binding(contract, self.rows, self.infos, self.current_env)
+            self.envs,
+            Binding(contract, self.rows, self.infos, self.current_env, self.settings.drop_in),
         )
 
     def reset(
-        self, seeds: Mapping[int, int | None], options: dict[str, Any] | None
+        self, seeds: Mapping[int, int | None], options: Mapping[int, dict[str, Any]]
     ) -> bytes | None:
         """Reset the envs in `seeds`, which are numbered among all the engine's."""
         self.infos.take()  # what an interrupted step left
@@ -129,34 +134,23 @@ class Worker:
             span = slice(index * count, (index + 1) * count)
             self.rows.clear_outcomes(span)
             self.rows.action_mask[span] = True
-            given = {"seed": seed, "options": None if options is None else dict(options)}
+            given = {"seed": seed, "options": copy.copy(options.get(env_id))}
             self.adapter.reset(index, {k: v for k, v in given.items() if v is not None})
         return self.infos.take()
 
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+    def apply(self, function: Callable[..., Any], arguments: Mapping[int, Sequence[Any]]) -> Answer:
+        """Call `function(env, *arguments[its number])` for the envs that have an entry."""
         results = []
-        for env in self._each_env():
-            found = attributes.read(env, name)
-            results.append(found(*args, **kwargs) if callable(found) or args or kwargs else found)
+        for env_id, args in arguments.items():
+            self.current_env[0] = index = env_id - self.env_ids[0]
+            results.append(function(self.envs[index], *args))
         return Answer(results)
-
-    def get_attr(self, name: str) -> Answer:
-        return Answer([attributes.read(env, name) for env in self._each_env()])
-
-    def set_attr(self, name: str, values: Sequence[Any]) -> Answer:
-        for env, value in zip(self._each_env(), values, strict=True):
-            attributes.write(env, name, value)
-        return Answer([])
-
-    def _each_env(self) -> Iterator[Any]:
-        for index, env in enumerate(self.envs):
-            self.current_env[0] = index
-            yield env
 
     def _require_same(self, contract: Contract, kind: str, other_env: int) -> None:
         if kind != self.kind.__name__:
             raise InputError(f"it is not the same kind of env as env {other_env}")
-        if differs := self.contract.difference(contract):
+        loosely = self.settings.drop_in and not self.settings.drop_in.same_bounds
+        if differs := self.contract.difference(contract, bounds=not loosely):
             raise InputError(
                 f"its spaces differ from those of env {other_env}: {differs}. "
                 "Make them equal in a wrapper, or use an engine for each"
@@ -176,9 +170,8 @@ class Worker:
             summary = traceback.format_exception_only(error)[-1].strip()
             trace = "".join(traceback.format_exception(error)).rstrip()
             message = f"env {env} raised in {doing}: {summary}\n\nIn worker {self.index}:\n{trace}"
-        if method in ("call", "get_attr", "set_attr"):
-            return CallError(message)
-        return WorkerError(message, env)
+        fatal = doing in ("construction", "reset", "step")
+        return WorkerError(message, env) if fatal else CallError(message)
 
 
 def _share_spaces(env: Any, other: Any) -> bool:

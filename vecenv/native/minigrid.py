@@ -1,6 +1,6 @@
-"""Farama's MiniGrid. Each class is named after the original's, and csrc/envs/minigrid.h is its state."""
+"""Farama's MiniGrid. Each class is named after its original; csrc/envs/minigrid.h is its state."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _DRAWING = ("highlight", "tile_size", "agent_pov")
 
 class _MiniGrid(Shipped):
     symbol = "vecenv_minigrid"
-    keywords: tuple[str, ...] = ("size", "max_steps", *_DRAWING)  # type: ignore[misc]
+    keywords: ClassVar[tuple[str, ...]] = ("size", "max_steps", *_DRAWING)
 
     def _read(self, original: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         self._constants = {"mission": original.mission}

@@ -47,7 +47,7 @@ class Distribution(NamedTuple):
         if not generator:
             return Action(self.log_probs.argmax(-1), reals)
         # One draw for each choice, where multinomial makes one for each option. The threshold is
-        # above 0 and at most the total, so an option of probability 0 is never the first to reach it.
+        # above 0 and at most the total, so an option of probability 0 never reaches it first.
         reached = self.log_probs.exp().cumsum(-1)
         total = reached[..., -1:]
         threshold = total * (1 - torch.empty_like(total).uniform_(generator=generator))

@@ -1,0 +1,115 @@
+"""What is particular to Ray. With --ray, the conformance suite runs on it too."""
+
+import json
+import os
+import time
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import vecenv
+from tests.envs import Counter, Village, on
+from tests.oracle import assert_identical
+from tests.processes import ROOT, alive, eventually, finish, launch, script
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+class Placed(Counter):
+    def node(self):
+        import ray
+
+        return ray.get_runtime_context().get_node_id()
+
+
+def test_workers_are_spread_over_the_nodes_and_end_with_the_engine(make, tmp_path):
+    import ray
+
+    envs = make(Placed, 4, env_kwargs={"closed_log": tmp_path / "closed"})
+    assert envs.num_workers == len(set(envs.call("node"))) == 2
+    pids = envs.call("pid")
+    envs.close()
+    assert len((tmp_path / "closed").read_text().split()) == 4
+    assert eventually(lambda: not any(map(alive, pids)))
+    assert ray.is_initialized()  # the engine did not start it
+
+
+def test_agents_that_come_and_go_match_the_serial_backend(make, start):
+    pair = make(Village, 2), start(Village, 2, backend="serial")
+    for call in [lambda envs: envs.reset(), *[lambda envs: envs.step([0] * 6)] * 12]:
+        assert_identical(*(asdict(call(envs)) for envs in pair))
+
+
+def test_an_exception_names_the_env(make):
+    envs = make([Counter, partial(Counter, hook=on("step", lambda: 1 / 0))])
+    envs.reset()
+    with pytest.raises(vecenv.WorkerError, match=r"env 1 raised in step: ZeroDivisionError"):
+        envs.step([0, 0])
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [(partial(os._exit, 3), "was lost"), (partial(time.sleep, 99), "timed out")],
+)
+def test_a_lost_worker_is_replaced_until_the_restarts_are_used_up(make, fault, reason):
+    envs = make([Counter, partial(Counter, hook=on("step", fault, 2))], max_restarts=1, timeout=3)
+    envs.reset(seed=0)
+    envs.set_attr("level", [5, 6])
+    last_good = envs.step([1, 1]).obs
+    with pytest.warns(RuntimeWarning, match=f"worker 1 .*{reason}"):
+        batch = envs.step([2, 2])
+    assert batch.restarted.tolist() == batch.truncated.tolist() == [False, True]
+    assert np.array_equal(batch.final_obs[1], last_good[1])
+    assert (batch.rewards.tolist(), envs.get_attr("level")) == ([2.25, 0], (5, 6))
+    envs.step([0, 0])
+    with pytest.raises(vecenv.WorkerError, match=reason) as caught:
+        envs.step([0, 0])
+    assert caught.value.env_index == 1
+
+
+def test_losing_a_node_is_an_error_or_a_restart_elsewhere(make, cluster, request):
+    node = cluster.add_node(num_cpus=4, object_store_memory=100 << 20)
+    request.addfinalizer(lambda: node in cluster.worker_nodes and cluster.remove_node(node))
+    plain, restarting = (make(Placed, 2, num_workers=2, max_restarts=count) for count in (0, 2))
+    for envs in (plain, restarting):
+        assert node.node_id in envs.call("node")
+        envs.reset(seed=0)
+    cluster.remove_node(node, allow_graceful=False)
+    with pytest.raises(vecenv.WorkerError, match=r"on the node 127\.0\.0\.1 was lost"):
+        for _ in range(10_000):
+            plain.step([0, 0])
+    with pytest.warns(RuntimeWarning, match="was lost"):
+        assert any(restarting.step([0, 0]).restarted.any() for _ in range(10_000))
+    assert node.node_id not in restarting.call("node")
+
+
+def test_the_demo_joins_the_cluster_and_trains(cluster, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    flags = "--env minigrid --mode train --vec ray --total-timesteps 1500 --run-dir run"
+    code, out, err = finish(launch(ROOT / "demo.py", *flags.split()))
+    assert code == 0, err
+    assert "workers (ray)" in out
+    assert json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])["step"] >= 1500
+    assert cluster.remaining_processes_alive()
+
+
+def test_a_cluster_that_engines_started_ends_with_the_last_of_them(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    code, out, err = finish(
+        script("""
+            import psutil, ray, vecenv
+            first, second = (vecenv.make("CartPole-v1", backend="ray") for _ in range(2))
+            started = psutil.Process().children(recursive=True)
+            first.close()
+            second.reset()
+            second.close()
+            assert not ray.is_initialized()
+            print(*(process.pid for process in started))
+        """)
+    )
+    assert code == 0, err
+    assert len(out.split()) > 2
+    assert eventually(lambda: not any(alive(int(pid)) for pid in out.split()))

@@ -1,0 +1,60 @@
+"""The connection to Ray, which engines share, and the placing of workers on its nodes."""
+
+import threading
+from typing import Any, NamedTuple
+
+import ray
+
+from vecenv.errors import InputError
+
+
+class Node(NamedTuple):
+    id: str
+    address: str
+    cpus: float
+
+
+class Connection:
+    """Ray is shut down with the last of these, and only if one of them started it."""
+
+    _lock = threading.RLock()
+    _open = 0
+    _ours = False
+
+    def __init__(self) -> None:
+        with Connection._lock:
+            if not ray.is_initialized():
+                try:
+                    ray.init(include_dashboard=False)
+                except Exception as error:
+                    raise InputError(f"cannot start or join a Ray cluster: {error}") from error
+                Connection._ours = True
+            Connection._open += 1
+        self.closed = False
+
+    def close(self) -> None:
+        with Connection._lock:
+            if not self.closed:
+                self.closed = True
+                Connection._open -= 1
+                if Connection._ours and not Connection._open:
+                    Connection._ours = False
+                    ray.shutdown()
+
+
+def nodes() -> list[Node]:
+    """The live nodes that offer CPUs."""
+    listed: list[dict[str, Any]] = ray.nodes()
+    found = [
+        Node(node["NodeID"], node["NodeManagerAddress"], node["Resources"]["CPU"])
+        for node in listed
+        if node["Alive"] and node["Resources"].get("CPU")
+    ]
+    if not found:
+        raise InputError("the Ray cluster has no live node with a CPU to run envs on")
+    return sorted(found)
+
+
+def least_loaded(candidates: list[Node], taken: list[Node]) -> Node:
+    """So that nodes get workers in proportion to their CPUs."""
+    return min(candidates, key=lambda node: (taken.count(node) + 0.5) / node.cpus)

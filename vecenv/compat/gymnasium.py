@@ -1,0 +1,237 @@
+"""Stands in for Gymnasium's AsyncVectorEnv and SyncVectorEnv."""
+
+import multiprocessing
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from numpy.typing import NDArray
+
+from vecenv.adapters import attributes
+from vecenv.adapters.base import Autoreset, DropIn
+from vecenv.batch import Batch
+from vecenv.compat.common import observations, start_engine
+from vecenv.convert import describe
+from vecenv.errors import InputError, StateError, WaitTimeoutError
+from vecenv.factories import Factory
+from vecenv.machine import usable_cores
+from vecenv.plan import whole
+from vecenv.spaces import Space
+
+try:
+    from gymnasium.vector import AutoresetMode, VectorEnv
+    from gymnasium.vector.utils import batch_differing_spaces, batch_space
+except ImportError:
+    raise ImportError(
+        f"GymnasiumVectorEnv needs Gymnasium 1.1 or later, and this is {gymnasium.__version__}: "
+        "pip install 'gymnasium>=1.1'. vecenv.make works with this version"
+    ) from None
+
+Infos = dict[str, Any]
+Seed = int | Sequence[int | None] | None
+
+
+class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
+    """Takes the arguments of AsyncVectorEnv, and `make`'s last four here.
+
+    `shared_memory`, `context` and `daemon` have no effect, and `max_concurrency` caps the workers.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Factory],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: str | tuple[Space, Space] = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        *,
+        backend: str = "multiprocessing",
+        num_workers: int | None = None,
+        timeout: float | None = None,
+        text_bytes: int = 256,
+    ) -> None:
+        if worker is not None:
+            raise InputError("worker= cannot be honoured: move its logic into a wrapper of the env")
+        if not isinstance(copy, bool | np.bool_):
+            raise InputError(f"copy must be True or False, got {copy!r}: pass arguments by name")
+        custom = isinstance(observation_mode, tuple) and len(observation_mode) == 2
+        if not (
+            all(isinstance(space, gymnasium.Space) for space in observation_mode)
+            if custom
+            else observation_mode in ("same", "different")
+        ):
+            raise InputError(
+                "observation_mode must be 'same', 'different', or the batch's and one env's "
+                f"spaces, got {observation_mode!r}"
+            )
+        if max_concurrency is not None:
+            most = whole("max_concurrency", max_concurrency)
+            num_workers = min(most, num_workers or usable_cores())
+        self.copy, self.observation_mode = copy, observation_mode
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self._engine = engine = start_engine(
+            env_fns,
+            DropIn(Autoreset[self.autoreset_mode.name], same_bounds=observation_mode == "same"),
+            backend=backend,
+            num_workers=num_workers,
+            timeout=timeout,
+            text_bytes=text_bytes,
+        )
+        self.num_envs = engine.num_envs
+        self._pending: str | None = None
+        self._call: tuple[Any, ...] = ()
+        self._ended = np.zeros(self.num_envs, np.bool_)  # kept only while autoreset is disabled
+
+        (metadata,) = engine._apply(getattr, {0: ("metadata", {})})
+        self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
+        (self.render_mode,) = engine._apply(getattr, {0: ("render_mode", None)})
+        self.single_action_space = engine.single_action_space
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self.single_observation_space = engine.single_observation_space
+        if isinstance(observation_mode, tuple):
+            self.observation_space, self.single_observation_space = observation_mode
+        elif observation_mode == "same":
+            self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        else:
+            self.observation_space = batch_differing_spaces(engine.get_attr("observation_space"))
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
+
+    def reset(self, *, seed: Seed = None, options: Infos | None = None) -> tuple[Any, Infos]:
+        self.reset_async(seed, options)
+        return self.reset_wait()
+
+    def reset_async(self, seed: Seed = None, options: Infos | None = None) -> None:
+        self._require_idle("reset_async")
+        chosen = None
+        if options is not None and "reset_mask" in options:
+            # Taken out of the caller's dict, as Gymnasium does: its wrappers look for it there.
+            chosen = self._masked(options.pop("reset_mask"))
+            if isinstance(seed, Sequence | np.ndarray):
+                if len(seed) != self.num_envs:
+                    raise InputError(f"seed has {len(seed)} entries for {self.num_envs} envs")
+                seed = [seed[env] for env in chosen]
+            chosen = None if len(chosen) == self.num_envs else chosen
+        self._engine.async_reset(seed=seed, options=options, env_ids=chosen)
+        self._ended[chosen or slice(None)] = False
+        self._pending = "reset"
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
+        batch = self._receive("reset", timeout)
+        return self._observations(batch), self._infos(batch)
+
+    def step(self, actions: Any) -> tuple[Any, NDArray[Any], NDArray[Any], NDArray[Any], Infos]:
+        self.step_async(actions)
+        return self.step_wait()
+
+    def step_async(self, actions: Any) -> None:
+        self._require_idle("step_async")
+        if self.autoreset_mode is AutoresetMode.DISABLED and self._ended.any():
+            raise StateError(
+                f"envs {np.flatnonzero(self._ended).tolist()} have ended and autoreset is "
+                "disabled: call reset(options={'reset_mask': mask}) first"
+            )
+        self._engine.send(actions)
+        self._pending = "step"
+
+    def step_wait(
+        self, timeout: float | None = None
+    ) -> tuple[Any, NDArray[Any], NDArray[Any], NDArray[Any], Infos]:
+        batch = self._receive("step", timeout)
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            self._ended = batch.terminated | batch.truncated
+        outcome = (batch.rewards.copy(), batch.terminated.copy(), batch.truncated.copy())
+        return self._observations(batch), *outcome, self._infos(batch)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        self.call_async(name, *args, **kwargs)
+        return self.call_wait()
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """The call is made by `call_wait`."""
+        self._require_idle("call_async")
+        attributes.require_callable_name(name)
+        self._pending, self._call = "call", (name, args, kwargs)
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        self._require_pending("call")
+        self._pending = None
+        each = dict.fromkeys(range(self.num_envs), self._call)
+        return _in_time("call_wait", lambda: self._engine._apply(attributes.call, each, timeout))  # type: ignore[no-any-return]
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        self._require_idle("set_attr")
+        self._engine.set_attr(name, values)
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """The engine always ends a stuck worker after a grace period."""
+        if hasattr(self, "_engine"):
+            self._engine.close()
+
+    def _receive(self, what: str, timeout: float | None) -> Batch:
+        self._require_pending(what)
+        if timeout is not None:
+            _in_time(f"{what}_wait", lambda: self._engine._await_batch(timeout))
+        self._pending = None
+        return self._engine.recv()
+
+    def _observations(self, batch: Batch) -> Any:
+        return observations(self._engine._contract.obs, batch.obs, self.copy)
+
+    def _infos(self, batch: Batch) -> Infos:
+        merged: Infos = {}
+        if batch.infos or batch.final_infos:
+            for env in sorted(batch.infos.keys() | batch.final_infos.keys()):
+                for infos in (batch.final_infos, batch.infos):
+                    if env in infos:
+                        merged = self._add_info(merged, infos[env], env)
+        return merged
+
+    def _masked(self, mask: Any) -> list[int]:
+        name = "options['reset_mask']"
+        if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
+            raise TypeError(f"{name} must be a NumPy array of bool, got {describe(mask)}")
+        if mask.shape != (self.num_envs,) or not mask.any():
+            raise InputError(f"{name} must have shape ({self.num_envs},) and a True, got {mask}")
+        return np.flatnonzero(mask).tolist()
+
+    def _require_idle(self, method: str) -> None:
+        self._require_open()
+        if self._pending:
+            raise AlreadyPendingCallError(
+                f"{method}: call {self._pending}_wait() first", self._pending
+            )
+
+    def _require_pending(self, what: str) -> None:
+        self._require_open()
+        if self._pending != what:
+            raise NoAsyncCallError(f"{what}_wait: call {what}_async() first", what)
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError("this GymnasiumVectorEnv is closed: make a new one")
+
+
+def _in_time(method: str, wait: Callable[[], Any]) -> Any:
+    try:
+        return wait()
+    except WaitTimeoutError as error:
+        raise multiprocessing.TimeoutError(f"{method}: {error}") from None
