@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 C_SOURCES := setup.py $(wildcard csrc/*.[ch] csrc/envs/* vecenv/include/*)
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: demo test lint pytest ray sanitize bench
+.PHONY: demo test lint pytest ray sanitize portable bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python demo.py --env minigrid --mode train --vec multiprocessing
@@ -41,6 +41,18 @@ sanitize: $(VENV)/.dev
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(BIN)/pytest -o pythonpath="build/sanitized/lib ." --sanitized \
 		tests/extension tests/native tests/engine/test_conformance.py tests/engine/test_data_faults.py
+
+# What a user gets: a wheel built from the sdist, tested away from the checkout's own package.
+PINS ?= numpy==1.26.0 gymnasium==0.29.1
+SUITES ?= tests/engine tests/extension tests/native tests/train/test_ppo.py tests/train/test_runs.py
+portable:
+	rm -rf build/portable
+	$(PYTHON) -m venv build/portable/venv
+	build/portable/venv/bin/pip install build pytest pytest-timeout $(TORCH) $(PINS)
+	build/portable/venv/bin/python -m build --outdir build/portable
+	build/portable/venv/bin/pip install build/portable/*.whl $(PINS)
+	cp -r tests examples pyproject.toml build/portable
+	cd build/portable && venv/bin/pytest $(SUITES)
 
 $(VENV)/.installed: pyproject.toml $(C_SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

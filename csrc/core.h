@@ -117,6 +117,9 @@ extern PyTypeObject StepperType, NativeStepperType, ActionWriterType, GathererTy
 PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);
 PyObject *embed(PyObject *module, PyObject *args);
+PyObject *lstm_fits(PyObject *module, PyObject *width);
+PyObject *lstm_sweep(PyObject *module, PyObject *args);
+PyObject *lstm_step(PyObject *module, PyObject *args);
 PyObject *compute_gae(PyObject *module, PyObject *args);
 
 #endif

@@ -9,6 +9,9 @@ static PyMethodDef functions[] = {
     {"start_watchdog", start_watchdog, METH_VARARGS, NULL},
     {"load_port", load_port, METH_VARARGS, NULL},
     {"embed", embed, METH_VARARGS, NULL},
+    {"lstm_fits", lstm_fits, METH_O, NULL},
+    {"lstm_sweep", lstm_sweep, METH_VARARGS, NULL},
+    {"lstm_step", lstm_step, METH_VARARGS, NULL},
     {"gae", compute_gae, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -144,6 +144,18 @@ def embed(
 ) -> None:
     """Add each group's table rows to its sum; or, backward, its sum to those rows."""
 
+def lstm_fits(width: int, /) -> bool: ...
+def lstm_sweep(
+    width: int, first: NDArray[np.bool_], arrays: tuple[NDArray[np.float32], ...], backward: bool, /
+) -> None: ...
+def lstm_step(
+    width: int,
+    rows: int,
+    gates: NDArray[np.float32],
+    other_share: NDArray[np.float32],
+    state: NDArray[np.float32],
+    /,
+) -> None: ...
 def gae(
     rewards: NDArray[np.float32],
     values: NDArray[np.float32],

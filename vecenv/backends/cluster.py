@@ -1,5 +1,6 @@
 """The connection to Ray, which engines share, and the placing of workers on its nodes."""
 
+import socket
 import threading
 from typing import Any, NamedTuple
 
@@ -11,7 +12,16 @@ from vecenv.errors import InputError
 class Node(NamedTuple):
     id: str
     address: str
+    port: int
     cpus: float
+
+    def answers(self) -> bool:
+        """Ray lists a dead node as alive for some seconds, and would place a replacement on it."""
+        try:
+            with socket.create_connection((self.address, self.port), timeout=1):
+                return True
+        except OSError:
+            return False
 
 
 class Connection:
@@ -46,7 +56,12 @@ def nodes() -> list[Node]:
     """The live nodes that offer CPUs."""
     listed: list[dict[str, Any]] = ray.nodes()
     found = [
-        Node(node["NodeID"], node["NodeManagerAddress"], node["Resources"]["CPU"])
+        Node(
+            node["NodeID"],
+            node["NodeManagerAddress"],
+            node["NodeManagerPort"],
+            node["Resources"]["CPU"],
+        )
         for node in listed
         if node["Alive"] and node["Resources"].get("CPU")
     ]

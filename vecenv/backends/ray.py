@@ -136,11 +136,11 @@ class Ray(RemoteBackend):
         return len(self.requests)
 
     def replace(self, worker: int) -> None:
-        self._start(worker, cluster.nodes())
+        nodes = cluster.nodes()
+        self._start(worker, [node for node in nodes if node.answers()] or nodes)
 
     def _start(self, worker: int, nodes: list[cluster.Node]) -> None:
         node = self.places[worker] = cluster.least_loaded(nodes, list(self.places.values()))
-        # Soft, since Ray may take a while to learn that a node is dead.
         strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, soft=True)
         self.actors[worker] = self.actor_class.options(scheduling_strategy=strategy).remote(
             import_path(), worker, pickle.dumps(self.settings)

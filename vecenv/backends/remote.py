@@ -1,5 +1,6 @@
 """What every backend whose workers are other processes shares: the worker, and its mail's form."""
 
+import gc
 import os
 import pickle
 import random
@@ -57,7 +58,9 @@ class RemoteWorker(Worker):
         self.current_env[0] = 0
         built, self.inherited = shipping.unpack_factories(factories)
         shipping.install_registry(registry)
-        return self.build(built)
+        answer = self.build(built)
+        gc.freeze()  # what has been imported and built stays, so the collector need not scan it
+        return answer
 
     def identify(self, env: object) -> tuple[int, int]:
         for address, instance in self.inherited.items():

@@ -1,12 +1,15 @@
 """An LSTM whose state is cleared exactly at episode starts, inside one fused call a layer.
 
-Before each start, `forward` inserts one extra time step. An extra input feature is 1 only there,
+A small one on the CPU has a kernel of its own, in recurrence.py. Torch's kernels know no resets, so
+for them one extra time step is inserted before each start. An extra input feature is 1 only there,
 and its fixed weight shuts the input and forget gates completely. So the cell and the output become
 exactly 0, and no gradient crosses. A sequence grows by the most starts in a row, at worst twofold.
 """
 
 import torch
 from torch import Tensor, nn
+
+from vecenv.train import recurrence
 
 _SHUT = -1e4  # its sigmoid is exactly 0, whatever the learned weights add
 
@@ -32,13 +35,23 @@ class ResettingLSTM(nn.Module):
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """One time step: x is (rows, size). The caller clears `state` at episode starts."""
         after = []
-        for layer, cell in enumerate(self.cells):
-            x, c = cell(x, (state[:, layer, 0], state[:, layer, 1]))
-            after += [x, c]
-        return x, torch.stack(after, 1).view(state.shape) if after else state
+        for cell, before in zip(self.cells, state.unbind(1), strict=True):
+            if recurrence.fits(x) and not torch.is_grad_enabled():
+                after.append(recurrence.step(cell, x, before))
+            else:
+                after.append(torch.stack(cell(x, before.unbind(1)), 1))
+            x = after[-1][:, 0]
+        return x, torch.stack(after, 1) if after else state
 
     def forward(self, x: Tensor, state: Tensor, first: Tensor) -> Tensor:
         """Whole segments: x is (rows, steps, size), and `first` (rows, steps) marks starts."""
+        if not recurrence.fits(x):
+            return self._with_inserted_steps(x, state, first)
+        for cell, before in zip(self.cells, state.unbind(1), strict=True):
+            x = recurrence.segments(cell, x, before, first)
+        return x
+
+    def _with_inserted_steps(self, x: Tensor, state: Tensor, first: Tensor) -> Tensor:
         rows, steps = first.shape
         # A start on the first step needs no extra one: clear the state that it is given.
         state = state * ~first[:, 0, None, None, None]
