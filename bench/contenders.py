@@ -43,9 +43,18 @@ def timed(step: Callable[[], float]) -> Timer:
 
 
 def random_actions(space: gymnasium.Space, rows: int) -> Iterator[Any]:
-    batched = batch_space(space, rows)
+    """Windows on one long sample, so that the actions add next to nothing to an engine's memory."""
+    batched = batch_space(space, rows + 211)
     batched.seed(0)
-    return itertools.cycle([batched.sample() for _ in range(211)])
+    sample = batched.sample()
+
+    def window(part: Any, at: int) -> Any:
+        if isinstance(part, dict):
+            return {key: window(inner, at) for key, inner in part.items()}
+        nested = isinstance(part, tuple) and not isinstance(part[0], str)
+        return tuple(window(inner, at) for inner in part) if nested else part[at : at + rows]
+
+    return itertools.cycle([window(sample, at) for at in range(211)])
 
 
 def _less_fillers(work: Workload, envs: Any, actions: Iterator[Any], rows: int) -> Timer:

@@ -8,12 +8,25 @@ from vecenv.errors import InputError, MissingAttributeError, suggest
 _ABSENT = object()
 
 
+def _held(layer: Any, name: str) -> Any:
+    """An attribute that is stored, not computed or forwarded.
+
+    Reading `__dict__` would do, but makes CPython build one, which slows the env and costs memory.
+    """
+    if inspect.isdatadescriptor(getattr(type(layer), name, None)):
+        return _ABSENT
+    try:
+        return object.__getattribute__(layer, name)
+    except AttributeError:
+        return _ABSENT
+
+
 def layers(env: Any) -> list[Any]:
     """The env and what it wraps, outermost first."""
     found = [env]
     while True:
-        own = getattr(found[-1], "__dict__", {})
-        inner = own.get("env", own.get("aec_env"))
+        inner = _held(found[-1], "env")
+        inner = _held(found[-1], "aec_env") if inner is _ABSENT else inner
         if not hasattr(inner, "step") or any(inner is layer for layer in found):
             return found
         found.append(inner)
@@ -21,8 +34,11 @@ def layers(env: Any) -> list[Any]:
 
 def owner(env: Any, name: str) -> Any:
     """The outermost layer that has `name` itself, not by forwarding; None if none has."""
-    having = (x for x in layers(env) if inspect.getattr_static(x, name, _ABSENT) is not _ABSENT)
-    return next(having, None)
+    for layer in layers(env):
+        in_class = any(name in vars(kind) for kind in type(layer).__mro__)
+        if in_class or _held(layer, name) is not _ABSENT:
+            return layer
+    return None
 
 
 def get_attr(env: Any, name: str) -> Any:
