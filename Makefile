@@ -25,7 +25,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 pytest: $(VENV)/.dev $(VENV)/.strict
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 # Ray runs only through the wrapper, which keeps it on this machine's loopback.
 ray: $(VENV)/.dev $(VENV)/.strict
@@ -39,7 +39,7 @@ sanitize: $(VENV)/.dev
 		$(BIN)/python setup.py -q build --build-base build/sanitized --build-lib build/sanitized/lib
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" PYTHONMALLOC=malloc \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		$(BIN)/pytest -o pythonpath="build/sanitized/lib ." --sanitized \
+		$(BIN)/pytest -n 2 -o pythonpath="build/sanitized/lib ." --sanitized \
 		tests/extension tests/native tests/engine/test_conformance.py tests/engine/test_data_faults.py
 
 # What a user gets: a wheel built from the sdist, tested away from the checkout's own package.
@@ -48,7 +48,7 @@ SUITES ?= tests/engine tests/extension tests/native tests/train/test_ppo.py test
 portable:
 	rm -rf build/portable
 	$(PYTHON) -m venv build/portable/venv
-	build/portable/venv/bin/pip install build pytest pytest-timeout $(TORCH) $(PINS)
+	build/portable/venv/bin/pip install build pytest pytest-timeout tensorboard $(TORCH) $(PINS)
 	build/portable/venv/bin/python -m build --outdir build/portable
 	build/portable/venv/bin/pip install build/portable/*.whl $(PINS)
 	cp -r tests examples pyproject.toml build/portable

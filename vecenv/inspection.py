@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv import _C
+from vecenv.adapters.attributes import has_attr
 from vecenv.backends.worker import dumps
 from vecenv.batch import Batch
 from vecenv.config import Config
@@ -71,7 +72,7 @@ class _Spy:
 
     def __call__(self, **kwargs: Any) -> Any:
         env = self.factory(**kwargs)
-        if isinstance(env, gymnasium.Env) and not hasattr(env, "single_observation_space"):
+        if isinstance(env, gymnasium.Env) and not has_attr(env, "single_observation_space"):
             reset = env.reset
 
             def keeping(**given: Any) -> Any:

@@ -209,3 +209,26 @@ def test_check_exits_non_zero_on_a_fault(capfd, monkeypatch, step, fault):
     else:
         assert code == 0
         assert "declared float32 but comes as float64" in report["notes"][0]
+
+
+def test_autotunes_flags_can_be_pasted(capfd):
+    flags = json.loads(run(capfd, "--mode autotune --env cartpole --seconds 2 --json")[1])["flags"]
+    assert f"({flags.split()[1]})" in run(capfd, f"--env cartpole --total-timesteps 1 {flags}")[1]
+
+
+@pytest.mark.parametrize(("trained", "other"), [("--native", "--no-native"), ("", "--native")])
+def test_a_checkpoint_plays_and_renders_alike_on_the_port_and_the_original(capfd, trained, other):
+    code, out, _ = run(capfd, f"--env minigrid {trained} --total-timesteps 4000 --run-dir run")
+    assert (code, "native envs" in out, "add --native" in out) == (0, bool(trained), not trained)
+    evaluate = "--mode eval --checkpoint run --vec serial --episodes 4 --json"
+    short = ("--env-kwargs", '{"max_steps": 8}')
+    same = run(capfd, f"{evaluate} --gif a.gif", *short)
+    assert same == run(capfd, f"{evaluate} --gif b.gif {other}", *short)
+    assert json.loads(same[1])["episodes"] == 4
+    assert Path("a.gif").read_bytes() == Path("b.gif").read_bytes()
+
+
+def test_native_is_checked_like_any_env_and_refused_where_there_is_no_port(capfd):
+    assert "no faults found" in run(capfd, "--mode check --env pendulum --native")[1]
+    code, _, err = run(capfd, "--env Acrobot-v1 --native")
+    assert (code, "There are ports of: CartPole" in err) == (2, True)

@@ -1,6 +1,5 @@
 """These envs differ severalfold between settings, so no test here depends on a fine timing."""
 
-import json
 import time
 from functools import partial
 
@@ -9,7 +8,6 @@ import pytest
 
 import vecenv
 from tests.envs import Counter, OneLegal, on
-from vecenv.cli import main
 
 SLEEPER = partial(Counter, hook=on("step", partial(time.sleep, 0.01)))
 
@@ -46,10 +44,3 @@ def test_a_given_setting_is_held_and_masks_are_obeyed():
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         vecenv.autotune(Counter, 4, **arguments)
-
-
-def test_the_printed_flags_can_be_pasted(capfd):
-    main(["--mode", "autotune", "--env", "cartpole", "--seconds", "2", "--json"])
-    flags = json.loads(capfd.readouterr().out)["flags"]
-    main(["--env", "cartpole", "--total-timesteps", "1", *flags.split()])
-    assert f"({flags.split()[1]})" in capfd.readouterr().out

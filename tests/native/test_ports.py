@@ -9,6 +9,7 @@ import pytest
 import vecenv
 from tests.oracle import compare
 
+NEW_GYMNASIUM = not gymnasium.__version__.startswith("0.")
 LAVA, DOOR = "MiniGrid-LavaGapS7-v0", "MiniGrid-DoorKey-5x5-v0"
 
 
@@ -16,7 +17,11 @@ LAVA, DOOR = "MiniGrid-LavaGapS7-v0", "MiniGrid-DoorKey-5x5-v0"
     ("name", "kwargs", "options"),
     [
         ("CartPole-v1", {}, None),
-        ("CartPole-v1", {"sutton_barto_reward": True}, {"low": -0.1, "high": 0.2}),
+        (
+            "CartPole-v1",
+            {"sutton_barto_reward": True} if NEW_GYMNASIUM else {},
+            {"low": -0.1, "high": 0.2},
+        ),
         ("Pendulum-v1", {}, None),
         ("Pendulum-v1", {"g": 9.81, "max_episode_steps": 30}, {"x_init": 0.5}),
     ],

@@ -3,7 +3,6 @@ import torch
 
 from vecenv.train.lstm import ResettingLSTM
 
-
 # Torch's kernel takes a width of 8, and ours those that are multiples of 16.
 pytestmark = pytest.mark.parametrize("size", [8, 32])
 

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from vecenv.adapters.attributes import has_attr
 from vecenv.adapters.base import Adapter
 from vecenv.adapters.batched import BatchedAdapter, BatchedEnv
 from vecenv.adapters.gymnasium import GymnasiumAdapter
@@ -29,7 +30,8 @@ def adapter_for(env: Any) -> type[Adapter]:
         )
     if callable(getattr(env, "observation_space", None)) and hasattr(env, "possible_agents"):
         return PettingZooAdapter
-    if hasattr(env, "single_observation_space") and hasattr(env, "num_envs"):
+    # Not hasattr, at which the wrappers of Gymnasium 0.29 warn.
+    if has_attr(env, "single_observation_space") and has_attr(env, "num_envs"):
         raise InputError(f"{type(env).__name__} is already a vector env; pass a factory of one env")
     needed = ("reset", "step", "observation_space", "action_space")
     if missing := [name for name in needed if not hasattr(env, name)]:
