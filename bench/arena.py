@@ -21,10 +21,11 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from bench.contenders import Contender
+from bench.contenders import OURS, Contender
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 300
+SCREENING_ROUNDS = 6
 
 
 @dataclass
@@ -121,7 +122,10 @@ def race(
     screen: bool = False,
     packages: Sequence[Path | None] | None = None,
 ) -> list[Score]:
-    """With `screen`, a peer's setting that twice falls under half its best is not run again."""
+    """With `screen`, a peer's setting that falls well behind its best is not run again.
+
+    Rounds are then shorter, so that the runs which are compared lie closer together.
+    """
     with contextlib.ExitStack() as stack:
         seats = []
         for contender, package in zip(
@@ -135,14 +139,15 @@ def race(
         for round_ in range(repeats):
             for seat in running[:: -1 if round_ % 2 else 1]:
                 seat.score.rates.append(seat.run(seconds))
-            if screen and round_ == 1:
+            if screen and round_ == SCREENING_ROUNDS - 1:
                 running = [s for s in seats if not _outclassed(s.score, [t.score for t in seats])]
         return [seat.score for seat in seats]
 
 
 def _outclassed(score: Score, scores: Sequence[Score]) -> bool:
-    best = max(other.median for other in scores if other.family == score.family)
-    return score.family != "vecenv" and max(score.rates) < best / 2
+    """By each one's best run, which a busy spell of the machine cannot spoil."""
+    best = max(max(other.rates) for other in scores if other.family == score.family)
+    return score.family != OURS and max(score.rates) < 0.55 * best
 
 
 def weigh(contender: Contender) -> Score:

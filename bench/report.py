@@ -32,7 +32,9 @@ def machine() -> str:
 
 
 def best(scores: list[Score], *families: str) -> Score:
-    return max((score for score in scores if score.family in families), key=lambda s: s.median)
+    """Among the settings that ran longest: a median of a few early runs may be luck."""
+    chosen = (score for score in scores if score.family in families)
+    return max(chosen, key=lambda score: (len(score.rates), score.median))
 
 
 def ratio(score: Score, other: Score) -> float:

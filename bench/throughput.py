@@ -41,7 +41,7 @@ def judge(report: Report, name: str, scores: list[Score]) -> None:
 
 
 def main() -> None:
-    parser = options(__doc__, seconds=0.2, repeats=15)
+    parser = options(__doc__, seconds=0.08, repeats=51)
     parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
     parser.add_argument("--env", help="a Gymnasium id or module:factory of your own")
     parser.add_argument("--num-envs", type=int, default=48)
@@ -55,7 +55,7 @@ def main() -> None:
     report = Report()
     for name, work in (chosen or WORKLOADS).items():
         setup = (work, args.num_envs, usable_cores())
-        contenders = [*our_settings(*setup), *peer_settings(*setup), limit(*setup)]
+        contenders = [*our_settings(*setup), limit(*setup), *peer_settings(*setup)]
         scores = race(contenders, args.seconds, args.repeats, screen=True)
         judge(report, name, report.add(name, scores, chart=True))
     report.finish(args.out, "throughput")

@@ -94,6 +94,24 @@ def test_the_demo_joins_the_cluster_and_trains(cluster, monkeypatch):
     assert "workers (ray)" in out
     assert json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])["step"] >= 1500
     assert cluster.remaining_processes_alive()
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:9")  # evaluation needs no cluster
+    evaluate = ("--mode", "eval", "--checkpoint", "run", "--episodes", 2)
+    assert finish(launch(ROOT / "demo.py", *evaluate))[0] == 0
+
+
+def test_an_engine_whose_ray_was_shut_down_fails_and_starts_no_other(cluster, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    code, _, err = finish(
+        script("""
+            import ray, vecenv
+            envs = vecenv.make("CartPole-v1", backend="ray")
+            envs.reset()
+            ray.shutdown()
+            envs.step([0])
+        """)
+    )
+    assert code == 1
+    assert err.strip().endswith("WorkerError: Ray was shut down while this engine was using it")
 
 
 def test_a_cluster_that_engines_started_ends_with_the_last_of_them(monkeypatch):

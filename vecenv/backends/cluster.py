@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from vecenv.errors import InputError
+from vecenv.errors import InputError, WorkerError
 
 
 class Node(NamedTuple):
@@ -50,6 +50,12 @@ class Connection:
                 if Connection._ours and not Connection._open:
                     Connection._ours = False
                     ray.shutdown()
+
+
+def require_connected() -> None:
+    """Any other call of Ray's would quietly start a new cluster."""
+    if not ray.is_initialized():
+        raise WorkerError("Ray was shut down while this engine was using it")
 
 
 def nodes() -> list[Node]:

@@ -88,6 +88,7 @@ class Ray(RemoteBackend):
         self._post(worker, "run", pickle.dumps(orders), bool(cleared))
 
     def _post(self, worker: int, *message: Any) -> None:
+        cluster.require_connected()
         allowance = 0.0
         if worker in self.starting:
             self.starting.remove(worker)
@@ -98,8 +99,7 @@ class Ray(RemoteBackend):
         references, started = list(self.requests), time.monotonic()
         if not references:
             return ()
-        if not ray.is_initialized():  # or its next call would start another cluster
-            raise WorkerError("Ray was shut down while this engine was using it")
+        cluster.require_connected()
         done: list[Any] = []
         if need:
             done, references = ray.wait(references, num_returns=need, timeout=_LOOK_SECONDS)

@@ -94,10 +94,12 @@ def evaluate(
 
 
 def _config(trained: Config, episodes: int, env: Any, settings: dict[str, Any]) -> Config:
-    defaults = _UNPOOLED | {
+    defaults: dict[str, Any] = _UNPOOLED | {
         "num_envs": len(env) if isinstance(env, list) else min(trained.num_envs, episodes),
         "seed": (trained.seed + _SEED_OFFSET) % 2**32,
     }
+    if trained.vec == "ray":
+        defaults["vec"] = "multiprocessing"  # the cluster may be long gone
     if env is not None:
         defaults["native"] = False  # the env that is named may have no port
     if settings.get("vec") == "serial":
