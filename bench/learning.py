@@ -16,7 +16,7 @@ from bench.report import machine
 from vecenv.machine import usable_cores
 from vecenv.train import evaluate, train
 
-# No preset was tuned on these.
+# Presets are tuned on seeds 1 to 9, and judged on these.
 SEEDS = (101, 102, 103, 104, 105)
 EPISODES = 200
 NATIVE = {"native": True}

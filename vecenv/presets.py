@@ -73,12 +73,19 @@ PRESETS = {
     ),
     "doorkey": Preset(
         "MiniGrid-DoorKey-8x8-v0",
-        _MAZE | {"total_timesteps": 1_500_000, "gamma": 0.98, "ent_coef": 0.005},
+        _MAZE | {"total_timesteps": 3_000_000, "gamma": 0.98, "ent_coef": 0.005},
         native_settings=_NATIVE,
     ),
     "hallway": Preset(
         "MiniGrid-MemoryS7-v0",
-        _MAZE | {"total_timesteps": 3_000_000, "segment_length": 32, "ent_coef": 0.05},
+        _MAZE
+        | {
+            "total_timesteps": 4_000_000,
+            "segment_length": 32,
+            "minibatch_size": 512,
+            "learning_rate": 6e-3,
+            "ent_coef": 0.1,  # with less, it settles on a quick guess and never looks at the cue
+        },
         native_settings=_NATIVE,
     ),
     "cartpole": Preset("CartPole-v1", {"total_timesteps": 200_000, "hidden_size": 64}),
