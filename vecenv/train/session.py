@@ -36,6 +36,7 @@ from vecenv.train.storage import Storage, batch_shape
 
 # What a resumed run cannot change, since the saved weights depend on it.
 _FIXED = ("hidden_size", "lstm_layers", "encoders", "drop_keys", "text_bytes")
+_WORK_PER_THREAD = 16_000_000  # parameters times samples in a minibatch
 
 
 @dataclass(frozen=True)
@@ -186,11 +187,7 @@ class Session:
         on_update: Callable[[Metrics], object] | None,
     ) -> None:
         config, progress = self.config, self.progress
-        # Torch's threads share the cores with the workers, so only a CNN acts with more than one.
-        # The count must not depend on the backend: it changes the rounding, and so the run.
-        threads = min(torch.get_num_threads(), usable_cores())
-        has_images = any(part.kind.startswith("image") for part in self.policy.features.parts)
-        acting_threads = threads if has_images else 1
+        acting_threads, threads = self._threads()
         last_saved = ended = time.perf_counter()
         while progress.step < config.total_timesteps:
             remaining = 1 - progress.step / config.total_timesteps if config.anneal_lr else 1
@@ -238,6 +235,20 @@ class Session:
             display.show(metrics)
             if on_update:
                 on_update(metrics)
+
+    def _threads(self) -> tuple[int, int]:
+        """For acting and for learning. They change the rounding, so must not follow the backend.
+
+        Torch's threads share the cores with the workers, so only a CNN acts with more than one. A
+        small update gains little from a second, and is many times slower if that core is busy.
+        """
+        most = min(torch.get_num_threads(), usable_cores())
+        kinds = set(self.policy.features.kinds.values())
+        if any(kind.startswith("image") for kind in kinds):
+            return most, most
+        size = sum(parameter.numel() for parameter in self.policy.parameters())
+        work = size * self.shape.minibatch * self.config.segment_length
+        return 1, most if "own" in kinds else max(1, min(most, work // _WORK_PER_THREAD))
 
     def _counters(self) -> dict[str, Any]:
         return {k: list(v) if isinstance(v, deque) else v for k, v in vars(self.progress).items()}
