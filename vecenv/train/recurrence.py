@@ -35,7 +35,7 @@ def segments(cell: Any, x: Tensor, state: Tensor, first: Tensor) -> Tensor:
 
 def _panels(weights: Tensor) -> Tensor:
     """(depth, columns) as (columns / _PANEL, depth, _PANEL), the order in which it is read."""
-    return weights.unflatten(1, (-1, _PANEL)).transpose(0, 1).contiguous()
+    return torch.unflatten(weights, 1, (-1, _PANEL)).transpose(0, 1).contiguous()
 
 
 def _sweep(first: Tensor, *arrays: Tensor, backward: bool) -> None:
