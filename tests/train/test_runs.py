@@ -1,8 +1,10 @@
 """Run folders, checkpoints, resuming and evaluation."""
 
+import contextlib
 import json
 import os
 import shutil
+import signal
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.envs import Constant, Recall
+from tests.envs import Constant, Counter, Recall, on
 from tests.processes import ROOT, finish, script
 from vecenv.config import configure, read_toml
 from vecenv.train import checkpoint, evaluate, load_agent
@@ -99,6 +101,16 @@ def test_an_agent_plays_one_ordinary_env_within_its_mask(fit):
         obs, *_, info = env.step(action)
     with pytest.raises(ValueError, match=r"observation: expected shape \(\)"):
         agent.act([1, 2])
+
+
+def test_a_signal_that_an_env_swallows_still_stops_the_run(fit):
+    def swallow():
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit, match="143"):
+        fit(partial(Counter, hook=on("step", swallow, 3)), num_envs=1, run_dir="run")
+    assert checkpoint.load("run").training["progress"]["update"] == 1
 
 
 def stop_at(update):

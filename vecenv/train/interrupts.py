@@ -11,6 +11,7 @@ class Interrupts:
     def __init__(self) -> None:
         self.holding = False
         self.waiting: int | None = None
+        self.raised: int | None = None
         self.previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -34,9 +35,14 @@ class Interrupts:
         if self.waiting:
             self._handle(self.waiting)
 
+    def raise_if_swallowed(self) -> None:
+        """The exception may have been raised inside an env's code that catches everything."""
+        if self.raised:
+            self._handle(self.raised)
+
     def _handle(self, number: int, _frame: object = None) -> None:
         if self.holding and not self.waiting:
             self.waiting = number
             return
-        self.waiting = None
+        self.waiting, self.raised = None, number
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

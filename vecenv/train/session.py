@@ -232,6 +232,7 @@ class Session:
                 if ended - last_saved >= config.checkpoint_seconds:
                     self._save(log.folder)
                     last_saved = ended
+            interrupts.raise_if_swallowed()
             display.show(metrics)
             if on_update:
                 on_update(metrics)
