@@ -60,6 +60,8 @@ def assert_flat(work):
         for _ in range(repeats):
             work()
         gc.collect()
+        # Python's attribute cache keeps names by address, and ASan gives each a new address.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         watched = [*WATCHED, np.dtype("f4"), np.dtype("f8"), np.dtype("i8"), np.dtype("?")]
         return [sys.getrefcount(x) for x in watched], tracemalloc.get_traced_memory()[0]
 
