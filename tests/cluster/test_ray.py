@@ -86,6 +86,14 @@ def test_losing_a_node_is_an_error_or_a_restart_elsewhere(make, cluster, request
     assert node.node_id not in restarting.call("node")
 
 
+def test_a_new_engine_avoids_a_node_that_has_just_died(make, cluster):
+    node = cluster.add_node(num_cpus=4, object_store_memory=100 << 20)
+    cluster.remove_node(node, allow_graceful=False)
+    envs = make(Placed, 12)
+    assert envs.num_workers == 2
+    assert node.node_id not in envs.call("node")
+
+
 def test_the_demo_joins_the_cluster_and_trains(cluster, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
     flags = "--env minigrid --mode train --vec ray --total-timesteps 1500 --run-dir run"

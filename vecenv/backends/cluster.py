@@ -1,12 +1,16 @@
 """The connection to Ray, which engines share, and the placing of workers on its nodes."""
 
+import itertools
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import ray
 
 from vecenv.errors import InputError, WorkerError
+
+_PROBES_AT_ONCE = 64
 
 
 class Node(NamedTuple):
@@ -16,7 +20,6 @@ class Node(NamedTuple):
     cpus: float
 
     def answers(self) -> bool:
-        """Ray lists a dead node as alive for some seconds, and would place a replacement on it."""
         try:
             with socket.create_connection((self.address, self.port), timeout=1):
                 return True
@@ -59,7 +62,11 @@ def require_connected() -> None:
 
 
 def nodes() -> list[Node]:
-    """The live nodes that offer CPUs."""
+    """The live nodes that offer CPUs.
+
+    Ray lists a dead node as alive for some seconds, and would place a worker on it, so each is
+    tried. If none answers, as for a client outside the cluster's network, Ray's word is taken.
+    """
     listed: list[dict[str, Any]] = ray.nodes()
     found = [
         Node(
@@ -73,7 +80,9 @@ def nodes() -> list[Node]:
     ]
     if not found:
         raise InputError("the Ray cluster has no live node with a CPU to run envs on")
-    return sorted(found)
+    with ThreadPoolExecutor(_PROBES_AT_ONCE) as probes:
+        answers = list(probes.map(Node.answers, found))
+    return sorted(itertools.compress(found, answers) if any(answers) else found)
 
 
 def least_loaded(candidates: list[Node], taken: list[Node]) -> Node:

@@ -136,8 +136,7 @@ class Ray(RemoteBackend):
         return len(self.requests)
 
     def replace(self, worker: int) -> None:
-        nodes = cluster.nodes()
-        self._start(worker, [node for node in nodes if node.answers()] or nodes)
+        self._start(worker, cluster.nodes())
 
     def _start(self, worker: int, nodes: list[cluster.Node]) -> None:
         node = self.places[worker] = cluster.least_loaded(nodes, list(self.places.values()))
