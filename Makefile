@@ -38,7 +38,7 @@ sanitize: $(VENV)/.dev
 	CFLAGS="-Werror -g $(SANITIZE)" LDFLAGS="$(SANITIZE)" \
 		$(BIN)/python setup.py -q build --build-base build/sanitized --build-lib build/sanitized/lib
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" PYTHONMALLOC=malloc \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=32 \
 		$(BIN)/pytest -n 2 -o pythonpath="build/sanitized/lib ." --sanitized \
 		tests/extension tests/native tests/engine/test_conformance.py tests/engine/test_data_faults.py
 
@@ -68,8 +68,10 @@ define install_pufferlib
 		$(1)/bin/pip install --no-deps --no-build-isolation pufferlib==3.0.0
 endef
 
-$(VENV)/.dev: pyproject.toml | $(VENV)/.installed
-	$(BIN)/pip install $(TORCH) -e ".[dev]"
+# Compiling every module ahead takes longer than the download, and the tests import few of them.
+$(VENV)/.dev: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --no-compile $(TORCH) -e ".[dev]"
 	$(call install_pufferlib,$(VENV))
 	touch $@
 

@@ -267,17 +267,28 @@ static PyObject *get_scalar(Reader *reader) {
     return value;
 }
 
+/* Negative for a shape that no array can have. */
+static int64_t array_bytes(PyArray_Descr *dtype, int ndim, const npy_intp *shape) {
+    int64_t bytes = PyDataType_ELSIZE(dtype);
+    for (int k = 0; k < ndim; k++) {
+        if (shape[k] < 0 || __builtin_mul_overflow(bytes, shape[k], &bytes)) return -1;
+    }
+    return bytes;
+}
+
 static PyObject *get_array(Reader *reader) {
     PyArray_Descr *dtype = get_dtype(reader);
     if (!dtype) return NULL;
     uint8_t ndim;
     npy_intp shape[UINT8_MAX];
-    if (get(reader, &ndim, 1) < 0 || get(reader, shape, ndim * sizeof *shape) < 0) {
+    const char *data;
+    if (get(reader, &ndim, 1) < 0 || get(reader, shape, ndim * sizeof *shape) < 0 ||
+        !(data = take(reader, array_bytes(dtype, ndim, shape)))) {
         Py_DECREF(dtype);
         return NULL;
     }
     PyArrayObject *array = (PyArrayObject *)PyArray_SimpleNewFromDescr(ndim, shape, dtype);
-    if (array && get(reader, PyArray_DATA(array), PyArray_NBYTES(array)) < 0) Py_CLEAR(array);
+    if (array) memcpy(PyArray_DATA(array), data, PyArray_NBYTES(array));
     return (PyObject *)array;
 }
 

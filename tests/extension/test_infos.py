@@ -75,5 +75,5 @@ def test_a_damaged_message_is_never_read_past_its_end():
     for _ in range(2000):
         damaged = bytearray(message)
         damaged[rng.integers(len(damaged))] = rng.integers(256)
-        with contextlib.suppress(ValueError, TypeError, MemoryError):
+        with contextlib.suppress(ValueError, TypeError):
             decode(bytes(damaged), loads=bytes)
