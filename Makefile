@@ -6,6 +6,9 @@ TORCH := torch==2.13.0
 C_SOURCES := setup.py $(wildcard csrc/*.[ch] csrc/envs/* vecenv/include/*)
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
+# The tests start hundreds of interpreters, which should not each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint pytest ray sanitize portable bench
 
 demo: $(VENV)/.installed
