@@ -7,6 +7,10 @@ from vecenv.train.lstm import ResettingLSTM
 pytestmark = pytest.mark.parametrize("size", [8, 32])
 
 
+def fused(lstm, x, state, first):
+    return lstm(x.flatten(0, 1), state, first).view_as(x)
+
+
 def loop_over_time(lstm, x, state, first):
     outputs = []
     for t in range(x.shape[1]):
@@ -28,7 +32,7 @@ def test_the_fused_call_equals_a_loop_in_outputs_and_gradients(layers, rows, ste
     state = torch.randn(rows, layers, 2, size, requires_grad=True)
     first, weights = torch.rand(rows, steps) < share, torch.randn(rows, steps, size)
     results = []
-    for output in (lstm(x, state, first), loop_over_time(lstm, x, state, first)):
+    for output in (fused(lstm, x, state, first), loop_over_time(lstm, x, state, first)):
         gradients = torch.autograd.grad((output * weights).sum(), [x, state, *lstm.parameters()])
         results.append([output, *gradients])
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
@@ -38,10 +42,10 @@ def test_nothing_at_all_crosses_a_start(size):
     torch.manual_seed(0)
     lstm, first = ResettingLSTM(size, 2), torch.tensor([[False, False, True, False]])
     x = (100 * torch.randn(1, 4, size)).requires_grad_()
-    after = lstm(x, torch.randn(1, 2, 2, size), first)[:, 2:]
+    after = fused(lstm, x, torch.randn(1, 2, 2, size), first)[:, 2:]
     assert not torch.autograd.grad(after.sum(), x)[0][:, :2].any()
     x = torch.cat([-x[:, :2], x[:, 2:]], 1)
-    assert torch.equal(lstm(x, torch.randn(1, 2, 2, size), first)[:, 2:], after)
+    assert torch.equal(fused(lstm, x, torch.randn(1, 2, 2, size), first)[:, 2:], after)
 
 
 def test_acting_without_gradients_takes_the_same_step(size):

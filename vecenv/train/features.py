@@ -184,6 +184,7 @@ class Features:
             for leaf in layout.leaves
         ]
         self.sources = layout.leaves
+        self.discrete = all(isinstance(part, Ids | Words) for part in self.parts)
         self.vectors = {leaf_key(p.leaf): p for p in self.parts if isinstance(p, Vector)}
 
     def following(self, layout: Layout) -> "Features":

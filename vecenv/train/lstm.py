@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vecenv.train import recurrence
+from vecenv.train.repeats import with_repeats
 
 _SHUT = -1e4  # its sigmoid is exactly 0, whatever the learned weights add
 
@@ -43,12 +44,17 @@ class ResettingLSTM(nn.Module):
             x = after[-1][:, 0]
         return x, torch.stack(after, 1) if after else state
 
-    def forward(self, x: Tensor, state: Tensor, first: Tensor) -> Tensor:
-        """Whole segments: x is (rows, steps, size), and `first` (rows, steps) marks starts."""
+    def forward(
+        self, x: Tensor, state: Tensor, first: Tensor, places: Tensor | None = None
+    ) -> Tensor:
+        """Whole segments, where `first` (rows, steps) marks starts. Gives (rows * steps, size).
+
+        x has that shape too, unless `places` says which of its rows each sample reads.
+        """
         if not recurrence.fits(x):
-            return self._with_inserted_steps(x, state, first)
+            return self._with_inserted_steps(with_repeats(x, places), state, first)
         for cell, before in zip(self.cells, state.unbind(1), strict=True):
-            x = recurrence.segments(cell, x, before, first)
+            x, places = recurrence.segments(cell, x, before, first, places), None
         return x
 
     def _with_inserted_steps(self, x: Tensor, state: Tensor, first: Tensor) -> Tensor:
@@ -61,7 +67,7 @@ class ResettingLSTM(nn.Module):
         places = (times * rows + torch.arange(rows, device=x.device)[:, None]).flatten()
 
         flag = x.new_ones(length * rows).index_fill_(0, places, 0).view(length, rows, 1)
-        x = x.new_zeros(length * rows, self.size).index_copy(0, places, x.flatten(0, 1))
+        x = x.new_zeros(length * rows, self.size).index_copy(0, places, x)
         x = x.view(length, rows, self.size)
         for layer, cell in enumerate(self.cells):
             assert isinstance(cell, nn.LSTMCell)
@@ -77,4 +83,4 @@ class ResettingLSTM(nn.Module):
                 bidirectional=False,
                 batch_first=False,
             )
-        return x.flatten(0, 1).index_select(0, places).view(rows, steps, self.size)
+        return x.flatten(0, 1).index_select(0, places)

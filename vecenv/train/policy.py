@@ -16,6 +16,7 @@ from vecenv.train.actions import ActionHead, Distribution
 from vecenv.train.encoders import OwnEncoder, SpaceEncoder, linear
 from vecenv.train.features import Features, choose_kinds, leaf_key
 from vecenv.train.lstm import ResettingLSTM
+from vecenv.train.repeats import with_repeats, without_repeats
 
 _RETURN_MEMORY = 0.9  # how much of the return statistics each update keeps
 _SMALLEST_RETURN_STD = 0.1
@@ -98,9 +99,13 @@ class Policy(nn.Module):
         self, inputs: Sequence[Tensor], state: Tensor, first: Tensor, legal: Tensor | None
     ) -> tuple[Distribution, Tensor]:
         """Whole segments, as (segments, steps, ...). The results are flat, a sample a row."""
-        memory = x = self.encoder([part.flatten(0, 1) for part in inputs])
+        inputs, places = [part.flatten(0, 1) for part in inputs], None
+        if self.features.discrete and first.is_cpu:
+            inputs, places = without_repeats(inputs)
+        encoded = self.encoder(inputs)
+        memory = x = with_repeats(encoded, places)
         if self.lstm.cells:
-            memory = self.lstm(x.view(*first.shape, -1), state, first).flatten(0, 1)
+            memory = self.lstm(encoded, state, first, places)
         return self._heads(x, memory, None if legal is None else legal.flatten(0, 1))
 
     def _heads(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vecenv import _C
+from vecenv.train.repeats import with_repeats
 
 _PANEL = 16
 
@@ -26,11 +27,13 @@ def step(cell: Any, x: Tensor, state: Tensor) -> Tensor:
     return after
 
 
-def segments(cell: Any, x: Tensor, state: Tensor, first: Tensor) -> Tensor:
-    """The outputs for x of (rows, steps, size), where `first` (rows, steps) marks starts."""
-    from_x = nn.functional.linear(x.flatten(0, 1), cell.weight_ih, cell.bias_ih + cell.bias_hh)
+def segments(cell: Any, x: Tensor, state: Tensor, first: Tensor, places: Tensor | None) -> Tensor:
+    """One layer's share of ResettingLSTM.forward."""
+    from_x = with_repeats(
+        nn.functional.linear(x, cell.weight_ih, cell.bias_ih + cell.bias_hh), places
+    )
     outputs: Tensor = _Sweep.apply(from_x, cell.weight_hh, state, first.contiguous())  # type: ignore[no-untyped-call]
-    return outputs.view_as(x)
+    return outputs
 
 
 def _panels(weights: Tensor) -> Tensor:
