@@ -16,7 +16,7 @@ from bench.report import machine
 from vecenv.machine import usable_cores
 from vecenv.train import evaluate, train
 
-# Presets are tuned on seeds 1 to 9, and judged on these.
+# Presets are tuned on seeds 1 to 22, and judged on these.
 SEEDS = (101, 102, 103, 104, 105)
 EPISODES = 200
 NATIVE = {"native": True}
@@ -33,8 +33,8 @@ class Task(NamedTuple):
 TASKS = {
     "minigrid": Task("minigrid", at_least=0.90, seeds=5),
     "minigrid-native": Task("minigrid", at_least=0.90, settings=NATIVE, seeds=5),
-    "doorkey-native": Task("doorkey", at_least=0.90, settings=NATIVE),
-    "hallway-native": Task("hallway", at_least=0.85, settings=NATIVE),
+    "doorkey-native": Task("doorkey", at_least=0.90, settings=NATIVE, seeds=5),
+    "hallway-native": Task("hallway", at_least=0.85, settings=NATIVE, seeds=5),
     "hallway-native-without-lstm": Task("hallway", settings=NATIVE | {"lstm_layers": 0}),
     "cartpole": Task("cartpole", at_least=475),
     "pendulum": Task("pendulum", at_least=-200),

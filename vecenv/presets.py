@@ -44,8 +44,6 @@ _MAZE = {
     "segment_length": 16,
     "minibatch_size": 1024,
     "update_epochs": 1,
-    "hidden_size": 64,
-    "learning_rate": 3e-3,
 }
 
 PRESETS = {
@@ -73,7 +71,14 @@ PRESETS = {
     ),
     "doorkey": Preset(
         "MiniGrid-DoorKey-8x8-v0",
-        _MAZE | {"total_timesteps": 3_000_000, "gamma": 0.98, "ent_coef": 0.005},
+        _MAZE
+        | {
+            "total_timesteps": 3_000_000,
+            "hidden_size": 64,
+            "learning_rate": 1e-3,  # with more, units can die in the long wait for rewards
+            "gamma": 0.98,
+            "ent_coef": 0.002,
+        },
         native_settings=_NATIVE,
     ),
     "hallway": Preset(
@@ -83,7 +88,8 @@ PRESETS = {
             "total_timesteps": 4_000_000,
             "segment_length": 32,
             "minibatch_size": 512,
-            "learning_rate": 6e-3,
+            "hidden_size": 128,  # at 64, about one seed in three goes on guessing
+            "learning_rate": 3e-3,
             "ent_coef": 0.1,  # with less, it settles on a quick guess and never looks at the cue
         },
         native_settings=_NATIVE,
