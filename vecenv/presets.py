@@ -75,7 +75,7 @@ PRESETS = {
         | {
             "total_timesteps": 3_000_000,
             "hidden_size": 64,
-            "learning_rate": 1e-3,  # with more, units can die in the long wait for rewards
+            "learning_rate": 1e-3,  # at 3e-3, an odd seed never learns
             "gamma": 0.98,
             "ent_coef": 0.002,
         },

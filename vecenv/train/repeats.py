@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_MOST_DISTINCT = 0.75  # past this share, copying the results out costs more than it saves
+_MOST_DISTINCT = 0.75  # past this share of the samples, there is little to save
 
 
 def without_repeats(inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor | None]:
