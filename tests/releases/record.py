@@ -1,0 +1,127 @@
+"""Records what a release promises, through its public interface alone.
+
+At a release's commit: `python -m tests.releases.record tests/fixtures/release-N`
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import torch
+
+import vecenv
+import vecenv.compat
+import vecenv.train
+from tests.processes import ROOT
+from vecenv.cli import main
+
+SMALL = {"vec": "serial", "num_envs": 4, "segment_length": 8, "total_timesteps": 96}
+# name -> (Gymnasium id, settings). A width of 16 takes the LSTM's C kernel, and 4 takes torch's.
+RUNS = {
+    "grid": (
+        "MiniGrid-Empty-Random-5x5-v0",
+        {"drop_keys": ["mission"], "hidden_size": 4, "native": True},
+    ),
+    "continuous": ("Pendulum-v1", {"hidden_size": 16}),
+    "masked": ("Taxi-v4", {"hidden_size": 4, "lstm_layers": 2, "anneal_lr": False}),
+    "own-encoder": ("CartPole-v1", {"hidden_size": 4, "lstm_layers": 0}),
+}
+
+
+def encoder_for(name):
+    return torch.nn.Linear(4, 3) if name == "own-encoder" else None
+
+
+def parameters(function):
+    """Each parameter as [name, kind, default], with None for the default of a required one."""
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        for p in inspect.signature(function).parameters.values()
+    ]
+
+
+def describe_class(cls):
+    """The public members that vecenv defines, each with its parameters if it is a method."""
+    members = {}
+    for base in reversed(cls.__mro__):
+        if base.__module__.startswith("vecenv"):
+            members |= dict.fromkeys(inspect.get_annotations(base)) | vars(base)
+    # Users receive these from `make`, `train` and `load_agent`, and never construct them.
+    constructible = cls.__name__ not in ("VecEnv", "Agent")
+    return {
+        name: parameters(member) if inspect.isfunction(member) else None
+        for name, member in members.items()
+        if not name.startswith("_") or (name == "__init__" and constructible)
+    }
+
+
+def interface():
+    names = {}
+    for module in (vecenv, vecenv.compat, vecenv.train):
+        for name in module.__all__:
+            value = getattr(module, name)
+            if inspect.isclass(value):
+                names[f"{module.__name__}.{name}"] = describe_class(value)
+            elif inspect.isfunction(value):
+                names[f"{module.__name__}.{name}"] = {"__call__": parameters(value)}
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.suppress(SystemExit):
+        main(["--help"])
+    return {
+        "names": names,
+        "flags": sorted(set(re.findall(r"--[a-z][a-z-]*[a-z]", out.getvalue()))),
+    }
+
+
+def play(agent, env_id, deterministic):
+    """The actions and recurrent states of a few steps in a seeded env."""
+    env = gymnasium.make(env_id)
+    (obs, info), state, steps = env.reset(seed=0), None, []
+    for _ in range(6):
+        mask = info.get("action_mask")
+        action, state = agent.act(obs, state, action_mask=mask, deterministic=deterministic)
+        steps.append([*np.ravel(action).tolist(), *state.flatten()[:8].tolist()])
+        obs, *_, info = env.step(action)
+    return steps
+
+
+def behaviour(folder, name):
+    """What the agent of the run `name`, saved in `folder`, does."""
+    agent, env_id = vecenv.train.load_agent(folder, encoder=encoder_for(name)), RUNS[name][0]
+    evaluation = vecenv.train.evaluate(agent, episodes=2)
+    return {
+        "deterministic": play(agent, env_id, deterministic=True),
+        "sampled": play(agent, env_id, deterministic=False),
+        "evaluation": list(dataclasses.astuple(evaluation)[:6]),
+    }
+
+
+def record_run(folder, name):
+    env_id, settings = RUNS[name]
+    settings = SMALL | settings | {"learning_rate": 0.01, "env_kwargs": {"max_episode_steps": 12}}
+    vecenv.train.train(env_id, encoder=encoder_for(name), run_dir=folder, quiet=True, **settings)
+    (folder / "behaviour.json").write_text(json.dumps(behaviour(folder, name)) + "\n")
+
+
+def record(folder):
+    (folder / "port").mkdir(parents=True, exist_ok=True)
+    (folder / "interface.json").write_text(json.dumps(interface()) + "\n")
+    shutil.copy(Path(vecenv.get_include(), "vecenv.h"), folder / "port")
+    shutil.copy(ROOT / "examples/native_env/corridor.c", folder / "port")
+    for name in RUNS:
+        record_run(folder / "runs" / name, name)
+    flags = "--env cartpole --vec serial --num-envs 4 --hidden-size 2 --total-timesteps 512"
+    main([*flags.split(), "--mode=sweep", "--gamma=0.9", "--trials=2", f"--run-dir={folder}/sweep"])
+    for curve in folder.rglob("curve.png"):  # nothing reads them
+        curve.unlink()
+
+
+if __name__ == "__main__":
+    record(Path(sys.argv[1]))

@@ -1,0 +1,30 @@
+"""An update gives what release 1's gave.
+
+Each run's update.pt holds a batch of segments, and the metrics and flat parameters that release 1
+made of it, from that run's checkpoint and optimiser state, at a learning rate of 0.01.
+"""
+
+import pytest
+import torch
+
+from tests.processes import ROOT
+from tests.releases.record import RUNS, encoder_for
+from vecenv.train import checkpoint, ppo
+from vecenv.train.storage import Segments
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_same_weights_and_samples_give_the_same_losses_and_new_weights(name):
+    folder = ROOT / "tests/fixtures/release-1/runs" / name
+    saved, recorded = checkpoint.load(folder), torch.load(folder / "update.pt")
+    policy = saved.policy(encoder_for(name))
+    names = {"action_mask": "legal", "discrete": "choices", "continuous": "reals", "dones": "ends"}
+    segments = Segments(**{names.get(k, k): v for k, v in recorded["segments"].items()})
+    optimizer = torch.optim.Adam(policy.parameters())
+    optimizer.load_state_dict(saved.training["optimizer"])
+    optimizer.param_groups[0]["lr"] = 0.01
+    segments = segments.map(torch.Tensor.numpy)
+    metrics = ppo.update(policy, optimizer, segments, 4, saved.config, torch.Generator())
+    assert metrics == pytest.approx(recorded["metrics"], rel=1e-4, abs=1e-6)
+    weights = torch.nn.utils.parameters_to_vector(policy.parameters())
+    torch.testing.assert_close(weights, recorded["weights"], rtol=1e-5, atol=1e-5)
