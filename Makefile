@@ -3,7 +3,7 @@ VENV ?= .venv
 PEERS ?= .venv-bench
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
-C_SOURCES := setup.py $(wildcard csrc/*.[ch] csrc/envs/* vecenv/include/*)
+C_SOURCES := setup.py $(wildcard csrc/*.[ch] csrc/*/*.[ch] vecenv/include/*)
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
 # The tests start hundreds of interpreters, which should not each compile what they import.
@@ -32,8 +32,11 @@ pytest: $(VENV)/.dev $(VENV)/.strict
 
 # Ray runs only through the wrapper, which keeps it on this machine's loopback.
 ray: $(VENV)/.dev $(VENV)/.strict
-	$(BIN)/python tests/cluster/loopback.py $(BIN)/pytest --ray \
-		tests/cluster tests/engine/test_conformance.py
+	$(BIN)/python tests/backends/ray/loopback.py $(BIN)/pytest --ray \
+		tests/backends/ray tests/engine/test_conformance.py
+
+C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/native \
+	tests/train/kernels tests/engine/test_conformance.py tests/engine/test_data_faults.py
 
 # The extension's tests again, on a separate build under AddressSanitizer and UBSan.
 sanitize: $(VENV)/.dev
@@ -43,11 +46,12 @@ sanitize: $(VENV)/.dev
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" PYTHONMALLOC=malloc \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=32 \
 		$(BIN)/pytest -n 2 -o pythonpath="build/sanitized/lib ." --sanitized \
-		tests/extension tests/native tests/engine/test_conformance.py tests/engine/test_data_faults.py
+		$(C_TESTS)
 
 # What a user gets: a wheel built from the sdist, tested away from the checkout's own package.
 PINS ?= numpy==1.26.0 gymnasium==0.29.1
-SUITES ?= tests/engine tests/extension tests/native tests/train/test_ppo.py tests/train/test_runs.py
+SUITES ?= tests/rows tests/adapters/test_leaks.py tests/backends tests/engine tests/tools tests/native \
+	tests/train/kernels tests/train/test_ppo.py tests/train/test_runs.py
 portable:
 	rm -rf build/portable
 	$(PYTHON) -m venv build/portable/venv

@@ -11,7 +11,7 @@ setup(
             "vecenv._C",
             sources=sorted(glob("csrc/**/*.c", recursive=True)),
             depends=[*sorted(glob("csrc/**/*.h", recursive=True)), "vecenv/include/vecenv.h"],
-            include_dirs=["vecenv/include"],
+            include_dirs=["csrc", "vecenv/include"],
             extra_compile_args=[
                 *("-std=c11", "-O3", "-Wall", "-Wextra", "-fvisibility=hidden"),
                 "-ffp-contract=off",  # the ports must round as their originals do

@@ -9,7 +9,7 @@ from bench.command import options
 from bench.contenders import LIMIT, OURS, limit, our_settings, peer_settings
 from bench.report import Report, best, best_peer, machine, ratio
 from bench.workloads import WORKLOADS, Workload
-from vecenv.factories import resolve
+from vecenv.adapters.factories import resolve
 from vecenv.machine import usable_cores
 
 # The least ratio to the best peer: on our better backend, and on multiprocessing.

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import vecenv
-from tests.cluster.loopback import two_nodes
+from tests.backends.ray.loopback import two_nodes
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -30,7 +30,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (collection_path.name == "cluster" and not config.getoption("--ray")) or None
+    return (collection_path.name == "ray" and not config.getoption("--ray")) or None
 
 
 def pytest_generate_tests(metafunc):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.processes import ROOT, finish, launch, script
-from vecenv.config import read_toml
+from vecenv.config.settings import read_toml
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

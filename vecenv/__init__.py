@@ -15,12 +15,12 @@ if _util.find_spec("vecenv._C") is None:
 from vecenv import compat
 from vecenv.adapters.batched import BatchedEnv
 from vecenv.adapters.native import NativeEnv, get_include
-from vecenv.batch import Batch
-from vecenv.engine import VecEnv
+from vecenv.engine.make import make
+from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import VecEnvError, WorkerError
-from vecenv.parity import check_port
-from vecenv.startup import make
-from vecenv.tuning import Tuning, autotune
+from vecenv.rows.batch import Batch
+from vecenv.tools.autotune import Tuning, autotune
+from vecenv.tools.check_port import check_port
 
 __all__ = [
     "Batch",

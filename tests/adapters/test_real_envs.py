@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.oracle import compare
-from vecenv.factories import resolve
+from vecenv.adapters.factories import resolve
 
 MPE = {"max_cycles": 12}
 

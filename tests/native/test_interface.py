@@ -12,7 +12,7 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from tests.extension.test_leaks import assert_flat
+from tests.adapters.test_leaks import assert_flat
 from tests.processes import ROOT, finish, launch
 
 EXAMPLE = ROOT / "examples/native_env/corridor.c"

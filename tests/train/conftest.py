@@ -3,10 +3,10 @@ import json
 import pytest
 import torch
 
-from vecenv.config import configure
-from vecenv.launch import make_envs
+from vecenv.config.launch import make_envs
+from vecenv.config.settings import configure
 from vecenv.train import train
-from vecenv.train.session import Session
+from vecenv.train.run.session import Session
 
 SMALL = {"vec": "serial", "num_envs": 4, "hidden_size": 16, "segment_length": 8, "device": "cpu"}
 

@@ -11,9 +11,9 @@ from examples.batched_env import Homing
 from tests.envs import Sampler, Scripted
 from tests.oracle import assert_identical
 from tests.random_spaces import random_space
-from vecenv.layout import Layout
+from vecenv.rows.layout import Layout
 from vecenv.train import evaluate, load_agent
-from vecenv.train.actions import ActionHead
+from vecenv.train.model.heads import ActionHead
 
 SHORT = {"max_episode_steps": 12}
 

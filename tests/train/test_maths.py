@@ -8,11 +8,11 @@ import torch
 from gymnasium import spaces
 from pytest import approx
 
-from vecenv.config import Config
-from vecenv.layout import Layout
+from vecenv.config.settings import Config
+from vecenv.rows.layout import Layout
 from vecenv.train import ppo
-from vecenv.train.actions import ActionHead
-from vecenv.train.policy import Policy, ValueHead
+from vecenv.train.model.heads import ActionHead
+from vecenv.train.model.policy import Policy, ValueHead
 from vecenv.train.storage import Segments
 
 CONFIG = Config(hidden_size=4, lstm_layers=0, update_epochs=1, gamma=0.0, clip_coef=0.2)

@@ -11,9 +11,9 @@ from gymnasium.wrappers import TimeLimit
 
 import vecenv
 from tests.envs import Constant, Counter, OneLegal, Recall, Sampler, Village, on
-from vecenv.config import Config
+from vecenv.config.settings import Config
 from vecenv.train import load_agent, ppo
-from vecenv.train.actions import Action
+from vecenv.train.model.heads import Action
 from vecenv.train.storage import batch_shape
 
 

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.envs import Constant, Counter, Recall, on
 from tests.processes import ROOT, finish, script
-from vecenv.config import configure, read_toml
+from vecenv.config.settings import configure, read_toml
 from vecenv.train import checkpoint, evaluate, load_agent
 
 

@@ -10,8 +10,8 @@ from vecenv.adapters.gymnasium import GymnasiumAdapter
 from vecenv.adapters.native import NativeAdapter, NativeEnv
 from vecenv.adapters.pettingzoo import PettingZooAdapter
 from vecenv.adapters.puffer import EmulatedPufferAdapter, NativePufferAdapter
-from vecenv.convert import describe
 from vecenv.errors import InputError
+from vecenv.validation import describe
 
 
 def adapter_for(env: Any) -> type[Adapter]:

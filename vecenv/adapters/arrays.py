@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vecenv.adapters.attributes import mask_method
 from vecenv.adapters.base import Adapter, Binding
-from vecenv.adapters.masks import KEY, mask_method
-from vecenv.buffers import Rows
-from vecenv.convert import as_numbers, cast, require_shape
-from vecenv.plan import whole
-from vecenv.spaces import Space
+from vecenv.rows.block import Rows
+from vecenv.rows.masks import KEY
+from vecenv.rows.spaces import Space
+from vecenv.validation import as_numbers, cast, require_shape, whole
 
 
 def assign(target: NDArray[Any], value: Any, name: str) -> None:

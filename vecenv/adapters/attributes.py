@@ -1,6 +1,7 @@
 """Reading, writing and calling an attribute of an env through its wrappers."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from vecenv.errors import InputError, MissingAttributeError, suggest
@@ -75,3 +76,9 @@ def is_wrapped(env: Any, name: tuple[str, str]) -> bool:
     """Whether a wrapper derives from the class with this module and qualified name."""
     kinds = (kind for layer in layers(env)[:-1] for kind in type(layer).__mro__)
     return any((kind.__module__, kind.__qualname__) == name for kind in kinds)
+
+
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    layer = owner(env, "action_masks")
+    method = None if layer is None else layer.action_masks
+    return method if callable(method) else None

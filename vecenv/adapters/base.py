@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecenv import _C
-from vecenv.buffers import Rows
-from vecenv.contract import Contract
-from vecenv.spaces import Space
+from vecenv.rows.block import Rows
+from vecenv.rows.spaces import Space
+from vecenv.rows.spec import Contract
 
 
 class Autoreset(enum.IntEnum):
-    """When an env that has ended is reset. The numbers are those of csrc/stepper.c."""
+    """When an env that has ended is reset. The numbers are those of csrc/step/stepper.c."""
 
     SAME_STEP = 0
     NEXT_STEP = 1  # in place of its next step

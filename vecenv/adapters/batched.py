@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from vecenv.adapters.arrays import ArrayAdapter, assign
 from vecenv.adapters.base import Binding
-from vecenv.buffers import Rows
 from vecenv.errors import InputError, StateError
-from vecenv.spaces import Space
+from vecenv.rows.block import Rows
+from vecenv.rows.spaces import Space
 
 
 class _View:

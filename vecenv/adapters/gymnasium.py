@@ -1,4 +1,4 @@
-"""Gymnasium envs. The loop itself is csrc/stepper.c."""
+"""Gymnasium envs. The loop itself is csrc/step/stepper.c."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from vecenv import _C
+from vecenv.adapters.attributes import mask_method
 from vecenv.adapters.base import Adapter, Autoreset, Binding
-from vecenv.adapters.masks import mask_codec, mask_in_observation, mask_method
 from vecenv.adapters.results import conform_result, scalar_codec
-from vecenv.spaces import Space
+from vecenv.rows.masks import mask_codec, mask_in_observation
+from vecenv.rows.spaces import Space
 
 
 class GymnasiumAdapter(Adapter):

@@ -1,4 +1,4 @@
-"""Envs written in C against include/vecenv.h. The loop itself is csrc/native.c."""
+"""Envs written in C against include/vecenv.h. The loop itself is csrc/step/native.c."""
 
 import functools
 import math
@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from vecenv import _C
 from vecenv.adapters.base import Adapter, Binding
-from vecenv.adapters.masks import KEY, mask_in_observation
 from vecenv.errors import InputError, StateError, suggest
-from vecenv.layout import Layout
 from vecenv.machine import usable_memory
-from vecenv.plan import whole
-from vecenv.spaces import Space
+from vecenv.rows.layout import Layout
+from vecenv.rows.masks import KEY, mask_in_observation
+from vecenv.rows.spaces import Space
+from vecenv.validation import whole
 
 _STATE_ALIGNMENT = 64
 _NO_LIMIT = 2**63 - 1

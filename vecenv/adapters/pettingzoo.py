@@ -7,14 +7,14 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from vecenv.adapters import masks
 from vecenv.adapters.base import Adapter, Binding
 from vecenv.adapters.results import conform_result, scalar_codec
-from vecenv.contract import Contract
-from vecenv.convert import describe
 from vecenv.errors import InputError
-from vecenv.layout import Layout
-from vecenv.spaces import Space, mask_choices
+from vecenv.rows import masks
+from vecenv.rows.layout import Layout
+from vecenv.rows.spaces import Space, mask_choices
+from vecenv.rows.spec import Contract
+from vecenv.validation import describe
 
 
 class _Slot:

@@ -12,9 +12,9 @@ from gymnasium import spaces
 from vecenv.adapters.arrays import ArrayAdapter, assign
 from vecenv.adapters.base import Binding
 from vecenv.adapters.gymnasium import GymnasiumAdapter
-from vecenv.buffers import Rows
 from vecenv.errors import InputError
-from vecenv.spaces import Space
+from vecenv.rows.block import Rows
+from vecenv.rows.spaces import Space
 
 
 def _seed_only(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -6,9 +6,9 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv import _C
-from vecenv.convert import as_numbers, describe
 from vecenv.errors import InputError
-from vecenv.layout import Leaf
+from vecenv.rows.layout import Leaf
+from vecenv.validation import as_numbers, describe
 
 _VALUES = {"reset": "(obs, info)", "step": "(obs, reward, terminated, truncated, info)"}
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from vecenv.adapters.base import DropIn
-from vecenv.buffers import Buffers
-from vecenv.contract import Contract
 from vecenv.errors import VecEnvError, WorkerError
-from vecenv.plan import Plan
-from vecenv.spaces import Path
+from vecenv.rows.block import Buffers
+from vecenv.rows.plan import Plan
+from vecenv.rows.spaces import Path
+from vecenv.rows.spec import Contract
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,14 @@ from vecenv.backends import shipping
 from vecenv.backends.protocol import Answer, Failure, Mail, Order
 from vecenv.backends.worker import Worker, dumps
 from vecenv.errors import CallError, InputError
-from vecenv.plan import Plan
+from vecenv.rows.plan import Plan
 
 _INFOS, _PICKLED = b"i", b"p"  # a reply's first byte
 _PARENT = 0
 # Added to `timeout` for each env's construction, since imports alone can take seconds.
 STARTUP_SECONDS = 5.0
+# How long a worker has to close its envs when asked, and then when sent SIGTERM.
+GRACE_SECONDS = (2.0, 1.0)
 
 
 class RemoteBackend:

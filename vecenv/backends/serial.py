@@ -9,8 +9,8 @@ import numpy as np
 
 from vecenv.backends.protocol import Failure, Mail, Order, Settings
 from vecenv.backends.worker import Worker
-from vecenv.buffers import Buffers, block_bytes
-from vecenv.contract import Contract
+from vecenv.rows.block import Buffers, block_bytes
+from vecenv.rows.spec import Contract
 
 
 class Serial:

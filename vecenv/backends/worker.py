@@ -17,9 +17,9 @@ from vecenv.adapters.base import Adapter, Binding
 from vecenv.adapters.gymnasium import GymnasiumAdapter
 from vecenv.adapters.native import NativeEnv
 from vecenv.backends.protocol import Answer, Failure, Mail, Order, Settings
-from vecenv.buffers import Buffers, block_bytes, worker_rows
-from vecenv.contract import Contract, draw_up
 from vecenv.errors import CallError, InputError, MissingAttributeError, VecEnvError, WorkerError
+from vecenv.rows.block import Buffers, block_bytes, worker_rows
+from vecenv.rows.spec import Contract, draw_up
 
 
 class Built(NamedTuple):

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import tyro
 
-from vecenv.config import Config, configure, read_toml
+from vecenv.config.presets import PRESETS
+from vecenv.config.settings import Config, configure, read_toml
 from vecenv.errors import InputError, suggest
-from vecenv.presets import PRESETS
 
 
 @dataclass(frozen=True)

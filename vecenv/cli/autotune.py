@@ -6,10 +6,10 @@ from typing import Any
 
 from vecenv.cli.arguments import Command
 from vecenv.cli.output import stdout_to_stderr
-from vecenv.config import configure
-from vecenv.launch import engine_arguments
-from vecenv.presets import factory_for
-from vecenv.tuning import autotune
+from vecenv.config.launch import engine_arguments
+from vecenv.config.presets import factory_for
+from vecenv.config.settings import configure
+from vecenv.tools.autotune import autotune
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from vecenv.cli.arguments import Command
 from vecenv.errors import InputError
-from vecenv.plan import whole
+from vecenv.validation import whole
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vecenv.cli.arguments import Command
-from vecenv.presets import factory_for
+from vecenv.config.presets import factory_for
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.adapters.base import DropIn
-from vecenv.convert import describe
-from vecenv.engine import VecEnv
+from vecenv.adapters.factories import Factory, env_factories, resolve
+from vecenv.engine.make import start
+from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import InputError
-from vecenv.factories import Factory, env_factories, resolve
-from vecenv.layout import Layout, TextLeaf
-from vecenv.startup import start
+from vecenv.rows.layout import Layout, TextLeaf
+from vecenv.validation import describe
 
 
 def start_engine(env_fns: Iterable[Factory], drop_in: DropIn, **arguments: Any) -> VecEnv:

@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 
 from vecenv.adapters import attributes
 from vecenv.adapters.base import Autoreset, DropIn
-from vecenv.batch import Batch
+from vecenv.adapters.factories import Factory
 from vecenv.compat.common import observations, start_engine
-from vecenv.convert import describe
 from vecenv.errors import InputError, StateError, WaitTimeoutError
-from vecenv.factories import Factory
 from vecenv.machine import usable_cores
-from vecenv.plan import whole
-from vecenv.spaces import Space
+from vecenv.rows.batch import Batch
+from vecenv.rows.spaces import Space
+from vecenv.validation import describe, whole
 
 try:
     from gymnasium.vector import AutoresetMode, VectorEnv

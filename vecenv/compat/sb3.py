@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from vecenv.adapters import attributes
 from vecenv.adapters.base import Autoreset, DropIn
+from vecenv.adapters.factories import Factory
 from vecenv.compat.common import observations, start_engine
-from vecenv.factories import Factory
-from vecenv.plan import whole
+from vecenv.validation import whole
 
 try:
     from stable_baselines3.common.vec_env import VecEnv

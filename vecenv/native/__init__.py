@@ -5,8 +5,8 @@ from typing import Any
 
 import gymnasium
 
+from vecenv.adapters.factories import Factory, Registered, resolve
 from vecenv.errors import InputError, suggest
-from vecenv.factories import Factory, Registered, resolve
 from vecenv.native.base import Shipped
 from vecenv.native.classic import CartPole, Pendulum
 from vecenv.native.minigrid import LEVELS

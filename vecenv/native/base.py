@@ -9,9 +9,9 @@ import pickle
 from typing import Any, ClassVar
 
 from vecenv import _C
+from vecenv.adapters.factories import Registered
 from vecenv.adapters.native import NativeEnv
 from vecenv.errors import InputError, suggest
-from vecenv.factories import Registered
 
 
 @functools.lru_cache(maxsize=64)

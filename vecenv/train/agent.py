@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from vecenv.adapters import masks
-from vecenv.config import Config
+from vecenv.config.launch import dropped_paths
+from vecenv.config.settings import Config
 from vecenv.errors import InputError
-from vecenv.launch import dropped_paths
-from vecenv.layout import Layout
-from vecenv.spaces import mask_choices
+from vecenv.rows import masks
+from vecenv.rows.layout import Layout
+from vecenv.rows.spaces import mask_choices
 from vecenv.train import checkpoint
-from vecenv.train.policy import Policy
+from vecenv.train.model.policy import Policy
 
 
 def pick_device(name: str) -> torch.device:

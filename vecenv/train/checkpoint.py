@@ -12,11 +12,11 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from vecenv.config import Config
+from vecenv.config.settings import Config
 from vecenv.errors import InputError
-from vecenv.layout import Layout
-from vecenv.spaces import Space, children, difference, is_text, text_width
-from vecenv.train.policy import Policy
+from vecenv.rows.layout import Layout
+from vecenv.rows.spaces import Space, children, difference, is_text, text_width
+from vecenv.train.model.policy import Policy
 
 FORMAT = 1
 FILE_NAME = "checkpoint.pt"

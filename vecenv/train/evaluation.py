@@ -10,17 +10,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vecenv.batch import Batch
-from vecenv.config import Config
-from vecenv.convert import describe
-from vecenv.engine import VecEnv
+from vecenv.adapters.factories import Factory
+from vecenv.config.launch import make_envs
+from vecenv.config.settings import Config
+from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import InputError
-from vecenv.factories import Factory
-from vecenv.launch import make_envs
-from vecenv.layout import Layout
-from vecenv.plan import whole
+from vecenv.rows.batch import Batch
+from vecenv.rows.layout import Layout
 from vecenv.train.agent import Agent
 from vecenv.train.checkpoint import require_spaces
+from vecenv.validation import describe, whole
 
 MAX_EPISODE_STEPS = 200_000
 GIF_EPISODES, GIF_FRAMES, GIF_SIDE = 5, 500, 400

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vecenv import _C
-from vecenv.batch import Batch
-from vecenv.config import Config
-from vecenv.engine import VecEnv
+from vecenv.config.settings import Config
+from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import VecEnvError
-from vecenv.train.actions import Action
-from vecenv.train.features import BadObservationError
-from vecenv.train.policy import Policy
+from vecenv.rows.batch import Batch
+from vecenv.train.model.features import BadObservationError
+from vecenv.train.model.heads import Action
+from vecenv.train.model.policy import Policy
 from vecenv.train.storage import Segments, Storage
 
 RECENT_EPISODES = 200

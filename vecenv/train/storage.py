@@ -12,10 +12,10 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from vecenv.config import Config
+from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.machine import usable_memory
-from vecenv.train.policy import Policy
+from vecenv.train.model.policy import Policy
 
 Array = TypeVar("Array")
 Other = TypeVar("Other")

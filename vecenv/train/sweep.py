@@ -10,13 +10,13 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
-from vecenv.config import Config, configure, read_toml
+from vecenv.config.launch import make_envs
+from vecenv.config.settings import Config, configure, read_toml
 from vecenv.errors import InputError
-from vecenv.launch import make_envs
 from vecenv.train.checkpoint import write_atomically
 from vecenv.train.ppo import NotFiniteError
-from vecenv.train.run import Metrics, claim, new_folder
-from vecenv.train.session import train
+from vecenv.train.run.folder import Metrics, claim, new_folder
+from vecenv.train.run.session import train
 
 _SEARCHED = {
     "learning_rate": optuna.distributions.FloatDistribution(1e-4, 1e-2, log=True),

@@ -1,0 +1,413 @@
+/* Signalling between the parent (Hub) and its workers (Spokes), through shared counters.
+ *
+ * A worker has at most one request outstanding and answers each once: it is busy while its
+ * `requests` differs from its `replies`. Either may carry mail, whose length is published here and
+ * whose bytes lie in a file (vecenv/backends/process/files.py).
+ *
+ * A waiter spins for a bounded time, then says that it sleeps, looks once more, and blocks in poll
+ * on a pipe. A waker publishes, then writes to the pipe only if the other sleeps. Each side thus
+ * stores one word and loads the other's, all sequentially consistent, so at least one of them sees
+ * the other's store and no wake-up is lost. A byte that comes too late only causes an extra look.
+ */
+#include "core.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <sched.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <time.h>
+#include <unistd.h>
+
+#define CACHE_LINE 64
+#define AWAKE UINT64_MAX
+/* The longest that a waiter holds its core. Whatever else is running, the scheduler may have put the
+ * other side on this same core. */
+#define HOLD_NS 10000
+#define SHORT_NS 100000
+
+/* Each line has one writer, so that a spinning reader does not slow the other words down. */
+typedef struct {
+    alignas(CACHE_LINE) _Atomic uint64_t requests; /* written by the parent */
+    int64_t request_mail;
+    alignas(CACHE_LINE) _Atomic uint64_t replies; /* written by the worker */
+    int64_t reply_mail;
+    uint64_t ticket; /* this reply's place among all the workers' replies */
+    bool urgent;     /* the parent should look now, however many replies it wanted */
+    alignas(CACHE_LINE) _Atomic uint32_t sleeping;
+} Slot;
+
+typedef struct {
+    alignas(CACHE_LINE) _Atomic uint64_t tickets;
+    _Atomic int64_t busy;       /* workers with a request; only a hint for the spinning */
+    _Atomic uint64_t completed; /* replies so far, from all workers */
+    _Atomic uint64_t wake_at;   /* the `completed` that the sleeping parent waits for, or AWAKE */
+    alignas(CACHE_LINE) _Atomic uint32_t stop;
+    Slot slots[];
+} Control;
+
+_Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics shared between processes must be lock-free");
+
+typedef struct {
+    int64_t nanoseconds;
+    int cores;
+    bool crowded; /* more processes than cores: give the core away rather than hold it */
+} Spin;
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+static void relax(Spin spin, int64_t spun) {
+    if (spin.crowded || spun > HOLD_NS) {
+        sched_yield();
+        return;
+    }
+#if defined(__x86_64__) || defined(__i386__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* The pipes do not block. A full one already holds a wake-up, so a failed write loses nothing. */
+static void ring(int fd) {
+    while (write(fd, "", 1) < 0 && errno == EINTR) {}
+}
+
+/* False if a signal ended the sleep. */
+static bool sleep_on(int fd, int milliseconds) {
+    struct pollfd bell = {.fd = fd, .events = POLLIN};
+    char bytes[64];
+    int ready = poll(&bell, 1, milliseconds);
+    return ready == 0 || (ready > 0 && (read(fd, bytes, sizeof bytes) > 0 || errno == EAGAIN));
+}
+
+/* Pin `memory` and return how many workers' slots it holds, or -1. */
+static Py_ssize_t pin_control(PyObject *memory, Py_buffer *view) {
+    if (pin(memory, -1, view) < 0) return -1;
+    if ((uintptr_t)view->buf % CACHE_LINE || view->len < (Py_ssize_t)sizeof(Control)) {
+        PyErr_SetString(PyExc_ValueError, "the control block is too small or not aligned");
+        return -1;
+    }
+    return (view->len - sizeof(Control)) / sizeof(Slot);
+}
+
+PyObject *control_bytes(PyObject *Py_UNUSED(module), PyObject *num_workers) {
+    Py_ssize_t count = as_index(num_workers, INT32_MAX);
+    return count < 0 ? NULL : PyLong_FromSize_t(sizeof(Control) + count * sizeof(Slot));
+}
+
+/* ---- the parent's end ---- */
+
+typedef struct {
+    int bell;
+    bool pending;   /* its reply has not been collected */
+    int64_t since;  /* when the parent first waited for this reply; 0 before that */
+} Peer;
+
+typedef struct {
+    uint64_t ticket;
+    Py_ssize_t worker;
+} Arrival;
+
+typedef struct {
+    PyObject_HEAD
+    Py_buffer memory;
+    Control *control;
+    Py_ssize_t num_workers;
+    int bell;
+    Spin spin;
+    int64_t last_wait;
+    Peer *peers;
+    Arrival *arrivals;
+} Hub;
+
+static bool has_replied(Hub *self, Py_ssize_t w) {
+    Slot *slot = &self->control->slots[w];
+    return self->peers[w].pending && slot->replies == slot->requests;
+}
+
+/* How many more replies are needed; none once one of them is urgent. */
+static Py_ssize_t missing(Hub *self, Py_ssize_t need) {
+    for (Py_ssize_t w = 0; w < self->num_workers; w++) {
+        if (!has_replied(self, w)) continue;
+        if (self->control->slots[w].urgent || --need <= 0) return 0;
+    }
+    return need;
+}
+
+static void await_replies(Hub *self, Py_ssize_t need, int64_t start, int milliseconds) {
+    Control *control = self->control;
+    /* With no core of its own, a parent that yields waits out a worker's whole step, while one that
+     * sleeps is woken at once. So it then spins only while steps have been short. */
+    int64_t limit = self->spin.nanoseconds;
+    if (self->spin.crowded) limit = self->last_wait < SHORT_NS ? Py_MIN(limit, SHORT_NS) : 0;
+    for (int64_t spun = 0; spun < limit; spun = now() - start) {
+        relax(self->spin, spun);
+        if (!missing(self, need)) return;
+    }
+    int64_t left;
+    bool undisturbed = true;
+    while (undisturbed && (left = milliseconds - (now() - start) / 1000000) > 0) {
+        /* Read before the count: a worker that the count misses adds to `completed` later. */
+        uint64_t completed = control->completed;
+        Py_ssize_t count = missing(self, need);
+        if (!count) break;
+        control->wake_at = completed + count;
+        if (!missing(self, need)) break;
+        if (control->completed < completed + count) undisturbed = sleep_on(self->bell, (int)left);
+    }
+    control->wake_at = AWAKE;
+}
+
+static int by_ticket(const void *a, const void *b) {
+    uint64_t x = ((const Arrival *)a)->ticket, y = ((const Arrival *)b)->ticket;
+    return (x > y) - (x < y);
+}
+
+/* Append the workers that have replied to `ready`, earliest first; return their mail. */
+static PyObject *collect(Hub *self, PyObject *ready) {
+    Py_ssize_t count = 0;
+    for (Py_ssize_t w = 0; w < self->num_workers; w++) {
+        if (has_replied(self, w)) self->arrivals[count++] = (Arrival){self->control->slots[w].ticket, w};
+    }
+    qsort(self->arrivals, count, sizeof(Arrival), by_ticket);
+    PyObject *mail = PyList_New(0);
+    for (Py_ssize_t i = 0; mail && i < count; i++) {
+        Py_ssize_t w = self->arrivals[i].worker;
+        long long length = self->control->slots[w].reply_mail;
+        self->peers[w].pending = false;
+        PyObject *worker = PyLong_FromSsize_t(w);
+        PyObject *item = worker && length ? Py_BuildValue("OL", worker, length) : NULL;
+        if (!worker || PyList_Append(ready, worker) < 0 ||
+            (length && (!item || PyList_Append(mail, item) < 0))) {
+            Py_CLEAR(mail);
+        }
+        Py_XDECREF(worker);
+        Py_XDECREF(item);
+    }
+    return mail;
+}
+
+static PyObject *hub_wait(Hub *self, PyObject *const *args, Py_ssize_t nargs) {
+    Py_ssize_t need, milliseconds;
+    if (check_nargs(nargs, 3) < 0 || (need = as_index(args[0], self->num_workers + 1)) < 0 ||
+        (milliseconds = as_index(args[2], INT32_MAX)) < 0) {
+        return NULL;
+    }
+    if (!PyList_Check(args[1])) return PyErr_Format(PyExc_TypeError, "ready must be a list");
+    int64_t start = now();
+    for (Py_ssize_t w = 0; w < self->num_workers; w++) {
+        if (!self->peers[w].since) self->peers[w].since = start;
+    }
+    if (missing(self, need)) {
+        Py_BEGIN_ALLOW_THREADS
+        await_replies(self, need, start, (int)milliseconds);
+        self->last_wait = now() - start;
+        Py_END_ALLOW_THREADS
+    }
+    return PyErr_CheckSignals() < 0 ? NULL : collect(self, args[1]);
+}
+
+static PyObject *hub_post(Hub *self, PyObject *const *args, Py_ssize_t nargs) {
+    Py_ssize_t mail;
+    if (check_nargs(nargs, 2) < 0 || (mail = as_index(args[1], PY_SSIZE_T_MAX)) < 0) return NULL;
+    if (!PyTuple_Check(args[0])) return PyErr_Format(PyExc_TypeError, "workers must be a tuple");
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args[0]); i++) {
+        Py_ssize_t w = as_index(PyTuple_GET_ITEM(args[0], i), self->num_workers);
+        if (w < 0) return NULL;
+        Slot *slot = &self->control->slots[w];
+        self->peers[w].pending = true;
+        self->peers[w].since = 0;
+        self->control->busy++;
+        slot->request_mail = mail;
+        slot->requests++;
+        if (slot->sleeping) ring(self->peers[w].bell);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *hub_pending(Hub *self, PyObject *Py_UNUSED(ignored)) {
+    PyObject *waits = PyDict_New();
+    for (Py_ssize_t w = 0; waits && w < self->num_workers; w++) {
+        Peer *peer = &self->peers[w];
+        if (!peer->pending) continue;
+        bool waiting = peer->since && !has_replied(self, w);
+        PyObject *worker = PyLong_FromSsize_t(w);
+        PyObject *seconds = PyFloat_FromDouble(waiting ? (now() - peer->since) / 1e9 : 0);
+        if (!worker || !seconds || PyDict_SetItem(waits, worker, seconds) < 0) Py_CLEAR(waits);
+        Py_XDECREF(worker);
+        Py_XDECREF(seconds);
+    }
+    return waits;
+}
+
+static PyObject *hub_forget(Hub *self, PyObject *worker) {
+    Py_ssize_t w = as_index(worker, self->num_workers);
+    if (w < 0) return NULL;
+    self->control->busy -= self->peers[w].pending;
+    self->peers[w].pending = false;
+    memset(&self->control->slots[w], 0, sizeof(Slot));
+    Py_RETURN_NONE;
+}
+
+static PyObject *hub_stop(Hub *self, PyObject *Py_UNUSED(ignored)) {
+    self->control->stop = true;
+    for (Py_ssize_t w = 0; w < self->num_workers; w++) ring(self->peers[w].bell);
+    Py_RETURN_NONE;
+}
+
+static int hub_prepare(Hub *self, PyObject *memory, PyObject *bells) {
+    Py_ssize_t slots = pin_control(memory, &self->memory), count = PyTuple_GET_SIZE(bells);
+    if (slots < 0 || check_index(count - 1, slots) < 0) return -1;
+    self->control = self->memory.buf;
+    self->control->wake_at = AWAKE;
+    self->peers = PyMem_Calloc(count, sizeof(Peer));
+    self->arrivals = PyMem_Calloc(count, sizeof(Arrival));
+    if (!self->peers || !self->arrivals) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    self->num_workers = count;
+    for (Py_ssize_t w = 0; w < count; w++) {
+        if ((self->peers[w].bell = (int)as_index(PyTuple_GET_ITEM(bells, w), INT32_MAX)) < 0) return -1;
+    }
+    return 0;
+}
+
+static PyObject *hub_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *memory, *bells;
+    int bell, cores, crowded;
+    long long spin;
+    if (!PyArg_ParseTuple(args, "OiO!Lip", &memory, &bell, &PyTuple_Type, &bells, &spin, &cores, &crowded)) {
+        return NULL;
+    }
+    Hub *self = (Hub *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->bell = bell;
+    self->spin = (Spin){spin, cores, crowded};
+    if (hub_prepare(self, memory, bells) < 0) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static void hub_dealloc(Hub *self) {
+    PyBuffer_Release(&self->memory);
+    PyMem_Free(self->peers);
+    PyMem_Free(self->arrivals);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef hub_methods[] = {
+    {"post", METHOD(hub_post), METH_FASTCALL, NULL},
+    {"wait", METHOD(hub_wait), METH_FASTCALL, NULL},
+    {"pending", METHOD(hub_pending), METH_NOARGS, NULL},
+    {"forget", METHOD(hub_forget), METH_O, NULL},
+    {"stop", METHOD(hub_stop), METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+PyTypeObject HubType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "vecenv._C.Hub",
+    .tp_basicsize = sizeof(Hub),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = hub_new,
+    .tp_dealloc = (destructor)hub_dealloc,
+    .tp_methods = hub_methods,
+};
+
+/* ---- a worker's end ---- */
+
+typedef struct {
+    PyObject_HEAD
+    Py_buffer memory;
+    Control *control;
+    Slot *slot;
+    int bell, parent_bell;
+    Spin spin;
+} Spoke;
+
+static bool is_wanted(Spoke *self) {
+    return self->slot->requests != self->slot->replies || self->control->stop;
+}
+
+static void await_request(Spoke *self) {
+    /* Spinning keeps a core awake, which is of no use if other workers are queuing for it. */
+    int64_t start = now(), limit = self->control->busy < self->spin.cores ? self->spin.nanoseconds : 0;
+    for (int64_t spun = 0; spun < limit; spun = now() - start) {
+        relax(self->spin, spun);
+        if (is_wanted(self)) return;
+    }
+    self->slot->sleeping = true;
+    while (!is_wanted(self) && sleep_on(self->bell, -1)) {}
+    self->slot->sleeping = false;
+}
+
+static PyObject *spoke_wait(Spoke *self, PyObject *Py_UNUSED(ignored)) {
+    while (!is_wanted(self)) {
+        Py_BEGIN_ALLOW_THREADS
+        await_request(self);
+        Py_END_ALLOW_THREADS
+        if (PyErr_CheckSignals() < 0) return NULL;
+    }
+    return PyLong_FromLongLong(self->control->stop ? -1 : self->slot->request_mail);
+}
+
+static PyObject *spoke_reply(Spoke *self, PyObject *const *args, Py_ssize_t nargs) {
+    Py_ssize_t mail;
+    if (check_nargs(nargs, 2) < 0 || (mail = as_index(args[0], PY_SSIZE_T_MAX)) < 0) return NULL;
+    Control *control = self->control;
+    bool urgent = args[1] == Py_True;
+    self->slot->reply_mail = mail;
+    self->slot->urgent = urgent;
+    self->slot->ticket = control->tickets++;
+    self->slot->replies++;
+    control->busy--;
+    uint64_t completed = ++control->completed, wake_at = control->wake_at;
+    if (wake_at != AWAKE && (urgent || completed >= wake_at)) ring(self->parent_bell);
+    Py_RETURN_NONE;
+}
+
+static PyObject *spoke_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *memory;
+    Py_ssize_t index, slots;
+    int bell, parent_bell, cores, crowded;
+    long long spin;
+    if (!PyArg_ParseTuple(args, "OniiLip", &memory, &index, &bell, &parent_bell, &spin, &cores, &crowded)) {
+        return NULL;
+    }
+    Spoke *self = (Spoke *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    if ((slots = pin_control(memory, &self->memory)) < 0 || check_index(index, slots) < 0) {
+        Py_DECREF(self);
+        return NULL;
+    }
+    self->control = self->memory.buf;
+    self->slot = &self->control->slots[index];
+    self->bell = bell;
+    self->parent_bell = parent_bell;
+    self->spin = (Spin){spin, cores, crowded};
+    return (PyObject *)self;
+}
+
+static void spoke_dealloc(Spoke *self) {
+    PyBuffer_Release(&self->memory);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef spoke_methods[] = {
+    {"wait", METHOD(spoke_wait), METH_NOARGS, NULL},
+    {"reply", METHOD(spoke_reply), METH_FASTCALL, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+PyTypeObject SpokeType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "vecenv._C.Spoke",
+    .tp_basicsize = sizeof(Spoke),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = spoke_new,
+    .tp_dealloc = (destructor)spoke_dealloc,
+    .tp_methods = spoke_methods,
+};

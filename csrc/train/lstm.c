@@ -1,0 +1,204 @@
+/* The part of a small LSTM that must go step by step, for CPUs with AVX2.
+ *
+ * A minibatch is a few long segments, for which general kernels reach a third of the core's speed.
+ * The products that span all steps are left to torch. vecenv/train/model/recurrence.py states the shapes.
+ */
+#include "core.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#define AVX2 __attribute__((target("avx2,fma")))
+#define MAX_WIDTH 128 /* a wider layer's weights outgrow the core's own cache */
+#define PANEL 16      /* columns of weights that lie together */
+#define BLOCK 6       /* rows at a time: their sums over a panel fill the registers */
+
+typedef __m256 Lanes;
+#define LOAD _mm256_loadu_ps
+#define STORE _mm256_storeu_ps
+#define ALL _mm256_set1_ps
+
+AVX2 static inline Lanes sigmoid(Lanes x) {
+    /* exp(-x) = 2**n * exp(r), with |r| <= ln(2) / 2. A NaN passes through as the second operand. */
+    x = _mm256_max_ps(ALL(-80), _mm256_min_ps(ALL(80), -x));
+    Lanes n = _mm256_round_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    Lanes r = _mm256_fmadd_ps(n, ALL(-0.693147181f), x), series = ALL(1 / 720.0f);
+    const float terms[] = {1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
+    for (int k = 0; k < 6; k++) series = _mm256_fmadd_ps(series, r, ALL(terms[k]));
+    __m256i power = _mm256_slli_epi32(_mm256_cvtps_epi32(n + 127), 23);
+    return 1 / _mm256_fmadd_ps(series, _mm256_castsi256_ps(power), ALL(1));
+}
+
+AVX2 static inline Lanes squash(Lanes x) { /* tanh */
+    return 2 * sigmoid(2 * x) - 1;
+}
+
+/* out (BLOCK, columns) = in (BLOCK, depth) times weights (columns / PANEL, depth, PANEL) */
+AVX2 static void multiply(const float *in, const float *weights, float *out, int depth, int columns) {
+    for (int column = 0; column < columns; column += PANEL) {
+        Lanes sums[BLOCK][2];
+#pragma GCC unroll 6
+        for (int row = 0; row < BLOCK; row++) sums[row][0] = sums[row][1] = _mm256_setzero_ps();
+        for (int k = 0; k < depth; k++, weights += PANEL) {
+            Lanes left = LOAD(weights), right = LOAD(weights + 8);
+#pragma GCC unroll 6
+            for (int row = 0; row < BLOCK; row++) {
+                Lanes value = ALL(in[row * depth + k]);
+                sums[row][0] = _mm256_fmadd_ps(value, left, sums[row][0]);
+                sums[row][1] = _mm256_fmadd_ps(value, right, sums[row][1]);
+            }
+        }
+#pragma GCC unroll 6
+        for (int row = 0; row < BLOCK; row++) {
+            STORE(out + row * columns + column, sums[row][0]);
+            STORE(out + row * columns + column + 8, sums[row][1]);
+        }
+    }
+}
+
+/* One step of one row. `gates` has one share of each gate's input, and ends with its output. */
+AVX2 static void advance(float *gates, const float *other_share, float *h, float *c, int width) {
+    for (int k = 0; k < width; k += 8) {
+        Lanes g[4]; /* torch's order: input, forget, cell, output */
+        for (int n = 0; n < 4; n++) {
+            Lanes sum = LOAD(gates + n * width + k) + LOAD(other_share + n * width + k);
+            STORE(gates + n * width + k, g[n] = n == 2 ? squash(sum) : sigmoid(sum));
+        }
+        Lanes cell = g[1] * LOAD(c + k) + g[0] * g[2];
+        STORE(c + k, cell);
+        STORE(h + k, g[3] * squash(cell));
+    }
+}
+
+/* The reverse: from the gradients of h and c after a step to those of its gates and of c before. */
+AVX2 static void retreat(const float *gates, const float *c_before, const float *d_out,
+                         const float *d_h, float *d_c, float *d_gates, int width) {
+    for (int k = 0; k < width; k += 8) {
+        Lanes in = LOAD(gates + k), forget = LOAD(gates + width + k);
+        Lanes new = LOAD(gates + 2 * width + k), out = LOAD(gates + 3 * width + k);
+        Lanes old = LOAD(c_before + k), shown = squash(forget * old + in * new);
+        Lanes dh = LOAD(d_out + k) + LOAD(d_h + k);
+        Lanes dc = LOAD(d_c + k) + dh * out * (1 - shown * shown);
+        STORE(d_gates + k, dc * new * in * (1 - in));
+        STORE(d_gates + width + k, dc * old * forget * (1 - forget));
+        STORE(d_gates + 2 * width + k, dc * in * (1 - new * new));
+        STORE(d_gates + 3 * width + k, dh * shown * out * (1 - out));
+        STORE(d_c + k, dc * forget);
+    }
+}
+
+/* Going backward, `state` and `outputs` hold their gradients, and `extra` gets the gates'. Going
+ * forward, `extra` gets each step's h from before it. */
+enum { WEIGHTS, STATE, GATES, C_BEFORE, OUTPUTS, EXTRA, NUM_ARRAYS };
+
+static void sweep(float **a, const npy_bool *first, npy_intp start, int rows, npy_intp steps,
+                  int width, bool backward) {
+    float h[BLOCK * MAX_WIDTH] = {0}, wide[BLOCK * 4 * MAX_WIDTH] = {0};
+    float *state = a[STATE] + start * 2 * width;
+    size_t bytes = width * sizeof(float);
+    for (int r = 0; r < rows; r++) memcpy(h + r * width, state + r * 2 * width, bytes);
+    for (npy_intp step = 0; step < steps; step++) {
+        npy_intp t = start * steps + (backward ? steps - 1 - step : step);
+        if (backward) {
+            for (int r = 0; r < rows; r++) {
+                npy_intp at = (t + r * steps) * width;
+                retreat(a[GATES] + 4 * at, a[C_BEFORE] + at, a[OUTPUTS] + at, h + r * width,
+                        state + (2 * r + 1) * width, wide + 4 * r * width, width);
+                memcpy(a[EXTRA] + 4 * at, wide + 4 * r * width, 4 * bytes);
+            }
+            multiply(wide, a[WEIGHTS], h, 4 * width, width);
+        }
+        for (int r = 0; r < rows; r++) {
+            if (!first[t + r * steps]) continue;
+            memset(h + r * width, 0, bytes);
+            memset(state + (2 * r + 1) * width, 0, bytes);
+        }
+        if (!backward) {
+            multiply(h, a[WEIGHTS], wide, width, 4 * width);
+            for (int r = 0; r < rows; r++) {
+                npy_intp at = (t + r * steps) * width;
+                float *c = state + (2 * r + 1) * width;
+                memcpy(a[EXTRA] + at, h + r * width, bytes);
+                memcpy(a[C_BEFORE] + at, c, bytes);
+                advance(a[GATES] + 4 * at, wide + 4 * r * width, h + r * width, c, width);
+                memcpy(a[OUTPUTS] + at, h + r * width, bytes);
+            }
+        }
+    }
+    for (int r = 0; r < rows; r++) memcpy(state + r * 2 * width, h + r * width, bytes);
+}
+
+static bool fits(long width) {
+    return width > 0 && width <= MAX_WIDTH && width % PANEL == 0 &&
+           __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+/* The data of a writable, contiguous float32 array of this size; else NULL, with an error set. */
+static float *floats(PyObject *object, npy_intp size) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    if (PyArray_Check(object) && PyArray_TYPE(array) == NPY_FLOAT && PyArray_ISCARRAY(array) &&
+        PyArray_SIZE(array) == size) {
+        return PyArray_DATA(array);
+    }
+    PyErr_SetString(PyExc_ValueError, "the LSTM's arrays do not agree in type or size");
+    return NULL;
+}
+
+PyObject *lstm_sweep(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyArrayObject *first;
+    PyObject *arrays;
+    int width, backward;
+    if (!PyArg_ParseTuple(args, "iO!O!p", &width, &PyArray_Type, &first, &PyTuple_Type, &arrays, &backward) ||
+        check_nargs(PyTuple_GET_SIZE(arrays), NUM_ARRAYS) < 0) {
+        return NULL;
+    }
+    if (!fits(width) || PyArray_TYPE(first) != NPY_BOOL || PyArray_NDIM(first) != 2 ||
+        !PyArray_ISCARRAY_RO(first) || !PyArray_SIZE(first)) {
+        return PyErr_Format(PyExc_ValueError, "the LSTM's width or starts cannot be used");
+    }
+    npy_intp rows = PyArray_DIM(first, 0), steps = PyArray_DIM(first, 1), all = rows * steps * width;
+    const npy_intp sizes[] = {4 * width * width, 2 * rows * width, 4 * all, all, all, backward ? 4 * all : all};
+    float *a[NUM_ARRAYS];
+    for (int k = 0; k < NUM_ARRAYS; k++) {
+        if (!(a[k] = floats(PyTuple_GET_ITEM(arrays, k), sizes[k]))) return NULL;
+    }
+    for (npy_intp start = 0; start < rows; start += BLOCK) {
+        sweep(a, PyArray_DATA(first), start, (int)Py_MIN(BLOCK, rows - start), steps, width, backward);
+    }
+    Py_RETURN_NONE;
+}
+
+PyObject *lstm_step(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *o[3];
+    int width, rows;
+    if (!PyArg_ParseTuple(args, "iiOOO", &width, &rows, &o[0], &o[1], &o[2])) return NULL;
+    if (!fits(width)) return PyErr_Format(PyExc_ValueError, "the LSTM's width cannot be used");
+    npy_intp all = (npy_intp)rows * width;
+    float *gates = floats(o[0], 4 * all), *other = floats(o[1], 4 * all), *state = floats(o[2], 2 * all);
+    if (!gates || !other || !state) return NULL;
+    for (npy_intp at = 0; at < all; at += width) {
+        advance(gates + 4 * at, other + 4 * at, state + 2 * at, state + 2 * at + width, width);
+    }
+    Py_RETURN_NONE;
+}
+
+#else
+
+static bool fits(long Py_UNUSED(width)) {
+    return false;
+}
+
+PyObject *lstm_sweep(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyErr_Format(PyExc_ValueError, "the LSTM's kernel needs x86-64");
+}
+
+PyObject *lstm_step(PyObject *module, PyObject *args) {
+    return lstm_sweep(module, args);
+}
+
+#endif
+
+PyObject *lstm_fits(PyObject *Py_UNUSED(module), PyObject *width) {
+    long value = PyLong_AsLong(width);
+    return value == -1 && PyErr_Occurred() ? NULL : PyBool_FromLong(fits(value));
+}

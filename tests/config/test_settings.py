@@ -1,0 +1,56 @@
+from pathlib import Path
+
+import pytest
+
+from vecenv.cli.arguments import parse
+from vecenv.config.presets import PRESETS
+from vecenv.config.settings import Config, configure, read_toml
+
+TEXT = """# é
+env = "minigrid"
+seed = 5
+gamma = 0.5
+total_timesteps = 1e4
+[env_kwargs]
+max_steps = 9
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_flags_override_the_file_which_overrides_the_preset(encoding, newline):
+    Path("c.toml").write_text(TEXT, encoding, newline=newline)
+    config = configure(parse(["--config=c.toml", "--seed", "7", "--no-anneal-lr"])[1])
+    assert (config.seed, config.gamma, config.total_timesteps) == (7, 0.5, 10_000)
+    assert (config.num_envs, config.drop_keys, config.anneal_lr) == (48, ("mission",), False)
+    assert config.env_kwargs == {"max_steps": 9}
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"lerning_rate = 1", "no setting 'lerning_rate'. Did you mean 'learning_rate'"),
+        (b"[train]\nseed = 1", "no setting 'train'"),
+        (b'seed = "1"', "seed must be a whole number, got '1'"),
+        (b"num_envs = 2.5", "num_envs must be a whole number"),
+        (b"anneal_lr = 1", "must be true or false"),
+        (b'drop_keys = "mission"', "must be a list"),
+        (b'vec = "seriel"', "Did you mean 'serial'"),
+        (b"gamma = 1.5", "at most 1"),
+        (b"seed = 1\ngamma = 0,9", "line 2"),
+        (b"# \xe9", "not UTF-8"),
+        (b"#" * 2_000_000, "at most 1,048,576 bytes"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_wrong_file_is_refused_by_name(data, message):
+    Path("c.toml").write_bytes(data)
+    with pytest.raises(ValueError, match=f"c.toml.*{message}"):
+        read_toml("c.toml")
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_saved_config_reads_back_the_same(preset):
+    config = configure({"env": preset, "env_kwargs": {"a b": ['"', {"c": 1.5}]}})
+    Path("c.toml").write_text(config.to_toml())
+    assert Config().updated(read_toml("c.toml")) == config

@@ -1,0 +1,117 @@
+"""Turns the `env` argument of `make` into one factory for each env."""
+
+import functools
+import importlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+
+from vecenv.adapters.native import NativeEnv
+from vecenv.errors import InputError, suggest
+from vecenv.rows.plan import MAX_ENVS
+from vecenv.validation import whole
+
+Factory = Callable[..., Any]
+
+# Packages whose ids are registered only once they are imported: prefix -> (module, pip name).
+_REGISTERED_BY_IMPORT = {
+    "MiniGrid-": ("minigrid", "minigrid"),
+    "BabyAI-": ("minigrid", "minigrid"),
+    "ALE/": ("ale_py", "ale-py"),
+    "popgym-": ("popgym", "popgym"),
+}
+
+
+class Registered:
+    """The factory of an env in Gymnasium's registry."""
+
+    def __init__(self, spec: Any) -> None:
+        self.spec = spec
+
+    def __call__(self, **kwargs: Any) -> Any:
+        # Gymnasium's checker looks only at the first step, and costs a call on all of them.
+        return gymnasium.make(self.spec, **{"disable_env_checker": True} | kwargs)
+
+
+def env_factories(
+    env: Any, num_envs: int | None, env_kwargs: Any, resolver: Callable[[Any], Factory]
+) -> list[Callable[[], Any]]:
+    if num_envs is not None:
+        num_envs = whole("num_envs", num_envs, high=MAX_ENVS)
+    if isinstance(env, list | tuple):
+        if num_envs not in (None, len(env)):
+            raise InputError(f"num_envs={num_envs}, but the list has {len(env)} factories")
+        whole("the number of factories", len(env), high=MAX_ENVS)
+        factories = [resolver(entry) for entry in env]
+    else:
+        factories = [resolver(env)] * (num_envs or 1)
+    if env_kwargs is None:
+        return factories
+    each = env_kwargs if isinstance(env_kwargs, list | tuple) else [env_kwargs] * len(factories)
+    if len(each) != len(factories):
+        raise InputError(f"env_kwargs has {len(each)} entries for {len(factories)} envs")
+    for kwargs in each:
+        if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
+            raise InputError(f"env_kwargs must be a dict with str keys, or one an env: {kwargs!r}")
+    return [functools.partial(f, **kwargs) for f, kwargs in zip(factories, each, strict=True)]
+
+
+def resolve(env: Any) -> Factory:
+    """The factory that an id, a `module:name` or a callable stands for."""
+    if isinstance(env, str):
+        return _resolve_name(env)
+    if isinstance(env, gymnasium.envs.registration.EnvSpec):
+        return Registered(env)
+    if isinstance(env, NativeEnv) or (
+        not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset")
+    ):
+        raise InputError(
+            f"env is an instance of {type(env).__name__}, but each env must be built afresh. "
+            "Pass its id, its class, or a factory such as `lambda: MyEnv()`"
+        )
+    if not callable(env):
+        raise InputError(f"env must be an id, 'module:name', a factory or a list, got {env!r}")
+    return env  # type: ignore[no-any-return]
+
+
+def _resolve_name(text: str) -> Factory:
+    module_name, _, name = text.rpartition(":")
+    module = _import(module_name, text) if module_name else None
+    for prefix, (registrar, package) in _REGISTERED_BY_IMPORT.items():
+        if name.startswith(prefix) and _find_spec(name) is None:
+            _import(registrar, text, f" Install it with: pip install {package}")
+    if spec := _find_spec(name):
+        return Registered(spec)
+    if module is None:
+        raise InputError(f"no env is registered as {name!r}.{suggest(name, gymnasium.registry)}")
+    try:
+        return resolve(functools.reduce(getattr, name.split("."), module))
+    except AttributeError:
+        known = [*dir(module), *gymnasium.registry]
+        raise InputError(
+            f"{name!r} is neither a registered id nor an attribute of the module {module_name!r}."
+            + suggest(name, known)
+        ) from None
+
+
+def _find_spec(name: str) -> Any:
+    """The spec of an id; without a version, that of its latest."""
+    if name in gymnasium.registry:
+        return gymnasium.registry[name]
+    versions = [
+        spec for key, spec in gymnasium.registry.items() if key == f"{name}-v{spec.version}"
+    ]
+    return max(versions, key=lambda spec: spec.version or 0, default=None)
+
+
+def _import(module: str, env: str, remedy: str = "") -> Any:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    try:
+        return importlib.import_module(module)
+    except Exception as error:
+        raise InputError(
+            f"env {env!r} needs the module {module!r}, but importing it raised "
+            f"{type(error).__name__}: {error}.{remedy}"
+        ) from error

@@ -1,0 +1,166 @@
+"""Runs each worker as an actor on a Ray cluster. The block here is a copy of their slices."""
+
+import contextlib
+import math
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import ray
+
+from vecenv.backends.protocol import Loss, Mail, Order, Settings
+from vecenv.backends.ray import cluster
+from vecenv.backends.ray.actor import unpack_rows
+from vecenv.backends.remote import (
+    GRACE_SECONDS,
+    STARTUP_SECONDS,
+    RemoteBackend,
+    decode,
+    import_path,
+    worker_name,
+)
+from vecenv.errors import WorkerError, WorkerTimeoutError
+from vecenv.rows.block import Buffers, Rows, block_bytes, worker_rows
+from vecenv.rows.spec import Contract
+
+_LOOK_SECONDS = 0.05
+_ACTOR_START_SECONDS = 30.0
+
+
+def _actor_class() -> Any:
+    """Local, so that it travels by value and can set sys.path before vecenv is imported."""
+
+    class Actor:
+        def __init__(self, path: list[str], index: int, settings: bytes) -> None:
+            import sys
+
+            sys.path[:0] = [entry for entry in path if entry not in sys.path]
+            from vecenv.backends.ray.actor import Host
+
+            self.host = Host(index, settings)
+
+        def do(self, method: str, *args: Any) -> Any:
+            return getattr(self.host, method)(*args)
+
+    # It reserves no CPU, or more workers than the cluster has free would wait for ever. But it
+    # asks for a little memory, since Ray places at random an actor that asks for nothing.
+    options: dict[str, Any] = {"num_cpus": 0, "memory": 1024, "enable_task_events": False}
+    return ray.remote(**options)(Actor)
+
+
+@dataclass
+class _Request:
+    worker: int
+    allowance: float  # seconds on top of `timeout`
+    since: float | None = None  # when the parent first waited for it
+
+
+class Ray(RemoteBackend):
+    def __init__(self, settings_for: Callable[[int], Settings], timeout: float | None) -> None:
+        """`settings_for` takes the number of cores, which only the cluster knows."""
+        self.timeout = timeout
+        self.actors: dict[int, Any] = {}
+        self.places: dict[int, cluster.Node] = {}
+        self.starting: set[int] = set()
+        self.requests: dict[Any, _Request] = {}  # by Ray's reference, oldest first
+        self.rows: list[Rows] = []
+        self.connection = cluster.Connection()
+        try:
+            nodes = cluster.nodes()
+            self.settings = settings_for(math.ceil(sum(node.cpus for node in nodes)))
+            self.actor_class = _actor_class()
+            for worker in range(self.settings.plan.num_workers):
+                self._start(worker, nodes)
+        except BaseException:
+            self.close()
+            raise
+
+    def allocate(self, contract: Contract) -> Buffers:
+        plan = self.settings.plan
+        buffers = Buffers(np.zeros(block_bytes(contract, plan), np.uint8), contract, plan)
+        self.rows = [worker_rows(buffers, worker) for worker in range(plan.num_workers)]
+        return buffers
+
+    def step(self, workers: tuple[int, ...]) -> None:
+        for worker in workers:
+            self._post(worker, "step", self.rows[worker].actions.tobytes())
+
+    def request(self, worker: int, orders: Sequence[Order]) -> None:
+        rows = self.rows[worker] if self.rows else None
+        cleared = rows and not (rows.rewards.any() or (rows.terminated | rows.truncated).any())
+        self._post(worker, "run", pickle.dumps(orders), bool(cleared))
+
+    def _post(self, worker: int, *message: Any) -> None:
+        cluster.require_connected()
+        allowance = 0.0
+        if worker in self.starting:
+            self.starting.remove(worker)
+            allowance = _ACTOR_START_SECONDS + STARTUP_SECONDS * self.settings.plan.envs_per_worker
+        self.requests[self.actors[worker].do.remote(*message)] = _Request(worker, allowance)
+
+    def wait(self, need: int, ready: list[int]) -> Sequence[tuple[int, Mail]]:
+        references, started = list(self.requests), time.monotonic()
+        if not references:
+            return ()
+        cluster.require_connected()
+        done: list[Any] = []
+        if need:
+            done, references = ray.wait(references, num_returns=need, timeout=_LOOK_SECONDS)
+        if references:
+            done += ray.wait(references, num_returns=len(references), timeout=0)[0]
+        mail = [item for reference in done for item in self._collect(reference, ready)]
+        if self.timeout is not None:
+            for reference, request in list(self.requests.items()):
+                request.since = request.since or started
+                if time.monotonic() - request.since > self.timeout + request.allowance:
+                    reason = f"timed out, with timeout={self.timeout:g}"
+                    mail.append(self._lose(reference, WorkerTimeoutError, reason))
+        return mail
+
+    def _collect(self, reference: Any, ready: list[int]) -> list[tuple[int, Mail]]:
+        try:
+            message, rows = ray.get(reference)
+        except ray.exceptions.RayError as error:
+            return [self._lose(reference, WorkerError, f"was lost. Ray says: {error}")]
+        worker = self.requests.pop(reference).worker
+        if rows is not None:
+            unpack_rows(rows, self.rows[worker])
+        ready.append(worker)
+        return [] if message is None else [(worker, decode(message, worker))]
+
+    def _lose(self, reference: Any, kind: type[WorkerError], reason: str) -> tuple[int, Mail]:
+        worker, plan = self.requests.pop(reference).worker, self.settings.plan
+        ray.kill(self.actors.pop(worker))
+        envs, node = plan.envs_of(worker), self.places.pop(worker)
+        message = f"{worker_name(plan, worker)} on the node {node.address} {reason}"
+        return worker, Loss(kind(message, envs[0] if len(envs) == 1 else None))
+
+    def pending(self) -> int:
+        return len(self.requests)
+
+    def replace(self, worker: int) -> None:
+        self._start(worker, cluster.nodes())
+
+    def _start(self, worker: int, nodes: list[cluster.Node]) -> None:
+        node = self.places[worker] = cluster.least_loaded(nodes, list(self.places.values()))
+        strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, soft=True)
+        self.actors[worker] = self.actor_class.options(scheduling_strategy=strategy).remote(
+            import_path(), worker, pickle.dumps(self.settings)
+        )
+        self.starting.add(worker)
+
+    def close(self) -> None:
+        actors, self.actors, self.requests, self.rows = list(self.actors.values()), {}, {}, []
+        with contextlib.closing(self.connection):
+            if actors and ray.is_initialized():
+                try:
+                    closing = [actor.do.remote("close") for actor in actors]
+                    # The grace period begins again whenever one more has finished.
+                    while closing and (found := ray.wait(closing, timeout=sum(GRACE_SECONDS)))[0]:
+                        closing = found[1]
+                finally:
+                    for actor in actors:
+                        ray.kill(actor)

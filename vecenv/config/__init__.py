@@ -1,0 +1,1 @@
+"""A run's settings, presets, and the engine that they describe. None of it imports torch."""

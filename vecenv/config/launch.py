@@ -1,0 +1,41 @@
+"""Starts the engine that a Config describes."""
+
+from typing import Any
+
+from vecenv.adapters.factories import Factory
+from vecenv.config.presets import factory_for
+from vecenv.config.settings import Config
+from vecenv.engine.make import make
+from vecenv.engine.vec_env import VecEnv
+from vecenv.rows.spaces import Path
+
+
+def dropped_paths(config: Config) -> list[Path]:
+    """Each of `drop_keys` as a path; a number in one is a place in a Tuple."""
+    paths = (key.split(".") for key in config.drop_keys)
+    return [(*(int(p) if p.isdecimal() else p for p in outer), last) for *outer, last in paths]
+
+
+def engine_arguments(config: Config) -> dict[str, Any]:
+    return {
+        "num_envs": config.num_envs,
+        "backend": config.vec,
+        "num_workers": config.num_workers,
+        "batch_size": config.env_batch_size,
+        "env_kwargs": config.env_kwargs or None,
+        "drop_keys": dropped_paths(config),
+        "text_bytes": config.text_bytes,
+        "info_keys": (),
+        "timeout": config.timeout,
+        "max_restarts": config.max_restarts,
+        "native": config.native,
+    }
+
+
+def make_envs(
+    config: Config, env: Factory | list[Factory] | None = None, **overrides: Any
+) -> VecEnv:
+    """`env` stands in for `config.env` where the env has no name to be found by."""
+    return make(
+        factory_for(config.env) if env is None else env, **engine_arguments(config) | overrides
+    )

@@ -1,0 +1,158 @@
+"""Named envs with settings that suit them. Workers import this, so it must not need torch."""
+
+import importlib.util
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from vecenv.adapters.factories import Factory, resolve
+from vecenv.errors import InputError, suggest
+
+
+class _PongCourt(gymnasium.ObservationWrapper):
+    """The court without the score, at half size. The LSTM takes the place of a frame stack."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.observation_space = gymnasium.spaces.Box(0, 255, (80, 80), np.uint8)
+
+    def observation(self, observation: Any) -> Any:
+        return observation[34:194:2, ::2]
+
+
+def _pong(**kwargs: Any) -> Any:
+    return _PongCourt(resolve("ALE/Pong-v5")(obs_type="grayscale", **kwargs))
+
+
+@dataclass(frozen=True)
+class Preset:
+    env: str | Factory
+    settings: dict[str, Any] = field(default_factory=dict)
+    needs: tuple[str, str] | None = None  # an optional module, and what pip calls it
+    native_settings: dict[str, Any] = field(default_factory=dict)  # what changes with the C port
+
+
+_BOX2D = ("Box2D", "'gymnasium[box2d]'")
+_PIXELS = {"num_envs": 8, "segment_length": 64, "hidden_size": 256, "learning_rate": 2.5e-4}
+# A C env steps in less time than a trip to a worker takes, and samples cost less than epochs.
+_NATIVE = {"vec": "serial", "num_envs": 256, "update_epochs": 1}
+_MAZE = {
+    "drop_keys": ("mission",),
+    "num_envs": 256,
+    "segment_length": 16,
+    "minibatch_size": 1024,
+    "update_epochs": 1,
+}
+
+PRESETS = {
+    "minigrid": Preset(
+        "MiniGrid-LavaGapS7-v0",
+        {
+            "drop_keys": ("mission",),  # the same sentence in every episode
+            "num_envs": 48,
+            "total_timesteps": 200_000,
+            "segment_length": 16,
+            "minibatch_size": 256,
+            "update_epochs": 2,
+            "hidden_size": 64,
+            "learning_rate": 2e-3,
+            "gamma": 0.95,
+            "ent_coef": 0.02,
+        },
+        native_settings=_NATIVE
+        | {
+            "total_timesteps": 500_000,
+            "segment_length": 8,
+            "minibatch_size": 512,
+            "learning_rate": 8e-3,
+        },
+    ),
+    "doorkey": Preset(
+        "MiniGrid-DoorKey-8x8-v0",
+        _MAZE
+        | {
+            "total_timesteps": 3_000_000,
+            "hidden_size": 64,
+            "learning_rate": 1e-3,  # at 3e-3, an odd seed never learns
+            "gamma": 0.98,
+            "ent_coef": 0.002,
+        },
+        native_settings=_NATIVE,
+    ),
+    "hallway": Preset(
+        "MiniGrid-MemoryS7-v0",
+        _MAZE
+        | {
+            "total_timesteps": 4_000_000,
+            "segment_length": 32,
+            "minibatch_size": 512,
+            "hidden_size": 128,  # at 64, about one seed in three goes on guessing
+            "learning_rate": 3e-3,
+            "ent_coef": 0.1,  # with less, it settles on a quick guess and never looks at the cue
+        },
+        native_settings=_NATIVE,
+    ),
+    "cartpole": Preset("CartPole-v1", {"total_timesteps": 200_000, "hidden_size": 64}),
+    "pendulum": Preset(
+        "Pendulum-v1",
+        {
+            "num_envs": 32,
+            "total_timesteps": 300_000,
+            "segment_length": 64,
+            "update_epochs": 8,
+            "hidden_size": 64,
+            "gamma": 0.95,
+            "ent_coef": 0.0,
+        },
+    ),
+    "bipedal": Preset(
+        "BipedalWalker-v3",
+        {
+            "total_timesteps": 3_000_000,
+            "segment_length": 64,
+            "learning_rate": 3e-4,
+            "ent_coef": 0.0,
+        },
+        _BOX2D,
+    ),
+    "carracing": Preset(
+        "CarRacing-v3", _PIXELS | {"total_timesteps": 2_000_000, "ent_coef": 0.0}, _BOX2D
+    ),
+    "pong": Preset(
+        _pong, _PIXELS | {"total_timesteps": 5_000_000, "clip_coef": 0.1}, ("ale_py", "ale-py")
+    ),
+    "spread": Preset(
+        "mpe2.simple_spread_v4:parallel_env",
+        {"total_timesteps": 400_000, "segment_length": 25, "minibatch_size": 400, "gamma": 0.9},
+        ("mpe2", "mpe2"),
+    ),
+    "memory": Preset(
+        "popgym-RepeatPreviousEasy-v0",
+        {"total_timesteps": 200_000, "hidden_size": 64, "gamma": 0.5, "learning_rate": 3e-3},
+        ("popgym", "popgym"),
+    ),
+}
+
+
+def factory_for(env: str) -> Factory:
+    """The factory for a preset's name, a Gymnasium id or `module:name`."""
+    if preset := PRESETS.get(env):
+        if preset.needs and importlib.util.find_spec(preset.needs[0]) is None:
+            raise InputError(f"the preset {env!r} needs a package: pip install {preset.needs[1]}")
+        return resolve(preset.env)
+    if env.startswith("<"):
+        raise InputError(
+            f"the run's env was {env}, which cannot be imported: name it with --env, or pass env="
+        )
+    try:
+        return resolve(env)
+    except InputError as error:
+        if ":" in env or error.__cause__:
+            raise
+        raise InputError(
+            f"{env!r} is neither a preset nor a registered env."
+            f"{suggest(env, [*PRESETS, *gymnasium.registry])} The presets are "
+            f"{', '.join(PRESETS)}; your own env is named as module:factory"
+        ) from None

@@ -1,0 +1,1 @@
+"""The parent's side: from `make` to batches."""

@@ -1,0 +1,109 @@
+"""Checks a batch of actions and writes it into the block, before any worker moves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vecenv import _C
+from vecenv.errors import InputError
+from vecenv.rows.block import Rows
+from vecenv.rows.layout import Leaf, TextLeaf
+from vecenv.rows.spaces import choice_range
+from vecenv.rows.spec import Contract
+from vecenv.validation import as_numbers, cast, describe, require_shape
+
+Workers = tuple[int, ...]
+
+
+def action_writer(
+    contract: Contract, rows: Rows, per_worker: int
+) -> Callable[[Any, Workers], None]:
+    """A function that writes the actions for the rows of some workers, or raises InputError."""
+    layout = contract.actions
+    writers = [
+        (_TextWriter if isinstance(leaf, TextLeaf) else _NumberWriter)(
+            leaf, contract, rows, per_worker
+        )
+        for leaf in layout.leaves
+    ]
+    if isinstance(layout.root, Leaf):
+        return writers[0].write
+
+    def write_nested(actions: Any, workers: Workers) -> None:
+        for writer, values in zip(writers, layout.flatten(actions), strict=True):
+            writer.write(values, workers)
+
+    return write_nested
+
+
+class _LeafWriter:
+    def __init__(self, leaf: Leaf, contract: Contract, rows: Rows, per_worker: int) -> None:
+        self.leaf = leaf
+        self.rows = rows
+        self.per_worker = per_worker
+        self.codec = _C.Codec(leaf.spec(), contract.actions.nbytes)
+
+    def write(self, values: Any, workers: Workers) -> None:
+        raise NotImplementedError
+
+    def ids(self, workers: Workers) -> NDArray[np.int64]:
+        ids = np.add.outer(np.array(workers) * self.per_worker, np.arange(self.per_worker))
+        return ids[ids < len(self.rows.mask)]  # type: ignore[no-any-return]
+
+
+class _TextWriter(_LeafWriter):
+    def write(self, values: Any, workers: Workers) -> None:
+        ids = self.ids(workers).tolist()
+        if isinstance(values, np.ndarray):
+            values = values.tolist()
+        if not isinstance(values, list | tuple) or len(values) != len(ids):
+            raise InputError(
+                f"{self.leaf.name}: expected {len(ids)} strings, got {describe(values)}"
+            )
+        for row, value in zip(ids, values, strict=True):
+            if self.rows.mask[row]:
+                self.codec.pack(value, self.rows.actions, row)
+
+
+class _NumberWriter(_LeafWriter):
+    def __init__(self, leaf: Leaf, contract: Contract, rows: Rows, per_worker: int) -> None:
+        super().__init__(leaf, contract, rows, per_worker)
+        self.agents_per_env = contract.agents_per_env
+        # Only a lone Discrete is ever padded, and then each agent has bounds of its own.
+        padded = contract.unpadded and not contract.actions.packed
+        own = [action for _, action in contract.unpadded] if padded else [leaf.space]
+        ranges = [np.stack(found, axis=-1) for space in own if (found := choice_range(space))]
+        self.bounds = np.array(ranges, np.int64)
+        self.fast = _C.ActionWriter(
+            self.codec, rows.actions, rows.mask, self.bounds, len(rows.mask), per_worker, len(own)
+        ).write
+
+    def write(self, values: Any, workers: Workers) -> None:
+        if self.fast(values, workers):
+            return
+        array = as_numbers(values, self.leaf.name)
+        if array is not values and self.fast(array, workers):
+            return
+        ids = self.ids(workers)
+        require_shape(array, (len(ids), *self.leaf.shape), f"{self.leaf.name} (one for each row)")
+        array = array.copy()
+        array[~self.rows.mask[ids]] = 0
+        array = cast(array, self.leaf.dtype, self.leaf.name)
+        if not self.fast(array, workers):
+            raise InputError(self._fault(array, ids))
+
+    def _fault(self, array: NDArray[Any], ids: NDArray[np.int64]) -> str:
+        if self.bounds.size:
+            bounds = self.bounds[ids % len(self.bounds)]
+            wrong = (array < bounds[..., 0]) | (array > bounds[..., 1])
+        else:
+            wrong = np.isnan(array)
+        wrong[~self.rows.mask[ids]] = False
+        index = tuple(np.argwhere(wrong)[0].tolist())
+        expected = "{} to {}".format(*bounds[index]) if self.bounds.size else "a number"
+        return (
+            f"{self.leaf.name} at {list(index)}, for env {ids[index[0]] // self.agents_per_env}: "
+            f"expected {expected}, got {array[index]}"
+        )

@@ -1,0 +1,170 @@
+"""`make`: from its arguments to a running engine."""
+
+import importlib.util
+import math
+import numbers
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from vecenv.adapters.base import DropIn
+from vecenv.adapters.factories import Factory, env_factories, resolve
+from vecenv.backends.process.backend import Multiprocessing
+from vecenv.backends.protocol import Backend, Order, Settings
+from vecenv.backends.serial import Serial
+from vecenv.backends.worker import Built, shared_instance
+from vecenv.engine.pool import Pool, ask
+from vecenv.engine.restarts import Restarts
+from vecenv.engine.vec_env import VecEnv
+from vecenv.errors import InputError, suggest
+from vecenv.machine import usable_cores
+from vecenv.native import port_of
+from vecenv.rows.block import worker_rows
+from vecenv.rows.plan import split
+from vecenv.validation import describe, whole
+
+BACKENDS = ("multiprocessing", "serial", "ray")
+MAX_TEXT_BYTES = 1 << 24
+
+
+def make(
+    env: str | Factory | Sequence[str | Factory],
+    num_envs: int | None = None,
+    *,
+    backend: str = "multiprocessing",
+    num_workers: int | None = None,
+    batch_size: int | None = None,
+    env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    drop_keys: Iterable[Hashable] = (),
+    text_bytes: int = 256,
+    info_keys: Iterable[Hashable] | None = None,
+    copy: bool = True,
+    timeout: float | None = None,
+    max_restarts: int = 0,
+    native: bool = False,
+) -> VecEnv:
+    """Start an engine. Close it when done, or use it in a `with` statement.
+
+    Args:
+        env: A Gymnasium id, "module:name", a factory, or a list of those, one for each env.
+        num_envs: How many envs; by default the list's length, or 1.
+        backend: "multiprocessing", "serial" or "ray".
+        num_workers: At most this many. By default fitted to the cores and to `batch_size`.
+        batch_size: Envs in each batch. Fewer than `num_envs` makes a first-ready pool.
+        env_kwargs: Keyword arguments for the factory: one dict, or one for each env.
+        drop_keys: Observation keys to leave out; a nested one as a tuple path.
+        text_bytes: The width of a string whose space states no length.
+        info_keys: Deliver only these keys of each info. None delivers all.
+        copy: False returns views of the block, valid until the next send, step or reset.
+        timeout: Seconds that a worker may take to answer. The serial backend refuses it.
+        max_restarts: How many dead or timed-out workers to replace, in all.
+        native: Run the C port of this id in place of the Python env.
+    """
+    resolver = (lambda entry: port_of(resolve(entry))) if native else resolve
+    return start(
+        env_factories(env, num_envs, env_kwargs, resolver),
+        backend=backend,
+        num_workers=num_workers,
+        batch_size=batch_size,
+        drop_keys=drop_keys,
+        text_bytes=text_bytes,
+        info_keys=info_keys,
+        copy=copy,
+        timeout=timeout,
+        max_restarts=max_restarts,
+    )
+
+
+def start(
+    factories: Sequence[Callable[[], Any]],
+    *,
+    backend: str,
+    num_workers: int | None,
+    text_bytes: int,
+    copy: bool,
+    timeout: float | None,
+    batch_size: int | None = None,
+    drop_keys: Iterable[Hashable] = (),
+    info_keys: Iterable[Hashable] | None = None,
+    max_restarts: int = 0,
+    drop_in: DropIn | None = None,
+) -> VecEnv:
+    if backend not in BACKENDS:
+        raise InputError(
+            f"backend must be one of {BACKENDS}, got {backend!r}.{suggest(backend, BACKENDS)}"
+        )
+    _check_timeout(timeout, backend)
+    max_restarts = whole("max_restarts", max_restarts, 0)
+    paths = (key if isinstance(key, tuple) else (key,) for key in _keys("drop_keys", drop_keys))
+    plan_for = partial(split, len(factories), num_workers, batch_size)
+    settings = Settings(
+        plan=plan_for(usable_cores()),
+        drop_keys=tuple(dict.fromkeys(paths)),
+        text_bytes=whole("text_bytes", text_bytes, high=MAX_TEXT_BYTES),
+        info_keys=None if info_keys is None else _keys("info_keys", info_keys),
+        drop_in=drop_in,
+    )
+    runner: Backend
+    if backend == "ray":
+        if importlib.util.find_spec("ray") is None:
+            raise InputError("backend='ray' needs a package: pip install ray")
+        from vecenv.backends.ray.backend import Ray
+
+        runner = Ray(lambda cores: replace(settings, plan=plan_for(cores)), timeout)
+    else:
+        runner = Serial(settings) if backend == "serial" else Multiprocessing(settings, timeout)
+    try:
+        return _bring_up(runner, factories, copy, max_restarts)
+    except BaseException:
+        runner.close()
+        raise
+
+
+def _bring_up(
+    backend: Backend, factories: Sequence[Callable[[], Any]], copy: bool, max_restarts: int
+) -> VecEnv:
+    """The parent builds no env: workers report their spaces, and then get the block."""
+    plan = backend.settings.plan
+    workers = range(plan.num_workers)
+    builds = [backend.build_order([factories[env] for env in plan.envs_of(w)]) for w in workers]
+    built: list[Built] = ask(backend, [[order] for order in builds])
+    _require_distinct(built)
+    contract = built[0].contract
+    buffers = backend.allocate(contract)
+    bind = backend.freeze(Order("bind", (contract, built[0].kind)))
+    ask(backend, [[bind]] * plan.num_workers)
+    restarts = None
+    if max_restarts and backend.remote:
+        rows = [worker_rows(buffers, worker) for worker in workers]
+        restarts = Restarts(backend, plan, rows, [(order, bind) for order in builds], max_restarts)
+    return VecEnv(Pool(backend, plan, buffers, copy, restarts), contract, buffers)
+
+
+def _require_distinct(built: Sequence[Built]) -> None:
+    seen: dict[tuple[int, int], int] = {}
+    for report in built:
+        for identity, env in report.identities.items():
+            if seen.setdefault(identity, env) != env:
+                raise InputError(f"env {env}: {shared_instance(seen[identity])}")
+
+
+def _keys(name: str, keys: Any) -> tuple[Hashable, ...]:
+    if isinstance(keys, str):
+        return (keys,)
+    if isinstance(keys, Iterable):
+        listed = tuple(keys)
+        if all(isinstance(key, Hashable) and key != () for key in listed):
+            return listed
+    raise InputError(f"{name} must be a list of keys, got {describe(keys)}")
+
+
+def _check_timeout(timeout: Any, backend: str) -> None:
+    if timeout is None:
+        return
+    if not isinstance(timeout, numbers.Real) or not 0 < float(timeout) <= math.inf:
+        raise InputError(f"timeout must be a positive number of seconds or None, got {timeout!r}")
+    if backend == "serial":
+        raise InputError(
+            "timeout needs backend='multiprocessing': the serial backend cannot interrupt an env"
+        )

@@ -1,0 +1,1 @@
+"""Tools that tune or check an env on a running engine."""

@@ -1,0 +1,220 @@
+"""Finds the fastest backend, worker count and pool size for an env, by timing them on it."""
+
+import contextlib
+import itertools
+import math
+import numbers
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from vecenv.adapters.factories import Factory
+from vecenv.engine.make import make
+from vecenv.engine.vec_env import VecEnv
+from vecenv.errors import InputError
+from vecenv.machine import usable_cores, usable_memory
+from vecenv.rows.plan import MAX_ENVS, split
+from vecenv.tools.random_actions import random_actions
+from vecenv.validation import whole
+
+_ROUNDS = 7
+_BARE_WORKER_MB = 20.0  # an interpreter with NumPy and Gymnasium
+_MARGIN = 1.03  # simpler settings are tried first, and a later one must win by this much
+
+
+@dataclass(frozen=True)
+class Tuning:
+    best: dict[str, Any]
+    """`backend`, `num_workers` and `batch_size`, to pass to `make`."""
+    trials: list[dict[str, Any]]
+    """Each candidate's three settings, with `steps_per_second` and `memory_mb` where they were
+    measured, and `skipped`: None, or why it is out."""
+
+
+def autotune(
+    env: str | Factory | Sequence[str | Factory],
+    num_envs: int | None = None,
+    *,
+    seconds: float = 20.0,
+    max_memory_mb: float | None = None,
+    **arguments: Any,
+) -> Tuning:
+    """Time candidate settings on `env` under random actions, and return the fastest.
+
+    Args:
+        env, num_envs: As for `make`.
+        seconds: The time to spend. A step or a start-up under way is always finished.
+        max_memory_mb: What the engine may add to this process's memory. By default, four fifths
+            of what is free.
+        arguments: Passed to `make`. A `backend`, `num_workers` or `batch_size` is held fixed.
+    """
+    import psutil  # here, because workers import this module too
+
+    if max_memory_mb is None:
+        max_memory_mb = 0.8 * min(psutil.virtual_memory().available, usable_memory()) / 2**20
+    for name, value in (("seconds", seconds), ("max_memory_mb", max_memory_mb)):
+        if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+            raise InputError(f"{name} must be a positive number, got {value!r}")
+    if num_envs is None:
+        num_envs = len(env) if isinstance(env, list | tuple) else 1
+    count = whole("num_envs", num_envs, high=MAX_ENVS)
+    held = {key: arguments.pop(key, None) for key in ("backend", "num_workers", "batch_size")}
+    if arguments.get("timeout") is not None:
+        held["backend"] = held["backend"] or "multiprocessing"
+    candidates = list(_candidates(count, usable_cores(), **held))
+    search = _Search(partial(make, env, count, **arguments), seconds, max_memory_mb)
+    with contextlib.closing(search):
+        trials = [search.attempt(c, len(candidates) - at) for at, c in enumerate(candidates)]
+        if search.leader is None:
+            least = min(trial["memory_mb"] or math.inf for trial in trials)
+            raise InputError(
+                f"no setting fits max_memory_mb={max_memory_mb:,.0f}: the smallest that was "
+                f"measured takes {least:,.0f} MB. Use fewer envs"
+            )
+        return Tuning(search.leader.settings, trials)
+
+
+def _candidates(
+    count: int, cores: int, backend: str | None, num_workers: int | None, batch_size: int | None
+) -> Iterator[dict[str, Any]]:
+    """Likely settings, the simplest first. Those that come to the same split appear once."""
+    default = split(count, num_workers, batch_size, cores)  # refuses held values that cannot fit
+    if backend in (None, "serial"):
+        fewest = split(count, num_workers, batch_size, 1)
+        yield {
+            "backend": "serial",
+            "num_workers": fewest.num_workers,
+            "batch_size": fewest.batch_size,
+        }
+    if backend == "serial":
+        return
+    # (workers, batches): a pool keeps the cores busy, and more workers suit envs that sleep.
+    shapes = [(cores, 1), (cores, 2), (2 * cores, 2), (cores - 1, 1), (cores // 2, 1)]
+    shapes += [(3 * cores, 3), (4 * cores, 4), (4 * cores, 1)]
+    plans = [default]
+    for workers, batches in shapes:
+        with contextlib.suppress(InputError):
+            size = batch_size or count // batches
+            plans.append(split(count, num_workers or workers, size, cores))
+    for plan in dict.fromkeys(plans):
+        name = backend or "multiprocessing"
+        yield {"backend": name, "num_workers": plan.num_workers, "batch_size": plan.batch_size}
+
+
+class _Runner:
+    def __init__(self, open_engine: Callable[..., VecEnv], settings: dict[str, Any]) -> None:
+        self.settings = settings
+        self.rate = 0.0
+        before = _memory_mb()
+        self.envs: VecEnv | None = open_engine(**settings)
+        try:
+            self.batch = self.envs.reset(seed=0)
+            self.draw = partial(
+                random_actions, self.envs._contract.actions, rng=np.random.default_rng(0)
+            )
+            self.ready_made = itertools.cycle([self.draw(self.batch) for _ in range(16)])
+            self.run(0)
+        except BaseException:
+            self.close()
+            raise
+        self.memory_mb = max(0.0, _memory_mb() - before)
+
+    def run(self, seconds: float) -> float:
+        """Env steps a second. Nothing is left in flight to slow the next runner down."""
+        assert self.envs
+        steps, started = 0, time.perf_counter()
+        while not steps or time.perf_counter() - started < seconds:
+            unmasked = self.batch.action_mask is None
+            self.batch = self.envs.step(
+                next(self.ready_made) if unmasked else self.draw(self.batch)
+            )
+            steps += self.settings["batch_size"]
+        self.envs._pool.settle()
+        return steps / (time.perf_counter() - started)
+
+    def close(self) -> None:
+        if self.envs:
+            self.envs.close()
+            self.envs = None
+
+
+class _Search:
+    """Each candidate races the leader so far in alternating runs, so drift hits both alike."""
+
+    def __init__(self, open_engine: Callable[..., VecEnv], seconds: float, cap_mb: float) -> None:
+        self.open_engine = open_engine
+        self.deadline = time.perf_counter() + seconds
+        self.cap_mb = cap_mb
+        self.leader: _Runner | None = None
+        self.memory: dict[int, float] = {}  # by the number of worker processes
+        self.start_seconds = 0.0  # for each process, the last time
+
+    def attempt(self, settings: dict[str, Any], candidates_left: int) -> dict[str, Any]:
+        trial = settings | {"steps_per_second": None, "memory_mb": None, "skipped": None}
+        processes = 0 if settings["backend"] == "serial" else settings["num_workers"]
+        expected_mb, started = self._expected_mb(processes), time.perf_counter()
+        if expected_mb > self.cap_mb:
+            return trial | {"skipped": "would pass the memory cap"}
+        if self.leader and started + self.start_seconds * processes > self.deadline:
+            return trial | {"skipped": "out of time"}
+        if self.leader and self.leader.memory_mb + expected_mb > self.cap_mb:
+            self.leader.close()  # no room for both: its last rate stands for it
+        runner = _Runner(self.open_engine, settings)
+        try:
+            self.start_seconds = (time.perf_counter() - started) / max(processes, usable_cores())
+            trial["memory_mb"] = self.memory[processes] = runner.memory_mb
+            if runner.memory_mb > self.cap_mb:
+                return trial | {"skipped": "passed the memory cap"}
+            share = (self.deadline - time.perf_counter()) / candidates_left
+            if self._beats_leader(runner, share):
+                self.close()
+                self.leader = runner
+            return trial | {"steps_per_second": runner.rate}
+        finally:
+            if runner is not self.leader:
+                runner.close()
+
+    def _beats_leader(self, runner: _Runner, seconds: float) -> bool:
+        leader, until = self.leader, time.perf_counter() + seconds
+        rates, ratios = [], []
+        for _ in range(_ROUNDS if leader else 2):
+            rates.append(runner.run(seconds / _ROUNDS / 2))
+            if leader:
+                rival = leader.run(seconds / _ROUNDS / 2) if leader.envs else leader.rate
+                ratios.append(rates[-1] / rival)
+            # A clear loser leaves its time to the close races.
+            if time.perf_counter() > until or (len(ratios) > 1 and max(ratios) < 0.7):
+                break
+        runner.rate = statistics.median(rates)
+        return not leader or statistics.median(ratios) > _MARGIN
+
+    def _expected_mb(self, processes: int) -> float:
+        """The envs take the same however they are split, and each process adds an interpreter."""
+        if not self.memory:
+            return 0.0
+        low, high = min(self.memory), max(self.memory)
+        each = (
+            (self.memory[high] - self.memory[low]) / (high - low) if high > low else _BARE_WORKER_MB
+        )
+        return self.memory[high] + max(each, _BARE_WORKER_MB) * (processes - high)
+
+    def close(self) -> None:
+        if self.leader:
+            self.leader.close()
+
+
+def _memory_mb() -> float:
+    """Of this process and its descendants, with shared pages counted once."""
+    import psutil
+
+    total, me = 0, psutil.Process()
+    for process in (me, *me.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            memory = process.memory_full_info()
+            total += getattr(memory, "pss", memory.uss)
+    return total / 2**20

@@ -1,0 +1,194 @@
+"""Plays an env at random for a moment, and reports its layout, its costs and its faults."""
+
+import pickle
+import statistics
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from vecenv import _C
+from vecenv.adapters.attributes import has_attr
+from vecenv.adapters.factories import Factory
+from vecenv.backends.worker import dumps
+from vecenv.engine.make import make
+from vecenv.engine.vec_env import VecEnv
+from vecenv.errors import InputError, WorkerError
+from vecenv.rows.batch import Batch
+from vecenv.rows.layout import Layout, TextLeaf
+from vecenv.rows.spaces import choice_range
+from vecenv.tools.random_actions import random_actions
+
+_SECONDS, _MOST_STEPS, _RESETS = 1.0, 2000, 3
+_TIMEOUT = 30.0
+
+
+@dataclass
+class Report:
+    env: str
+    agents_per_env: int = 0
+    observation_space: str = ""
+    action_space: str = ""
+    row_bytes: int = 0
+    layout: list[str] = field(default_factory=list)
+    action_masks: bool = False
+    steps: int = 0
+    step_us: float = 0.0
+    reset_us: float = 0.0
+    info_us: float = 0.0
+    info_bytes: float = 0.0
+    seed_reproduces: bool = False
+    notes: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+
+def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any]) -> Report:
+    """Examine one env, in an engine made with `make`'s keyword `arguments`.
+
+    In a worker process, an env that crashes or hangs is reported like any other fault.
+    """
+    report = Report(name)
+    factory = factory if arguments["native"] else _Spy(factory)
+    timeout = arguments["timeout"] or (None if arguments["backend"] == "serial" else _TIMEOUT)
+    arguments = arguments | {"num_envs": 1, "num_workers": 1, "batch_size": None}
+    arguments |= {"max_restarts": 0, "info_keys": None, "timeout": timeout}
+    try:
+        with make(factory, **arguments) as envs:
+            _examine(envs, seed, report)
+    except (WorkerError, InputError) as error:
+        report.faults.append(str(error))
+    return report
+
+
+class _Spy:
+    """A factory whose Gymnasium envs keep the raw observation of their last reset."""
+
+    def __init__(self, factory: Factory) -> None:
+        self.factory = factory
+
+    def __call__(self, **kwargs: Any) -> Any:
+        env = self.factory(**kwargs)
+        if isinstance(env, gymnasium.Env) and not has_attr(env, "single_observation_space"):
+            reset = env.reset
+
+            def keeping(**given: Any) -> Any:
+                result = vars(env)["vecenv_last_reset"] = reset(**given)
+                return result
+
+            env.reset = keeping  # type: ignore[method-assign]
+        return env
+
+
+def _examine(envs: VecEnv, seed: int, report: Report) -> None:
+    layout = envs._contract.obs
+    report.agents_per_env = envs.num_agents
+    report.observation_space = str(envs.single_observation_space)
+    report.action_space = str(envs.single_action_space)
+    report.row_bytes = layout.nbytes
+    report.layout = [
+        f"at {leaf.offset}: {leaf.name}, {leaf.dtype} {leaf.shape}, {leaf.nbytes:,} bytes"
+        for leaf in layout.leaves
+    ]
+
+    faults: dict[str, str] = {}
+    prints, seconds, info_costs, episodes = [], [], [], 0
+    deadline = time.perf_counter() + _SECONDS
+    for batch, took in _play(envs, seed):
+        prints.append(_fingerprint(batch))
+        seconds.append(took)
+        info_costs.append(_info_cost(batch))
+        episodes += int((batch.terminated | batch.truncated).sum())
+        report.action_masks |= batch.action_mask is not None
+        for name, fault in _faults(layout, batch):
+            if name not in faults:
+                faults[name] = fault
+                report.faults.append(f"{fault}, at step {len(prints) - 1}")
+        if len(prints) > _MOST_STEPS or (len(prints) > 2 and time.perf_counter() > deadline):
+            break
+
+    replay = zip(prints, _play(envs, seed), strict=False)
+    parted = next((n for n, (was, (now, _)) in enumerate(replay) if was != _fingerprint(now)), None)
+    if parted is not None:
+        report.faults.append(
+            f"the same seed and actions gave other results at step {parted}. Call "
+            "super().reset(seed=seed), draw from self.np_random, and keep nothing across resets"
+        )
+    report.seed_reproduces = parted is None
+    report.reset_us = 1e6 * statistics.median(next(_play(envs, n))[1] for n in range(_RESETS))
+    report.step_us = 1e6 * statistics.median(seconds[1:])
+    report.info_us, report.info_bytes = np.mean(info_costs[1:], axis=0).tolist()
+    report.steps = len(prints) - 1
+    report.notes += _conversions(envs, layout)
+    if not episodes:
+        report.notes.append(f"no episode ended in {report.steps:,} steps")
+
+
+def _play(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
+    """The reset's batch and then each step's, with the seconds that it took."""
+    actions, rng = envs._contract.actions, np.random.default_rng(seed)
+    started = time.perf_counter()
+    batch = envs.reset(seed=seed)
+    while True:
+        yield batch, time.perf_counter() - started
+        chosen = random_actions(actions, batch, rng)
+        started = time.perf_counter()
+        batch = envs.step(chosen)
+
+
+def _fingerprint(batch: Batch) -> int:
+    arrays = (batch.obs, batch.final_obs, batch.rewards, batch.terminated, batch.truncated)
+    return zlib.crc32(b"".join(array.tobytes() for array in arrays))
+
+
+def _info_cost(batch: Batch) -> tuple[float, int]:
+    """The microseconds to encode and decode this batch's infos, and their bytes."""
+    if not batch.infos and not batch.final_infos:
+        return 0.0, 0
+    writer = _C.InfoWriter(None, lambda _, value: dumps(value))
+    started = time.perf_counter()
+    for row, info in (*batch.infos.items(), *batch.final_infos.items()):
+        writer.add(row, info, False)
+    message = writer.take() or b""
+    _C.read_infos(message, 0, {}, {}, pickle.loads)
+    return 1e6 * (time.perf_counter() - started), len(message)
+
+
+def _faults(layout: Layout, batch: Batch) -> Iterator[tuple[str, str]]:
+    """What the engine passes on, but a learner would stumble over."""
+    if not np.isfinite(batch.rewards).all():
+        yield "reward", f"a reward is {batch.rewards[~np.isfinite(batch.rewards)][0]}"
+    rows = np.concatenate(
+        [batch.obs[batch.mask], batch.final_obs[batch.terminated | batch.truncated]]
+    )
+    for leaf in layout.leaves:
+        if isinstance(leaf, TextLeaf):
+            continue
+        values, space = leaf.view(rows) if layout.packed else rows, leaf.space
+        bounds = (space.low, space.high) if isinstance(space, spaces.Box) else choice_range(space)
+        assert bounds
+        if (wrong := ~((values >= bounds[0]) & (values <= bounds[1]) & np.isfinite(values))).any():
+            yield leaf.name, f"{leaf.name} holds {values[wrong][0]}, outside its space {space}"
+
+
+def _conversions(envs: VecEnv, layout: Layout) -> list[str]:
+    """Arrays that the env returns in another dtype than it declares."""
+    try:
+        ((obs, _),) = envs.get_attr("vecenv_last_reset")
+    except (AttributeError, RuntimeError):
+        return []
+    notes = []
+    for leaf in layout.leaves:
+        value = obs
+        for key in leaf.path:
+            value = value[key]
+        if isinstance(value, np.ndarray) and value.dtype != leaf.dtype:
+            notes.append(
+                f"{leaf.name} is declared {leaf.dtype} but comes as {value.dtype}; "
+                "it is converted by value"
+            )
+    return notes

@@ -1,0 +1,113 @@
+"""Plays a port beside its original, and finds where they first part."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vecenv.adapters.factories import Factory, resolve
+from vecenv.engine.make import make
+from vecenv.errors import VecEnvError
+from vecenv.rows.batch import Batch
+from vecenv.rows.layout import Layout
+from vecenv.rows.spec import Contract
+from vecenv.tools.random_actions import random_actions
+from vecenv.validation import whole
+
+
+class MismatchError(VecEnvError, AssertionError):
+    def __init__(self, message: str, seed: int | None, step: int | None, field: str) -> None:
+        super().__init__(message)
+        self.seed, self.step, self.field = seed, step, field
+
+
+def check_port(
+    original: str | Factory,
+    port: str | Factory | None = None,
+    *,
+    seeds: Iterable[int] = range(20),
+    steps: int = 500,
+    policy: Callable[[Any], Any] | None = None,
+    tolerance: float = 0.0,
+    env_kwargs: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> int:
+    """Give both envs the same seeds and actions, and return how many episodes ended.
+
+    At the first difference it raises an error that is an AssertionError too, with the attributes
+    `seed`, `step` (0 is the reset) and `field`. Infos are not compared.
+
+    Args:
+        original: The Python env: an id or a factory.
+        port: A factory of its port. By default, the one that vecenv ships for that id.
+        steps: For each seed, across automatic resets.
+        policy: From an instance of the original to its next action. By default, random actions.
+        tolerance: How far floats may differ: this much, plus this share of the original's value.
+        env_kwargs, options: For both envs' construction, and for their first reset.
+    """
+    seeds, steps = list(seeds), whole("steps", steps)
+    factory, instances = resolve(original), []
+
+    def keeping(**kwargs: Any) -> Any:
+        instances.append(factory(**kwargs))
+        return instances[-1]
+
+    common: dict[str, Any] = {"backend": "serial", "env_kwargs": env_kwargs, "info_keys": ()}
+    count, rng, episodes = whole("the number of seeds", len(seeds)), np.random.default_rng(0), 0
+    with (
+        make(port or original, count, native=port is None, **common) as ported,
+        make(keeping, count, **common) as plain,
+    ):
+        contract = plain._contract
+        if differs := contract.difference(ported._contract):
+            raise MismatchError(f"the spaces differ: {differs}", None, None, "spaces")
+        expected, got = (envs.reset(seed=seeds, options=options) for envs in (plain, ported))
+        for step in range(steps + 1):
+            theirs = dict(_fields(ported._contract, got))
+            for field, values in _fields(contract, expected):
+                if (at := _first_difference(values, theirs[field], tolerance)) is not None:
+                    seed = seeds[at[0] // contract.agents_per_env]
+                    raise MismatchError(
+                        f"seed {seed}, step {step}, {field}{list(at[1:]) or ''}: the original "
+                        f"gives {values[at]}, and the port {theirs[field][at]}",
+                        *(seed, step, field),
+                    )
+            episodes += int((expected.terminated | expected.truncated).sum())
+            if step < steps:
+                actions = (
+                    _stacked(contract.actions, map(policy, instances))
+                    if policy
+                    else random_actions(contract.actions, expected, rng)
+                )
+                expected, got = plain.step(actions), ported.step(actions)
+    return episodes
+
+
+def _fields(contract: Contract, batch: Batch) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Causes come before their effects: a wrong flag also makes the observations differ."""
+    layout, choices = contract.obs, contract.mask_choices
+    for name in ("terminated", "truncated", "rewards", "mask"):
+        yield name, getattr(batch, name)
+    for name in ("final_obs", "obs"):
+        rows = getattr(batch, name)
+        for leaf in layout.leaves:
+            values = leaf.view(rows) if layout.packed else rows
+            yield name + leaf.name.removeprefix("observation"), values
+    legal = batch.action_mask
+    yield "action_mask", np.ones((len(batch.mask), choices), np.bool_) if legal is None else legal
+
+
+def _first_difference(
+    expected: NDArray[Any], got: NDArray[Any], tolerance: float
+) -> tuple[int, ...] | None:
+    if expected.dtype.kind == "f":
+        same = np.isclose(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    else:
+        same = got == expected
+    return None if same.all() else tuple(np.argwhere(~same)[0].tolist())
+
+
+def _stacked(layout: Layout, actions: Iterable[Any]) -> Any:
+    columns = zip(*map(layout.flatten, actions), strict=True)
+    return layout.nest(map(list, columns))

@@ -1,0 +1,1 @@
+"""The network, from observations to actions and values."""

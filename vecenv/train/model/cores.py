@@ -1,0 +1,86 @@
+"""An LSTM whose state is cleared exactly at episode starts, inside one fused call a layer.
+
+A small one on the CPU has a kernel of its own, in recurrence.py. Torch's kernels know no resets, so
+for them one extra time step is inserted before each start. An extra input feature is 1 only there,
+and its fixed weight shuts the input and forget gates completely. So the cell and the output become
+exactly 0, and no gradient crosses. A sequence grows by the most starts in a row, at worst twofold.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from vecenv.train.model import recurrence
+from vecenv.train.model.repeats import with_repeats
+
+_SHUT = -1e4  # its sigmoid is exactly 0, whatever the learned weights add
+
+
+class ResettingLSTM(nn.Module):
+    """State is passed in and out, as (rows, layers, 2, size). With no layers it is empty."""
+
+    flag_weight: Tensor
+
+    def __init__(self, size: int, layers: int) -> None:
+        super().__init__()
+        self.size = size
+        self.cells = nn.ModuleList(nn.LSTMCell(size, size) for _ in range(layers))
+        for name, parameter in self.cells.named_parameters():
+            (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)
+        # torch orders the gates input, forget, cell, output.
+        flag_weight = torch.tensor([_SHUT, _SHUT, 0, 0]).repeat_interleave(size)[:, None]
+        self.register_buffer("flag_weight", flag_weight, persistent=False)
+
+    def initial_state(self, rows: int) -> Tensor:
+        return self.flag_weight.new_zeros(rows, len(self.cells), 2, self.size)
+
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """One time step: x is (rows, size). The caller clears `state` at episode starts."""
+        after = []
+        for cell, before in zip(self.cells, state.unbind(1), strict=True):
+            if recurrence.fits(x) and not torch.is_grad_enabled():
+                after.append(recurrence.step(cell, x, before))
+            else:
+                after.append(torch.stack(cell(x, before.unbind(1)), 1))
+            x = after[-1][:, 0]
+        return x, torch.stack(after, 1) if after else state
+
+    def forward(
+        self, x: Tensor, state: Tensor, first: Tensor, places: Tensor | None = None
+    ) -> Tensor:
+        """Whole segments, where `first` (rows, steps) marks starts. Gives (rows * steps, size).
+
+        x has that shape too, unless `places` says which of its rows each sample reads.
+        """
+        if not recurrence.fits(x):
+            return self._with_inserted_steps(with_repeats(x, places), state, first)
+        for cell, before in zip(self.cells, state.unbind(1), strict=True):
+            x, places = recurrence.segments(cell, x, before, first, places), None
+        return x
+
+    def _with_inserted_steps(self, x: Tensor, state: Tensor, first: Tensor) -> Tensor:
+        rows, steps = first.shape
+        # A start on the first step needs no extra one: clear the state that it is given.
+        state = state * ~first[:, 0, None, None, None]
+        inserted = first.cumsum(1) - first[:, :1].long()
+        times = torch.arange(steps, device=x.device) + inserted
+        length = steps + int(inserted.max())
+        places = (times * rows + torch.arange(rows, device=x.device)[:, None]).flatten()
+
+        flag = x.new_ones(length * rows).index_fill_(0, places, 0).view(length, rows, 1)
+        x = x.new_zeros(length * rows, self.size).index_copy(0, places, x)
+        x = x.view(length, rows, self.size)
+        for layer, cell in enumerate(self.cells):
+            assert isinstance(cell, nn.LSTMCell)
+            weight_ih = torch.cat([cell.weight_ih, self.flag_weight], 1)
+            x, _, _ = torch.lstm(
+                torch.cat([x, flag], 2),
+                [part[None].contiguous() for part in state[:, layer].unbind(1)],
+                [weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh],
+                has_biases=True,
+                num_layers=1,
+                dropout=0.0,
+                train=torch.is_grad_enabled(),
+                bidirectional=False,
+                batch_first=False,
+            )
+        return x.flatten(0, 1).index_select(0, places)

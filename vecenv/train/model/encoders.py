@@ -1,0 +1,123 @@
+"""Networks from the inputs of features.py to one vector a row."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from vecenv.errors import InputError
+from vecenv.train.model.embedding import Embedded
+from vecenv.train.model.features import VOCABULARY, Feature, Features, Ids, Vector, Words
+
+_CELL_SIZE = 8  # the width of a grid cell's or a word's embedding
+
+
+def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _grid(feature: Ids, size: int) -> nn.Module:
+    """A cell's embedding is the same wherever it lies; the layer above learns about places."""
+    shape = feature.leaf.shape
+    channels = shape[-1] if len(shape) > 2 else 1
+    cells = math.prod(shape) // channels
+    counts = feature.counts.reshape(cells, channels).max(0)
+    return nn.Sequential(Embedded(counts, _CELL_SIZE), linear(cells * _CELL_SIZE, size))
+
+
+class _Text(nn.Module):
+    def __init__(self, feature: Words, size: int) -> None:
+        super().__init__()
+        self.words = nn.Embedding(VOCABULARY, _CELL_SIZE, padding_idx=0)
+        self.out = linear(feature.size * _CELL_SIZE, size)
+
+    def forward(self, hashes: Tensor) -> Tensor:
+        return self.out(self.words(hashes.long()).flatten(1))  # type: ignore[no-any-return]
+
+
+class _Image(nn.Module):
+    """The convolutions of the DQN paper, less any that a small image has no room for."""
+
+    def __init__(self, feature: Feature, size: int) -> None:
+        super().__init__()
+        space = feature.leaf.space
+        assert isinstance(space, spaces.Box)
+        self.channels_last = feature.kind == "image-hwc"
+        highest = float(np.abs([space.low.min(), space.high.max()], dtype=np.float64).max())
+        self.scale = 1 / highest if 0 < highest <= 65535 else 1.0
+        probe = self._pixels(torch.zeros(1, *space.shape))
+        self.layers = nn.Sequential()
+        for channels, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+            if min(probe.shape[2:]) >= 2 * kernel:
+                convolution = nn.Conv2d(probe.shape[1], channels, kernel, stride)
+                nn.init.orthogonal_(convolution.weight, math.sqrt(2))
+                self.layers.extend([convolution, nn.ReLU()])
+                probe = convolution(probe)
+        self.layers.extend([nn.Flatten(), linear(probe.numel(), size)])
+
+    def _pixels(self, images: Tensor) -> Tensor:
+        if images.ndim == 3:
+            images = images[:, None]
+        elif self.channels_last:
+            images = images.permute(0, 3, 1, 2)
+        return images.float() * self.scale
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(self._pixels(images))  # type: ignore[no-any-return]
+
+
+def _encoder_for(feature: Feature, size: int) -> nn.Module:
+    if isinstance(feature, Vector):
+        layer = linear(feature.size, size)
+        # A constant is normalised to 0, where units with no bias would be off and never learn.
+        nn.init.uniform_(layer.bias, -0.5, 0.5)
+        return layer
+    if isinstance(feature, Words):
+        return _Text(feature, size)
+    if isinstance(feature, Ids):
+        return (
+            _grid(feature, size)
+            if feature.kind == "grid"
+            else Embedded(feature.counts.ravel(), size)
+        )
+    return _Image(feature, size)
+
+
+class SpaceEncoder(nn.Module):
+    """A network for each leaf, chosen by its kind. Their outputs are summed."""
+
+    def __init__(self, features: Features, size: int) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(_encoder_for(feature, size) for feature in features.parts)
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        first, *rest = (part(x) for part, x in zip(self.parts, inputs, strict=True))
+        return torch.relu(sum(rest, first))
+
+
+class OwnEncoder(nn.Module):
+    """A user's module, given raw observations nested like the space."""
+
+    def __init__(self, module: nn.Module, features: Features, size: int) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise InputError(f"encoder must be an nn.Module instance, got {module!r}")
+        self.module = module.cpu()
+        self.layout = features.layout
+        with torch.no_grad():
+            probe = module(self.layout.nest(map(torch.from_numpy, features.blank(2))))
+        if not isinstance(probe, Tensor) or probe.ndim != 2 or len(probe) != 2:
+            got = (
+                f"shape {tuple(probe.shape)}" if isinstance(probe, Tensor) else type(probe).__name__
+            )
+            raise InputError(f"encoder must return (rows, features), but for 2 rows it gave {got}")
+        self.out = linear(probe.shape[1], size)
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        return torch.relu(self.out(self.module(self.layout.nest(inputs))))

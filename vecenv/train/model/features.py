@@ -1,0 +1,209 @@
+"""From rows of observations to the network's inputs: one array for each leaf of the space.
+
+The rollout stores these inputs rather than the rows. An update thus sees exactly what the policy
+saw, however far the running statistics have moved since, and images stay uint8.
+"""
+
+import copy
+import functools
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from vecenv.errors import InputError, suggest
+from vecenv.rows.layout import Layout, Leaf, TextLeaf
+from vecenv.rows.spaces import choice_range
+
+MIN_IMAGE_SIDE = 32
+MAX_GRID_IDS = 256
+MAX_CATEGORIES = 1 << 20
+VOCABULARY = 2048
+MAX_WORDS = 64
+_CLIP = 10.0
+
+
+class BadObservationError(InputError):
+    """`position` is the row in the batch, which the caller turns into an env."""
+
+    def __init__(self, message: str, wrong: NDArray[np.bool_]) -> None:
+        super().__init__(message)
+        self.position = int(np.argwhere(wrong)[0, 0])
+
+
+def leaf_key(leaf: Leaf) -> str:
+    return leaf.key or "obs"
+
+
+class Feature:
+    """Passes a leaf on as it is: for images, and for all that a user's own encoder reads."""
+
+    def __init__(self, leaf: Leaf, kind: str) -> None:
+        self.leaf = leaf
+        self.kind = kind
+
+    def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
+        if isinstance(self.leaf, TextLeaf):
+            return values.copy().view(np.uint8).reshape(len(values), -1)
+        self.require_finite(values)
+        return values.copy()
+
+    def require_finite(self, values: NDArray[Any]) -> None:
+        if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+            raise BadObservationError(f"{self.leaf.name} holds {values[~finite][0]}", ~finite)
+
+
+class Vector(Feature):
+    """Numbers, brought to mean 0 and variance 1 by running statistics."""
+
+    def __init__(self, leaf: Leaf, kind: str) -> None:
+        super().__init__(leaf, kind)
+        self.size = math.prod(leaf.shape)
+        # Rows are count, mean, variance; replaced whole, so an interrupt cannot leave them apart.
+        self.moments = np.repeat([[0.0], [0.0], [1.0]], self.size, axis=1)
+
+    def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
+        self.require_finite(values)
+        values = values.reshape(len(values), self.size).astype(np.float64)
+        if learn and live.any():
+            self._learn(values[live])
+        _, mean, variance = self.moments
+        scaled = (values - mean) / np.sqrt(variance + 1e-8)
+        return scaled.clip(-_CLIP, _CLIP).astype(np.float32)  # type: ignore[no-any-return]
+
+    def _learn(self, values: NDArray[np.float64]) -> None:
+        count, mean, variance = self.moments
+        total = count + len(values)
+        new_mean = mean + (values - mean).sum(0) / total
+        squares = count * variance + ((values - mean) * (values - new_mean)).sum(0)
+        self.moments = np.array([total, new_mean, np.maximum(squares / total, 0)])
+
+
+class Ids(Feature):
+    """Category ids, counted from 0. `counts` says how many each entry has."""
+
+    def __init__(self, leaf: Leaf, kind: str) -> None:
+        super().__init__(leaf, kind)
+        self.low, high = _id_range(leaf)
+        self.counts = high - self.low + 1
+        self.dtype = np.uint8 if self.counts.max(initial=0) <= 256 else np.int32
+        self.any_byte = leaf.dtype == np.uint8 and bool((self.counts == 256).all())
+
+    def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
+        if self.any_byte:
+            return values.copy()
+        ids = values.astype(np.int64) - self.low
+        ids[~live] = 0
+        if (wrong := (ids < 0) | (ids >= self.counts)).any():
+            message = f"{self.leaf.name} holds {values[wrong][0]}, outside {self.leaf.space}"
+            raise BadObservationError(message, wrong)
+        return ids.astype(self.dtype)  # type: ignore[no-any-return]
+
+
+class Words(Feature):
+    """A string as the hashes of its words, in order; 0 is no word."""
+
+    def __init__(self, leaf: Leaf, kind: str) -> None:
+        super().__init__(leaf, kind)
+        self.size = min(MAX_WORDS, leaf.nbytes // 2 + 1)
+
+    def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
+        return np.array([_hash_words(text, self.size) for text in values.tolist()], np.int16)
+
+
+@functools.lru_cache(maxsize=4096)
+def _hash_words(text: bytes, size: int) -> NDArray[np.int16]:
+    words = text.replace(b",", b" ,").split(maxsplit=size - 1)  # the last takes all that is left
+    hashes = [1 + zlib.crc32(word) % (VOCABULARY - 1) for word in words]
+    return np.array(hashes + [0] * (size - len(hashes)), np.int16)
+
+
+def _id_range(leaf: Leaf) -> tuple[Any, Any]:
+    if isinstance(leaf.space, spaces.Box):
+        # Clipped, so that an unbounded integer Box counts as many ids and does not overflow.
+        bounds = (leaf.space.low, leaf.space.high)
+        low, high = (b.astype(np.float64).clip(-(2**52), 2**52).astype(np.int64) for b in bounds)
+        return low, high
+    found = choice_range(leaf.space)
+    assert found
+    return found
+
+
+def _fitting_kinds(leaf: Leaf) -> list[str]:
+    """The kinds that can read this leaf, the likeliest first."""
+    if isinstance(leaf, TextLeaf):
+        return ["text"]
+    ids = []
+    if leaf.dtype.kind != "f" and leaf.nbytes:
+        low, high = _id_range(leaf)
+        ids += ["grid"] * bool(len(leaf.shape) >= 2 and (high - low).max() < MAX_GRID_IDS)
+        ids += ["category"] * bool((high - low + 1).sum(dtype=np.float64) <= MAX_CATEGORIES)
+    if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
+        return [*ids, "vector"]
+    if not isinstance(leaf.space, spaces.Box) or len(leaf.shape) not in (2, 3) or not leaf.nbytes:
+        return ["vector", *ids]
+    channels_first = len(leaf.shape) == 3 and leaf.shape[0] < leaf.shape[2]
+    images = ["image-chw", "image-hwc"] if channels_first else ["image-hwc", "image-chw"]
+    large = min(leaf.shape[1:] if channels_first else leaf.shape[:2]) >= MIN_IMAGE_SIDE
+    # Pixels fill their dtype's range. A smaller range means ids, however large the grid.
+    if "grid" in ids and (not large or leaf.space.high.max() < 255):
+        return [*ids, *images, "vector"]
+    return [*images, *ids, "vector"] if large else ["vector", *images, *ids]
+
+
+def choose_kinds(layout: Layout, overrides: Mapping[str, Any]) -> dict[str, str]:
+    """How each leaf is read, by its key."""
+    fitting = {leaf_key(leaf): _fitting_kinds(leaf) for leaf in layout.leaves}
+    if len(fitting) != len(layout.leaves):
+        raise InputError(f"two observation keys read the same when joined by dots: {list(fitting)}")
+    for key, kind in overrides.items():
+        if key not in fitting:
+            raise InputError(
+                f"encoders: no key {key!r} among {list(fitting)}.{suggest(key, fitting)}"
+            )
+        if kind not in fitting[key]:
+            raise InputError(
+                f"encoders: {key!r} can be read as one of {fitting[key]}, not {kind!r}"
+            )
+    return {key: overrides.get(key, kinds[0]) for key, kinds in fitting.items()}
+
+
+_CLASSES = {"vector": Vector, "category": Ids, "grid": Ids, "text": Words}
+
+
+class Features:
+    def __init__(self, layout: Layout, kinds: Mapping[str, str]) -> None:
+        self.layout = layout
+        self.kinds = dict(kinds)
+        self.parts = [
+            _CLASSES.get(kind := kinds[leaf_key(leaf)], Feature)(leaf, kind)
+            for leaf in layout.leaves
+        ]
+        self.sources = layout.leaves
+        self.discrete = all(isinstance(part, Ids | Words) for part in self.parts)
+        self.vectors = {leaf_key(p.leaf): p for p in self.parts if isinstance(p, Vector)}
+
+    def following(self, layout: Layout) -> "Features":
+        """These features, read from rows of an equal space with its Dict keys in any order."""
+        places = {leaf.path: leaf for leaf in layout.leaves}
+        twin = copy.copy(self)
+        twin.sources = [places[part.leaf.path] for part in self.parts]
+        return twin
+
+    def __call__(
+        self, obs: NDArray[Any], live: NDArray[np.bool_], learn: bool = False
+    ) -> list[NDArray[Any]]:
+        """New arrays for a batch of rows. With `learn`, the live rows join the statistics."""
+        return [
+            part(source.view(obs) if self.layout.packed else obs, live, learn)
+            for part, source in zip(self.parts, self.sources, strict=True)
+        ]
+
+    def blank(self, rows: int) -> list[NDArray[Any]]:
+        """Inputs of the right shapes and dtypes."""
+        nobody = np.zeros(rows, np.bool_)
+        return [p(np.zeros((rows, *p.leaf.shape), p.leaf.dtype), nobody, False) for p in self.parts]

@@ -1,0 +1,1 @@
+"""What surrounds the training loop: its folder, logs, display and signals."""

@@ -1,0 +1,131 @@
+"""What a run shows: a live panel on a terminal, plain lines elsewhere."""
+
+import datetime
+import shlex
+import sys
+import time
+from collections import deque
+from pathlib import Path
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from vecenv.config.settings import Config
+from vecenv.train.run.folder import Metrics
+
+_PHASES = {"envs": "env_seconds", "acting": "act_seconds", "learning": "learn_seconds"}
+
+
+class Display:
+    """Shows nothing; the others build on it."""
+
+    def start(self, summary: list[str]) -> None: ...
+
+    def show(self, metrics: Metrics) -> None: ...
+
+    def finish(self, folder: Path, complete: bool) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+class PlainDisplay(Display):
+    interval = 5.0
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.recent: deque[Metrics] = deque(maxlen=20)
+        self.drawn_at = -self.interval
+        self.stale = False
+
+    def start(self, summary: list[str]) -> None:
+        print(*summary, sep="\n", flush=True)
+
+    def show(self, metrics: Metrics) -> None:
+        self.recent.append(metrics)
+        self.stale = time.monotonic() - self.drawn_at < self.interval
+        if not self.stale:
+            self.drawn_at = time.monotonic()
+            self.draw(self.figures())
+
+    def figures(self) -> dict[str, str]:
+        """The latest figures as text. Rates are means over the last few updates."""
+        latest = self.recent[-1]
+        spent = {name: sum(m[key] for m in self.recent) for name, key in _PHASES.items()}
+        seconds = sum(spent.values())
+        rate = sum(m["sps"] * m[key] for m in self.recent for key in _PHASES.values()) / seconds
+        left = max(0, self.config.total_timesteps - latest["step"]) / max(rate, 1e-3)
+        episode_return = latest["episode_return"]
+        return {
+            "step": f"{latest['step']:,}/{self.config.total_timesteps:,}",
+            "left": str(datetime.timedelta(seconds=round(min(left, 1e9)))),
+            "steps/s": f"{rate:,.0f}",
+            "return": "none yet" if episode_return is None else f"{episode_return:.3f}",
+            "policy loss": f"{latest['policy_loss']:.4f}",
+            "value loss": f"{latest['value_loss']:.4f}",
+            "entropy": f"{latest['entropy']:.3f}",
+            "KL": f"{latest['approx_kl']:.4f}",
+            **{name: f"{value / seconds:.0%}" for name, value in spent.items()},
+        }
+
+    def draw(self, figures: dict[str, str]) -> None:
+        print("  ".join(f"{name} {value}" for name, value in figures.items()), flush=True)
+
+    def finish(self, folder: Path, complete: bool) -> None:
+        if self.stale:
+            self.draw(self.figures())
+        self.stop()
+        script = Path(sys.argv[0])
+        program = f"python {shlex.quote(str(script))}" if script.name == "demo.py" else "vecenv"
+        where = shlex.quote(str(folder))
+        outcome = "Finished" if complete else "Stopped"
+        if self.recent:
+            outcome += f" with a mean return of {self.figures()['return']}"
+        print(f"{outcome}. The run is in {folder}")
+        if not complete:
+            print(f"  continue it:  {program} --resume {where}")
+        print(f"  evaluate it:  {program} --mode eval --checkpoint {where} --gif agent.gif")
+        print(f"  see it learn: {folder / 'curve.png'}", flush=True)
+
+
+class LiveDisplay(PlainDisplay):
+    interval = 0.25
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        # Drawn from the training thread: a thread of its own would compete for the GIL.
+        self.live = Live(console=Console(), auto_refresh=False)
+
+    def start(self, summary: list[str]) -> None:
+        super().start(summary)
+        self.live.start()
+
+    def draw(self, figures: dict[str, str]) -> None:
+        columns = {
+            "Progress": ("step", "left", "steps/s", "return"),
+            "Losses": ("policy loss", "value loss", "entropy", "KL"),
+            "Time": tuple(_PHASES),
+        }
+        tables = Table.grid(expand=True, padding=(0, 3))
+        tables.add_row(*(_table(title, names, figures) for title, names in columns.items()))
+        bar = ProgressBar(total=self.config.total_timesteps, completed=self.recent[-1]["step"])
+        panel = Panel(Group(bar, Text(), tables), title=Text(self.config.env), width=78)
+        self.live.update(panel, refresh=True)
+
+    def stop(self) -> None:
+        self.live.stop()
+
+
+def _table(title: str, names: tuple[str, ...], figures: dict[str, str]) -> Table:
+    table = Table(title, "", box=None, pad_edge=False, header_style="bold cyan")
+    table.columns[1].justify = "right"
+    for name in names:
+        table.add_row(name, figures[name])
+    return table
+
+
+def choose_display(config: Config) -> Display:
+    return LiveDisplay(config) if sys.stdout.isatty() else PlainDisplay(config)
