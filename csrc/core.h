@@ -112,13 +112,13 @@ const vecenv_port *as_port(PyObject *handle);
 
 /* ---- the rest ---- */
 
-extern PyTypeObject StepperType, NativeStepperType, ActionWriterType, GathererType, HubType, SpokeType;
+extern PyTypeObject StepperType, NativeStepperType, ActionWriterType, GathererType, ParentChannelType, WorkerChannelType;
 
 PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);
 PyObject *embed(PyObject *module, PyObject *args);
 PyObject *lstm_fits(PyObject *module, PyObject *width);
-PyObject *lstm_sweep(PyObject *module, PyObject *args);
+PyObject *lstm_unroll(PyObject *module, PyObject *args);
 PyObject *lstm_step(PyObject *module, PyObject *args);
 PyObject *compute_gae(PyObject *module, PyObject *args);
 

@@ -10,7 +10,7 @@ static PyMethodDef functions[] = {
     {"load_port", load_port, METH_VARARGS, NULL},
     {"embed", embed, METH_VARARGS, NULL},
     {"lstm_fits", lstm_fits, METH_O, NULL},
-    {"lstm_sweep", lstm_sweep, METH_VARARGS, NULL},
+    {"lstm_unroll", lstm_unroll, METH_VARARGS, NULL},
     {"lstm_step", lstm_step, METH_VARARGS, NULL},
     {"gae", compute_gae, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
@@ -26,7 +26,7 @@ static struct PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__C(void) {
     import_array();
     PyTypeObject *types[] = {&CodecType,        &InfoWriterType, &StepperType, &NativeStepperType,
-                             &ActionWriterType, &GathererType,   &HubType,     &SpokeType};
+                             &ActionWriterType, &GathererType,   &ParentChannelType,     &WorkerChannelType};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++) {
         if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);

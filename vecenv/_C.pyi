@@ -81,20 +81,20 @@ class Gatherer:
     ) -> None: ...
     def gather(self, workers: tuple[int, ...], /) -> tuple[Any, ...]: ...
 
-class Hub:
+class ParentChannel:
     def __init__(
         self,
         control: NDArray[np.uint8],
-        bell: int,
-        worker_bells: tuple[int, ...],
+        wake_fd: int,
+        worker_wake_fds: tuple[int, ...],
         spin_ns: int,
         cores: int,
         crowded: bool,
         /,
     ) -> None: ...
-    def post(self, workers: tuple[int, ...], mail_bytes: int, /) -> None: ...
+    def post(self, workers: tuple[int, ...], message_bytes: int, /) -> None: ...
     def wait(self, need: int, ready: list[int], milliseconds: int, /) -> list[tuple[int, int]]:
-        """Append workers that have replied to `ready`; return (worker, bytes) of those with mail.
+        """Append workers that have replied to `ready`; return (worker, size) for each message.
 
         Returns early on an urgent reply, a signal, or when the time is up.
         """
@@ -104,21 +104,21 @@ class Hub:
         """Clear a dead worker's slot for its replacement."""
     def stop(self) -> None: ...
 
-class Spoke:
+class WorkerChannel:
     def __init__(
         self,
         control: NDArray[np.uint8],
         index: int,
-        bell: int,
-        parent_bell: int,
+        wake_fd: int,
+        parent_wake_fd: int,
         spin_ns: int,
         cores: int,
         crowded: bool,
         /,
     ) -> None: ...
     def wait(self) -> int:
-        """The next request's bytes of mail: 0 asks for a step, -1 to stop."""
-    def reply(self, mail_bytes: int, urgent: bool, /) -> None: ...
+        """The next request's message size: 0 asks for a step, -1 to stop."""
+    def reply(self, message_bytes: int, urgent: bool, /) -> None: ...
 
 def load_port(library: str, symbol: str, /) -> tuple[Any, ...]:
     """A handle, the size of a state, and the port's four lists."""
@@ -145,7 +145,7 @@ def embed(
     """Add each group's table rows to its sum; or, backward, its sum to those rows."""
 
 def lstm_fits(width: int, /) -> bool: ...
-def lstm_sweep(
+def lstm_unroll(
     width: int, first: NDArray[np.bool_], arrays: tuple[NDArray[np.float32], ...], backward: bool, /
 ) -> None: ...
 def lstm_step(
@@ -160,7 +160,7 @@ def gae(
     rewards: NDArray[np.float32],
     values: NDArray[np.float32],
     next_values: NDArray[np.float32],
-    ends: NDArray[np.bool_],
+    dones: NDArray[np.bool_],
     gamma: float,
     gae_lambda: float,
     /,

@@ -58,7 +58,7 @@ def cast(array: NDArray[Any], dtype: np.dtype[Any], name: str) -> NDArray[Any]:
     return result
 
 
-def whole(name: str, value: object, low: int = 1, high: float = math.inf) -> int:
+def require_int(name: str, value: object, low: int = 1, high: float = math.inf) -> int:
     """`value` as an int, refused unless it is a whole number from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < low:
         raise InputError(f"{name} must be a whole number of at least {low}, got {value!r}")

@@ -1,13 +1,13 @@
-/* Signalling between the parent (Hub) and its workers (Spokes), through shared counters.
+/* Signalling between the parent and its workers, through shared counters.
  *
  * A worker has at most one request outstanding and answers each once: it is busy while its
- * `requests` differs from its `replies`. Either may carry mail, whose length is published here and
+ * `requests` differs from its `replies`. Either may carry a message, whose length is published here and
  * whose bytes lie in a file (vecenv/backends/process/files.py).
  *
- * A waiter spins for a bounded time, then says that it sleeps, looks once more, and blocks in poll
+ * A waiter spins for a bounded time, then says that it sleeps, checks once more, and blocks in poll
  * on a pipe. A waker publishes, then writes to the pipe only if the other sleeps. Each side thus
  * stores one word and loads the other's, all sequentially consistent, so at least one of them sees
- * the other's store and no wake-up is lost. A byte that comes too late only causes an extra look.
+ * the other's store and no wake-up is lost. A byte that comes too late only causes an extra check.
  */
 #include "core.h"
 
@@ -29,11 +29,11 @@
 /* Each line has one writer, so that a spinning reader does not slow the other words down. */
 typedef struct {
     alignas(CACHE_LINE) _Atomic uint64_t requests; /* written by the parent */
-    int64_t request_mail;
+    int64_t request_bytes;
     alignas(CACHE_LINE) _Atomic uint64_t replies; /* written by the worker */
-    int64_t reply_mail;
+    int64_t reply_bytes;
     uint64_t ticket; /* this reply's place among all the workers' replies */
-    bool urgent;     /* the parent should look now, however many replies it wanted */
+    bool urgent;     /* the parent should wake now, however many replies it wanted */
     alignas(CACHE_LINE) _Atomic uint32_t sleeping;
 } Slot;
 
@@ -73,15 +73,15 @@ static void relax(Spin spin, int64_t spun) {
 }
 
 /* The pipes do not block. A full one already holds a wake-up, so a failed write loses nothing. */
-static void ring(int fd) {
+static void wake(int fd) {
     while (write(fd, "", 1) < 0 && errno == EINTR) {}
 }
 
 /* False if a signal ended the sleep. */
 static bool sleep_on(int fd, int milliseconds) {
-    struct pollfd bell = {.fd = fd, .events = POLLIN};
+    struct pollfd pipe_end = {.fd = fd, .events = POLLIN};
     char bytes[64];
-    int ready = poll(&bell, 1, milliseconds);
+    int ready = poll(&pipe_end, 1, milliseconds);
     return ready == 0 || (ready > 0 && (read(fd, bytes, sizeof bytes) > 0 || errno == EAGAIN));
 }
 
@@ -103,7 +103,7 @@ PyObject *control_bytes(PyObject *Py_UNUSED(module), PyObject *num_workers) {
 /* ---- the parent's end ---- */
 
 typedef struct {
-    int bell;
+    int wake_fd;
     bool pending;   /* its reply has not been collected */
     int64_t since;  /* when the parent first waited for this reply; 0 before that */
 } Peer;
@@ -118,20 +118,20 @@ typedef struct {
     Py_buffer memory;
     Control *control;
     Py_ssize_t num_workers;
-    int bell;
+    int wake_fd;
     Spin spin;
     int64_t last_wait;
     Peer *peers;
     Arrival *arrivals;
-} Hub;
+} ParentChannel;
 
-static bool has_replied(Hub *self, Py_ssize_t w) {
+static bool has_replied(ParentChannel *self, Py_ssize_t w) {
     Slot *slot = &self->control->slots[w];
     return self->peers[w].pending && slot->replies == slot->requests;
 }
 
 /* How many more replies are needed; none once one of them is urgent. */
-static Py_ssize_t missing(Hub *self, Py_ssize_t need) {
+static Py_ssize_t missing(ParentChannel *self, Py_ssize_t need) {
     for (Py_ssize_t w = 0; w < self->num_workers; w++) {
         if (!has_replied(self, w)) continue;
         if (self->control->slots[w].urgent || --need <= 0) return 0;
@@ -139,7 +139,7 @@ static Py_ssize_t missing(Hub *self, Py_ssize_t need) {
     return need;
 }
 
-static void await_replies(Hub *self, Py_ssize_t need, int64_t start, int milliseconds) {
+static void await_replies(ParentChannel *self, Py_ssize_t need, int64_t start, int milliseconds) {
     Control *control = self->control;
     /* With no core of its own, a parent that yields waits out a worker's whole step, while one that
      * sleeps is woken at once. So it then spins only while steps have been short. */
@@ -158,7 +158,7 @@ static void await_replies(Hub *self, Py_ssize_t need, int64_t start, int millise
         if (!count) break;
         control->wake_at = completed + count;
         if (!missing(self, need)) break;
-        if (control->completed < completed + count) undisturbed = sleep_on(self->bell, (int)left);
+        if (control->completed < completed + count) undisturbed = sleep_on(self->wake_fd, (int)left);
     }
     control->wake_at = AWAKE;
 }
@@ -168,31 +168,32 @@ static int by_ticket(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-/* Append the workers that have replied to `ready`, earliest first; return their mail. */
-static PyObject *collect(Hub *self, PyObject *ready) {
+/* Append the workers that have replied to `ready`, earliest first; return (worker, bytes) of
+ * those with a message. */
+static PyObject *collect(ParentChannel *self, PyObject *ready) {
     Py_ssize_t count = 0;
     for (Py_ssize_t w = 0; w < self->num_workers; w++) {
         if (has_replied(self, w)) self->arrivals[count++] = (Arrival){self->control->slots[w].ticket, w};
     }
     qsort(self->arrivals, count, sizeof(Arrival), by_ticket);
-    PyObject *mail = PyList_New(0);
-    for (Py_ssize_t i = 0; mail && i < count; i++) {
+    PyObject *messages = PyList_New(0);
+    for (Py_ssize_t i = 0; messages && i < count; i++) {
         Py_ssize_t w = self->arrivals[i].worker;
-        long long length = self->control->slots[w].reply_mail;
+        long long length = self->control->slots[w].reply_bytes;
         self->peers[w].pending = false;
         PyObject *worker = PyLong_FromSsize_t(w);
         PyObject *item = worker && length ? Py_BuildValue("OL", worker, length) : NULL;
         if (!worker || PyList_Append(ready, worker) < 0 ||
-            (length && (!item || PyList_Append(mail, item) < 0))) {
-            Py_CLEAR(mail);
+            (length && (!item || PyList_Append(messages, item) < 0))) {
+            Py_CLEAR(messages);
         }
         Py_XDECREF(worker);
         Py_XDECREF(item);
     }
-    return mail;
+    return messages;
 }
 
-static PyObject *hub_wait(Hub *self, PyObject *const *args, Py_ssize_t nargs) {
+static PyObject *parent_wait(ParentChannel *self, PyObject *const *args, Py_ssize_t nargs) {
     Py_ssize_t need, milliseconds;
     if (check_nargs(nargs, 3) < 0 || (need = as_index(args[0], self->num_workers + 1)) < 0 ||
         (milliseconds = as_index(args[2], INT32_MAX)) < 0) {
@@ -212,9 +213,9 @@ static PyObject *hub_wait(Hub *self, PyObject *const *args, Py_ssize_t nargs) {
     return PyErr_CheckSignals() < 0 ? NULL : collect(self, args[1]);
 }
 
-static PyObject *hub_post(Hub *self, PyObject *const *args, Py_ssize_t nargs) {
-    Py_ssize_t mail;
-    if (check_nargs(nargs, 2) < 0 || (mail = as_index(args[1], PY_SSIZE_T_MAX)) < 0) return NULL;
+static PyObject *parent_post(ParentChannel *self, PyObject *const *args, Py_ssize_t nargs) {
+    Py_ssize_t message_bytes;
+    if (check_nargs(nargs, 2) < 0 || (message_bytes = as_index(args[1], PY_SSIZE_T_MAX)) < 0) return NULL;
     if (!PyTuple_Check(args[0])) return PyErr_Format(PyExc_TypeError, "workers must be a tuple");
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args[0]); i++) {
         Py_ssize_t w = as_index(PyTuple_GET_ITEM(args[0], i), self->num_workers);
@@ -223,14 +224,14 @@ static PyObject *hub_post(Hub *self, PyObject *const *args, Py_ssize_t nargs) {
         self->peers[w].pending = true;
         self->peers[w].since = 0;
         self->control->busy++;
-        slot->request_mail = mail;
+        slot->request_bytes = message_bytes;
         slot->requests++;
-        if (slot->sleeping) ring(self->peers[w].bell);
+        if (slot->sleeping) wake(self->peers[w].wake_fd);
     }
     Py_RETURN_NONE;
 }
 
-static PyObject *hub_pending(Hub *self, PyObject *Py_UNUSED(ignored)) {
+static PyObject *parent_pending(ParentChannel *self, PyObject *Py_UNUSED(ignored)) {
     PyObject *waits = PyDict_New();
     for (Py_ssize_t w = 0; waits && w < self->num_workers; w++) {
         Peer *peer = &self->peers[w];
@@ -245,7 +246,7 @@ static PyObject *hub_pending(Hub *self, PyObject *Py_UNUSED(ignored)) {
     return waits;
 }
 
-static PyObject *hub_forget(Hub *self, PyObject *worker) {
+static PyObject *parent_forget(ParentChannel *self, PyObject *worker) {
     Py_ssize_t w = as_index(worker, self->num_workers);
     if (w < 0) return NULL;
     self->control->busy -= self->peers[w].pending;
@@ -254,14 +255,14 @@ static PyObject *hub_forget(Hub *self, PyObject *worker) {
     Py_RETURN_NONE;
 }
 
-static PyObject *hub_stop(Hub *self, PyObject *Py_UNUSED(ignored)) {
+static PyObject *parent_stop(ParentChannel *self, PyObject *Py_UNUSED(ignored)) {
     self->control->stop = true;
-    for (Py_ssize_t w = 0; w < self->num_workers; w++) ring(self->peers[w].bell);
+    for (Py_ssize_t w = 0; w < self->num_workers; w++) wake(self->peers[w].wake_fd);
     Py_RETURN_NONE;
 }
 
-static int hub_prepare(Hub *self, PyObject *memory, PyObject *bells) {
-    Py_ssize_t slots = pin_control(memory, &self->memory), count = PyTuple_GET_SIZE(bells);
+static int parent_prepare(ParentChannel *self, PyObject *memory, PyObject *wake_fds) {
+    Py_ssize_t slots = pin_control(memory, &self->memory), count = PyTuple_GET_SIZE(wake_fds);
     if (slots < 0 || check_index(count - 1, slots) < 0) return -1;
     self->control = self->memory.buf;
     self->control->wake_at = AWAKE;
@@ -273,49 +274,49 @@ static int hub_prepare(Hub *self, PyObject *memory, PyObject *bells) {
     }
     self->num_workers = count;
     for (Py_ssize_t w = 0; w < count; w++) {
-        if ((self->peers[w].bell = (int)as_index(PyTuple_GET_ITEM(bells, w), INT32_MAX)) < 0) return -1;
+        if ((self->peers[w].wake_fd = (int)as_index(PyTuple_GET_ITEM(wake_fds, w), INT32_MAX)) < 0) return -1;
     }
     return 0;
 }
 
-static PyObject *hub_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
-    PyObject *memory, *bells;
-    int bell, cores, crowded;
+static PyObject *parent_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *memory, *wake_fds;
+    int wake_fd, cores, crowded;
     long long spin;
-    if (!PyArg_ParseTuple(args, "OiO!Lip", &memory, &bell, &PyTuple_Type, &bells, &spin, &cores, &crowded)) {
+    if (!PyArg_ParseTuple(args, "OiO!Lip", &memory, &wake_fd, &PyTuple_Type, &wake_fds, &spin, &cores, &crowded)) {
         return NULL;
     }
-    Hub *self = (Hub *)type->tp_alloc(type, 0);
+    ParentChannel *self = (ParentChannel *)type->tp_alloc(type, 0);
     if (!self) return NULL;
-    self->bell = bell;
+    self->wake_fd = wake_fd;
     self->spin = (Spin){spin, cores, crowded};
-    if (hub_prepare(self, memory, bells) < 0) Py_CLEAR(self);
+    if (parent_prepare(self, memory, wake_fds) < 0) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
-static void hub_dealloc(Hub *self) {
+static void parent_dealloc(ParentChannel *self) {
     PyBuffer_Release(&self->memory);
     PyMem_Free(self->peers);
     PyMem_Free(self->arrivals);
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyMethodDef hub_methods[] = {
-    {"post", METHOD(hub_post), METH_FASTCALL, NULL},
-    {"wait", METHOD(hub_wait), METH_FASTCALL, NULL},
-    {"pending", METHOD(hub_pending), METH_NOARGS, NULL},
-    {"forget", METHOD(hub_forget), METH_O, NULL},
-    {"stop", METHOD(hub_stop), METH_NOARGS, NULL},
+static PyMethodDef parent_methods[] = {
+    {"post", METHOD(parent_post), METH_FASTCALL, NULL},
+    {"wait", METHOD(parent_wait), METH_FASTCALL, NULL},
+    {"pending", METHOD(parent_pending), METH_NOARGS, NULL},
+    {"forget", METHOD(parent_forget), METH_O, NULL},
+    {"stop", METHOD(parent_stop), METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
-PyTypeObject HubType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "vecenv._C.Hub",
-    .tp_basicsize = sizeof(Hub),
+PyTypeObject ParentChannelType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "vecenv._C.ParentChannel",
+    .tp_basicsize = sizeof(ParentChannel),
     .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_new = hub_new,
-    .tp_dealloc = (destructor)hub_dealloc,
-    .tp_methods = hub_methods,
+    .tp_new = parent_new,
+    .tp_dealloc = (destructor)parent_dealloc,
+    .tp_methods = parent_methods,
 };
 
 /* ---- a worker's end ---- */
@@ -325,15 +326,15 @@ typedef struct {
     Py_buffer memory;
     Control *control;
     Slot *slot;
-    int bell, parent_bell;
+    int wake_fd, parent_wake_fd;
     Spin spin;
-} Spoke;
+} WorkerChannel;
 
-static bool is_wanted(Spoke *self) {
+static bool is_wanted(WorkerChannel *self) {
     return self->slot->requests != self->slot->replies || self->control->stop;
 }
 
-static void await_request(Spoke *self) {
+static void await_request(WorkerChannel *self) {
     /* Spinning keeps a core awake, which is of no use if other workers are queuing for it. */
     int64_t start = now(), limit = self->control->busy < self->spin.cores ? self->spin.nanoseconds : 0;
     for (int64_t spun = 0; spun < limit; spun = now() - start) {
@@ -341,44 +342,44 @@ static void await_request(Spoke *self) {
         if (is_wanted(self)) return;
     }
     self->slot->sleeping = true;
-    while (!is_wanted(self) && sleep_on(self->bell, -1)) {}
+    while (!is_wanted(self) && sleep_on(self->wake_fd, -1)) {}
     self->slot->sleeping = false;
 }
 
-static PyObject *spoke_wait(Spoke *self, PyObject *Py_UNUSED(ignored)) {
+static PyObject *worker_wait(WorkerChannel *self, PyObject *Py_UNUSED(ignored)) {
     while (!is_wanted(self)) {
         Py_BEGIN_ALLOW_THREADS
         await_request(self);
         Py_END_ALLOW_THREADS
         if (PyErr_CheckSignals() < 0) return NULL;
     }
-    return PyLong_FromLongLong(self->control->stop ? -1 : self->slot->request_mail);
+    return PyLong_FromLongLong(self->control->stop ? -1 : self->slot->request_bytes);
 }
 
-static PyObject *spoke_reply(Spoke *self, PyObject *const *args, Py_ssize_t nargs) {
-    Py_ssize_t mail;
-    if (check_nargs(nargs, 2) < 0 || (mail = as_index(args[0], PY_SSIZE_T_MAX)) < 0) return NULL;
+static PyObject *worker_reply(WorkerChannel *self, PyObject *const *args, Py_ssize_t nargs) {
+    Py_ssize_t message_bytes;
+    if (check_nargs(nargs, 2) < 0 || (message_bytes = as_index(args[0], PY_SSIZE_T_MAX)) < 0) return NULL;
     Control *control = self->control;
     bool urgent = args[1] == Py_True;
-    self->slot->reply_mail = mail;
+    self->slot->reply_bytes = message_bytes;
     self->slot->urgent = urgent;
     self->slot->ticket = control->tickets++;
     self->slot->replies++;
     control->busy--;
     uint64_t completed = ++control->completed, wake_at = control->wake_at;
-    if (wake_at != AWAKE && (urgent || completed >= wake_at)) ring(self->parent_bell);
+    if (wake_at != AWAKE && (urgent || completed >= wake_at)) wake(self->parent_wake_fd);
     Py_RETURN_NONE;
 }
 
-static PyObject *spoke_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+static PyObject *worker_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *memory;
     Py_ssize_t index, slots;
-    int bell, parent_bell, cores, crowded;
+    int wake_fd, parent_wake_fd, cores, crowded;
     long long spin;
-    if (!PyArg_ParseTuple(args, "OniiLip", &memory, &index, &bell, &parent_bell, &spin, &cores, &crowded)) {
+    if (!PyArg_ParseTuple(args, "OniiLip", &memory, &index, &wake_fd, &parent_wake_fd, &spin, &cores, &crowded)) {
         return NULL;
     }
-    Spoke *self = (Spoke *)type->tp_alloc(type, 0);
+    WorkerChannel *self = (WorkerChannel *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     if ((slots = pin_control(memory, &self->memory)) < 0 || check_index(index, slots) < 0) {
         Py_DECREF(self);
@@ -386,28 +387,28 @@ static PyObject *spoke_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     }
     self->control = self->memory.buf;
     self->slot = &self->control->slots[index];
-    self->bell = bell;
-    self->parent_bell = parent_bell;
+    self->wake_fd = wake_fd;
+    self->parent_wake_fd = parent_wake_fd;
     self->spin = (Spin){spin, cores, crowded};
     return (PyObject *)self;
 }
 
-static void spoke_dealloc(Spoke *self) {
+static void worker_dealloc(WorkerChannel *self) {
     PyBuffer_Release(&self->memory);
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyMethodDef spoke_methods[] = {
-    {"wait", METHOD(spoke_wait), METH_NOARGS, NULL},
-    {"reply", METHOD(spoke_reply), METH_FASTCALL, NULL},
+static PyMethodDef worker_methods[] = {
+    {"wait", METHOD(worker_wait), METH_NOARGS, NULL},
+    {"reply", METHOD(worker_reply), METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };
 
-PyTypeObject SpokeType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "vecenv._C.Spoke",
-    .tp_basicsize = sizeof(Spoke),
+PyTypeObject WorkerChannelType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "vecenv._C.WorkerChannel",
+    .tp_basicsize = sizeof(WorkerChannel),
     .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_new = spoke_new,
-    .tp_dealloc = (destructor)spoke_dealloc,
-    .tp_methods = spoke_methods,
+    .tp_new = worker_new,
+    .tp_dealloc = (destructor)worker_dealloc,
+    .tp_methods = worker_methods,
 };

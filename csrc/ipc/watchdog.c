@@ -10,11 +10,11 @@
 #include <signal.h>
 #include <unistd.h>
 
-#define LOOK_MS 250
+#define POLL_MS 250
 #define GRACE_MS 1500
 
 static void *watch(void *parent) {
-    while (getppid() == (pid_t)(intptr_t)parent) poll(NULL, 0, LOOK_MS);
+    while (getppid() == (pid_t)(intptr_t)parent) poll(NULL, 0, POLL_MS);
     kill(getpid(), SIGTERM); /* lets the worker close its envs, if it can */
     poll(NULL, 0, GRACE_MS);
     kill(-getpid(), SIGKILL); /* the worker leads a process group, which its envs' children share */

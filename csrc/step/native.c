@@ -1,4 +1,4 @@
-/* The step loop for envs written in C: the port steps them all, and then the books are kept. */
+/* The step loop for envs written in C: the port steps them all, then their episodes are updated. */
 #include "core.h"
 
 #include <numpy/random/bitgen.h>

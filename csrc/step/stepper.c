@@ -63,7 +63,7 @@ static PyObject *as_result(Stepper *self, PyObject *result, const char *method, 
     return result;
 }
 
-/* `info` is known to be a dict. The sources, and their order, are those of adapters/masks.py. */
+/* `info` is known to be a dict. The sources, and their order, are those of vecenv/rows/masks.py. */
 static int fill_action_mask(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject *info) {
     Py_ssize_t choices = self->codecs[MASK_CODEC]->nbytes;
     if (!choices || self->drop_in) return 0;

@@ -1,15 +1,15 @@
-/* Generalised advantage estimation. vecenv/train/advantages.py states the time alignment. */
+/* Generalised advantage estimation. `advantages` in vecenv/train/ppo.py states the time alignment. */
 #include "core.h"
 
-enum { REWARDS, VALUES, NEXT_VALUES, ENDS, NUM_INPUTS };
+enum { REWARDS, VALUES, NEXT_VALUES, DONES, NUM_INPUTS };
 
 static void fill_segment(float *out, const float *rewards, const float *values,
-                         const float *next_values, const npy_bool *ends, npy_intp steps,
+                         const float *next_values, const npy_bool *dones, npy_intp steps,
                          double gamma, double lambda) {
     double advantage = 0;
     for (npy_intp t = steps - 1; t >= 0; t--) {
         double delta = rewards[t] + gamma * next_values[t] - values[t];
-        advantage = ends[t] ? delta : delta + gamma * lambda * advantage;
+        advantage = dones[t] ? delta : delta + gamma * lambda * advantage;
         out[t] = (float)advantage;
     }
 }
@@ -19,11 +19,11 @@ PyObject *compute_gae(PyObject *Py_UNUSED(module), PyObject *args) {
     PyArrayObject *in[NUM_INPUTS] = {NULL}, *out = NULL;
     double gamma, lambda;
     if (!PyArg_ParseTuple(args, "OOOOdd", &given[REWARDS], &given[VALUES], &given[NEXT_VALUES],
-                          &given[ENDS], &gamma, &lambda)) {
+                          &given[DONES], &gamma, &lambda)) {
         return NULL;
     }
     for (int k = 0; k < NUM_INPUTS; k++) {
-        in[k] = (PyArrayObject *)PyArray_FROMANY(given[k], k == ENDS ? NPY_BOOL : NPY_FLOAT, 2, 2,
+        in[k] = (PyArrayObject *)PyArray_FROMANY(given[k], k == DONES ? NPY_BOOL : NPY_FLOAT, 2, 2,
                                                  NPY_ARRAY_CARRAY_RO | NPY_ARRAY_ENSURECOPY);
         if (!in[k]) goto done;
         if (!PyArray_SAMESHAPE(in[k], in[0])) {
@@ -35,7 +35,7 @@ PyObject *compute_gae(PyObject *Py_UNUSED(module), PyObject *args) {
     for (npy_intp s = 0; out && s < PyArray_DIM(out, 0); s++) {
         fill_segment(PyArray_GETPTR1(out, s), PyArray_GETPTR1(in[REWARDS], s),
                      PyArray_GETPTR1(in[VALUES], s), PyArray_GETPTR1(in[NEXT_VALUES], s),
-                     PyArray_GETPTR1(in[ENDS], s), PyArray_DIM(out, 1), gamma, lambda);
+                     PyArray_GETPTR1(in[DONES], s), PyArray_DIM(out, 1), gamma, lambda);
     }
 done:
     for (int k = 0; k < NUM_INPUTS; k++) Py_XDECREF(in[k]);

@@ -29,7 +29,7 @@ AVX2 static inline Lanes sigmoid(Lanes x) {
     return 1 / _mm256_fmadd_ps(series, _mm256_castsi256_ps(power), ALL(1));
 }
 
-AVX2 static inline Lanes squash(Lanes x) { /* tanh */
+AVX2 static inline Lanes tanh_lanes(Lanes x) {
     return 2 * sigmoid(2 * x) - 1;
 }
 
@@ -57,32 +57,32 @@ AVX2 static void multiply(const float *in, const float *weights, float *out, int
 }
 
 /* One step of one row. `gates` has one share of each gate's input, and ends with its output. */
-AVX2 static void advance(float *gates, const float *other_share, float *h, float *c, int width) {
+AVX2 static void forward_step(float *gates, const float *other_share, float *h, float *c, int width) {
     for (int k = 0; k < width; k += 8) {
         Lanes g[4]; /* torch's order: input, forget, cell, output */
         for (int n = 0; n < 4; n++) {
             Lanes sum = LOAD(gates + n * width + k) + LOAD(other_share + n * width + k);
-            STORE(gates + n * width + k, g[n] = n == 2 ? squash(sum) : sigmoid(sum));
+            STORE(gates + n * width + k, g[n] = n == 2 ? tanh_lanes(sum) : sigmoid(sum));
         }
         Lanes cell = g[1] * LOAD(c + k) + g[0] * g[2];
         STORE(c + k, cell);
-        STORE(h + k, g[3] * squash(cell));
+        STORE(h + k, g[3] * tanh_lanes(cell));
     }
 }
 
 /* The reverse: from the gradients of h and c after a step to those of its gates and of c before. */
-AVX2 static void retreat(const float *gates, const float *c_before, const float *d_out,
+AVX2 static void backward_step(const float *gates, const float *c_before, const float *d_out,
                          const float *d_h, float *d_c, float *d_gates, int width) {
     for (int k = 0; k < width; k += 8) {
         Lanes in = LOAD(gates + k), forget = LOAD(gates + width + k);
         Lanes new = LOAD(gates + 2 * width + k), out = LOAD(gates + 3 * width + k);
-        Lanes old = LOAD(c_before + k), shown = squash(forget * old + in * new);
+        Lanes old = LOAD(c_before + k), tanh_c = tanh_lanes(forget * old + in * new);
         Lanes dh = LOAD(d_out + k) + LOAD(d_h + k);
-        Lanes dc = LOAD(d_c + k) + dh * out * (1 - shown * shown);
+        Lanes dc = LOAD(d_c + k) + dh * out * (1 - tanh_c * tanh_c);
         STORE(d_gates + k, dc * new * in * (1 - in));
         STORE(d_gates + width + k, dc * old * forget * (1 - forget));
         STORE(d_gates + 2 * width + k, dc * in * (1 - new * new));
-        STORE(d_gates + 3 * width + k, dh * shown * out * (1 - out));
+        STORE(d_gates + 3 * width + k, dh * tanh_c * out * (1 - out));
         STORE(d_c + k, dc * forget);
     }
 }
@@ -91,7 +91,7 @@ AVX2 static void retreat(const float *gates, const float *c_before, const float 
  * forward, `extra` gets each step's h from before it. */
 enum { WEIGHTS, STATE, GATES, C_BEFORE, OUTPUTS, EXTRA, NUM_ARRAYS };
 
-static void sweep(float **a, const npy_bool *first, npy_intp start, int rows, npy_intp steps,
+static void unroll(float **a, const npy_bool *first, npy_intp start, int rows, npy_intp steps,
                   int width, bool backward) {
     float h[BLOCK * MAX_WIDTH] = {0}, wide[BLOCK * 4 * MAX_WIDTH] = {0};
     float *state = a[STATE] + start * 2 * width;
@@ -102,7 +102,7 @@ static void sweep(float **a, const npy_bool *first, npy_intp start, int rows, np
         if (backward) {
             for (int r = 0; r < rows; r++) {
                 npy_intp at = (t + r * steps) * width;
-                retreat(a[GATES] + 4 * at, a[C_BEFORE] + at, a[OUTPUTS] + at, h + r * width,
+                backward_step(a[GATES] + 4 * at, a[C_BEFORE] + at, a[OUTPUTS] + at, h + r * width,
                         state + (2 * r + 1) * width, wide + 4 * r * width, width);
                 memcpy(a[EXTRA] + 4 * at, wide + 4 * r * width, 4 * bytes);
             }
@@ -120,7 +120,7 @@ static void sweep(float **a, const npy_bool *first, npy_intp start, int rows, np
                 float *c = state + (2 * r + 1) * width;
                 memcpy(a[EXTRA] + at, h + r * width, bytes);
                 memcpy(a[C_BEFORE] + at, c, bytes);
-                advance(a[GATES] + 4 * at, wide + 4 * r * width, h + r * width, c, width);
+                forward_step(a[GATES] + 4 * at, wide + 4 * r * width, h + r * width, c, width);
                 memcpy(a[OUTPUTS] + at, h + r * width, bytes);
             }
         }
@@ -144,7 +144,7 @@ static float *floats(PyObject *object, npy_intp size) {
     return NULL;
 }
 
-PyObject *lstm_sweep(PyObject *Py_UNUSED(module), PyObject *args) {
+PyObject *lstm_unroll(PyObject *Py_UNUSED(module), PyObject *args) {
     PyArrayObject *first;
     PyObject *arrays;
     int width, backward;
@@ -163,7 +163,7 @@ PyObject *lstm_sweep(PyObject *Py_UNUSED(module), PyObject *args) {
         if (!(a[k] = floats(PyTuple_GET_ITEM(arrays, k), sizes[k]))) return NULL;
     }
     for (npy_intp start = 0; start < rows; start += BLOCK) {
-        sweep(a, PyArray_DATA(first), start, (int)Py_MIN(BLOCK, rows - start), steps, width, backward);
+        unroll(a, PyArray_DATA(first), start, (int)Py_MIN(BLOCK, rows - start), steps, width, backward);
     }
     Py_RETURN_NONE;
 }
@@ -177,7 +177,7 @@ PyObject *lstm_step(PyObject *Py_UNUSED(module), PyObject *args) {
     float *gates = floats(o[0], 4 * all), *other = floats(o[1], 4 * all), *state = floats(o[2], 2 * all);
     if (!gates || !other || !state) return NULL;
     for (npy_intp at = 0; at < all; at += width) {
-        advance(gates + 4 * at, other + 4 * at, state + 2 * at, state + 2 * at + width, width);
+        forward_step(gates + 4 * at, other + 4 * at, state + 2 * at, state + 2 * at + width, width);
     }
     Py_RETURN_NONE;
 }
@@ -188,12 +188,12 @@ static bool fits(long Py_UNUSED(width)) {
     return false;
 }
 
-PyObject *lstm_sweep(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+PyObject *lstm_unroll(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     return PyErr_Format(PyExc_ValueError, "the LSTM's kernel needs x86-64");
 }
 
 PyObject *lstm_step(PyObject *module, PyObject *args) {
-    return lstm_sweep(module, args);
+    return lstm_unroll(module, args);
 }
 
 #endif

@@ -11,7 +11,7 @@ def letters(flags):
     return "".join(agent for agent, flag in zip("abc", flags, strict=True) if flag)
 
 
-def test_d12_agents_die_join_and_return_in_stable_rows(make):
+def test_agents_die_join_and_return_in_stable_rows(make):
     envs = make(Village, 3, num_workers=2)
     assert (envs.num_agents, envs.agents_per_worker) == (9, 6)
     # live, first, terminated, truncated, rewarded, the lengths of the episodes that ended
@@ -38,14 +38,14 @@ def test_d12_agents_die_join_and_return_in_stable_rows(make):
         assert batch.action_mask is None
 
 
-def test_d12_empty_infos_send_no_mail(start):
+def test_empty_infos_send_no_message(start):
     envs = start(Village, backend="serial")
     envs.reset()
     worker: Worker = envs._pool.backend.workers[0]
     assert [worker.step() for _ in range(6)] == [None] * 6
 
 
-def test_d13_unequal_spaces_are_padded_and_the_padding_is_refused(make):
+def test_unequal_spaces_are_padded_and_the_padding_is_refused(make):
     envs = make("mpe2.simple_speaker_listener_v4:parallel_env", 2)
     assert envs.single_action_space == spaces.Discrete(5)
     assert envs.single_observation_space.shape == (11,)
@@ -61,12 +61,12 @@ class Mixed(Village):
         return spaces.Box(0, 1, (2,)) if agent == "c" else spaces.Discrete(3)
 
 
-def test_d13_other_mixes_are_refused(make):
+def test_other_mixes_are_refused(make):
     with pytest.raises(ValueError, match=r"agents 'a' and 'c'.*Discrete\(3\).*Box"):
         make(Mixed)
 
 
-def test_d9_a_turn_based_env_is_refused_with_the_remedy(make):
+def test_a_turn_based_env_is_refused_with_the_remedy(make):
     with pytest.raises(ValueError, match=r"turn-based.*parallel_env"):
         make("mpe2.simple_spread_v4:env")
 

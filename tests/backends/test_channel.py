@@ -15,8 +15,8 @@ PATIENCE_MS = 20_000
 
 @pytest.fixture
 def wire():
-    """A hub and its spokes, on threads: they wait with the GIL released, so the races are real."""
-    descriptors, threads, hubs = [], [], []
+    """Both ends of a channel, on threads: they wait without the GIL, so the races are real."""
+    descriptors, threads, parents = [], [], []
 
     def connect(count, spin_ns, serve):
         pipes = [os.pipe2(os.O_NONBLOCK) for _ in range(count + 1)]
@@ -24,18 +24,22 @@ def wire():
         descriptors.extend([fd, *(end for pipe in pipes for end in pipe)])
         os.ftruncate(fd, _C.control_bytes(count))
         control = _C.map_file(fd)
-        hubs.append(
-            _C.Hub(control, pipes[-1][0], tuple(p[1] for p in pipes[:-1]), spin_ns, 2, count > 1)
+        parents.append(
+            _C.ParentChannel(
+                control, pipes[-1][0], tuple(p[1] for p in pipes[:-1]), spin_ns, 2, count > 1
+            )
         )
         for index in range(count):
-            spoke = _C.Spoke(control, index, pipes[index][0], pipes[-1][1], spin_ns, 2, count > 1)
-            threads.append(threading.Thread(target=serve, args=(spoke,), daemon=True))
+            channel = _C.WorkerChannel(
+                control, index, pipes[index][0], pipes[-1][1], spin_ns, 2, count > 1
+            )
+            threads.append(threading.Thread(target=serve, args=(channel,), daemon=True))
             threads[-1].start()
-        return hubs[-1]
+        return parents[-1]
 
     yield connect
-    for hub in hubs:
-        hub.stop()
+    for parent in parents:
+        parent.stop()
     for thread in threads:
         thread.join(10)
         assert not thread.is_alive()
@@ -43,29 +47,29 @@ def wire():
         os.close(fd)
 
 
-def echo(spoke):
-    while (mail := spoke.wait()) >= 0:
-        spoke.reply(mail, False)
+def echo(channel):
+    while (message := channel.wait()) >= 0:
+        channel.reply(message, False)
 
 
 @pytest.mark.parametrize(("count", "spin_ns"), [(1, 0), (1, 5_000), (3, 0), (4, 20_000)])
 def test_no_wake_up_is_lost_and_no_reply_repeated(wire, count, spin_ns):
-    hub, rng = wire(count, spin_ns, echo), random.Random(0)
+    parent, rng = wire(count, spin_ns, echo), random.Random(0)
     idle, asked = list(range(count)), {}
     for number in range(1, 8_000):
-        hub.post(tuple(idle), number)
+        parent.post(tuple(idle), number)
         asked |= dict.fromkeys(idle, number)
         idle, need, started = [], rng.randint(1, count), time.monotonic()
-        mail = hub.wait(need, idle, PATIENCE_MS)
+        message = parent.wait(need, idle, PATIENCE_MS)
         # A lost wake-up shows as a wait that runs out.
         assert len(idle) >= need
         assert time.monotonic() - started < PATIENCE_MS / 2000
-        assert mail == [(worker, asked.pop(worker)) for worker in idle]
+        assert message == [(worker, asked.pop(worker)) for worker in idle]
 
 
 def test_the_signalling_holds_between_processes_that_never_spin(start, monkeypatch):
     monkeypatch.setattr("vecenv.backends.process.backend._SPIN_NS", 0)
-    monkeypatch.setattr("vecenv.backends.process.backend._LOOK_MS", PATIENCE_MS)
+    monkeypatch.setattr("vecenv.backends.process.backend._POLL_MS", PATIENCE_MS)
     envs = start("tests.envs:Counter", 3, num_workers=3, batch_size=2)
     envs.reset(seed=0)
     for _ in range(10_000):
@@ -76,19 +80,23 @@ def test_the_signalling_holds_between_processes_that_never_spin(start, monkeypat
 
 
 def test_an_urgent_reply_ends_the_wait_for_the_rest(wire):
-    def serve(spoke):
-        while (mail := spoke.wait()) >= 0:
+    def serve(channel):
+        while (message := channel.wait()) >= 0:
             time.sleep(0.05)
-            spoke.reply(mail, True)
+            channel.reply(message, True)
 
-    hub, ready, started = wire(2, 0, serve), [], time.monotonic()
-    hub.post((1,), 5)
-    assert hub.wait(2, ready, PATIENCE_MS) == [(1, 5)]
+    parent, ready, started = wire(2, 0, serve), [], time.monotonic()
+    parent.post((1,), 5)
+    assert parent.wait(2, ready, PATIENCE_MS) == [(1, 5)]
     assert time.monotonic() - started < PATIENCE_MS / 2000
 
 
 def test_a_worker_outside_the_block_is_refused(wire):
-    hub = wire(1, 0, echo)
-    for call in (lambda: hub.post((1,), 0), lambda: hub.post((-1,), 0), lambda: hub.forget(1)):
+    parent = wire(1, 0, echo)
+    for call in (
+        lambda: parent.post((1,), 0),
+        lambda: parent.post((-1,), 0),
+        lambda: parent.forget(1),
+    ):
         with pytest.raises(IndexError):
             call()

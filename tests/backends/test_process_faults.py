@@ -49,14 +49,14 @@ def raise_unpicklable():
 
 
 @pytest.mark.parametrize("event", ["init", "reset", "step"])
-def test_p1_an_exception_names_the_env_and_keeps_its_traceback(make, event):
+def test_an_exception_names_the_env_and_keeps_its_traceback(make, event):
     with pytest.raises(vecenv.WorkerError, match=r"env 3 .*Stubborn.*out of cheese") as caught:
         run_a_while(make, with_fault(event, raise_unpicklable))
     assert caught.value.env_index == 3
     assert "in raise_unpicklable" in str(caught.value)
 
 
-def test_p1_later_calls_fail_at_once_and_close_works(make, tmp_path):
+def test_later_calls_fail_at_once_and_close_works(make, tmp_path):
     log = tmp_path / "closed"
     envs = make(with_fault("step", lambda: 1 / 0, closed_log=log), num_workers=2)
     envs.reset()
@@ -67,7 +67,7 @@ def test_p1_later_calls_fail_at_once_and_close_works(make, tmp_path):
     assert len(log.read_text().split()) == 4
 
 
-def test_p1_an_error_does_not_wait_for_a_stuck_neighbour(start):
+def test_an_error_does_not_wait_for_a_stuck_neighbour(start):
     hooks = (on("step", forever), on("step", raise_unpicklable))
     with pytest.raises(vecenv.WorkerError, match="env 1"):
         run_a_while(start, [partial(Counter, hook=hook) for hook in hooks])
@@ -85,18 +85,18 @@ def test_p1_an_error_does_not_wait_for_a_stuck_neighbour(start):
         ("step", lambda: os._exit(3) if os.fork() else forever(), None, "exited with code 3"),
     ],
 )
-def test_p2_a_death_gives_its_code_or_signal(start, event, action, batch_size, message):
+def test_a_death_gives_its_code_or_signal(start, event, action, batch_size, message):
     with pytest.raises(vecenv.WorkerError, match=f"worker 1 .*{message}.*env 3"):
         run_a_while(start, with_fault(event, action), batch_size=batch_size)
 
 
-def test_p2_a_worker_that_dies_before_it_has_started(start, monkeypatch):
+def test_a_worker_that_dies_before_it_has_started(start, monkeypatch):
     monkeypatch.setattr(sys, "executable", "/bin/false")
     with pytest.raises(vecenv.WorkerError, match="exited with code 1, while starting"):
         start(Counter)
 
 
-def test_p2_a_worker_killed_while_idle(start):
+def test_a_worker_killed_while_idle(start):
     envs = start(Counter, 2, num_workers=2)
     envs.reset()
     os.kill(envs.call("pid")[0], signal.SIGKILL)
@@ -105,7 +105,7 @@ def test_p2_a_worker_killed_while_idle(start):
 
 
 @pytest.mark.parametrize(("event", "batch_size"), [("step", None), ("step", 2), ("init", None)])
-def test_p3_a_timeout_names_the_env(start, event, batch_size):
+def test_a_timeout_names_the_env(start, event, batch_size):
     with pytest.raises(
         vecenv.WorkerError, match=r"timed out in env 3, with timeout=0\.5"
     ) as caught:
@@ -113,7 +113,7 @@ def test_p3_a_timeout_names_the_env(start, event, batch_size):
     assert isinstance(caught.value, TimeoutError)
 
 
-def test_p3_slow_is_legal_without_a_timeout_and_idle_time_never_counts(start):
+def test_slow_is_legal_without_a_timeout_and_idle_time_never_counts(start):
     assert start(with_fault("reset", partial(time.sleep, 3))).reset().mask.all()
     envs = start(Counter, timeout=0.5)
     envs.async_reset()
@@ -152,7 +152,7 @@ def stalled_child():
 
 
 @pytest.mark.parametrize("stall", ["time.sleep(1000)", "sum(range(10**13))  # holds the GIL"])
-def test_p4_workers_end_when_their_parent_is_killed(stall):
+def test_workers_end_when_their_parent_is_killed(stall):
     parent, workers = busy(stall)
     everyone = [*workers, stalled_child()]
     parent.kill()
@@ -160,7 +160,7 @@ def test_p4_workers_end_when_their_parent_is_killed(stall):
     assert finish(parent)[2] == ""
 
 
-def test_p4_workers_outlive_the_thread_that_started_them(start):
+def test_workers_outlive_the_thread_that_started_them(start):
     made = []
     thread = threading.Thread(target=lambda: made.append(start(Counter)))
     thread.start()
@@ -169,7 +169,7 @@ def test_p4_workers_outlive_the_thread_that_started_them(start):
     assert made[0].reset().first.all()
 
 
-def test_p5_ctrl_c_gives_one_traceback_and_closes_every_env(backend):
+def test_ctrl_c_gives_one_traceback_and_closes_every_env(backend):
     parent, workers = busy(backend=backend)
     stalled_child()
     os.killpg(parent.pid, signal.SIGINT)
@@ -179,7 +179,7 @@ def test_p5_ctrl_c_gives_one_traceback_and_closes_every_env(backend):
     assert not any(map(alive, workers))
 
 
-def test_p5_after_ctrl_c_a_reset_recovers(make):
+def test_after_ctrl_c_a_reset_recovers(make):
     me = os.getpid()
 
     def interrupt():
@@ -198,7 +198,7 @@ def test_p5_after_ctrl_c_a_reset_recovers(make):
 
 
 @pytest.mark.parametrize(("ending", "code"), [("pass", 0), ("raise KeyError", 1)])
-def test_p6_a_script_that_forgets_close_leaves_nothing(backend, ending, code):
+def test_a_script_that_forgets_close_leaves_nothing(backend, ending, code):
     parent, workers = busy(ending=ending, backend=backend)
     returncode, _, err = finish(parent, timeout=20)
     assert (returncode, err.count("Traceback")) == (code, code)
@@ -206,7 +206,7 @@ def test_p6_a_script_that_forgets_close_leaves_nothing(backend, ending, code):
     assert len(Path("closed").read_text().split()) == 4
 
 
-def test_p6_a_forked_child_can_neither_use_nor_close_the_engine():
+def test_a_forked_child_can_neither_use_nor_close_the_engine():
     code, out, _ = finish(script("""
         import os, sys, vecenv
         envs = vecenv.make("CartPole-v1")
@@ -226,7 +226,7 @@ def test_p6_a_forked_child_can_neither_use_nor_close_the_engine():
     assert "[1.]" in out
 
 
-def test_p7_engines_come_and_go_without_a_trace(make, tmp_path):
+def test_engines_come_and_go_without_a_trace(make, tmp_path):
     me, log = psutil.Process(), tmp_path / "closed"
 
     def held():
@@ -246,12 +246,12 @@ def test_p7_engines_come_and_go_without_a_trace(make, tmp_path):
     assert len(log.read_text().split()) == 12
 
 
-def test_p7_an_engine_that_is_dropped_is_closed(backend, tmp_path):
+def test_an_engine_that_is_dropped_is_closed(backend, tmp_path):
     vecenv.make(partial(Counter, closed_log=tmp_path / "closed"), backend=backend).reset()
     assert len((tmp_path / "closed").read_text().split()) == 1
 
 
-def test_p7_a_stuck_worker_is_killed_after_a_grace_period(start):
+def test_a_stuck_worker_is_killed_after_a_grace_period(start):
     def deaf():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         Path("deaf").touch()
@@ -276,7 +276,7 @@ class Parent(Counter):
         self.children = [forked.pid, subprocess.Popen(["sleep", "1000"]).pid]
 
 
-def test_p8_an_envs_children_end_with_the_engine(start):
+def test_an_envs_children_end_with_the_engine(start):
     envs = start(Parent)
     envs.reset()
     (children,) = envs.get_attr("children")
@@ -285,7 +285,7 @@ def test_p8_an_envs_children_end_with_the_engine(start):
     assert eventually(lambda: not any(map(alive, children)), seconds=5)
 
 
-def test_p9_a_script_needs_no_main_guard(backend):
+def test_a_script_needs_no_main_guard(backend):
     code, out, err = finish(script(f"""
         import dataclasses, sys, gymnasium, minigrid, vecenv
         print("ran", "torch" in sys.modules, "rich" in sys.modules)
@@ -312,7 +312,7 @@ def test_p9_a_script_needs_no_main_guard(backend):
     assert out.count("ran False False") == 1
 
 
-def test_p9_what_cannot_be_pickled_is_refused_by_name(start):
+def test_what_cannot_be_pickled_is_refused_by_name(start):
     lock = threading.Lock()
     with pytest.raises(ValueError, match=r"cannot be sent to a worker.*lock"):
         start(lambda: Counter(hook=lock))
@@ -330,7 +330,7 @@ class Multiplier(Counter):
         return os.environ["OPENBLAS_NUM_THREADS"], psutil.Process().num_threads()
 
 
-def test_p10_one_maths_thread_unless_the_user_chose(start, monkeypatch):
+def test_one_maths_thread_unless_the_user_chose(start, monkeypatch):
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     assert start(Multiplier).call("threads") == (("1", 2),)  # the other is the watchdog
@@ -339,7 +339,7 @@ def test_p10_one_maths_thread_unless_the_user_chose(start, monkeypatch):
     assert start(Multiplier).call("threads")[0][0] == "2"
 
 
-def test_p11_crowded_workers_make_progress_and_idle_ones_sleep(start):
+def test_crowded_workers_make_progress_and_idle_ones_sleep(start):
     envs = start(Counter, 16, num_workers=16)
     envs.reset(seed=0)
     for _ in range(300):
@@ -352,7 +352,7 @@ def test_p11_crowded_workers_make_progress_and_idle_ones_sleep(start):
     assert sum(sum(w.cpu_times()[:2]) for w in workers) - before < 0.1
 
 
-def test_p12_large_infos_from_every_worker_arrive_intact(make):
+def test_large_infos_from_every_worker_arrive_intact(make):
     blob = np.random.default_rng(0).bytes(5_000_000)
     envs = make(partial(Scripted, spaces.Discrete(2), info={"blob": blob}), 3, num_workers=3)
     envs.reset()
@@ -362,7 +362,7 @@ def test_p12_large_infos_from_every_worker_arrive_intact(make):
     envs.close()
 
 
-def test_p12_an_info_that_cannot_be_pickled_names_its_key(make):
+def test_an_info_that_cannot_be_pickled_names_its_key(make):
     def factory():
         return Scripted(spaces.Discrete(2), info={"fine": 1, "guard": {"inner": threading.Lock()}})
 
@@ -375,7 +375,7 @@ def test_p12_an_info_that_cannot_be_pickled_names_its_key(make):
 
 
 @pytest.mark.parametrize("batch_size", [1, 2])
-def test_p13_a_call_out_of_order_says_what_to_call(make, batch_size):
+def test_a_call_out_of_order_says_what_to_call(make, batch_size):
     envs, actions = make(Counter, 2, batch_size=batch_size), [0] * batch_size
 
     def refused(call, remedy):
@@ -411,12 +411,12 @@ def test_p13_a_call_out_of_order_says_what_to_call(make, batch_size):
         ({"env_kwargs": [{}, {}]}, "2 entries for 1 envs"),
     ],
 )
-def test_p14_impossible_sizes_are_refused(make, arguments, message):
+def test_impossible_sizes_are_refused(make, arguments, message):
     with pytest.raises(ValueError, match=message):
         make(Counter, **arguments)
 
 
-def test_p14_a_block_larger_than_memory_and_a_space_too_deep_are_refused(make):
+def test_a_block_larger_than_memory_and_a_space_too_deep_are_refused(make):
     with pytest.raises(ValueError, match=r"1,000,000 rows .* 16,000,000 bytes .* GiB"):
         make(lambda: Scripted(spaces.Box(0, 1, (2000, 2000))), 1_000_000)
     deep = spaces.Discrete(2)

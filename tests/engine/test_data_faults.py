@@ -27,7 +27,7 @@ def second_step(make, space, **result):
     return envs, envs.step([0, 0])
 
 
-def test_d1_wrong_actions_are_refused_before_any_env_moves(make):
+def test_wrong_actions_are_refused_before_any_env_moves(make):
     envs = make(Counter, 3, num_workers=2)
     envs.reset(seed=0)
     envs.step([0, 0, 0])
@@ -52,7 +52,7 @@ def test_d1_wrong_actions_are_refused_before_any_env_moves(make):
         assert envs.step(actions).obs[:, 3].tolist() == [1, 2, 3]
 
 
-def test_d1_a_box_action_may_be_out_of_bounds_but_not_nan(make):
+def test_a_box_action_may_be_out_of_bounds_but_not_nan(make):
     envs = make(partial(Scripted, FLOATS, spaces.Dict(push=FLOATS)), 2)
     envs.reset()
     with pytest.raises(ValueError, match=r"action\['push'\] at \[1, 0\], for env 1.*nan"):
@@ -84,7 +84,7 @@ def test_d1_a_box_action_may_be_out_of_bounds_but_not_nan(make):
         (FLOATS, {"info": {"action_mask": [1, 0, 1]}}, "action_mask: expected 2 entries"),
     ],
 )
-def test_d2_a_value_that_breaks_its_space_is_an_error(make, space, result, message):
+def test_a_value_that_breaks_its_space_is_an_error(make, space, result, message):
     with pytest.raises(vecenv.WorkerError, match=f"env 1 .*{message}") as caught:
         second_step(make, space, **result)
     assert caught.value.env_index == 1
@@ -107,7 +107,7 @@ class Arrayish:
         (FLOATS, np.ones(4, ">f4"), [1] * 4, 3.0),
     ],
 )
-def test_d3_other_forms_of_a_right_value_are_converted(make, space, obs, expected, reward):
+def test_other_forms_of_a_right_value_are_converted(make, space, obs, expected, reward):
     _, batch = second_step(make, space, obs=obs, reward=reward, truncated=np.array([0]))
     assert batch.obs.dtype == space.dtype
     assert (batch.obs[1].tolist(), batch.rewards[1]) == (expected, 3.0)
@@ -132,7 +132,7 @@ class Reuser(gymnasium.Env):
         return self.obs, 0, True, False, self.info
 
 
-def test_d4_final_values_are_taken_before_the_reset_clears_them(make):
+def test_final_values_are_taken_before_the_reset_clears_them(make):
     envs = make(Reuser)
     envs.reset()
     batch = envs.step([0])
@@ -141,7 +141,7 @@ def test_d4_final_values_are_taken_before_the_reset_clears_them(make):
     assert batch.infos == {}
 
 
-def test_d5_an_action_that_the_env_keeps_never_changes(make):
+def test_an_action_that_the_env_keeps_never_changes(make):
     space = spaces.Tuple([FLOATS, spaces.Discrete(3)])
     envs = make(partial(Scripted, FLOATS, space))
     envs.reset()
@@ -153,7 +153,7 @@ def test_d5_an_action_that_the_env_keeps_never_changes(make):
 
 
 @pytest.mark.parametrize("mapping", [dict, collections.OrderedDict, collections.ChainMap])
-def test_d6_mixed_leaves_round_trip_by_name(make, mapping):
+def test_mixed_leaves_round_trip_by_name(make, mapping):
     obs = {"half": np.float16([0.1]), "flag": np.True_, "big": 2**53 + 1, "one": np.array(0.5)}
     space = spaces.Dict(
         half=spaces.Box(0, 1, (1,), np.float16),
@@ -166,7 +166,7 @@ def test_d6_mixed_leaves_round_trip_by_name(make, mapping):
     assert got == {"half": [np.float16(0.1)], "flag": True, "big": 2**53 + 1, "one": 0.5}
 
 
-def test_d6_envs_may_declare_their_keys_in_different_orders(make):
+def test_envs_may_declare_their_keys_in_different_orders(make):
     parts = [("a", BYTES), ("b", FLOATS)]
     obs = {"a": [1, 2], "b": [0.5] * 4}
     envs = make(
@@ -184,7 +184,7 @@ def test_d6_envs_may_declare_their_keys_in_different_orders(make):
         spaces.MultiDiscrete([[3, 2], [2, 4]], start=[[-1, 5], [0, -4]]),
     ],
 )
-def test_d7_starts_are_honoured(make, space):
+def test_starts_are_honoured(make, space):
     factory = partial(Sampler, space, space)
     envs = make(factory, 2)
     assert compare(envs, factory, steps=30) > 0
@@ -195,21 +195,21 @@ def test_d7_starts_are_honoured(make, space):
 @pytest.mark.parametrize(
     "odd", [spaces.Graph(BYTES, None), spaces.Sequence(BYTES), spaces.Space((2,), np.float32)]
 )
-def test_d8_an_unsupported_space_is_refused_with_its_path(make, odd):
+def test_an_unsupported_space_is_refused_with_its_path(make, odd):
     space = spaces.Dict(outer=spaces.Dict(odd=odd, fine=BYTES))
     with pytest.raises(ValueError, match=r"\['outer'\]\['odd'\].*drop_keys=\[\('outer', 'odd'\)\]"):
         make(partial(Scripted, space))
 
 
 @pytest.mark.parametrize("num_workers", [1, 2])
-def test_d8_envs_whose_spaces_differ_are_refused(make, num_workers):
+def test_envs_whose_spaces_differ_are_refused(make, num_workers):
     factories = [partial(Scripted, spaces.Dict(x=space)) for space in (BYTES, FLOATS)]
     with pytest.raises(ValueError, match=r"env 1: .*of env 0: observation\['x'\] is Box"):
         make(factories, num_workers=num_workers)
 
 
 @pytest.mark.parametrize("num_workers", [1, 2])
-def test_d9_one_instance_cannot_be_two_envs(make, num_workers):
+def test_one_instance_cannot_be_two_envs(make, num_workers):
     env = Counter()
     with pytest.raises(ValueError, match=r"same instance.*lambda: MyEnv\(\)"):
         make(lambda: gymnasium.Wrapper(env), 2, num_workers=num_workers)
@@ -223,7 +223,7 @@ class OldStep(Counter):
         return np.zeros(4, np.int64), 0.0, False, {}
 
 
-def test_d9_the_old_api_and_things_that_are_not_envs_are_named(make):
+def test_the_old_api_and_things_that_are_not_envs_are_named(make):
     envs = make(OldStep)
     envs.reset()
     with pytest.raises(vecenv.WorkerError, match=r"got 4 values.*old Gym API"):
@@ -238,7 +238,7 @@ class GlobalDraws(Counter):
         return obs, {"draws": (np.random.random(), random.random(), self.np_random.random())}
 
 
-def test_d10_global_generators_follow_the_seed_in_workers_only(start):
+def test_global_generators_follow_the_seed_in_workers_only(start):
     np.random.seed(0)
     random.seed(0)
     mine = (np.random.get_state()[1].tolist(), random.getstate())
@@ -255,7 +255,7 @@ def test_d10_global_generators_follow_the_seed_in_workers_only(start):
     assert (np.random.get_state()[1].tolist(), random.getstate()) == mine
 
 
-def test_d11_attributes_reach_the_layer_that_owns_them(make):
+def test_attributes_reach_the_layer_that_owns_them(make):
     wrappers = gymnasium.wrappers
     envs = make(lambda: wrappers.OrderEnforcing(wrappers.TimeLimit(Counter(), 50)), 2)
     envs.reset(seed=0)

@@ -18,8 +18,7 @@ def test_the_same_weights_and_samples_give_the_same_losses_and_new_weights(name)
     folder = ROOT / "tests/fixtures/release-1/runs" / name
     saved, recorded = checkpoint.load(folder), torch.load(folder / "update.pt")
     policy = saved.policy(encoder_for(name))
-    names = {"action_mask": "legal", "discrete": "choices", "continuous": "reals", "dones": "ends"}
-    segments = Segments(**{names.get(k, k): v for k, v in recorded["segments"].items()})
+    segments = Segments(**recorded["segments"])
     optimizer = torch.optim.Adam(policy.parameters())
     optimizer.load_state_dict(saved.training["optimizer"])
     optimizer.param_groups[0]["lr"] = 0.01

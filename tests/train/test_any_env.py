@@ -81,7 +81,7 @@ def test_the_action_distribution_equals_torchs_own():
     kinds = torch.distributions
     theirs = [kinds.Categorical(logits=two), kinds.Categorical(logits=five)]
     theirs.append(kinds.Independent(kinds.Normal(mean, head.log_std.exp()), 1))
-    parts = zip(theirs, [*action.choices.T, action.reals], strict=True)
+    parts = zip(theirs, [*action.discrete.T, action.continuous], strict=True)
     torch.testing.assert_close(ours.log_prob(action), sum(d.log_prob(x) for d, x in parts))
     torch.testing.assert_close(ours.entropy(), sum(d.entropy() for d in theirs))
 
@@ -97,9 +97,7 @@ def test_the_action_distribution_equals_torchs_own():
         ((7, 7, 3), 255, "image-hwc", "image-hwc"),
     ],
 )
-def test_l10_the_reading_of_bytes_is_chosen_printed_and_saved(
-    fit, capsys, shape, high, override, kind
-):
+def test_the_reading_of_bytes_is_chosen_printed_and_saved(fit, capsys, shape, high, override, kind):
     env = partial(Sampler, spaces.Box(0, high, shape, np.uint8), spaces.Discrete(2))
     result, _ = fit(env, encoders={"obs": override} if override else {}, quiet=False)
     assert f"obs as {kind};" in capsys.readouterr().out
@@ -153,7 +151,7 @@ def test_cuda_is_used_or_its_absence_is_named(fit):
             fit("cartpole", device="cuda")
 
 
-def test_d1_cpu_tensors_serve_as_actions(make):
+def test_cpu_tensors_serve_as_actions(make):
     envs = make(partial(Sampler, spaces.Discrete(2), spaces.Box(0, 1, (2,))), 2)
     envs.reset(seed=0)
     batch = envs.step(torch.full((2, 2), 0.5, dtype=torch.float64, requires_grad=True).T)

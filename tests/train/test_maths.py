@@ -43,14 +43,14 @@ def segment(ratios=(1, 1, 1, 1), rewards=(0, 0, 0, 0), values=(0, 0, 0, 0)):
         state=np.zeros((1, 0, 2, 4), np.float32),
         first=np.zeros((1, 5), bool),
         live=np.array([[True] * 4 + [False]]),
-        legal=np.ones((1, 5, 2), bool),
-        choices=np.ones((1, 5, 1), np.int64),
-        reals=np.zeros((1, 5, 0), np.float32),
+        action_mask=np.ones((1, 5, 2), bool),
+        discrete=np.ones((1, 5, 1), np.int64),
+        continuous=np.zeros((1, 5, 0), np.float32),
         log_probs=steps(np.log(0.75 / np.array(ratios))),
         values=steps(values),
         version=np.zeros((1, 5), np.int64),
         rewards=steps(rewards),
-        ends=np.zeros((1, 5), bool),
+        dones=np.zeros((1, 5), bool),
         next_values=steps([0] * 4),
     )
 

@@ -21,8 +21,8 @@ def ratios(policy, segments):
     """Of the live samples: the probability now, over that with which the action was drawn."""
     part = segments.map(policy.tensor)
     with torch.no_grad():
-        distribution, _ = policy(part.inputs, part.state, part.first, part.legal)
-    now = distribution.log_prob(Action(part.choices.flatten(0, 1), part.reals.flatten(0, 1)))
+        distribution, _ = policy(part.inputs, part.state, part.first, part.action_mask)
+    now = distribution.log_prob(Action(part.discrete.flatten(0, 1), part.continuous.flatten(0, 1)))
     return (now - part.log_probs.flatten()).exp()[part.live.flatten()]
 
 
@@ -31,7 +31,7 @@ def update(run, segments):
     return ppo.update(run.policy, run.optimizer, *arguments)
 
 
-def test_l1_the_update_sees_the_policy_that_acted(session):
+def test_the_update_sees_the_policy_that_acted(session):
     pool = {"vec": "multiprocessing", "num_envs": 6, "num_workers": 3, "env_batch_size": 2}
     run = session(partial(Counter, delay=0.002), lstm_layers=2, **pool)
     run.optimizer.param_groups[0]["lr"] = 0
@@ -51,8 +51,8 @@ def test_a_pool_stores_each_rows_steps_in_order(session):
     run = session(partial(Counter, delay=0.002), **pool)
     for _ in range(5):
         segments = next(run.batches)
-        t = segments.rewards - segments.choices[..., 0] / 8  # the env's step in its episode
-        assert np.array_equal(t[:, 1:], np.where(segments.ends[:, :-1], 1, t[:, :-1] + 1))
+        t = segments.rewards - segments.discrete[..., 0] / 8  # the env's step in its episode
+        assert np.array_equal(t[:, 1:], np.where(segments.dones[:, :-1], 1, t[:, :-1] + 1))
         assert np.array_equal(segments.first, t == 1)
 
 
@@ -65,7 +65,7 @@ def test_lag_is_zero_without_a_pool_and_bounded_in_one(fit):
 
 
 @pytest.mark.parametrize(("terminate", "low", "high"), [(False, 9.5, 10.5), (True, 2, 4.5)])
-def test_l2_a_time_limit_bootstraps_and_a_termination_wins(fit, terminate, low, high):
+def test_a_time_limit_bootstraps_and_a_termination_wins(fit, terminate, low, high):
     env = partial(Constant, terminate=terminate)
     result, _ = fit(env, gamma=0.9, total_timesteps=4000, learning_rate=3e-3)
     policy = result.agent._policy
@@ -79,11 +79,11 @@ def test_a_truncation_bootstraps_from_the_final_observation_with_the_old_memory(
     segments, state = next(run.batches), run.policy.lstm.initial_state(1)
     for obs in (segments.inputs[0][0, 0], 2, 2):
         _, value, state = run.policy.step([np.array([obs], np.uint8)], state)
-    assert segments.ends[0, :2].tolist() == [False, True]
+    assert segments.dones[0, :2].tolist() == [False, True]
     assert segments.next_values[0, 1] == pytest.approx(value.item(), abs=1e-6)
 
 
-def test_l3_a_reward_on_the_last_step_reaches_the_advantages(session):
+def test_a_reward_on_the_last_step_reaches_the_advantages(session):
     run = session(partial(Constant, length=99), num_envs=1, segment_length=3)
     torch.nn.init.normal_(run.policy.critic.out.weight)
     segments, following = next(run.batches), next(run.batches)
@@ -97,13 +97,13 @@ def test_l3_a_reward_on_the_last_step_reaches_the_advantages(session):
 
 
 @pytest.mark.parametrize(("asked", "used"), [(64, 64), (10_000, 192), (100, 96), (1, 32)])
-def test_l4_a_minibatch_is_exact_or_its_adjustment_is_stated(asked, used):
+def test_a_minibatch_is_exact_or_its_adjustment_is_stated(asked, used):
     shape, note = batch_shape(Config(minibatch_size=asked), rows=6)
     assert (shape.batch, shape.minibatch * 32) == (6, used)
     assert note is None if asked == used else f"is {used}, not {asked}" in note
 
 
-def test_l4_a_batch_has_the_size_asked_for_or_is_refused(session):
+def test_a_batch_has_the_size_asked_for_or_is_refused(session):
     assert next(session(Counter, batch_size=80).batches).live.sum() == 80
     for size in (33, 16):
         with pytest.raises(ValueError, match=f"batch_size={size} must be"):
@@ -113,11 +113,11 @@ def test_l4_a_batch_has_the_size_asked_for_or_is_refused(session):
 
 
 @pytest.mark.parametrize("source", ["obs", "info", "method"])
-def test_l9_a_mask_holds_in_the_rollout_and_the_update(session, source):
+def test_a_mask_holds_in_the_rollout_and_the_update(session, source):
     run = session(partial(OneLegal, source))  # the env raises on an illegal action
     for _ in range(2):
         segments = next(run.batches)
-        assert (segments.legal.sum(-1) == 1).all()
+        assert (segments.action_mask.sum(-1) == 1).all()
         assert (ratios(run.policy, segments) == 1).all()
         losses = update(run, segments)
         assert losses["entropy"] == 0
@@ -130,14 +130,14 @@ class MaskedVillage(Village):
         return *result, {agent: {"action_mask": [0, 1, 1]} for agent in infos}
 
 
-def test_l9_dead_agents_have_no_legal_action_and_give_no_loss(session):
+def test_dead_agents_have_no_legal_action_and_give_no_loss(session):
     results = []
     for garbage in (0, 1e6):
         run = session(MaskedVillage, num_envs=2)
         segments = next(run.batches)
         dead = ~segments.live
         assert dead.any()
-        assert not segments.legal[:, 1:][dead[:, 1:]].any()  # masks begin with the first step
+        assert not segments.action_mask[:, 1:][dead[:, 1:]].any()  # masks begin with the first step
         segments.rewards[dead] = segments.values[dead] = segments.log_probs[dead] = garbage
         results.append(update(run, segments))
     assert results[0] == results[1]
@@ -150,11 +150,11 @@ def test_a_restart_is_not_learnt_from(session):
     run = session(env, vec="multiprocessing", num_envs=1, max_restarts=1)
     segments = next(run.batches)
     assert np.flatnonzero(~segments.live[0]).tolist() == [5]
-    assert run.progress.episodes == (segments.ends & segments.live).sum()
+    assert run.progress.episodes == (segments.dones & segments.live).sum()
 
 
 @pytest.mark.parametrize(("nan", "message"), [("obs", "observation holds nan"), ("reward", "nan")])
-def test_l11_a_nan_stops_training_and_names_the_env(fit, nan, message):
+def test_a_nan_stops_training_and_names_the_env(fit, nan, message):
     with pytest.raises(vecenv.VecEnvError, match=f"env 2, .*{message}"):
         fit([Constant, Constant, partial(Constant, nan=nan), Constant], run_dir="run")
     policy = load_agent("run")._policy
@@ -162,7 +162,7 @@ def test_l11_a_nan_stops_training_and_names_the_env(fit, nan, message):
     assert np.isfinite(policy.features.vectors["obs"].moments).all()
 
 
-def test_d7_choices_with_a_start_reach_the_env_whole(session):
+def test_choices_with_a_start_reach_the_env_whole(session):
     seen = set()
 
     class Watching(Sampler):

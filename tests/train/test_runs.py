@@ -58,14 +58,14 @@ def test_a_seed_gives_the_same_metrics_on_either_backend(fit):
     assert torch.equal(torch.get_rng_state(), mine)
 
 
-def test_l5_a_policy_from_8_envs_evaluates_on_1_and_on_3(fit):
+def test_a_policy_from_8_envs_evaluates_on_1_and_on_3(fit):
     result, _ = fit(Recall, num_envs=8, env_batch_size=4, total_timesteps=8000, learning_rate=2e-2)
     for num_envs in (1, 3):
         evaluation = evaluate(result.agent, episodes=20, num_envs=num_envs, deterministic=True)
         assert (evaluation.episodes, evaluation.mean_return, evaluation.mean_length) == (20, 1, 4)
 
 
-def test_l6_short_episodes_are_not_over_counted(fit):
+def test_short_episodes_are_not_over_counted(fit):
     envs = [partial(Constant, length=length) for length in (1, 100)]
     evaluation = evaluate(fit(Constant)[0].agent, envs, episodes=10)
     assert (evaluation.episodes, evaluation.mean_length) == (10, 50.5)
@@ -78,7 +78,7 @@ def test_an_episode_that_never_ends_is_an_error_not_a_hang(fit, monkeypatch):
         evaluate(fit(Constant)[0].agent, partial(Constant, length=10**9), episodes=2)
 
 
-def test_l7_normalisers_are_saved_and_frozen(fit):
+def test_normalisers_are_saved_and_frozen(fit):
     result, _ = fit(partial(Constant, level=1000, noise=2), run_dir="run")
     moments = result.agent._policy.features.vectors["obs"].moments.copy()
     np.testing.assert_allclose(moments[1:], [[1000] * 2, [4] * 2], atol=1.5)
@@ -121,7 +121,7 @@ def stop_at(update):
     return check
 
 
-def test_l8_a_resumed_run_continues_optimiser_schedule_counters_and_log(fit):
+def test_a_resumed_run_continues_optimiser_schedule_counters_and_log(fit):
     _, whole = fit("cartpole", total_timesteps=320)
     with pytest.raises(KeyboardInterrupt):
         fit("cartpole", total_timesteps=320, run_dir="run", on_update=stop_at(5))
@@ -138,7 +138,7 @@ def test_l8_a_resumed_run_continues_optimiser_schedule_counters_and_log(fit):
     assert checkpoint.load("run").training["optimizer"]["state"][0]["step"] == 10 * 4
 
 
-def test_l8_a_kill_during_a_save_leaves_the_last_checkpoint():
+def test_a_kill_during_a_save_leaves_the_last_checkpoint():
     code, _, _ = finish(script("""
         import os, signal
         from vecenv.train import train
@@ -157,7 +157,7 @@ class Payload:
         return os.mkdir, ("pickled code ran",)
 
 
-def test_l12_a_checkpoint_that_cannot_be_used_says_why(fit):
+def test_a_checkpoint_that_cannot_be_used_says_why(fit):
     good = fit("cartpole")[0].run_dir / "checkpoint.pt"
     data, contents, bad = good.read_bytes(), torch.load(good), Path("bad.pt")
     middle = data.index(contents["weights"]["hidden.weight"].numpy().tobytes())

@@ -11,7 +11,7 @@ from vecenv.adapters.base import Adapter, Binding
 from vecenv.rows.block import Rows
 from vecenv.rows.masks import KEY
 from vecenv.rows.spaces import Space
-from vecenv.validation import as_numbers, cast, require_shape, whole
+from vecenv.validation import as_numbers, cast, require_int, require_shape
 
 
 def assign(target: NDArray[Any], value: Any, name: str) -> None:
@@ -27,17 +27,15 @@ class ArrayAdapter(Adapter):
 
     def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
         super().__init__(envs, binding)
-        self.count = count = self.contract.agents_per_env
+        self.count = count = self.spec.agents_per_env
         self.env_rows = [self.rows[i * count : (i + 1) * count] for i in range(len(envs))]
-        self.mask_methods = [
-            mask_method(env) if self.contract.mask_choices else None for env in envs
-        ]
+        self.mask_methods = [mask_method(env) if self.spec.mask_size else None for env in envs]
         self.ended = [np.empty(0, np.intp)] * len(envs)
 
     @staticmethod
     def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
         pair = (env.single_observation_space, env.single_action_space)
-        return {None: pair}, whole("num_agents", env.num_agents)
+        return {None: pair}, require_int("num_agents", env.num_agents)
 
     def step(self) -> None:
         for index, rows in enumerate(self.env_rows):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from vecenv import _C
 from vecenv.rows.block import Rows
 from vecenv.rows.spaces import Space
-from vecenv.rows.spec import Contract
+from vecenv.rows.spec import SpaceSpec
 
 
 class Autoreset(enum.IntEnum):
@@ -24,7 +24,7 @@ class Autoreset(enum.IntEnum):
 
 
 class DropIn(NamedTuple):
-    """How an engine departs from the contract to serve vecenv.compat.
+    """How an engine departs from its usual behaviour to serve vecenv.compat.
 
     It takes only Gymnasium envs and reads no action masks. Each final info becomes
     {"final_obs": ..., "final_info": ...}, with the observation in the env's own types.
@@ -38,7 +38,7 @@ class DropIn(NamedTuple):
 class Binding:
     """A worker's place in the engine."""
 
-    contract: Contract
+    spec: SpaceSpec
     rows: Rows
     infos: _C.InfoWriter
     current_env: NDArray[np.int64]  # one entry: which of the worker's envs an error is about
@@ -48,7 +48,7 @@ class Binding:
 class Adapter(ABC):
     def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
         self.envs = envs
-        self.contract = binding.contract
+        self.spec = binding.spec
         self.rows = binding.rows
         self.infos = binding.infos
         self.current_env = binding.current_env

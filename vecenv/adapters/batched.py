@@ -97,13 +97,13 @@ class BatchedEnv(ABC):
 class BatchedAdapter(ArrayAdapter):
     def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
         super().__init__(envs, binding)
-        if self.contract.drop_keys:
+        if self.spec.drop_keys:
             raise InputError("drop_keys cannot apply to a BatchedEnv, which writes its own rows")
-        self.actions = [self.contract.actions.root.view(rows.actions) for rows in self.env_rows]
+        self.actions = [self.spec.actions.root.view(rows.actions) for rows in self.env_rows]
         for env, rows in zip(envs, self.env_rows, strict=True):
             env.np_random = np.random.default_rng()
             vars(env).update(
-                obs=_guarded(self.contract.obs.unpack(rows.obs)),
+                obs=_guarded(self.spec.obs.unpack(rows.obs)),
                 rewards=rows.rewards,
                 terminated=rows.terminated,
                 truncated=rows.truncated,

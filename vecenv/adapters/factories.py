@@ -11,7 +11,7 @@ import gymnasium
 from vecenv.adapters.native import NativeEnv
 from vecenv.errors import InputError, suggest
 from vecenv.rows.plan import MAX_ENVS
-from vecenv.validation import whole
+from vecenv.validation import require_int
 
 Factory = Callable[..., Any]
 
@@ -39,11 +39,11 @@ def env_factories(
     env: Any, num_envs: int | None, env_kwargs: Any, resolver: Callable[[Any], Factory]
 ) -> list[Callable[[], Any]]:
     if num_envs is not None:
-        num_envs = whole("num_envs", num_envs, high=MAX_ENVS)
+        num_envs = require_int("num_envs", num_envs, high=MAX_ENVS)
     if isinstance(env, list | tuple):
         if num_envs not in (None, len(env)):
             raise InputError(f"num_envs={num_envs}, but the list has {len(env)} factories")
-        whole("the number of factories", len(env), high=MAX_ENVS)
+        require_int("the number of factories", len(env), high=MAX_ENVS)
         factories = [resolver(entry) for entry in env]
     else:
         factories = [resolver(env)] * (num_envs or 1)

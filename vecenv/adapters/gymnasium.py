@@ -16,7 +16,7 @@ from vecenv.rows.spaces import Space
 class GymnasiumAdapter(Adapter):
     def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
         super().__init__(envs, binding)
-        choices = self.contract.mask_choices
+        choices = self.spec.mask_size
         self.stepper = _C.Stepper(
             steps=tuple(env.step for env in envs),
             resets=tuple(env.reset for env in envs),
@@ -26,12 +26,12 @@ class GymnasiumAdapter(Adapter):
             current_env=self.current_env,
             infos=self.infos,
             conform_result=conform_result,
-            obs=self.contract.obs.codec(),
-            action=self.contract.actions.codec(),
+            obs=self.spec.obs.codec(),
+            action=self.spec.actions.codec(),
             reward=scalar_codec("reward", np.float64),
             terminated=scalar_codec("terminated", np.bool_),
             truncated=scalar_codec("truncated", np.bool_),
-            action_mask=mask_codec(self.contract.action_space, choices),
+            action_mask=mask_codec(self.spec.action_space, choices),
             drop_in=binding.drop_in is not None,
             autoreset=binding.drop_in.autoreset if binding.drop_in else Autoreset.SAME_STEP,
         )

@@ -18,7 +18,7 @@ from vecenv.machine import usable_memory
 from vecenv.rows.layout import Layout
 from vecenv.rows.masks import KEY, mask_in_observation
 from vecenv.rows.spaces import Space
-from vecenv.validation import whole
+from vecenv.validation import require_int
 
 _STATE_ALIGNMENT = 64
 _NO_LIMIT = 2**63 - 1
@@ -92,7 +92,7 @@ class NativeEnv:
         self._port = _load(os.path.abspath(library), symbol)
         self._parameters = _values("parameter", self._port.parameters, parameters or {})
         limit = _NO_LIMIT if max_episode_steps is None else max_episode_steps
-        self._time_limit = whole("max_episode_steps", limit, high=_NO_LIMIT)
+        self._time_limit = require_int("max_episode_steps", limit, high=_NO_LIMIT)
 
     @property
     def state(self) -> NDArray[np.uint8]:
@@ -114,12 +114,12 @@ class NativeAdapter(Adapter):
         count, self.port = len(envs), envs[0]._port
         self.obs = self.rows.obs.reshape(count, -1).view(np.uint8)
         # The port writes every leaf. Those of `drop_keys` go to rows that nobody reads.
-        whole_obs = Layout(envs[0].observation_space, "observation", self.contract.text_bytes)
-        aside = np.zeros((count, whole_obs.nbytes if self.contract.drop_keys else 0), np.uint8)
+        whole_obs = Layout(envs[0].observation_space, "observation", self.spec.text_bytes)
+        aside = np.zeros((count, whole_obs.nbytes if self.spec.drop_keys else 0), np.uint8)
         self.places = {leaf.key: (aside, leaf) for leaf in whole_obs.leaves}
-        self.places |= {leaf.key: (self.obs, leaf) for leaf in self.contract.obs.leaves}
+        self.places |= {leaf.key: (self.obs, leaf) for leaf in self.spec.obs.leaves}
         written = {key: at for key, at in self.places.items() if key not in envs[0]._constants}
-        actions = {leaf.key: (self.rows.actions, leaf) for leaf in self.contract.actions.leaves}
+        actions = {leaf.key: (self.rows.actions, leaf) for leaf in self.spec.actions.leaves}
         states = _states(count, self.port.state_bytes)
         self.stepper = _C.NativeStepper(
             self.port.handle,
@@ -143,12 +143,12 @@ class NativeAdapter(Adapter):
                 raise InputError(str(error)) from None
             env._state = np.asarray(states[index, : self.port.state_bytes].data.toreadonly())
         self.constant_codecs = {
-            key: _C.Codec(leaf.spec(), self.obs.shape[1])
+            key: _C.Codec(leaf.codec_spec(), self.obs.shape[1])
             for key, (rows, leaf) in self.places.items()
             if key not in written and rows is self.obs
         }
         self.masks = None
-        if KEY in self.places and mask_in_observation(whole_obs.space, self.contract.mask_choices):
+        if KEY in self.places and mask_in_observation(whole_obs.space, self.spec.mask_size):
             rows, leaf = self.places[KEY]
             self.masks = leaf.view(rows).reshape(count, -1)
 

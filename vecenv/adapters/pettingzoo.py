@@ -12,26 +12,26 @@ from vecenv.adapters.results import conform_result, scalar_codec
 from vecenv.errors import InputError
 from vecenv.rows import masks
 from vecenv.rows.layout import Layout
-from vecenv.rows.spaces import Space, mask_choices
-from vecenv.rows.spec import Contract
+from vecenv.rows.spaces import Space, mask_size
+from vecenv.rows.spec import SpaceSpec
 from vecenv.validation import describe
 
 
 class _Slot:
     """Moves one agent's values in and out of rows, padding them if its spaces are smaller."""
 
-    def __init__(self, contract: Contract, own: tuple[Space, Space], declared_obs: Space) -> None:
+    def __init__(self, spec: SpaceSpec, own: tuple[Space, Space], declared_obs: Space) -> None:
         obs_space, action_space = own
-        self.obs = contract.obs.codec()
-        self.actions = contract.actions.codec()
-        self.mask = masks.mask_codec(action_space, contract.mask_choices)
-        self.choices = mask_choices(action_space)
+        self.obs = spec.obs.codec()
+        self.actions = spec.actions.codec()
+        self.mask = masks.mask_codec(action_space, spec.mask_size)
+        self.choices = mask_size(action_space)
         self.mask_in_obs = masks.mask_in_observation(declared_obs, self.choices)
-        self.obs_part = _part(obs_space, contract.observation_space)
-        self.action_part = _part(action_space, contract.action_space)
+        self.obs_part = _part(obs_space, spec.observation_space)
+        self.action_part = _part(action_space, spec.action_space)
         if self.obs_part:
-            self.obs = Layout(obs_space, "observation", contract.text_bytes).codec()
-            self.scratch = np.zeros(obs_space.shape or (), contract.obs.dtype)
+            self.obs = Layout(obs_space, "observation", spec.text_bytes).codec()
+            self.scratch = np.zeros(obs_space.shape or (), spec.obs.dtype)
 
     def write_obs(self, value: Any, rows: NDArray[Any], row: int) -> None:
         if self.obs_part:
@@ -55,11 +55,11 @@ def _part(own: Space, padded: Space) -> tuple[slice, ...]:
 class PettingZooAdapter(Adapter):
     def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
         super().__init__(envs, binding)
-        contract = self.contract
-        count = contract.agents_per_env
-        own = contract.unpadded or [(contract.observation_space, contract.action_space)] * count
+        spec = self.spec
+        count = spec.agents_per_env
+        own = spec.unpadded or [(spec.observation_space, spec.action_space)] * count
         self.slots = [
-            _Slot(contract, pair, envs[0].observation_space(agent))
+            _Slot(spec, pair, envs[0].observation_space(agent))
             for pair, agent in zip(own, envs[0].possible_agents, strict=True)
         ]
         self.row_of = [
@@ -71,7 +71,7 @@ class PettingZooAdapter(Adapter):
         self.reward = scalar_codec("reward", np.float64)
         self.terminated = scalar_codec("terminated", np.bool_)
         self.truncated = scalar_codec("truncated", np.bool_)
-        if any(slot.choices < contract.mask_choices for slot in self.slots):
+        if any(slot.choices < spec.mask_size for slot in self.slots):
             self.rows.has_action_mask[0] = True
 
     @staticmethod

@@ -26,7 +26,7 @@ def _seed_only(kwargs: dict[str, Any]) -> dict[str, Any]:
 class NativePufferAdapter(ArrayAdapter):
     def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
         super().__init__(envs, binding)
-        self.actions = [self.contract.actions.root.view(rows.actions) for rows in self.env_rows]
+        self.actions = [self.spec.actions.root.view(rows.actions) for rows in self.env_rows]
 
     @staticmethod
     def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:

@@ -35,4 +35,4 @@ class _Scalar(Leaf):
 
 def scalar_codec(name: str, kind: type) -> _C.Codec:
     leaf = _Scalar(name, (), spaces.Space(), np.dtype(kind), (), 0)
-    return _C.Codec(leaf.spec(), leaf.nbytes)
+    return _C.Codec(leaf.codec_spec(), leaf.nbytes)

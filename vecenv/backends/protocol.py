@@ -1,7 +1,7 @@
 """What the engine and its workers say to each other, and what a backend must do to carry it.
 
 A worker has at most one request outstanding. A request is a step, which carries nothing, or a list
-of orders. Most replies carry nothing either; the others come with one piece of Mail.
+of commands. Most replies carry nothing either; the others come with one Message.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from vecenv.errors import VecEnvError, WorkerError
 from vecenv.rows.block import Buffers
 from vecenv.rows.plan import Plan
 from vecenv.rows.spaces import Path
-from vecenv.rows.spec import Contract
+from vecenv.rows.spec import SpaceSpec
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Settings:
     drop_in: DropIn | None
 
 
-class Order(NamedTuple):
-    """A method of Worker to call. The reply is that of a request's last order."""
+class Command(NamedTuple):
+    """A method of Worker to call. The reply is that of a request's last command."""
 
     method: str
     args: tuple[Any, ...] = ()
@@ -44,14 +44,14 @@ class Failure(NamedTuple):
     error: VecEnvError
 
 
-class Loss(NamedTuple):
+class DeadWorker(NamedTuple):
     """The worker died or timed out, and is gone. Backends make this; workers cannot."""
 
     error: WorkerError
 
 
 # bytes are the infos of a step or reset, for _C.read_infos.
-Mail = bytes | Answer | Failure | Loss
+Message = bytes | Answer | Failure | DeadWorker
 
 
 class Backend(Protocol):
@@ -59,32 +59,33 @@ class Backend(Protocol):
     remote: bool
     """Its workers run outside this process."""
 
-    def build_order(self, factories: Sequence[Callable[[], Any]]) -> Order:
-        """The order that makes a worker build these envs."""
+    def build_command(self, factories: Sequence[Callable[[], Any]]) -> Command:
+        """The command that makes a worker build these envs."""
 
-    def allocate(self, contract: Contract) -> Buffers:
+    def allocate(self, spec: SpaceSpec) -> Buffers:
         """Make the block, zeroed, for the workers to bind to."""
 
-    def freeze(self, order: Order) -> Order:
-        """The order as it will travel: later changes to its arguments do not reach it."""
+    def serialize(self, command: Command) -> Command:
+        """The command as it will travel: later changes to its arguments do not reach it."""
 
     def step(self, workers: tuple[int, ...], /) -> None:
         """Ask idle workers for a step, and return at once."""
 
-    def request(self, worker: int, orders: Sequence[Order]) -> None:
-        """Give an idle worker frozen orders, and return at once."""
+    def request(self, worker: int, commands: Sequence[Command]) -> None:
+        """Give an idle worker serialized commands, and return at once."""
 
-    def wait(self, need: int, ready: list[int], /) -> Sequence[tuple[int, Mail]]:
-        """Append the workers that have replied to `ready`, earliest first, and return their mail.
+    def wait(self, need: int, ready: list[int], /) -> Sequence[tuple[int, Message]]:
+        """Append the workers that have replied to `ready`, earliest first, and return any messages.
 
-        It waits for `need` of them, but may return sooner. A lost worker has mail but is not ready.
+        It waits for `need` of them, but may return sooner. A dead worker has a message, but is
+        not ready.
         """
 
     def pending(self) -> int:
         """How many requests `wait` has yet to report on."""
 
     def replace(self, worker: int) -> None:
-        """Start a new worker, with no envs, in a lost one's place."""
+        """Start a new worker, with no envs, in a dead one's place."""
 
     def close(self) -> None:
         """Close every env and release everything, whatever is in flight."""

@@ -1,4 +1,4 @@
-"""What every backend whose workers are other processes shares: the worker, and its mail's form."""
+"""What the process and Ray backends share: their worker, and the encoding of its messages."""
 
 import gc
 import os
@@ -14,7 +14,7 @@ import cloudpickle
 import numpy as np
 
 from vecenv.backends import shipping
-from vecenv.backends.protocol import Answer, Failure, Mail, Order
+from vecenv.backends.protocol import Answer, Command, Failure, Message
 from vecenv.backends.worker import Worker, dumps
 from vecenv.errors import CallError, InputError
 from vecenv.rows.plan import Plan
@@ -34,27 +34,27 @@ class RemoteBackend:
     def registry(self) -> list[bytes]:
         return shipping.pack_registry()
 
-    def build_order(self, factories: Sequence[Callable[[], Any]]) -> Order:
-        return Order("unpack_and_build", (shipping.pack_factories(factories), self.registry))
+    def build_command(self, factories: Sequence[Callable[[], Any]]) -> Command:
+        return Command("unpack_and_build", (shipping.pack_factories(factories), self.registry))
 
-    def freeze(self, order: Order) -> Order:
+    def serialize(self, command: Command) -> Command:
         try:
-            return Order("thaw", (cloudpickle.dumps(order),))
+            return Command("deserialize_and_run", (cloudpickle.dumps(command),))
         except Exception as error:
-            raise InputError(f"{order.method}: an argument cannot be pickled: {error}") from error
+            raise InputError(f"{command.method}: an argument cannot be pickled: {error}") from error
 
 
 class RemoteWorker(Worker):
     """The parts of a worker that only make sense in a process of its own."""
 
-    def thaw(self, frozen: bytes) -> Mail | None:
+    def deserialize_and_run(self, serialized: bytes) -> Message | None:
         try:
-            order = pickle.loads(frozen)
+            command = pickle.loads(serialized)
         except Exception as error:
             return Failure(InputError(f"a worker could not load the arguments: {error!r}"))
-        return self.run([order])
+        return self.run([command])
 
-    def unpack_and_build(self, factories: bytes, registry: Sequence[bytes]) -> Mail | None:
+    def unpack_and_build(self, factories: bytes, registry: Sequence[bytes]) -> Message | None:
         # Importing an env's package registers again what the parent has sent.
         warnings.filterwarnings("ignore", message=".*Overriding environment")
         self.current_env[0] = 0
@@ -84,22 +84,22 @@ class RemoteWorker(Worker):
         return super().reset(seeds, options)
 
 
-def encode(mail: Mail) -> bytes:
-    if isinstance(mail, bytes):
-        return _INFOS + mail
+def encode(message: Message) -> bytes:
+    if isinstance(message, bytes):
+        return _INFOS + message
     try:
-        return _PICKLED + dumps(mail)
+        return _PICKLED + dumps(message)
     except Exception as error:
-        assert isinstance(mail, Answer)
+        assert isinstance(message, Answer)
         failure = CallError(f"the result cannot be pickled, so it cannot leave its worker: {error}")
         return _PICKLED + dumps(Failure(failure))
 
 
-def decode(message: bytes, worker: int) -> Mail:
-    if message[:1] == _INFOS:
-        return message[1:]
+def decode(data: bytes, worker: int) -> Message:
+    if data[:1] == _INFOS:
+        return data[1:]
     try:
-        return pickle.loads(message[1:])  # type: ignore[no-any-return]
+        return pickle.loads(data[1:])  # type: ignore[no-any-return]
     except Exception as error:
         return Failure(CallError(f"worker {worker}'s result cannot be loaded here: {error!r}"))
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.backends.protocol import Failure, Mail, Order, Settings
+from vecenv.backends.protocol import Command, Failure, Message, Settings
 from vecenv.backends.worker import Worker
 from vecenv.rows.block import Buffers, block_bytes
-from vecenv.rows.spec import Contract
+from vecenv.rows.spec import SpaceSpec
 
 
 class Serial:
@@ -24,34 +24,34 @@ class Serial:
             for index in range(settings.plan.num_workers)
         ]
         self.steps = [(worker.index, worker.step) for worker in self.workers]
-        self.queue: deque[tuple[int, Callable[[], Mail | None]]] = deque()
+        self.queue: deque[tuple[int, Callable[[], Message | None]]] = deque()
 
-    def build_order(self, factories: Sequence[Callable[[], Any]]) -> Order:
-        return Order("build", (factories,))
+    def build_command(self, factories: Sequence[Callable[[], Any]]) -> Command:
+        return Command("build", (factories,))
 
-    def allocate(self, contract: Contract) -> Buffers:
-        self.block = np.zeros(block_bytes(contract, self.settings.plan), np.uint8)
-        return Buffers(self.block, contract, self.settings.plan)
+    def allocate(self, spec: SpaceSpec) -> Buffers:
+        self.block = np.zeros(block_bytes(spec, self.settings.plan), np.uint8)
+        return Buffers(self.block, spec, self.settings.plan)
 
-    def freeze(self, order: Order) -> Order:
-        return order
+    def serialize(self, command: Command) -> Command:
+        return command
 
     def step(self, workers: tuple[int, ...]) -> None:
         for worker in workers:
             self.queue.append(self.steps[worker])
 
-    def request(self, worker: int, orders: Sequence[Order]) -> None:
-        self.queue.append((worker, partial(self.workers[worker].run, orders)))
+    def request(self, worker: int, commands: Sequence[Command]) -> None:
+        self.queue.append((worker, partial(self.workers[worker].run, commands)))
 
-    def wait(self, need: int, ready: list[int]) -> Sequence[tuple[int, Mail]]:
+    def wait(self, need: int, ready: list[int]) -> Sequence[tuple[int, Message]]:
         delivered = []
         for _ in range(need):
             worker, job = self.queue.popleft()
-            mail = job()
+            message = job()
             ready.append(worker)
-            if mail is not None:
-                delivered.append((worker, mail))
-                if type(mail) is Failure:
+            if message is not None:
+                delivered.append((worker, message))
+                if type(message) is Failure:
                     break
         return delivered
 

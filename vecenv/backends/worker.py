@@ -16,14 +16,14 @@ from vecenv.adapters import adapter_for, attributes
 from vecenv.adapters.base import Adapter, Binding
 from vecenv.adapters.gymnasium import GymnasiumAdapter
 from vecenv.adapters.native import NativeEnv
-from vecenv.backends.protocol import Answer, Failure, Mail, Order, Settings
+from vecenv.backends.protocol import Answer, Command, Failure, Message, Settings
 from vecenv.errors import CallError, InputError, MissingAttributeError, VecEnvError, WorkerError
 from vecenv.rows.block import Buffers, block_bytes, worker_rows
-from vecenv.rows.spec import Contract, draw_up
+from vecenv.rows.spec import SpaceSpec, build_spec
 
 
 class Built(NamedTuple):
-    contract: Contract
+    spec: SpaceSpec
     kind: str  # the adapter's name
     identities: dict[tuple[int, int], int]  # (process, address) -> env
 
@@ -53,25 +53,25 @@ class Worker:
         self.kind: type[Adapter]
         self.adapter: Adapter
 
-    def step(self) -> Mail | None:
+    def step(self) -> Message | None:
         try:
             self.adapter.step()
         except Exception as error:
             return Failure(self._blame("step", error))
         return self.infos.take()
 
-    def run(self, orders: Sequence[Order]) -> Mail | None:
-        mail: Mail | None = None
-        for method, args in orders:
+    def run(self, commands: Sequence[Command]) -> Message | None:
+        message: Message | None = None
+        for method, args in commands:
             try:
-                mail = getattr(self, method)(*args)
+                message = getattr(self, method)(*args)
             except Exception as error:
-                mail = Failure(
+                message = Failure(
                     self._blame(args[0].__name__ if method == "apply" else method, error)
                 )
-            if isinstance(mail, Failure):
+            if isinstance(message, Failure):
                 break
-        return mail
+        return message
 
     def close(self) -> None:
         vars(self).pop("adapter", None)
@@ -83,7 +83,7 @@ class Worker:
             except Exception as error:
                 warnings.warn(f"closing {type(env).__name__} raised {error!r}", stacklevel=2)
 
-    # The orders.
+    # The commands.
 
     def build(self, factories: Sequence[Callable[[], Any]]) -> Answer:
         identities: dict[tuple[int, int], int] = {}
@@ -100,27 +100,25 @@ class Worker:
                 raise InputError(f"{type(env).__name__} is not a Gymnasium env: use vecenv.make")
             if index and kind is self.kind and _share_spaces(env, self.envs[0]):
                 continue
-            contract = draw_up(*kind.spaces(env), self.settings.drop_keys, self.settings.text_bytes)
+            spec = build_spec(*kind.spaces(env), self.settings.drop_keys, self.settings.text_bytes)
             if index == 0:
-                block_bytes(contract, self.settings.plan)  # refuse before building the rest
+                block_bytes(spec, self.settings.plan)  # refuse before building the rest
                 # A copy, so that the user's sampling never draws from an env's own spaces.
-                self.kind, self.contract = kind, copy.deepcopy(contract)
-            self._require_same(contract, kind.__name__, self.env_ids[0])
-        return Answer(Built(self.contract, self.kind.__name__, identities))
+                self.kind, self.spec = kind, copy.deepcopy(spec)
+            self._require_same(spec, kind.__name__, self.env_ids[0])
+        return Answer(Built(self.spec, self.kind.__name__, identities))
 
     def identify(self, env: object) -> tuple[int, int]:
         return 0, id(env)
 
-    def bind(self, contract: Contract, kind: str) -> None:
+    def bind(self, spec: SpaceSpec, kind: str) -> None:
         self.current_env[0] = 0
-        self._require_same(contract, kind, 0)
-        self.contract = contract  # env 0's order of Dict keys holds for all
-        self.rows = worker_rows(
-            Buffers(self.open_block(), contract, self.settings.plan), self.index
-        )
+        self._require_same(spec, kind, 0)
+        self.spec = spec  # env 0's order of Dict keys holds for all
+        self.rows = worker_rows(Buffers(self.open_block(), spec, self.settings.plan), self.index)
         self.adapter = self.kind(
             self.envs,
-            Binding(contract, self.rows, self.infos, self.current_env, self.settings.drop_in),
+            Binding(spec, self.rows, self.infos, self.current_env, self.settings.drop_in),
         )
 
     def reset(
@@ -128,7 +126,7 @@ class Worker:
     ) -> bytes | None:
         """Reset the envs in `seeds`, which are numbered among all the engine's."""
         self.infos.take()  # what an interrupted step left
-        count = self.contract.agents_per_env
+        count = self.spec.agents_per_env
         for env_id, seed in seeds.items():
             self.current_env[0] = index = env_id - self.env_ids[0]
             span = slice(index * count, (index + 1) * count)
@@ -146,11 +144,11 @@ class Worker:
             results.append(function(self.envs[index], *args))
         return Answer(results)
 
-    def _require_same(self, contract: Contract, kind: str, other_env: int) -> None:
+    def _require_same(self, spec: SpaceSpec, kind: str, other_env: int) -> None:
         if kind != self.kind.__name__:
             raise InputError(f"it is not the same kind of env as env {other_env}")
         loosely = self.settings.drop_in and not self.settings.drop_in.same_bounds
-        if differs := self.contract.difference(contract, bounds=not loosely):
+        if differs := self.spec.difference(spec, bounds=not loosely):
             raise InputError(
                 f"its spaces differ from those of env {other_env}: {differs}. "
                 "Make them equal in a wrapper, or use an engine for each"

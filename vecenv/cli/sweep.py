@@ -6,7 +6,7 @@ from typing import Any
 
 from vecenv.cli.arguments import Command
 from vecenv.errors import InputError
-from vecenv.validation import whole
+from vecenv.validation import require_int
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:
@@ -14,5 +14,5 @@ def run(command: Command, settings: dict[str, Any]) -> None:
         raise InputError("--mode sweep needs a package: pip install optuna")
     from vecenv.train.sweep import sweep
 
-    best = sweep(settings, whole("trials", command.trials), command.run_dir, command.resume)
+    best = sweep(settings, require_int("trials", command.trials), command.run_dir, command.resume)
     print(f"train with it: --config {shlex.quote(str(best))}")

@@ -17,7 +17,7 @@ from vecenv.errors import InputError, StateError, WaitTimeoutError
 from vecenv.machine import usable_cores
 from vecenv.rows.batch import Batch
 from vecenv.rows.spaces import Space
-from vecenv.validation import describe, whole
+from vecenv.validation import describe, require_int
 
 try:
     from gymnasium.vector import AutoresetMode, VectorEnv
@@ -70,7 +70,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
                 f"spaces, got {observation_mode!r}"
             )
         if max_concurrency is not None:
-            most = whole("max_concurrency", max_concurrency)
+            most = require_int("max_concurrency", max_concurrency)
             num_workers = min(most, num_workers or usable_cores())
         self.copy, self.observation_mode = copy, observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
@@ -193,7 +193,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         return self._engine.recv()
 
     def _observations(self, batch: Batch) -> Any:
-        return observations(self._engine._contract.obs, batch.obs, self.copy)
+        return observations(self._engine._spec.obs, batch.obs, self.copy)
 
     def _infos(self, batch: Batch) -> Infos:
         merged: Infos = {}

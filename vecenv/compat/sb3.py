@@ -11,7 +11,7 @@ from vecenv.adapters import attributes
 from vecenv.adapters.base import Autoreset, DropIn
 from vecenv.adapters.factories import Factory
 from vecenv.compat.common import observations, start_engine
-from vecenv.validation import whole
+from vecenv.validation import require_int
 
 try:
     from stable_baselines3.common.vec_env import VecEnv
@@ -57,7 +57,7 @@ class SB3VecEnv(VecEnv):
         self.reset_infos = [batch.infos.get(env, {}) for env in range(self.num_envs)]
         self._reset_seeds()
         self._reset_options()
-        return observations(self._engine._contract.obs, batch.obs, copy=True)
+        return observations(self._engine._spec.obs, batch.obs, copy=True)
 
     def step_async(self, actions: Any) -> None:
         self._engine.send(actions)
@@ -73,7 +73,7 @@ class SB3VecEnv(VecEnv):
             }
         for env, info in batch.infos.items():
             infos[env] = info | infos[env]
-        obs = observations(self._engine._contract.obs, batch.obs, copy=True)
+        obs = observations(self._engine._spec.obs, batch.obs, copy=True)
         return obs, batch.rewards.astype(np.float32), batch.terminated | batch.truncated, infos
 
     def close(self) -> None:
@@ -110,7 +110,7 @@ class SB3VecEnv(VecEnv):
     def _apply(self, function: Callable[..., Any], indices: Indices, *args: Any) -> list[Any]:
         count = self.num_envs
         listed = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
-        chosen = [whole("each of indices", env, -count, count - 1) % count for env in listed]
+        chosen = [require_int("each of indices", env, -count, count - 1) % count for env in listed]
         each = dict.fromkeys(sorted(chosen), args)
         results = dict(zip(each, self._engine._apply(function, each), strict=True))
         return [results[env] for env in chosen]

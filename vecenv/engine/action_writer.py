@@ -10,22 +10,18 @@ from vecenv import _C
 from vecenv.errors import InputError
 from vecenv.rows.block import Rows
 from vecenv.rows.layout import Leaf, TextLeaf
-from vecenv.rows.spaces import choice_range
-from vecenv.rows.spec import Contract
+from vecenv.rows.spaces import discrete_range
+from vecenv.rows.spec import SpaceSpec
 from vecenv.validation import as_numbers, cast, describe, require_shape
 
 Workers = tuple[int, ...]
 
 
-def action_writer(
-    contract: Contract, rows: Rows, per_worker: int
-) -> Callable[[Any, Workers], None]:
+def action_writer(spec: SpaceSpec, rows: Rows, per_worker: int) -> Callable[[Any, Workers], None]:
     """A function that writes the actions for the rows of some workers, or raises InputError."""
-    layout = contract.actions
+    layout = spec.actions
     writers = [
-        (_TextWriter if isinstance(leaf, TextLeaf) else _NumberWriter)(
-            leaf, contract, rows, per_worker
-        )
+        (_TextWriter if isinstance(leaf, TextLeaf) else _NumberWriter)(leaf, spec, rows, per_worker)
         for leaf in layout.leaves
     ]
     if isinstance(layout.root, Leaf):
@@ -39,11 +35,11 @@ def action_writer(
 
 
 class _LeafWriter:
-    def __init__(self, leaf: Leaf, contract: Contract, rows: Rows, per_worker: int) -> None:
+    def __init__(self, leaf: Leaf, spec: SpaceSpec, rows: Rows, per_worker: int) -> None:
         self.leaf = leaf
         self.rows = rows
         self.per_worker = per_worker
-        self.codec = _C.Codec(leaf.spec(), contract.actions.nbytes)
+        self.codec = _C.Codec(leaf.codec_spec(), spec.actions.nbytes)
 
     def write(self, values: Any, workers: Workers) -> None:
         raise NotImplementedError
@@ -68,13 +64,13 @@ class _TextWriter(_LeafWriter):
 
 
 class _NumberWriter(_LeafWriter):
-    def __init__(self, leaf: Leaf, contract: Contract, rows: Rows, per_worker: int) -> None:
-        super().__init__(leaf, contract, rows, per_worker)
-        self.agents_per_env = contract.agents_per_env
+    def __init__(self, leaf: Leaf, spec: SpaceSpec, rows: Rows, per_worker: int) -> None:
+        super().__init__(leaf, spec, rows, per_worker)
+        self.agents_per_env = spec.agents_per_env
         # Only a lone Discrete is ever padded, and then each agent has bounds of its own.
-        padded = contract.unpadded and not contract.actions.packed
-        own = [action for _, action in contract.unpadded] if padded else [leaf.space]
-        ranges = [np.stack(found, axis=-1) for space in own if (found := choice_range(space))]
+        padded = spec.unpadded and not spec.actions.packed
+        own = [action for _, action in spec.unpadded] if padded else [leaf.space]
+        ranges = [np.stack(found, axis=-1) for space in own if (found := discrete_range(space))]
         self.bounds = np.array(ranges, np.int64)
         self.fast = _C.ActionWriter(
             self.codec, rows.actions, rows.mask, self.bounds, len(rows.mask), per_worker, len(own)

@@ -11,7 +11,7 @@ from typing import Any
 from vecenv.adapters.base import DropIn
 from vecenv.adapters.factories import Factory, env_factories, resolve
 from vecenv.backends.process.backend import Multiprocessing
-from vecenv.backends.protocol import Backend, Order, Settings
+from vecenv.backends.protocol import Backend, Command, Settings
 from vecenv.backends.serial import Serial
 from vecenv.backends.worker import Built, shared_instance
 from vecenv.engine.pool import Pool, ask
@@ -22,7 +22,7 @@ from vecenv.machine import usable_cores
 from vecenv.native import port_of
 from vecenv.rows.block import worker_rows
 from vecenv.rows.plan import split
-from vecenv.validation import describe, whole
+from vecenv.validation import describe, require_int
 
 BACKENDS = ("multiprocessing", "serial", "ray")
 MAX_TEXT_BYTES = 1 << 24
@@ -95,13 +95,13 @@ def start(
             f"backend must be one of {BACKENDS}, got {backend!r}.{suggest(backend, BACKENDS)}"
         )
     _check_timeout(timeout, backend)
-    max_restarts = whole("max_restarts", max_restarts, 0)
+    max_restarts = require_int("max_restarts", max_restarts, 0)
     paths = (key if isinstance(key, tuple) else (key,) for key in _keys("drop_keys", drop_keys))
     plan_for = partial(split, len(factories), num_workers, batch_size)
     settings = Settings(
         plan=plan_for(usable_cores()),
         drop_keys=tuple(dict.fromkeys(paths)),
-        text_bytes=whole("text_bytes", text_bytes, high=MAX_TEXT_BYTES),
+        text_bytes=require_int("text_bytes", text_bytes, high=MAX_TEXT_BYTES),
         info_keys=None if info_keys is None else _keys("info_keys", info_keys),
         drop_in=drop_in,
     )
@@ -127,18 +127,20 @@ def _bring_up(
     """The parent builds no env: workers report their spaces, and then get the block."""
     plan = backend.settings.plan
     workers = range(plan.num_workers)
-    builds = [backend.build_order([factories[env] for env in plan.envs_of(w)]) for w in workers]
-    built: list[Built] = ask(backend, [[order] for order in builds])
+    builds = [backend.build_command([factories[env] for env in plan.envs_of(w)]) for w in workers]
+    built: list[Built] = ask(backend, [[command] for command in builds])
     _require_distinct(built)
-    contract = built[0].contract
-    buffers = backend.allocate(contract)
-    bind = backend.freeze(Order("bind", (contract, built[0].kind)))
+    spec = built[0].spec
+    buffers = backend.allocate(spec)
+    bind = backend.serialize(Command("bind", (spec, built[0].kind)))
     ask(backend, [[bind]] * plan.num_workers)
     restarts = None
     if max_restarts and backend.remote:
         rows = [worker_rows(buffers, worker) for worker in workers]
-        restarts = Restarts(backend, plan, rows, [(order, bind) for order in builds], max_restarts)
-    return VecEnv(Pool(backend, plan, buffers, copy, restarts), contract, buffers)
+        restarts = Restarts(
+            backend, plan, rows, [(command, bind) for command in builds], max_restarts
+        )
+    return VecEnv(Pool(backend, plan, buffers, copy, restarts), spec, buffers)
 
 
 def _require_distinct(built: Sequence[Built]) -> None:

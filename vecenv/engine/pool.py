@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from vecenv import _C
-from vecenv.backends.protocol import Answer, Backend, Failure, Loss, Mail, Order
+from vecenv.backends.protocol import Answer, Backend, Command, DeadWorker, Failure, Message
 from vecenv.backends.worker import dumps
 from vecenv.engine.restarts import Restarts
 from vecenv.errors import CallError, VecEnvError, WaitTimeoutError, WorkerError
@@ -25,29 +25,31 @@ Workers = tuple[int, ...]
 
 def ask(
     backend: Backend,
-    requests: Sequence[Sequence[Order]],
+    requests: Sequence[Sequence[Command]],
     restarts: Restarts | None = None,
     seconds: float | None = None,
 ) -> list[Any]:
-    """Give each worker, all idle, its orders and return the answers.
+    """Give each worker, all idle, its commands and return the answers.
 
     A WorkerError is raised at once. Any other waits for the rest, so that all are idle again.
     """
-    for worker, orders in enumerate(requests):
-        backend.request(worker, orders)
+    for worker, commands in enumerate(requests):
+        backend.request(worker, commands)
     answers: list[Any] = [None] * len(requests)
     errors: dict[int, VecEnvError] = {}
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)
     while pending := backend.pending():
-        for worker, mail in backend.wait(pending, []):
-            if isinstance(mail, Answer):
-                answers[worker] = mail.value
-            elif isinstance(mail, Loss) and restarts:
-                backend.request(worker, [*restarts.replace(worker, mail.error), *requests[worker]])
-            elif isinstance(mail, Failure | Loss):
-                if isinstance(mail.error, WorkerError):
-                    raise mail.error
-                errors[worker] = mail.error
+        for worker, message in backend.wait(pending, []):
+            if isinstance(message, Answer):
+                answers[worker] = message.value
+            elif isinstance(message, DeadWorker) and restarts:
+                backend.request(
+                    worker, [*restarts.replace(worker, message.error), *requests[worker]]
+                )
+            elif isinstance(message, Failure | DeadWorker):
+                if isinstance(message.error, WorkerError):
+                    raise message.error
+                errors[worker] = message.error
         if time.monotonic() > deadline and backend.pending():
             raise WaitTimeoutError(f"the envs have not answered after {seconds:g} s")
     if errors:
@@ -71,7 +73,7 @@ class Pool:
         self.synchronous = self.per_batch == plan.num_workers
         self.ready: list[int] = []  # workers whose results no batch has had, longest-ready first
         self.infos: dict[int, list[bytes]] = {}  # theirs
-        self.resets: dict[int, tuple[Mapping[int, int | None], Order]] = {}  # in flight
+        self.resets: dict[int, tuple[Mapping[int, int | None], Command]] = {}  # in flight
         count = len(rows.mask)
         # In the order of Batch's fields.
         self.fields = (
@@ -94,16 +96,16 @@ class Pool:
 
     def plan_reset(
         self, seeds: Mapping[int, int | None], options: Mapping[int, dict[str, Any]]
-    ) -> dict[int, tuple[Mapping[int, int | None], Order]]:
+    ) -> dict[int, tuple[Mapping[int, int | None], Command]]:
         """Each concerned worker's share of a reset. Raises, if at all, before anything changes."""
         shares = zip(self.plan.shares(seeds), self.plan.shares(options), strict=True)
         return {
-            worker: (share[0], self.backend.freeze(Order("reset", share)))
+            worker: (share[0], self.backend.serialize(Command("reset", share)))
             for worker, share in enumerate(shares)
             if share[0]
         }
 
-    def reset(self, shares: Mapping[int, tuple[Mapping[int, int | None], Order]]) -> None:
+    def reset(self, shares: Mapping[int, tuple[Mapping[int, int | None], Command]]) -> None:
         """Start the resets. Other envs keep their observations, and any outcome not yet seen."""
         self.settle()
         for worker in self.everyone:
@@ -113,25 +115,25 @@ class Pool:
                 if worker not in shares:
                     self.ready.append(worker)
         self.ready[:] = [worker for worker in dict.fromkeys(self.ready) if worker not in shares]
-        for worker, (seeds, order) in shares.items():
+        for worker, (seeds, command) in shares.items():
             if worker in self.infos:
                 self._drop_infos(worker, seeds)
-            orders = [order]
+            commands = [command]
             if self.restarts:
                 self.restarts.note_reset(worker, seeds)
-                self.resets[worker] = (seeds, order)
+                self.resets[worker] = (seeds, command)
                 if worker in self.restarts.unreset:
-                    orders = self._with_the_rest(worker)
-            self.backend.request(worker, orders)
+                    commands = self._with_the_rest(worker)
+            self.backend.request(worker, commands)
 
-    def _with_the_rest(self, worker: int) -> list[Order]:
-        """The orders that reset all of a replacement's envs: the user's reset, if one is due."""
+    def _with_the_rest(self, worker: int) -> list[Command]:
+        """The commands that reset all of a replacement's envs: the user's reset, if one is due."""
         assert self.restarts
         self.infos.pop(worker, None)
         if worker not in self.resets:
             return [self.restarts.fresh_reset(worker)]
-        seeds, order = self.resets[worker]
-        return [self.restarts.fresh_reset(worker, but=seeds), order]
+        seeds, command = self.resets[worker]
+        return [self.restarts.fresh_reset(worker, but=seeds), command]
 
     def _drop_infos(self, worker: int, envs: Mapping[int, Any]) -> None:
         """Forget the undelivered infos of envs that are about to be reset."""
@@ -163,22 +165,22 @@ class Pool:
 
     def _wait(self, need: int) -> None:
         before = len(self.ready)
-        for worker, mail in self.backend.wait(need, self.ready):
-            self._file(worker, mail)
+        for worker, message in self.backend.wait(need, self.ready):
+            self._file(worker, message)
         if self.restarts:
             for worker in self.ready[before:]:
                 self.restarts.keep(worker)
                 self.resets.pop(worker, None)
 
-    def _file(self, worker: int, mail: Mail) -> None:
-        if type(mail) is bytes:
-            self.infos.setdefault(worker, []).append(mail)
-        elif isinstance(mail, Loss) and self.restarts:
-            setup = self.restarts.replace(worker, mail.error)
+    def _file(self, worker: int, message: Message) -> None:
+        if type(message) is bytes:
+            self.infos.setdefault(worker, []).append(message)
+        elif isinstance(message, DeadWorker) and self.restarts:
+            setup = self.restarts.replace(worker, message.error)
             self.backend.request(worker, setup + self._with_the_rest(worker))
-        elif isinstance(mail, Failure | Loss) and not isinstance(mail.error, CallError):
+        elif isinstance(message, Failure | DeadWorker) and not isinstance(message.error, CallError):
             # An Answer or a CallError can only be left over from a call that Ctrl-C cut short.
-            raise mail.error
+            raise message.error
 
     def recv(self) -> tuple[Batch, Workers]:
         """The rows of the longest-ready workers, in row order."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vecenv.backends.protocol import Backend, Order
+from vecenv.backends.protocol import Backend, Command
 from vecenv.errors import WorkerError
 from vecenv.rows.batch import Batch
 from vecenv.rows.block import Rows
@@ -28,7 +28,7 @@ class Restarts:
         backend: Backend,
         plan: Plan,
         rows: Sequence[Rows],
-        setup: Sequence[Sequence[Order]],
+        setup: Sequence[Sequence[Command]],
         limit: int,
     ) -> None:
         self.backend = backend
@@ -37,7 +37,7 @@ class Restarts:
         self.setup = setup
         self.limit = limit
         self.count = 0
-        self.attributes: dict[str, Sequence[Order]] = {}  # each name's last set_attr, by worker
+        self.attributes: dict[str, Sequence[Command]] = {}  # each name's last set_attr, by worker
         self.seeds: dict[int, int | None] = {}
         # A crash can leave a half-written row, so each worker's last good rows are kept aside.
         self.last_good = [
@@ -47,8 +47,8 @@ class Restarts:
         self.unreset: set[int] = set()  # replaced, with envs that have had no reset yet
         self.unreported: dict[int, _Snapshot] = {}  # replaced, and no batch has said so yet
 
-    def replace(self, worker: int, cause: WorkerError) -> list[Order]:
-        """Start a replacement, and return the orders that bring it to where a reset can follow."""
+    def replace(self, worker: int, cause: WorkerError) -> list[Command]:
+        """Start a replacement, and return the commands that prepare it for a reset."""
         if self.count == self.limit:
             raise type(cause)(f"{cause}; max_restarts={self.limit} is used up", cause.env_index)
         self.count += 1
@@ -58,9 +58,9 @@ class Restarts:
         self.unreset.add(worker)
         if worker not in self.unreported:
             self.unreported[worker] = copy.deepcopy(self.last_good[worker])
-        return [*self.setup[worker], *(orders[worker] for orders in self.attributes.values())]
+        return [*self.setup[worker], *(commands[worker] for commands in self.attributes.values())]
 
-    def fresh_reset(self, worker: int, but: Mapping[int, Any] | None = None) -> Order:
+    def fresh_reset(self, worker: int, but: Mapping[int, Any] | None = None) -> Command:
         """Reset a replacement's envs with seeds that follow from the user's, but repeat none."""
         self.unreset.discard(worker)
         seeds: dict[int, int | None] = {}
@@ -69,7 +69,7 @@ class Restarts:
                 seed = self.seeds.get(env)
                 derived = np.random.SeedSequence([seed or 0, env, self.count]).generate_state(1)
                 seeds[env] = None if seed is None else int(derived[0] >> 1)
-        return self.backend.freeze(Order("reset", (seeds, {})))
+        return self.backend.serialize(Command("reset", (seeds, {})))
 
     def note_reset(self, worker: int, seeds: Mapping[int, int | None]) -> None:
         """The user has reset these envs, so their old episodes are owed no truncation."""
@@ -78,9 +78,9 @@ class Restarts:
         for snapshot in filter(None, (self.last_good[worker], self.unreported.get(worker))):
             snapshot.mask.reshape(len(envs), -1)[[env - envs[0] for env in seeds]] = False
 
-    def note_attribute(self, name: str, orders: Sequence[Order]) -> None:
+    def note_attribute(self, name: str, commands: Sequence[Command]) -> None:
         self.attributes.pop(name, None)
-        self.attributes[name] = orders
+        self.attributes[name] = commands
 
     def keep(self, worker: int) -> None:
         """The worker has finished a step or a reset, so its rows are whole."""

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.adapters import attributes
-from vecenv.backends.protocol import Backend, Order
+from vecenv.backends.protocol import Backend, Command
 from vecenv.engine.action_writer import action_writer
 from vecenv.engine.pool import Pool, ask
 from vecenv.errors import CallError, InputError, StateError, WaitTimeoutError, WorkerError
 from vecenv.rows.batch import Batch
 from vecenv.rows.block import Buffers
 from vecenv.rows.spaces import Space
-from vecenv.rows.spec import Contract
-from vecenv.validation import describe, whole
+from vecenv.rows.spec import SpaceSpec
+from vecenv.validation import describe, require_int
 
 Options = Mapping[str, Any] | None
 
@@ -46,19 +46,19 @@ class VecEnv:
     """One agent's, less `drop_keys`."""
     single_action_space: Space
 
-    def __init__(self, pool: Pool, contract: Contract, buffers: Buffers) -> None:
-        plan, per_env = pool.plan, contract.agents_per_env
+    def __init__(self, pool: Pool, spec: SpaceSpec, buffers: Buffers) -> None:
+        plan, per_env = pool.plan, spec.agents_per_env
         self.num_envs = plan.num_envs
         self.num_workers = plan.num_workers
         self.num_agents = plan.num_envs * per_env
         self.agents_per_worker = plan.envs_per_worker * per_env
         self.agents_per_batch = plan.batch_size * per_env
-        self.single_observation_space = contract.observation_space
-        self.single_action_space = contract.action_space
-        self._contract = contract
+        self.single_observation_space = spec.observation_space
+        self.single_action_space = spec.action_space
+        self._spec = spec
         self._pool = pool
         self._buffers = buffers
-        self._write_actions = action_writer(contract, pool.rows, self.agents_per_worker)
+        self._write_actions = action_writer(spec, pool.rows, self.agents_per_worker)
         self._workers: tuple[int, ...] = ()  # those of the last batch
         self._state = _NEW
         self._failure: WorkerError | None = None
@@ -135,7 +135,7 @@ class VecEnv:
 
     def unpack(self, obs: NDArray[Any]) -> Any:
         """Views of `obs` nested like the space, without copying. Strings come as UTF-8 bytes."""
-        return self._contract.obs.unpack(obs)
+        return self._spec.obs.unpack(obs)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env; an attribute that is not callable is just read."""
@@ -194,20 +194,22 @@ class VecEnv:
         if state not in (_NEW, _IN_FLIGHT, _DELIVERED):
             raise self._refusal(function.__name__)
         pool = self._pool
-        frozen = [
-            pool.backend.freeze(Order("apply", (function, share)))
+        serialized = [
+            pool.backend.serialize(Command("apply", (function, share)))
             for share in pool.plan.shares(arguments)
         ]
         try:
             with self._guard():
                 pool.settle()
-                answers = ask(pool.backend, [[order] for order in frozen], pool.restarts, seconds)
+                answers = ask(
+                    pool.backend, [[command] for command in serialized], pool.restarts, seconds
+                )
         except (CallError, InputError):
             self._state = state
             raise
         self._state = state
         if pool.restarts and function is attributes.set_attr:
-            pool.restarts.note_attribute(arguments[0][0], frozen)
+            pool.restarts.note_attribute(arguments[0][0], serialized)
         return tuple(result for answer in answers for result in answer)
 
     def _await_batch(self, seconds: float) -> None:
@@ -246,7 +248,7 @@ class VecEnv:
             return list(range(self.num_envs))
         if np.ndim(env_ids) != 1:
             raise InputError(f"env_ids must be a list of env numbers, got {describe(env_ids)}")
-        chosen = [whole("each of env_ids", env, 0, self.num_envs - 1) for env in env_ids]
+        chosen = [require_int("each of env_ids", env, 0, self.num_envs - 1) for env in env_ids]
         if len(set(chosen)) != len(chosen):
             raise InputError(f"env_ids names an env twice: {chosen}")
         return chosen
@@ -256,11 +258,13 @@ def _seeds(seed: Any, envs: Sequence[int]) -> dict[int, int | None]:
     if seed is None:
         return dict.fromkeys(envs)
     if np.ndim(seed) == 0:
-        base = whole("seed", seed, 0)
+        base = require_int("seed", seed, 0)
         return {env: base + env for env in envs}
     if len(seed) != len(envs):
         raise InputError(f"seed has {len(seed)} entries, but {len(envs)} envs are to be reset")
-    return {e: None if s is None else whole("seed", s, 0) for e, s in zip(envs, seed, strict=True)}
+    return {
+        e: None if s is None else require_int("seed", s, 0) for e, s in zip(envs, seed, strict=True)
+    }
 
 
 def _options(options: Any, envs: Sequence[int]) -> dict[int, dict[str, Any]]:
@@ -288,6 +292,6 @@ def _disown() -> None:
         engine._state = _FORKED
 
 
-# A forked copy of an engine would give orders to its parent's workers.
+# A forked copy of an engine would give commands to its parent's workers.
 _WITH_REMOTE_WORKERS: weakref.WeakSet[VecEnv] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_disown)

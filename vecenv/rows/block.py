@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from vecenv.errors import InputError
 from vecenv.machine import usable_memory
 from vecenv.rows.plan import Plan
-from vecenv.rows.spec import Contract
+from vecenv.rows.spec import SpaceSpec
 
 _CACHE_LINE = 64
 
@@ -51,15 +51,15 @@ class Rows:
 class Buffers:
     """The block. `obs` is public, with shape (workers, agents_per_worker, *obs)."""
 
-    def __init__(self, memory: NDArray[np.uint8], contract: Contract, plan: Plan) -> None:
+    def __init__(self, memory: NDArray[np.uint8], spec: SpaceSpec, plan: Plan) -> None:
         arrays = {
             name: memory[start:stop].view(dtype).reshape(shape)
-            for name, (start, stop, shape, dtype) in _places(contract, plan).items()
+            for name, (start, stop, shape, dtype) in _places(spec, plan).items()
         }
-        self._per_worker = plan.envs_per_worker * contract.agents_per_env
-        self._rows = Rows(**arrays)[: plan.num_envs * contract.agents_per_env]
+        self._per_worker = plan.envs_per_worker * spec.agents_per_env
+        self._rows = Rows(**arrays)[: plan.num_envs * spec.agents_per_env]
         self.obs: NDArray[Any] = arrays["obs"].reshape(
-            plan.num_workers, self._per_worker, *contract.obs.shape
+            plan.num_workers, self._per_worker, *spec.obs.shape
         )
 
 
@@ -72,28 +72,26 @@ def worker_rows(buffers: Buffers, worker: int) -> Rows:
     return buffers._rows[worker * buffers._per_worker : (worker + 1) * buffers._per_worker]
 
 
-def block_bytes(contract: Contract, plan: Plan) -> int:
+def block_bytes(spec: SpaceSpec, plan: Plan) -> int:
     """The block's size. Refuses one that is larger than memory."""
-    needed = max(stop for _, stop, _, _ in _places(contract, plan).values())
+    needed = max(stop for _, stop, _, _ in _places(spec, plan).values())
     if needed > (memory := usable_memory()):
         raise InputError(
-            f"{plan.num_envs * contract.agents_per_env:,} rows with observations of "
-            f"{contract.obs.nbytes:,} bytes need a block of {needed / 2**30:,.1f} GiB, but there "
+            f"{plan.num_envs * spec.agents_per_env:,} rows with observations of "
+            f"{spec.obs.nbytes:,} bytes need a block of {needed / 2**30:,.1f} GiB, but there "
             f"are {memory / 2**30:,.1f} GiB of memory. Use fewer envs or smaller observations"
         )
     return needed
 
 
-def _places(
-    contract: Contract, plan: Plan
-) -> dict[str, tuple[int, int, tuple[int, ...], DTypeLike]]:
-    rows = plan.num_workers * plan.envs_per_worker * contract.agents_per_env
-    obs = ((rows, *contract.obs.shape), contract.obs.dtype)
+def _places(spec: SpaceSpec, plan: Plan) -> dict[str, tuple[int, int, tuple[int, ...], DTypeLike]]:
+    rows = plan.num_workers * plan.envs_per_worker * spec.agents_per_env
+    obs = ((rows, *spec.obs.shape), spec.obs.dtype)
     kinds: dict[str, tuple[tuple[int, ...], DTypeLike]] = {
         "obs": obs,
         "final_obs": obs,
-        "actions": ((rows, contract.actions.nbytes), np.uint8),
-        "action_mask": ((rows, contract.mask_choices), np.bool_),
+        "actions": ((rows, spec.actions.nbytes), np.uint8),
+        "action_mask": ((rows, spec.mask_size), np.bool_),
         **dict.fromkeys(("rewards", "episode_returns", "running_returns"), ((rows,), np.float64)),
         **dict.fromkeys(("episode_lengths", "running_lengths"), ((rows,), np.int64)),
         **dict.fromkeys(("terminated", "truncated", "mask", "first"), ((rows,), np.bool_)),

@@ -46,7 +46,7 @@ class Leaf:
         require_shape(array, self.shape, self.name)
         return cast(array, self.dtype, self.name)
 
-    def spec(self) -> tuple[Any, ...]:
+    def codec_spec(self) -> tuple[Any, ...]:
         place = (self.conform, self.offset, self.dtype, self.shape)
         if not isinstance(self.space, spaces.Discrete):
             return ("text" if self.dtype.kind == "S" else "array", *place, (), 0)
@@ -116,8 +116,8 @@ class Branch:
             raise InputError(f"{self.name}: the key {extra[0]!r} is not among the space's {keys}")
         return dict.fromkeys(self.dropped) | {key: value[key] for key in keys}
 
-    def spec(self) -> tuple[Any, ...]:
-        parts = tuple(part.spec() for part in self.parts.values())
+    def codec_spec(self) -> tuple[Any, ...]:
+        parts = tuple(part.codec_spec() for part in self.parts.values())
         kind = "dict" if self.is_dict else "tuple"
         return (kind, self.conform, tuple(self.parts), parts, len(parts) + len(self.dropped))
 
@@ -168,7 +168,7 @@ class Layout:
         return leaf
 
     def codec(self) -> _C.Codec:
-        return _C.Codec(self.root.spec(), self.nbytes)
+        return _C.Codec(self.root.codec_spec(), self.nbytes)
 
     def unpack(self, rows: NDArray[Any]) -> Any:
         """Nested views of `rows`, which may have any leading axes."""

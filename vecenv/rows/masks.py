@@ -13,7 +13,7 @@ from gymnasium import spaces
 from vecenv import _C
 from vecenv.errors import InputError
 from vecenv.rows.layout import Leaf
-from vecenv.rows.spaces import Space, mask_choices
+from vecenv.rows.spaces import Space, mask_size
 from vecenv.validation import as_numbers
 
 KEY = "action_mask"
@@ -48,6 +48,6 @@ def _flattened(mask: Any) -> Any:
 
 def mask_codec(action_space: Space, row_choices: int) -> _C.Codec:
     """Packs a mask for `action_space` at the start of a row of `row_choices`."""
-    choices = mask_choices(action_space) if row_choices else 0
+    choices = mask_size(action_space) if row_choices else 0
     leaf = _Mask(KEY, (), spaces.Space(), np.dtype(np.bool_), (choices,), 0)
-    return _C.Codec(leaf.spec(), row_choices)
+    return _C.Codec(leaf.codec_spec(), row_choices)

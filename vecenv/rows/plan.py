@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from vecenv.errors import InputError
-from vecenv.validation import whole
+from vecenv.validation import require_int
 
 MAX_ENVS = 1 << 20
 MAX_WORKERS = 1024
@@ -41,11 +41,11 @@ class Plan:
 
 
 def split(num_envs: int, num_workers: int | None, batch_size: int | None, cores: int) -> Plan:
-    batch = num_envs if batch_size is None else whole("batch_size", batch_size)
+    batch = num_envs if batch_size is None else require_int("batch_size", batch_size)
     if batch > num_envs:
         raise InputError(f"batch_size={batch} is more than num_envs={num_envs}")
     if num_workers is not None:
-        num_workers = whole("num_workers", num_workers)
+        num_workers = require_int("num_workers", num_workers)
     if batch == num_envs:
         per_worker = math.ceil(num_envs / (num_workers or cores))
     else:

@@ -13,7 +13,7 @@ Space: TypeAlias = spaces.Space[Any]
 Path: TypeAlias = tuple[Hashable, ...]
 
 MAX_DEPTH = 32
-MAX_MASK_CHOICES = 65_536
+MAX_MASK_SIZE = 65_536
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -155,8 +155,8 @@ def _pad_pair(a: Space, b: Space) -> Space | None:
     return spaces.Box(low, high, shape, low.dtype.type)
 
 
-def choice_range(space: Space) -> tuple[Any, Any] | None:
-    """The lowest and highest choice of each entry of a discrete space, as int64; else None."""
+def discrete_range(space: Space) -> tuple[Any, Any] | None:
+    """The lowest and highest value of each entry of a discrete space, as int64; else None."""
     if isinstance(space, spaces.MultiBinary):
         start, count = np.zeros(space.shape), np.full(space.shape, 2)
     elif isinstance(space, spaces.Discrete):
@@ -169,7 +169,7 @@ def choice_range(space: Space) -> tuple[Any, Any] | None:
     return low, low + count.astype(np.int64) - 1
 
 
-def mask_choices(action_space: Space) -> int:
+def mask_size(action_space: Space) -> int:
     """The width of this space's action mask; 0 if it cannot have one."""
     if isinstance(action_space, spaces.Discrete):
         choices = int(action_space.n)
@@ -177,4 +177,4 @@ def mask_choices(action_space: Space) -> int:
         choices = int(action_space.nvec.sum(dtype=np.int64))
     else:
         return 0
-    return choices if choices <= MAX_MASK_CHOICES else 0
+    return choices if choices <= MAX_MASK_SIZE else 0

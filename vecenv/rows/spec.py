@@ -12,7 +12,7 @@ from vecenv.rows.spaces import Path, Space
 
 
 @dataclass(frozen=True)
-class Contract:
+class SpaceSpec:
     """An env's agents and spaces. All the envs of an engine share env 0's."""
 
     observation_space: Space
@@ -36,11 +36,11 @@ class Contract:
         return Layout(self.action_space, "action", self.text_bytes)
 
     @cached_property
-    def mask_choices(self) -> int:
-        return spaces.mask_choices(self.action_space)
+    def mask_size(self) -> int:
+        return spaces.mask_size(self.action_space)
 
-    def difference(self, other: "Contract", bounds: bool = True) -> str | None:
-        """How two envs' contracts differ, in words; None if they do not.
+    def difference(self, other: "SpaceSpec", bounds: bool = True) -> str | None:
+        """How two envs' specs differ, in words; None if they do not.
 
         Without `bounds`, observation spaces need only have the same layout.
         """
@@ -63,10 +63,10 @@ def _outline(layout: Layout) -> dict[Path, tuple[Any, ...]]:
     return {leaf.path: (leaf.dtype, leaf.shape) for leaf in layout.leaves}
 
 
-def draw_up(
+def build_spec(
     agents: dict[Any, tuple[Space, Space]], count: int, drop_keys: Sequence[Path], text_bytes: int
-) -> Contract:
-    """The contract of an env of `count` agents, given each one's spaces or one pair for all."""
+) -> SpaceSpec:
+    """The spec of an env of `count` agents, given each one's spaces or one pair for all."""
     observations, actions = {}, {}
     for name, (observation, action) in agents.items():
         for path in drop_keys:
@@ -78,9 +78,9 @@ def draw_up(
     padded = len(own) > 1 and any(
         spaces.difference(o, observation, "") or spaces.difference(a, action, "") for o, a in own
     )
-    contract = Contract(
+    spec = SpaceSpec(
         observation, action, count, own if padded else (), tuple(drop_keys), text_bytes
     )
-    if not contract.obs.nbytes:
+    if not spec.obs.nbytes:
         raise InputError(f"the observation space {observation} holds nothing to observe")
-    return contract
+    return spec

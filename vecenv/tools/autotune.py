@@ -20,7 +20,7 @@ from vecenv.errors import InputError
 from vecenv.machine import usable_cores, usable_memory
 from vecenv.rows.plan import MAX_ENVS, split
 from vecenv.tools.random_actions import random_actions
-from vecenv.validation import whole
+from vecenv.validation import require_int
 
 _ROUNDS = 7
 _BARE_WORKER_MB = 20.0  # an interpreter with NumPy and Gymnasium
@@ -62,7 +62,7 @@ def autotune(
             raise InputError(f"{name} must be a positive number, got {value!r}")
     if num_envs is None:
         num_envs = len(env) if isinstance(env, list | tuple) else 1
-    count = whole("num_envs", num_envs, high=MAX_ENVS)
+    count = require_int("num_envs", num_envs, high=MAX_ENVS)
     held = {key: arguments.pop(key, None) for key in ("backend", "num_workers", "batch_size")}
     if arguments.get("timeout") is not None:
         held["backend"] = held["backend"] or "multiprocessing"
@@ -115,7 +115,7 @@ class _Runner:
         try:
             self.batch = self.envs.reset(seed=0)
             self.draw = partial(
-                random_actions, self.envs._contract.actions, rng=np.random.default_rng(0)
+                random_actions, self.envs._spec.actions, rng=np.random.default_rng(0)
             )
             self.ready_made = itertools.cycle([self.draw(self.batch) for _ in range(16)])
             self.run(0)

@@ -21,7 +21,7 @@ from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import InputError, WorkerError
 from vecenv.rows.batch import Batch
 from vecenv.rows.layout import Layout, TextLeaf
-from vecenv.rows.spaces import choice_range
+from vecenv.rows.spaces import discrete_range
 from vecenv.tools.random_actions import random_actions
 
 _SECONDS, _MOST_STEPS, _RESETS = 1.0, 2000, 3
@@ -85,7 +85,7 @@ class _Spy:
 
 
 def _examine(envs: VecEnv, seed: int, report: Report) -> None:
-    layout = envs._contract.obs
+    layout = envs._spec.obs
     report.agents_per_env = envs.num_agents
     report.observation_space = str(envs.single_observation_space)
     report.action_space = str(envs.single_action_space)
@@ -130,7 +130,7 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> None:
 
 def _play(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
     """The reset's batch and then each step's, with the seconds that it took."""
-    actions, rng = envs._contract.actions, np.random.default_rng(seed)
+    actions, rng = envs._spec.actions, np.random.default_rng(seed)
     started = time.perf_counter()
     batch = envs.reset(seed=seed)
     while True:
@@ -169,7 +169,7 @@ def _faults(layout: Layout, batch: Batch) -> Iterator[tuple[str, str]]:
         if isinstance(leaf, TextLeaf):
             continue
         values, space = leaf.view(rows) if layout.packed else rows, leaf.space
-        bounds = (space.low, space.high) if isinstance(space, spaces.Box) else choice_range(space)
+        bounds = (space.low, space.high) if isinstance(space, spaces.Box) else discrete_range(space)
         assert bounds
         if (wrong := ~((values >= bounds[0]) & (values <= bounds[1]) & np.isfinite(values))).any():
             yield leaf.name, f"{leaf.name} holds {values[wrong][0]}, outside its space {space}"

@@ -11,9 +11,9 @@ from vecenv.engine.make import make
 from vecenv.errors import VecEnvError
 from vecenv.rows.batch import Batch
 from vecenv.rows.layout import Layout
-from vecenv.rows.spec import Contract
+from vecenv.rows.spec import SpaceSpec
 from vecenv.tools.random_actions import random_actions
-from vecenv.validation import whole
+from vecenv.validation import require_int
 
 
 class MismatchError(VecEnvError, AssertionError):
@@ -46,7 +46,7 @@ def check_port(
         tolerance: How far floats may differ: this much, plus this share of the original's value.
         env_kwargs, options: For both envs' construction, and for their first reset.
     """
-    seeds, steps = list(seeds), whole("steps", steps)
+    seeds, steps = list(seeds), require_int("steps", steps)
     factory, instances = resolve(original), []
 
     def keeping(**kwargs: Any) -> Any:
@@ -54,20 +54,24 @@ def check_port(
         return instances[-1]
 
     common: dict[str, Any] = {"backend": "serial", "env_kwargs": env_kwargs, "info_keys": ()}
-    count, rng, episodes = whole("the number of seeds", len(seeds)), np.random.default_rng(0), 0
+    count, rng, episodes = (
+        require_int("the number of seeds", len(seeds)),
+        np.random.default_rng(0),
+        0,
+    )
     with (
         make(port or original, count, native=port is None, **common) as ported,
         make(keeping, count, **common) as plain,
     ):
-        contract = plain._contract
-        if differs := contract.difference(ported._contract):
+        spec = plain._spec
+        if differs := spec.difference(ported._spec):
             raise MismatchError(f"the spaces differ: {differs}", None, None, "spaces")
         expected, got = (envs.reset(seed=seeds, options=options) for envs in (plain, ported))
         for step in range(steps + 1):
-            theirs = dict(_fields(ported._contract, got))
-            for field, values in _fields(contract, expected):
+            theirs = dict(_fields(ported._spec, got))
+            for field, values in _fields(spec, expected):
                 if (at := _first_difference(values, theirs[field], tolerance)) is not None:
-                    seed = seeds[at[0] // contract.agents_per_env]
+                    seed = seeds[at[0] // spec.agents_per_env]
                     raise MismatchError(
                         f"seed {seed}, step {step}, {field}{list(at[1:]) or ''}: the original "
                         f"gives {values[at]}, and the port {theirs[field][at]}",
@@ -76,17 +80,17 @@ def check_port(
             episodes += int((expected.terminated | expected.truncated).sum())
             if step < steps:
                 actions = (
-                    _stacked(contract.actions, map(policy, instances))
+                    _stacked(spec.actions, map(policy, instances))
                     if policy
-                    else random_actions(contract.actions, expected, rng)
+                    else random_actions(spec.actions, expected, rng)
                 )
                 expected, got = plain.step(actions), ported.step(actions)
     return episodes
 
 
-def _fields(contract: Contract, batch: Batch) -> Iterator[tuple[str, NDArray[Any]]]:
+def _fields(spec: SpaceSpec, batch: Batch) -> Iterator[tuple[str, NDArray[Any]]]:
     """Causes come before their effects: a wrong flag also makes the observations differ."""
-    layout, choices = contract.obs, contract.mask_choices
+    layout, choices = spec.obs, spec.mask_size
     for name in ("terminated", "truncated", "rewards", "mask"):
         yield name, getattr(batch, name)
     for name in ("final_obs", "obs"):

@@ -6,7 +6,7 @@ import numpy as np
 
 from vecenv.rows.batch import Batch
 from vecenv.rows.layout import Layout, Leaf
-from vecenv.rows.spaces import choice_range
+from vecenv.rows.spaces import discrete_range
 
 
 def random_actions(layout: Layout, batch: Batch, rng: np.random.Generator) -> Any:
@@ -15,7 +15,7 @@ def random_actions(layout: Layout, batch: Batch, rng: np.random.Generator) -> An
 
 def _for_leaf(leaf: Leaf, batch: Batch, rng: np.random.Generator) -> Any:
     rows = len(batch.mask)
-    if (found := choice_range(leaf.space)) is None:
+    if (found := discrete_range(leaf.space)) is None:
         leaf.space.seed(int(rng.integers(2**31)))
         return [leaf.space.sample() for _ in range(rows)]
     low, high = found

@@ -13,7 +13,7 @@ from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.rows import masks
 from vecenv.rows.layout import Layout
-from vecenv.rows.spaces import mask_choices
+from vecenv.rows.spaces import mask_size
 from vecenv.train import checkpoint
 from vecenv.train.model.policy import Policy
 
@@ -35,7 +35,7 @@ class Agent:
         self._layout = Layout(space, "observation", config.text_bytes, dropped_paths(config))
         self._features = policy.features.following(self._layout)
         self._obs_codec, self._action_codec = self._layout.codec(), actions.codec()
-        self._choices = mask_choices(actions.space)
+        self._choices = mask_size(actions.space)
         self._mask_codec = masks.mask_codec(actions.space, self._choices)
         self._mask_in_obs = masks.mask_in_observation(space, self._choices) or (
             masks.KEY in config.drop_keys
@@ -60,18 +60,18 @@ class Agent:
         self._obs_codec.pack(obs, row, 0)
         if action_mask is None and self._mask_in_obs and isinstance(obs, Mapping):
             action_mask = obs.get(masks.KEY)
-        legal = None
+        mask_row = None
         if action_mask is not None:
-            legal = np.zeros((1, self._choices), np.bool_)
-            self._mask_codec.pack(action_mask, legal, 0)
+            mask_row = np.zeros((1, self._choices), np.bool_)
+            self._mask_codec.pack(action_mask, mask_row, 0)
         fresh = policy.lstm.initial_state(1)
         if state is not None and getattr(state, "shape", None) != fresh.shape:
             raise InputError("state must be None, or what the last call of act returned")
         inputs = self._features(row, np.ones(1, np.bool_))
-        distribution, _, state = policy.step(inputs, fresh if state is None else state, legal)
+        distribution, _, state = policy.step(inputs, fresh if state is None else state, mask_row)
         action = distribution.sample(None if deterministic else self._generator)
         actions = policy.actor.layout
-        batch = policy.actor.for_env(action.choices.cpu().numpy(), action.reals.cpu().numpy())
+        batch = policy.actor.for_env(action.discrete.cpu().numpy(), action.continuous.cpu().numpy())
         # Through a row, so that the action has the very types that the engine gives an env.
         packed = np.zeros((1, actions.nbytes), np.uint8)
         self._action_codec.pack(actions.nest(x[0] for x in actions.flatten(batch)), packed, 0)

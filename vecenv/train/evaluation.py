@@ -19,7 +19,7 @@ from vecenv.rows.batch import Batch
 from vecenv.rows.layout import Layout
 from vecenv.train.agent import Agent
 from vecenv.train.checkpoint import require_spaces
-from vecenv.validation import describe, whole
+from vecenv.validation import describe, require_int
 
 MAX_EPISODE_STEPS = 200_000
 GIF_EPISODES, GIF_FRAMES, GIF_SIDE = 5, 500, 400
@@ -60,7 +60,7 @@ def evaluate(
     may be env_kwargs, native, vec, num_envs, num_workers, env_batch_size, timeout, max_restarts
     and seed. `gif` is a file in which to save a few more episodes.
     """
-    episodes = whole("episodes", episodes)
+    episodes = require_int("episodes", episodes)
     factory: Any = None if isinstance(env, str) else env
     config = _config(agent._config, episodes, env, settings)
     if gif is not None and not Path(gif).parent.is_dir():
@@ -126,8 +126,8 @@ def _play(agent: Agent, envs: VecEnv, seed: int, deterministic: bool) -> Iterato
         states[ids[policy.tensor(batch.first)]] = 0
         inputs = features(batch.obs, batch.mask)
         distribution, _, states[ids] = policy.step(inputs, states[ids], batch.action_mask)
-        choices, reals = distribution.sample(generator)
-        batch = envs.step(policy.actor.for_env(choices.cpu().numpy(), reals.cpu().numpy()))
+        discrete, continuous = distribution.sample(generator)
+        batch = envs.step(policy.actor.for_env(discrete.cpu().numpy(), continuous.cpu().numpy()))
 
 
 def _count(envs: VecEnv, batches: Iterator[Batch], episodes: int) -> tuple[list[float], list[int]]:

@@ -70,10 +70,10 @@ def collect(
         if batch.first.any():
             state[policy.tensor(batch.first)] = 0
         distribution, values, next_state = policy.step(inputs, state, batch.action_mask)
-        ends = batch.terminated | batch.truncated
-        next_values = np.where(ends, next_values, values.cpu().numpy())
-        storage.add_outcomes(batch.ids, batch.rewards, ends, next_values, lost=batch.restarted)
-        count_episodes(progress, batch, ends & ~batch.restarted)
+        dones = batch.terminated | batch.truncated
+        next_values = np.where(dones, next_values, values.cpu().numpy())
+        storage.add_outcomes(batch.ids, batch.rewards, dones, next_values, lost=batch.restarted)
+        count_episodes(progress, batch, dones & ~batch.restarted)
 
         while storage.has_batch():
             yield storage.take()
@@ -81,18 +81,20 @@ def collect(
             distribution, values, next_state = policy.step(inputs, state, batch.action_mask)
 
         action = distribution.sample(generator)
-        choices, reals = action.choices.cpu().numpy(), action.reals.cpu().numpy()
+        discrete, continuous = action.discrete.cpu().numpy(), action.continuous.cpu().numpy()
         started = time.perf_counter()
-        envs.send(policy.actor.for_env(choices, reals))  # first, so that the envs work meanwhile
+        envs.send(
+            policy.actor.for_env(discrete, continuous)
+        )  # first, so that the envs work meanwhile
         storage.add_actions(
             batch.ids,
             inputs,
             state.cpu().numpy(),
             first=batch.first,
             live=batch.mask,
-            legal=True if batch.action_mask is None else batch.action_mask,
-            choices=choices,
-            reals=reals,
+            action_mask=True if batch.action_mask is None else batch.action_mask,
+            discrete=discrete,
+            continuous=continuous,
             log_probs=distribution.log_prob(action).cpu().numpy(),
             values=values.cpu().numpy(),
         )
@@ -138,7 +140,7 @@ def advantages(
     live = segments.live
     known = (array * live for array in (segments.rewards, segments.values, segments.next_values))
     rewards, values, next_values = known
-    return _C.gae(rewards, values, next_values, segments.ends | ~live, gamma, gae_lambda)
+    return _C.gae(rewards, values, next_values, segments.dones | ~live, gamma, gae_lambda)
 
 
 def update(
@@ -190,8 +192,10 @@ def losses(
     policy: Policy, part: Segments[Tensor], advantage: Tensor, returns: Tensor, config: Config
 ) -> dict[str, Tensor]:
     """The terms of the loss, and two gauges of the step's size; each a mean over live samples."""
-    distribution, values = policy(part.inputs, part.state, part.first, part.legal)
-    log_probs = distribution.log_prob(Action(part.choices.flatten(0, 1), part.reals.flatten(0, 1)))
+    distribution, values = policy(part.inputs, part.state, part.first, part.action_mask)
+    log_probs = distribution.log_prob(
+        Action(part.discrete.flatten(0, 1), part.continuous.flatten(0, 1))
+    )
     live = part.live.flatten()
     log_ratio = (log_probs - part.log_probs.flatten()) * live
     ratio = log_ratio.exp()

@@ -30,14 +30,14 @@ class Segments(Generic[Array]):
     state: Array  # (segments, ...): the LSTM's, before step 0
     first: Array
     live: Array  # the sample counts in the loss
-    legal: Array  # the action mask
-    choices: Array
-    reals: Array
+    action_mask: Array  # the action mask
+    discrete: Array
+    continuous: Array
     log_probs: Array  # under the policy that drew the action
     values: Array
     version: Array  # how many updates that policy had had
     rewards: Array
-    ends: Array  # the episode ended with this step
+    dones: Array  # the episode ended with this step
     next_values: Array  # the value of what followed: 0 after a termination
 
     def map(self, function: Callable[[Array], Other]) -> "Segments[Other]":
@@ -97,11 +97,11 @@ class Storage:
         self.data: Segments[NDArray[Any]] = Segments(
             inputs=[steps(part.dtype, *part.shape[1:]) for part in inputs],
             state=policy.lstm.initial_state(capacity).cpu().numpy(),
-            legal=steps(np.bool_, policy.actor.num_logits),
-            choices=steps(np.int64, policy.actor.num_choices),
-            reals=steps(np.float32, policy.actor.num_reals),
+            action_mask=steps(np.bool_, policy.actor.num_logits),
+            discrete=steps(np.int64, policy.actor.num_discrete),
+            continuous=steps(np.float32, policy.actor.num_continuous),
             version=steps(np.int64),
-            **{name: steps(np.bool_) for name in ("first", "live", "ends")},
+            **{name: steps(np.bool_) for name in ("first", "live", "dones")},
             **{
                 name: steps(np.float32)
                 for name in ("log_probs", "values", "rewards", "next_values")
@@ -131,7 +131,7 @@ class Storage:
         self,
         ids: Indices,
         rewards: NDArray[Any],
-        ends: NDArray[np.bool_],
+        dones: NDArray[np.bool_],
         next_values: NDArray[np.float32],
         lost: NDArray[np.bool_],
     ) -> None:
@@ -139,7 +139,7 @@ class Storage:
         data, steps = self.data, self.filled[ids] - 1
         # A row that has not acted yet writes to the last step of its segment, which it will redo.
         at = self.open[ids], steps
-        data.rewards[at], data.ends[at], data.next_values[at] = rewards, ends, next_values
+        data.rewards[at], data.dones[at], data.next_values[at] = rewards, dones, next_values
         if lost.any():
             data.live[at] &= ~lost
         for row in ids[steps == self.length - 1].tolist():

@@ -15,17 +15,17 @@ def arrays(rows, steps, width, backward):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_a_sweep_stays_within_its_arrays_and_refuses_wrong_ones(backward):
+def test_an_unroll_stays_within_its_arrays_and_refuses_wrong_ones(backward):
     first, right = np.eye(7, 3, dtype=bool), arrays(7, 3, 128, backward)
-    _C.lstm_sweep(128, first, tuple(right), backward)
+    _C.lstm_unroll(128, first, tuple(right), backward)
     assert all(np.isfinite(array).all() for array in right)
     for at, array in enumerate(right):
         for wrong in (array[1:], array.astype(float), array[::-1], None):
             with pytest.raises(ValueError, match="do not agree"):
-                _C.lstm_sweep(128, first, (*right[:at], wrong, *right[at + 1 :]), backward)
+                _C.lstm_unroll(128, first, (*right[:at], wrong, *right[at + 1 :]), backward)
     for width in (0, 24, 144):
         with pytest.raises(ValueError, match="width"):
-            _C.lstm_sweep(width, first, tuple(arrays(7, 3, width, backward)), backward)
+            _C.lstm_unroll(width, first, tuple(arrays(7, 3, width, backward)), backward)
 
 
 def test_the_gates_are_accurate_at_any_size_and_pass_a_nan_on():

@@ -46,7 +46,7 @@ def test_sharing_changes_no_output_or_gradient(size, layers):
     weights, encoded, results = torch.randn(45), [], []
     policy.encoder.register_forward_hook(lambda _, __, output: encoded.append(len(output)))
     for share in (True, False):
-        policy.features.discrete &= share
+        policy.features.all_ids &= share
         distribution, values = policy(inputs, state, first, None)
         loss = weights @ (values + distribution.log_probs[:, 0, 0])
         gradients = torch.autograd.grad(loss, list(policy.parameters()), materialize_grads=True)

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 from vecenv import _C
 from vecenv.backends.process import child, files, spawn
-from vecenv.backends.protocol import Loss, Mail, Order, Settings
+from vecenv.backends.protocol import Command, DeadWorker, Message, Settings
 from vecenv.backends.remote import STARTUP_SECONDS, RemoteBackend, decode, worker_name
 from vecenv.errors import InputError, WorkerError, WorkerTimeoutError
 from vecenv.machine import usable_cores
 from vecenv.rows.block import Buffers, block_bytes
-from vecenv.rows.spec import Contract
+from vecenv.rows.spec import SpaceSpec
 
-_LOOK_MS = 50  # how often the parent checks that its workers are alive and on time
+_POLL_MS = 50  # how often the parent checks that its workers are alive and on time
 # Waking a sleeping core can take hundreds of microseconds in a virtual machine. The spin outlasts a
 # cheap step and a policy's forward pass, so that neither side sleeps in a steady loop.
 _SPIN_NS = 2_000_000
@@ -32,10 +32,10 @@ class Multiprocessing(RemoteBackend):
         self.processes: dict[int, spawn.Process] = {}
         # For a worker that is building envs: the last one it was seen in, and since when.
         self.starting: dict[int, tuple[int, float]] = {}
-        self.next_look = 0.0
-        self.hub: _C.Hub
+        self.next_poll = 0.0
+        self.channel: _C.ParentChannel
         try:
-            self._wire(count)
+            self._open_channel(count)
             for worker in range(count):
                 self.replace(worker)
         except BaseException as error:
@@ -46,16 +46,18 @@ class Multiprocessing(RemoteBackend):
                 ) from error
             raise
 
-    def _wire(self, count: int) -> None:
+    def _open_channel(self, count: int) -> None:
         # The parent keeps both ends of each pipe: no write can raise SIGPIPE, and a replacement
         # takes over the same ones.
         self.control_fd, self.block_fd = self._file("control"), self._file("block")
         os.ftruncate(self.control_fd, child.control_bytes(count))
         self.control = _C.map_file(self.control_fd)
-        self.mailboxes = [self._file("mail") for _ in range(count)]
-        self.bell, *self.worker_bells = (self._pipe() for _ in range(count + 1))
-        rings = tuple(write_end for _, write_end in self.worker_bells)
-        self.hub = _C.Hub(self.control, self.bell[0], rings, _SPIN_NS, self.cores, self.crowded)
+        self.message_fds = [self._file("message") for _ in range(count)]
+        self.parent_pipe, *self.worker_pipes = (self._pipe() for _ in range(count + 1))
+        wake_fds = tuple(write_end for _, write_end in self.worker_pipes)
+        self.channel = _C.ParentChannel(
+            self.control, self.parent_pipe[0], wake_fds, _SPIN_NS, self.cores, self.crowded
+        )
 
     def _file(self, name: str) -> int:
         self.descriptors.append(files.anonymous_file(name))
@@ -68,42 +70,44 @@ class Multiprocessing(RemoteBackend):
             os.set_blocking(end, False)
         return ends
 
-    def allocate(self, contract: Contract) -> Buffers:
-        os.ftruncate(self.block_fd, block_bytes(contract, self.settings.plan))
-        return Buffers(_C.map_file(self.block_fd), contract, self.settings.plan)
+    def allocate(self, spec: SpaceSpec) -> Buffers:
+        os.ftruncate(self.block_fd, block_bytes(spec, self.settings.plan))
+        return Buffers(_C.map_file(self.block_fd), spec, self.settings.plan)
 
     def step(self, workers: tuple[int, ...]) -> None:
-        self.hub.post(workers, 0)
+        self.channel.post(workers, 0)
 
-    def request(self, worker: int, orders: Sequence[Order]) -> None:
-        message = pickle.dumps((self.settings, orders))
-        self.hub.post((worker,), files.write(self.mailboxes[worker], message))
+    def request(self, worker: int, commands: Sequence[Command]) -> None:
+        message = pickle.dumps((self.settings, commands))
+        self.channel.post((worker,), files.write(self.message_fds[worker], message))
 
-    def wait(self, need: int, ready: list[int]) -> Sequence[tuple[int, Mail]]:
-        letters = self.hub.wait(need, ready, _LOOK_MS)
-        mail = [(worker, self._open(worker, size)) for worker, size in letters] if letters else []
+    def wait(self, need: int, ready: list[int]) -> Sequence[tuple[int, Message]]:
+        sizes = self.channel.wait(need, ready, _POLL_MS)
+        messages = [(worker, self._read(worker, size)) for worker, size in sizes] if sizes else []
         if self.starting:
-            self.starting = {w: self.starting[w] for w in self.hub.pending() if w in self.starting}
+            self.starting = {
+                w: self.starting[w] for w in self.channel.pending() if w in self.starting
+            }
         # By the clock, not after a fruitless wait: in a pool the others may keep every wait short.
-        if (now := time.monotonic()) > self.next_look:
-            self.next_look = now + _LOOK_MS / 1000
-            mail += self._losses(now)
-        return mail
+        if (now := time.monotonic()) > self.next_poll:
+            self.next_poll = now + _POLL_MS / 1000
+            messages += self._dead_workers(now)
+        return messages
 
     def pending(self) -> int:
-        return len(self.hub.pending())
+        return len(self.channel.pending())
 
-    def _open(self, worker: int, length: int) -> Mail:
-        return decode(files.read(self.mailboxes[worker], length), worker)
+    def _read(self, worker: int, length: int) -> Message:
+        return decode(files.read(self.message_fds[worker], length), worker)
 
-    def _losses(self, now: float) -> list[tuple[int, Mail]]:
-        losses: list[tuple[int, Mail]] = []
-        for worker, waited in self.hub.pending().items():
+    def _dead_workers(self, now: float) -> list[tuple[int, Message]]:
+        dead: list[tuple[int, Message]] = []
+        for worker, waited in self.channel.pending().items():
             if waited and (error := self._fault(worker, waited, now)):
                 spawn.end([self.processes[worker]], asked=False)
-                self.hub.forget(worker)
-                losses.append((worker, Loss(error)))
-        return losses
+                self.channel.forget(worker)
+                dead.append((worker, DeadWorker(error)))
+        return dead
 
     def _fault(self, worker: int, waited: float, now: float) -> WorkerError | None:
         current = int(child.current_env(self.control, worker)[0])
@@ -127,28 +131,28 @@ class Multiprocessing(RemoteBackend):
     def replace(self, worker: int) -> None:
         child.current_env(self.control, worker)[0] = child.STARTING
         self.starting[worker] = (child.STARTING, time.monotonic())
-        wiring = child.Wiring(
+        arguments = child.WorkerArguments(
             control=self.control_fd,
             block=self.block_fd,
-            mailbox=self.mailboxes[worker],
-            bell=self.worker_bells[worker][0],
-            parent_bell=self.bell[1],
+            message_fd=self.message_fds[worker],
+            wake_fd=self.worker_pipes[worker][0],
+            parent_wake_fd=self.parent_pipe[1],
             index=worker,
             parent_pid=os.getpid(),
             spin_ns=_SPIN_NS,
             cores=self.cores,
             crowded=self.crowded,
         )
-        self.processes[worker] = spawn.Process(wiring)
+        self.processes[worker] = spawn.Process(arguments)
 
     def close(self) -> None:
         try:
             if self.processes:
-                self.hub.stop()
+                self.channel.stop()
                 spawn.end(self.processes.values(), asked=True)
         finally:
             self.processes = {}
             while self.descriptors:
                 os.close(self.descriptors.pop())
-            for mapped in ("hub", "control"):
+            for mapped in ("channel", "control"):
                 vars(self).pop(mapped, None)

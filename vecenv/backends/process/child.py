@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from vecenv import _C
 from vecenv.backends.process import files
-from vecenv.backends.protocol import Failure, Order, Settings
+from vecenv.backends.protocol import Command, Failure, Settings
 from vecenv.backends.remote import RemoteWorker, encode
 from vecenv.backends.worker import Worker
 
@@ -21,14 +21,14 @@ _CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
-class Wiring:
+class WorkerArguments:
     """What a worker process is started with. Its first five fields are descriptors."""
 
     control: int
     block: int
-    mailbox: int
-    bell: int
-    parent_bell: int
+    message_fd: int
+    wake_fd: int
+    parent_wake_fd: int
     index: int
     parent_pid: int
     spin_ns: int
@@ -37,7 +37,7 @@ class Wiring:
 
     @property
     def descriptors(self) -> tuple[int, ...]:
-        return self.control, self.block, self.mailbox, self.bell, self.parent_bell
+        return self.control, self.block, self.message_fd, self.wake_fd, self.parent_wake_fd
 
 
 def control_bytes(num_workers: int) -> int:
@@ -54,62 +54,64 @@ class _Terminated(BaseException):
     """SIGTERM, raised so that it unwinds a stuck env and the others are still closed."""
 
 
-def main(*arguments: int) -> None:
-    wiring = Wiring(*arguments)  # type: ignore[arg-type]
-    _C.start_watchdog(wiring.parent_pid)
-    for fd in wiring.descriptors:
+def main(*values: int) -> None:
+    arguments = WorkerArguments(*values)  # type: ignore[arg-type]
+    _C.start_watchdog(arguments.parent_pid)
+    for fd in arguments.descriptors:
         os.set_inheritable(fd, False)
-    control = _C.map_file(wiring.control)
-    spoke = _C.Spoke(
+    control = _C.map_file(arguments.control)
+    channel = _C.WorkerChannel(
         control,
-        wiring.index,
-        wiring.bell,
-        wiring.parent_bell,
-        wiring.spin_ns,
-        wiring.cores,
-        wiring.crowded,
+        arguments.index,
+        arguments.wake_fd,
+        arguments.parent_wake_fd,
+        arguments.spin_ns,
+        arguments.cores,
+        arguments.crowded,
     )
-    if (length := spoke.wait()) < 0:
+    if (length := channel.wait()) < 0:
         return
     settings: Settings
-    settings, orders = pickle.loads(files.read(wiring.mailbox, length))
+    settings, commands = pickle.loads(files.read(arguments.message_fd, length))
     worker = RemoteWorker(
-        wiring.index,
+        arguments.index,
         settings,
-        lambda: _C.map_file(wiring.block),
-        current_env(control, wiring.index),
+        lambda: _C.map_file(arguments.block),
+        current_env(control, arguments.index),
     )
     pid = os.getpid()
     signal.signal(signal.SIGTERM, _terminate)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     terminated = False
     try:
-        _serve(worker, spoke, wiring.mailbox, orders)
+        _serve(worker, channel, arguments.message_fd, commands)
     except _Terminated:
         terminated = True
     finally:
         if os.getpid() == pid:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             worker.close()
-    if os.getppid() != wiring.parent_pid:
+    if os.getppid() != arguments.parent_pid:
         os.killpg(pid, signal.SIGKILL)  # nobody else is left to end the envs' children
     if terminated:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
 
 
-def _serve(worker: Worker, spoke: _C.Spoke, box: int, orders: Sequence[Order]) -> None:
-    wait, reply, step = spoke.wait, spoke.reply, worker.step
-    mail = worker.run(orders)
+def _serve(
+    worker: Worker, channel: _C.WorkerChannel, message_fd: int, commands: Sequence[Command]
+) -> None:
+    wait, reply, step = channel.wait, channel.reply, worker.step
+    message = worker.run(commands)
     while True:
-        if mail is None:
+        if message is None:
             reply(0, False)
         else:
-            reply(files.write(box, encode(mail)), type(mail) is Failure)
+            reply(files.write(message_fd, encode(message)), type(message) is Failure)
         length = wait()
         if length < 0:
             return
-        mail = worker.run(pickle.loads(files.read(box, length))[1]) if length else step()
+        message = worker.run(pickle.loads(files.read(message_fd, length))[1]) if length else step()
 
 
 def _terminate(*_: object) -> NoReturn:

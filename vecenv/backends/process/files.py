@@ -1,7 +1,7 @@
-"""Anonymous files: the shared block, the control block, and each worker's mailbox.
+"""Anonymous files: the shared block, the control block, and each worker's message file.
 
-Mail lies in a file rather than passing through a socket, so a writer never waits for a reader: no
-size of message can deadlock, and a death or a Ctrl-C never leaves half of one to be read.
+A message lies in a file rather than passing through a socket, so a writer never waits for a reader.
+No size of message can deadlock, and a death or a Ctrl-C never leaves half of one to be read.
 """
 
 import os

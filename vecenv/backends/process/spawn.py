@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import astuple
 from pathlib import Path
 
-from vecenv.backends.process.child import Wiring
+from vecenv.backends.process.child import WorkerArguments
 from vecenv.backends.remote import GRACE_SECONDS, import_path
 
 _THREAD_CAPS = (
@@ -24,24 +24,24 @@ _THREAD_CAPS = (
 # Loads the very package that the parent runs, wherever sys.path would find another first.
 _BOOT = """\
 import importlib.machinery, importlib.util, json, sys
-root, sys.path[:], wiring = json.loads(sys.argv.pop())
+root, sys.path[:], arguments = json.loads(sys.argv.pop())
 spec = importlib.machinery.PathFinder.find_spec("vecenv", [root])
 spec.loader.exec_module(sys.modules.setdefault("vecenv", importlib.util.module_from_spec(spec)))
 from vecenv.backends.process.child import main
-main(*wiring)
+main(*arguments)
 """
 
 
 class Process:
     """A fresh interpreter. It leads a process group, which Ctrl-C at a terminal does not reach."""
 
-    def __init__(self, wiring: Wiring) -> None:
+    def __init__(self, arguments: WorkerArguments) -> None:
         root = str(Path(__file__).parents[3])
         path = import_path()
         self._popen = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT, json.dumps([root, path, astuple(wiring)])],
+            [sys.executable, "-P", "-c", _BOOT, json.dumps([root, path, astuple(arguments)])],
             stdin=subprocess.DEVNULL,
-            pass_fds=wiring.descriptors,
+            pass_fds=arguments.descriptors,
             env=_environment(),
             process_group=0,
         )

@@ -1,4 +1,4 @@
-"""A worker on another machine. It has a block of its own, and rows travel with its mail."""
+"""A worker on another machine. It has a block of its own, and rows travel with its replies."""
 
 import pickle
 from dataclasses import fields
@@ -6,11 +6,11 @@ from dataclasses import fields
 import numpy as np
 from numpy.typing import NDArray
 
-from vecenv.backends.protocol import Answer, Failure, Mail
+from vecenv.backends.protocol import Answer, Failure, Message
 from vecenv.backends.remote import RemoteWorker, encode
 from vecenv.rows.block import Rows, block_bytes
 
-# Its mail, and its rows; each None if there is nothing to send.
+# Its message, and its rows; each None if there is nothing to send.
 Reply = tuple[bytes | None, bytes | None]
 
 _SPECIAL = ("actions", "final_obs", "has_action_mask")
@@ -44,22 +44,22 @@ class Host:
 
     def _block(self) -> NDArray[np.uint8]:
         # Only the pages of this worker's slice are ever touched.
-        return np.zeros(block_bytes(self.worker.contract, self.worker.settings.plan), np.uint8)
+        return np.zeros(block_bytes(self.worker.spec, self.worker.settings.plan), np.uint8)
 
     def step(self, actions: bytes) -> Reply:
         self.worker.rows.actions.ravel()[:] = np.frombuffer(actions, np.uint8)
         return self._reply(self.worker.step())
 
-    def run(self, orders: bytes, cleared: bool) -> Reply:
+    def run(self, commands: bytes, cleared: bool) -> Reply:
         """`cleared` says that the parent's copy of the rows holds no outcome, so nor must ours."""
         if cleared and hasattr(self.worker, "rows"):
             self.worker.rows.clear_outcomes()
-        return self._reply(self.worker.run(pickle.loads(orders)))
+        return self._reply(self.worker.run(pickle.loads(commands)))
 
     def close(self) -> None:
         self.worker.close()
 
-    def _reply(self, mail: Mail | None) -> Reply:
+    def _reply(self, message: Message | None) -> Reply:
         # After a call the parent keeps its rows: a replacement's are blank until it is reset.
-        rows = None if isinstance(mail, Answer | Failure) else pack_rows(self.worker.rows)
-        return None if mail is None else encode(mail), rows
+        rows = None if isinstance(message, Answer | Failure) else pack_rows(self.worker.rows)
+        return None if message is None else encode(message), rows

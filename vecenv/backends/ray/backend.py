@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import ray
 
-from vecenv.backends.protocol import Loss, Mail, Order, Settings
+from vecenv.backends.protocol import Command, DeadWorker, Message, Settings
 from vecenv.backends.ray import cluster
 from vecenv.backends.ray.actor import unpack_rows
 from vecenv.backends.remote import (
@@ -24,9 +24,9 @@ from vecenv.backends.remote import (
 )
 from vecenv.errors import WorkerError, WorkerTimeoutError
 from vecenv.rows.block import Buffers, Rows, block_bytes, worker_rows
-from vecenv.rows.spec import Contract
+from vecenv.rows.spec import SpaceSpec
 
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _ACTOR_START_SECONDS = 30.0
 
 
@@ -78,9 +78,9 @@ class Ray(RemoteBackend):
             self.close()
             raise
 
-    def allocate(self, contract: Contract) -> Buffers:
+    def allocate(self, spec: SpaceSpec) -> Buffers:
         plan = self.settings.plan
-        buffers = Buffers(np.zeros(block_bytes(contract, plan), np.uint8), contract, plan)
+        buffers = Buffers(np.zeros(block_bytes(spec, plan), np.uint8), spec, plan)
         self.rows = [worker_rows(buffers, worker) for worker in range(plan.num_workers)]
         return buffers
 
@@ -88,10 +88,10 @@ class Ray(RemoteBackend):
         for worker in workers:
             self._post(worker, "step", self.rows[worker].actions.tobytes())
 
-    def request(self, worker: int, orders: Sequence[Order]) -> None:
+    def request(self, worker: int, commands: Sequence[Command]) -> None:
         rows = self.rows[worker] if self.rows else None
         cleared = rows and not (rows.rewards.any() or (rows.terminated | rows.truncated).any())
-        self._post(worker, "run", pickle.dumps(orders), bool(cleared))
+        self._post(worker, "run", pickle.dumps(commands), bool(cleared))
 
     def _post(self, worker: int, *message: Any) -> None:
         cluster.require_connected()
@@ -101,42 +101,44 @@ class Ray(RemoteBackend):
             allowance = _ACTOR_START_SECONDS + STARTUP_SECONDS * self.settings.plan.envs_per_worker
         self.requests[self.actors[worker].do.remote(*message)] = _Request(worker, allowance)
 
-    def wait(self, need: int, ready: list[int]) -> Sequence[tuple[int, Mail]]:
+    def wait(self, need: int, ready: list[int]) -> Sequence[tuple[int, Message]]:
         references, started = list(self.requests), time.monotonic()
         if not references:
             return ()
         cluster.require_connected()
         done: list[Any] = []
         if need:
-            done, references = ray.wait(references, num_returns=need, timeout=_LOOK_SECONDS)
+            done, references = ray.wait(references, num_returns=need, timeout=_POLL_SECONDS)
         if references:
             done += ray.wait(references, num_returns=len(references), timeout=0)[0]
-        mail = [item for reference in done for item in self._collect(reference, ready)]
+        messages = [item for reference in done for item in self._collect(reference, ready)]
         if self.timeout is not None:
             for reference, request in list(self.requests.items()):
                 request.since = request.since or started
                 if time.monotonic() - request.since > self.timeout + request.allowance:
                     reason = f"timed out, with timeout={self.timeout:g}"
-                    mail.append(self._lose(reference, WorkerTimeoutError, reason))
-        return mail
+                    messages.append(self._remove_dead(reference, WorkerTimeoutError, reason))
+        return messages
 
-    def _collect(self, reference: Any, ready: list[int]) -> list[tuple[int, Mail]]:
+    def _collect(self, reference: Any, ready: list[int]) -> list[tuple[int, Message]]:
         try:
-            message, rows = ray.get(reference)
+            data, rows = ray.get(reference)
         except ray.exceptions.RayError as error:
-            return [self._lose(reference, WorkerError, f"was lost. Ray says: {error}")]
+            return [self._remove_dead(reference, WorkerError, f"was lost. Ray says: {error}")]
         worker = self.requests.pop(reference).worker
         if rows is not None:
             unpack_rows(rows, self.rows[worker])
         ready.append(worker)
-        return [] if message is None else [(worker, decode(message, worker))]
+        return [] if data is None else [(worker, decode(data, worker))]
 
-    def _lose(self, reference: Any, kind: type[WorkerError], reason: str) -> tuple[int, Mail]:
+    def _remove_dead(
+        self, reference: Any, kind: type[WorkerError], reason: str
+    ) -> tuple[int, Message]:
         worker, plan = self.requests.pop(reference).worker, self.settings.plan
         ray.kill(self.actors.pop(worker))
         envs, node = plan.envs_of(worker), self.places.pop(worker)
         message = f"{worker_name(plan, worker)} on the node {node.address} {reason}"
-        return worker, Loss(kind(message, envs[0] if len(envs) == 1 else None))
+        return worker, DeadWorker(kind(message, envs[0] if len(envs) == 1 else None))
 
     def pending(self) -> int:
         return len(self.requests)

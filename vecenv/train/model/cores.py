@@ -9,7 +9,7 @@ exactly 0, and no gradient crosses. A sequence grows by the most starts in a row
 import torch
 from torch import Tensor, nn
 
-from vecenv.train.model import recurrence
+from vecenv.train.model import lstm_kernel
 from vecenv.train.model.repeats import with_repeats
 
 _SHUT = -1e4  # its sigmoid is exactly 0, whatever the learned weights add
@@ -37,8 +37,8 @@ class ResettingLSTM(nn.Module):
         """One time step: x is (rows, size). The caller clears `state` at episode starts."""
         after = []
         for cell, before in zip(self.cells, state.unbind(1), strict=True):
-            if recurrence.fits(x) and not torch.is_grad_enabled():
-                after.append(recurrence.step(cell, x, before))
+            if lstm_kernel.fits(x) and not torch.is_grad_enabled():
+                after.append(lstm_kernel.step(cell, x, before))
             else:
                 after.append(torch.stack(cell(x, before.unbind(1)), 1))
             x = after[-1][:, 0]
@@ -51,10 +51,10 @@ class ResettingLSTM(nn.Module):
 
         x has that shape too, unless `places` says which of its rows each sample reads.
         """
-        if not recurrence.fits(x):
+        if not lstm_kernel.fits(x):
             return self._with_inserted_steps(with_repeats(x, places), state, first)
         for cell, before in zip(self.cells, state.unbind(1), strict=True):
-            x, places = recurrence.segments(cell, x, before, first, places), None
+            x, places = lstm_kernel.segments(cell, x, before, first, places), None
         return x
 
     def _with_inserted_steps(self, x: Tensor, state: Tensor, first: Tensor) -> Tensor:

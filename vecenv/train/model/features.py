@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from vecenv.errors import InputError, suggest
 from vecenv.rows.layout import Layout, Leaf, TextLeaf
-from vecenv.rows.spaces import choice_range
+from vecenv.rows.spaces import discrete_range
 
 MIN_IMAGE_SIDE = 32
 MAX_GRID_IDS = 256
@@ -128,7 +128,7 @@ def _id_range(leaf: Leaf) -> tuple[Any, Any]:
         bounds = (leaf.space.low, leaf.space.high)
         low, high = (b.astype(np.float64).clip(-(2**52), 2**52).astype(np.int64) for b in bounds)
         return low, high
-    found = choice_range(leaf.space)
+    found = discrete_range(leaf.space)
     assert found
     return found
 
@@ -184,7 +184,7 @@ class Features:
             for leaf in layout.leaves
         ]
         self.sources = layout.leaves
-        self.discrete = all(isinstance(part, Ids | Words) for part in self.parts)
+        self.all_ids = all(isinstance(part, Ids | Words) for part in self.parts)
         self.vectors = {leaf_key(p.leaf): p for p in self.parts if isinstance(p, Vector)}
 
     def following(self, layout: Layout) -> "Features":

@@ -1,7 +1,7 @@
 """The distribution over an action space: a categorical for each choice, a normal for each number.
 
-An action is kept as `choices` (rows, K), counted from 0, and `reals` (rows, D), in which a bounded
-Box spans -1 to 1. Only the env's copy is shifted, scaled and clipped.
+An action is kept in two parts: `discrete` (rows, K), counted from 0, and `continuous` (rows, D), in
+which a bounded Box spans -1 to 1. Only the env's copy is shifted, scaled and clipped.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from vecenv.errors import InputError
 from vecenv.rows.layout import Layout, Leaf, TextLeaf
-from vecenv.rows.spaces import choice_range
+from vecenv.rows.spaces import discrete_range
 from vecenv.train.model.encoders import linear
 from vecenv.train.model.features import MAX_CATEGORIES
 
@@ -26,8 +26,8 @@ _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Action(NamedTuple):
-    choices: Tensor
-    reals: Tensor
+    discrete: Tensor
+    continuous: Tensor
 
 
 class Distribution(NamedTuple):
@@ -37,28 +37,28 @@ class Distribution(NamedTuple):
 
     def sample(self, generator: torch.Generator | None) -> Action:
         """A random action, or without a generator the likeliest."""
-        reals = self.mean
-        if generator and reals.numel():
-            reals = reals + self.log_std.exp() * torch.empty_like(reals).normal_(
+        continuous = self.mean
+        if generator and continuous.numel():
+            continuous = continuous + self.log_std.exp() * torch.empty_like(continuous).normal_(
                 generator=generator
             )
         if self.log_probs is None:
-            return Action(reals.new_empty(len(reals), 0, dtype=torch.long), reals)
+            return Action(continuous.new_empty(len(continuous), 0, dtype=torch.long), continuous)
         if not generator:
-            return Action(self.log_probs.argmax(-1), reals)
+            return Action(self.log_probs.argmax(-1), continuous)
         # One draw for each choice, where multinomial makes one for each option. The threshold is
         # above 0 and at most the total, so an option of probability 0 never reaches it first.
         reached = self.log_probs.exp().cumsum(-1)
         total = reached[..., -1:]
         threshold = total * (1 - torch.empty_like(total).uniform_(generator=generator))
-        return Action((reached < threshold).sum(-1), reals)
+        return Action((reached < threshold).sum(-1), continuous)
 
     def log_prob(self, action: Action) -> Tensor:
         terms = []
         if self.log_probs is not None:
-            terms.append(self.log_probs.gather(2, action.choices[..., None]).sum((1, 2)))
+            terms.append(self.log_probs.gather(2, action.discrete[..., None]).sum((1, 2)))
         if self.mean.numel():
-            z = (action.reals - self.mean) * (-self.log_std).exp()
+            z = (action.continuous - self.mean) * (-self.log_std).exp()
             terms.append(-(0.5 * z * z + self.log_std + _HALF_LOG_2PI).sum(1))
         return sum(terms[1:], terms[0])
 
@@ -75,55 +75,57 @@ class ActionHead(nn.Module):
     def __init__(self, layout: Layout, size: int) -> None:
         super().__init__()
         self.layout = layout
-        self.decoders: list[_Choices | _Reals] = []
+        self.decoders: list[_DiscreteDecoder | _ContinuousDecoder] = []
         counts: list[int] = []
-        self.num_reals = 0
+        self.num_continuous = 0
         for leaf in layout.leaves:
             if isinstance(leaf, TextLeaf):
                 raise InputError(f"{leaf.name} is a string, which the trainer cannot choose")
-            if found := choice_range(leaf.space):
-                self.decoders.append(_Choices(leaf, len(counts), found[0]))
+            if found := discrete_range(leaf.space):
+                self.decoders.append(_DiscreteDecoder(leaf, len(counts), found[0]))
                 counts += np.ravel(found[1] - found[0] + 1).tolist()
             else:
-                self.decoders.append(_Reals(leaf, self.num_reals))
-                self.num_reals += math.prod(leaf.shape)
-        self.num_choices, self.num_logits, most = len(counts), sum(counts), max(counts, default=0)
-        if not 0 < self.num_choices * most + self.num_reals <= MAX_CATEGORIES:
+                self.decoders.append(_ContinuousDecoder(leaf, self.num_continuous))
+                self.num_continuous += math.prod(leaf.shape)
+        self.num_discrete, self.num_logits, most = len(counts), sum(counts), max(counts, default=0)
+        if not 0 < self.num_discrete * most + self.num_continuous <= MAX_CATEGORIES:
             raise InputError(
                 f"the trainer takes 1 to {MAX_CATEGORIES:,} choices, not {layout.space}"
             )
-        self.out = linear(size, self.num_logits + self.num_reals, gain=0.01)
-        self.log_std = nn.Parameter(torch.full((self.num_reals,), -0.5))
+        self.out = linear(size, self.num_logits + self.num_continuous, gain=0.01)
+        self.log_std = nn.Parameter(torch.full((self.num_continuous,), -0.5))
         exists = torch.arange(most) < torch.tensor(counts)[:, None]
         self.register_buffer("exists", exists, persistent=False)
 
-    def forward(self, hidden: Tensor, legal: Tensor | None) -> Distribution:
-        logits, mean = self.out(hidden).split([self.num_logits, self.num_reals], 1)
-        if not self.num_choices:
+    def forward(self, hidden: Tensor, action_mask: Tensor | None) -> Distribution:
+        logits, mean = self.out(hidden).split([self.num_logits, self.num_continuous], 1)
+        if not self.num_discrete:
             return Distribution(None, mean, self.log_std)
-        if legal is not None:
-            logits = logits.masked_fill(~legal, _ILLEGAL)
+        if action_mask is not None:
+            logits = logits.masked_fill(~action_mask, _ILLEGAL)
         shape = (len(logits), *self.exists.shape)
         if self.num_logits < self.exists.numel():
             logits = logits.new_full(shape, _PADDING).masked_scatter(self.exists, logits)
         return Distribution(logits.reshape(shape).log_softmax(-1), mean, self.log_std)
 
-    def for_env(self, choices: NDArray[np.int64], reals: NDArray[np.float32]) -> Any:
+    def for_env(self, discrete: NDArray[np.int64], continuous: NDArray[np.float32]) -> Any:
         """A batch of actions, nested like the space and within its bounds."""
-        return self.layout.nest(decode(choices, reals) for decode in self.decoders)
+        return self.layout.nest(decode(discrete, continuous) for decode in self.decoders)
 
 
-class _Choices:
+class _DiscreteDecoder:
     def __init__(self, leaf: Leaf, start: int, low: NDArray[np.int64]) -> None:
         self.leaf, self.low = leaf, low
         self.columns = slice(start, start + low.size)
 
-    def __call__(self, choices: NDArray[np.int64], reals: NDArray[np.float32]) -> NDArray[Any]:
-        values = choices[:, self.columns].reshape(len(choices), *self.leaf.shape)
+    def __call__(
+        self, discrete: NDArray[np.int64], continuous: NDArray[np.float32]
+    ) -> NDArray[Any]:
+        values = discrete[:, self.columns].reshape(len(discrete), *self.leaf.shape)
         return np.asarray(values + self.low, self.leaf.dtype)
 
 
-class _Reals:
+class _ContinuousDecoder:
     def __init__(self, leaf: Leaf, start: int) -> None:
         assert isinstance(leaf.space, spaces.Box)
         self.leaf = leaf
@@ -133,8 +135,10 @@ class _Reals:
         low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
         self.centre, self.radius = (high + low) / 2, (high - low) / 2
 
-    def __call__(self, choices: NDArray[np.int64], reals: NDArray[np.float32]) -> NDArray[Any]:
-        values = reals[:, self.columns].reshape(len(reals), *self.leaf.shape)
+    def __call__(
+        self, discrete: NDArray[np.int64], continuous: NDArray[np.float32]
+    ) -> NDArray[Any]:
+        values = continuous[:, self.columns].reshape(len(continuous), *self.leaf.shape)
         values = (self.centre + self.radius * values).clip(self.low, self.high)
         return np.asarray(
             values if self.leaf.dtype.kind == "f" else values.round(), self.leaf.dtype

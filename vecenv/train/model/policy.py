@@ -88,29 +88,31 @@ class Policy(nn.Module):
         return torch.from_numpy(array).to(self.device)
 
     def step(
-        self, inputs: Sequence[NDArray[Any]], state: Tensor, legal: NDArray[Any] | None = None
+        self, inputs: Sequence[NDArray[Any]], state: Tensor, action_mask: NDArray[Any] | None = None
     ) -> tuple[Distribution, Tensor, Tensor]:
         """One time step for some rows: their action distributions, values and next state."""
         x = self.encoder([self.tensor(part) for part in inputs])
         memory, state = self.lstm.step(x, state)
-        return *self._heads(x, memory, None if legal is None else self.tensor(legal)), state
+        return *self._heads(
+            x, memory, None if action_mask is None else self.tensor(action_mask)
+        ), state
 
     def forward(
-        self, inputs: Sequence[Tensor], state: Tensor, first: Tensor, legal: Tensor | None
+        self, inputs: Sequence[Tensor], state: Tensor, first: Tensor, action_mask: Tensor | None
     ) -> tuple[Distribution, Tensor]:
         """Whole segments, as (segments, steps, ...). The results are flat, a sample a row."""
         inputs, places = [part.flatten(0, 1) for part in inputs], None
-        if self.features.discrete and first.is_cpu:
+        if self.features.all_ids and first.is_cpu:
             inputs, places = without_repeats(inputs)
         encoded = self.encoder(inputs)
         memory = x = with_repeats(encoded, places)
         if self.lstm.cells:
             memory = self.lstm(encoded, state, first, places)
-        return self._heads(x, memory, None if legal is None else legal.flatten(0, 1))
+        return self._heads(x, memory, None if action_mask is None else action_mask.flatten(0, 1))
 
     def _heads(
-        self, x: Tensor, memory: Tensor, legal: Tensor | None
+        self, x: Tensor, memory: Tensor, action_mask: Tensor | None
     ) -> tuple[Distribution, Tensor]:
         # What is in plain view goes around the LSTM, which then has only to remember.
         actor, critic = torch.relu(self.hidden(x + memory if self.lstm.cells else x)).chunk(2, 1)
-        return self.actor(actor, legal), self.critic(critic)
+        return self.actor(actor, action_mask), self.critic(critic)

@@ -32,7 +32,7 @@ def segments(cell: Any, x: Tensor, state: Tensor, first: Tensor, places: Tensor 
     from_x = with_repeats(
         nn.functional.linear(x, cell.weight_ih, cell.bias_ih + cell.bias_hh), places
     )
-    outputs: Tensor = _Sweep.apply(from_x, cell.weight_hh, state, first.contiguous())  # type: ignore[no-untyped-call]
+    outputs: Tensor = _Unroll.apply(from_x, cell.weight_hh, state, first.contiguous())  # type: ignore[no-untyped-call]
     return outputs
 
 
@@ -41,12 +41,12 @@ def _panels(weights: Tensor) -> Tensor:
     return torch.unflatten(weights, 1, (-1, _PANEL)).transpose(0, 1).contiguous()
 
 
-def _sweep(first: Tensor, *arrays: Tensor, backward: bool) -> None:
+def _unroll(first: Tensor, *arrays: Tensor, backward: bool) -> None:
     plain = tuple(array.detach().numpy() for array in arrays)
-    _C.lstm_sweep(arrays[1].shape[2], first.numpy(), plain, backward)
+    _C.lstm_unroll(arrays[1].shape[2], first.numpy(), plain, backward)
 
 
-class _Sweep(torch.autograd.Function):
+class _Unroll(torch.autograd.Function):
     """It overwrites `gates`, which must be used nowhere else, with the gates' outputs."""
 
     @staticmethod
@@ -57,7 +57,7 @@ class _Sweep(torch.autograd.Function):
             gates.new_empty(len(gates), state.shape[2]) for _ in range(3)
         )
         state = state.clone(memory_format=torch.contiguous_format)
-        _sweep(first, _panels(weight.T), state, gates, c_before, outputs, h_before, backward=False)
+        _unroll(first, _panels(weight.T), state, gates, c_before, outputs, h_before, backward=False)
         context.save_for_backward(first, weight, gates, c_before, h_before)
         return outputs
 
@@ -66,5 +66,5 @@ class _Sweep(torch.autograd.Function):
         first, weight, gates, c_before, h_before = context.saved_tensors
         d_state, d_gates = gates.new_zeros(len(first), 2, weight.shape[1]), torch.empty_like(gates)
         d_outputs = gradients[0].contiguous()
-        _sweep(first, _panels(weight), d_state, gates, c_before, d_outputs, d_gates, backward=True)
+        _unroll(first, _panels(weight), d_state, gates, c_before, d_outputs, d_gates, backward=True)
         return d_gates, d_gates.T @ h_before, d_state, None
