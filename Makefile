@@ -3,7 +3,8 @@ VENV ?= .venv
 PEERS ?= .venv-bench
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
-C_SOURCES := setup.py $(wildcard csrc/*.[ch] csrc/*/*.[ch] vecenv/include/*)
+C_FILES := $(wildcard csrc/*.[ch] csrc/*/*.[ch] vecenv/include/*.h)
+C_SOURCES := setup.py $(C_FILES)
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
 # The tests start hundreds of interpreters, which should not each compile what they import.
@@ -26,6 +27,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(wildcard examples/*/*.c)
 
 pytest: $(VENV)/.dev $(VENV)/.strict
 	$(BIN)/pytest -n 2

@@ -112,7 +112,8 @@ const vecenv_port *as_port(PyObject *handle);
 
 /* ---- the rest ---- */
 
-extern PyTypeObject StepperType, NativeStepperType, ActionWriterType, GathererType, ParentChannelType, WorkerChannelType;
+extern PyTypeObject StepperType, NativeStepperType, ActionWriterType, GathererType,
+    ParentChannelType, WorkerChannelType;
 
 PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);

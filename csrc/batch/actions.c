@@ -1,6 +1,7 @@
 /* Checks one leaf of a batch of actions and scatters it to its workers' rows of the block.
  *
- * It only says yes or no. On a no, vecenv/engine/action_writer.py converts what it can or words the error.
+ * It only says yes or no. On a no, vecenv/engine/action_writer.py converts what it can or words the
+ * error.
  */
 #include "core.h"
 
@@ -10,11 +11,11 @@ typedef struct {
     PyObject_HEAD
     Codec *leaf; /* one array, at its offset in a whole row of actions */
     Split split;
-    Py_ssize_t slots;  /* agents an env: each has bounds of its own */
+    Py_ssize_t slots; /* agents an env: each has bounds of its own */
     Py_buffer rows, mask;
-    Py_buffer bounds;  /* int64 (slots, count, 2): lowest and highest choice; empty for a Box */
-    char *converted;   /* the batch in the leaf's dtype, when it came in another */
-    int64_t *widened;  /* one row as int64 */
+    Py_buffer bounds; /* int64 (slots, count, 2): lowest and highest choice; empty for a Box */
+    char *converted;  /* the batch in the leaf's dtype, when it came in another */
+    int64_t *widened; /* one row as int64 */
 } ActionWriter;
 
 static bool has_nan(const char *data, int type, Py_ssize_t count) {
@@ -36,7 +37,8 @@ static bool is_valid(ActionWriter *self, const char *action, Py_ssize_t slot) {
     if (!self->bounds.len) return !has_nan(action, type, leaf->count);
     const int64_t *values = (const int64_t *)action;
     if (leaf->nbytes != leaf->count * 8) {
-        if (!convert_numbers(action, type, (char *)self->widened, NPY_INT64, leaf->count)) return false;
+        if (!convert_numbers(action, type, (char *)self->widened, NPY_INT64, leaf->count))
+            return false;
         values = self->widened;
     }
     const int64_t *bounds = (const int64_t *)self->bounds.buf + 2 * slot * leaf->count;

@@ -24,7 +24,8 @@ static void copy_endings(Gatherer *self, Span span, char *dst) {
     const Field *field = &self->fields[FINAL_OBS];
     const npy_bool *terminated = self->fields[TERMINATED].source.buf;
     const npy_bool *truncated = self->fields[TRUNCATED].source.buf;
-    for (Py_ssize_t row = span.start; row < span.start + span.count; row++, dst += field->row_bytes) {
+    for (Py_ssize_t row = span.start; row < span.start + span.count;
+         row++, dst += field->row_bytes) {
         if (terminated[row] | truncated[row]) {
             memcpy(dst, (char *)field->source.buf + row * field->row_bytes, field->row_bytes);
         }

@@ -32,7 +32,8 @@ static const char *step(const vecenv_batch *batch) {
         /* Not a branch: actions are too random to predict. */
         double force = FORCE * (double)(2 * (*VECENV_AT(int64_t, batch->actions[0], env) & 1) - 1);
         double sine = sin(cart->angle), cosine = cos(cart->angle);
-        double push = (force + POLE_MASS * HALF_LENGTH * (cart->spin * cart->spin) * sine) / TOTAL_MASS;
+        double push =
+            (force + POLE_MASS * HALF_LENGTH * (cart->spin * cart->spin) * sine) / TOTAL_MASS;
         double turning = (GRAVITY * sine - cosine * push) /
                          (HALF_LENGTH * (4.0 / 3.0 - POLE_MASS * (cosine * cosine) / TOTAL_MASS));
         cart->x += DT * cart->speed;

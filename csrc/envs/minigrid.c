@@ -37,7 +37,8 @@ static void draw_view(const World *world, uint8_t *image) {
         const Cell *row = world->cells + (dx ? clamp(x + dx * ahead, size - 1)
                                              : clamp(y + dy * ahead, size - 1) * size);
         unsigned clear = 0, lit, beyond;
-        for (int i = 0; i < VIEW; i++) clear |= (unsigned)(see_through | !row[across[i]].opaque) << i;
+        for (int i = 0; i < VIEW; i++)
+            clear |= (unsigned)(see_through | !row[across[i]].opaque) << i;
         do {
             lit = seen & clear;
             seen |= beyond = widen(lit);
@@ -113,7 +114,17 @@ static const char *reset(const vecenv_batch *batch, size_t env, const double *op
     return NULL;
 }
 
-enum { LEVEL, SIZE, MAX_STEPS, START_X, START_Y, START_DIRECTION, CROSSINGS, WALLED, RANDOM_LENGTH };
+enum {
+    LEVEL,
+    SIZE,
+    MAX_STEPS,
+    START_X,
+    START_Y,
+    START_DIRECTION,
+    CROSSINGS,
+    WALLED,
+    RANDOM_LENGTH
+};
 
 static bool within(double value, int low, int high) {
     return value >= low && value <= high && value == (int)value;
@@ -148,11 +159,19 @@ static const char *init(void *state, const double *p) {
 VECENV_EXPORT const vecenv_port vecenv_minigrid = {
     .abi = VECENV_ABI,
     .state_bytes = sizeof(World),
-    .observations = (const vecenv_leaf[]){{"direction", "int64", 8}, {"image", "uint8", VIEW * VIEW * 3}, {0}},
+    .observations =
+        (const vecenv_leaf[]){{"direction", "int64", 8}, {"image", "uint8", VIEW * VIEW * 3}, {0}},
     .actions = (const vecenv_leaf[]){{"", "int64", 8}, {0}},
-    .parameters = (const vecenv_setting[]){{"level", 0}, {"size", 8}, {"max_steps", 100}, {"start_x", -1},
-                                           {"start_y", -1}, {"start_direction", 0}, {"crossings", 0},
-                                           {"walled", 0}, {"random_length", 0}, {0}},
+    .parameters = (const vecenv_setting[]){{"level", 0},
+                                           {"size", 8},
+                                           {"max_steps", 100},
+                                           {"start_x", -1},
+                                           {"start_y", -1},
+                                           {"start_direction", 0},
+                                           {"crossings", 0},
+                                           {"walled", 0},
+                                           {"random_length", 0},
+                                           {0}},
     .init = init,
     .reset = reset,
     .step = step,

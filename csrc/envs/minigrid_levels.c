@@ -134,17 +134,15 @@ static const struct {
     bool goal_in_corner, odd;
     int smallest;
 } LEVELS[NUM_LEVELS] = {
-    [EMPTY_ROOM] = {empty_room, true, false, 4},
-    [LAVA_GAP] = {lava_gap, true, false, 5},
-    [DOOR_KEY] = {door_key, true, false, 5},
-    [CROSSING] = {crossing, true, true, 5},
-    [FOUR_ROOMS] = {four_rooms, false, true, 5},
-    [MEMORY] = {memory, false, true, 7},
+    [EMPTY_ROOM] = {empty_room, true, false, 4}, [LAVA_GAP] = {lava_gap, true, false, 5},
+    [DOOR_KEY] = {door_key, true, false, 5},     [CROSSING] = {crossing, true, true, 5},
+    [FOUR_ROOMS] = {four_rooms, false, true, 5}, [MEMORY] = {memory, false, true, 7},
 };
 
 const char *check_level(const World *world) {
     if (world->size < LEVELS[world->level].smallest) return "size is too small for this level";
-    return LEVELS[world->level].odd && world->size % 2 == 0 ? "size must be odd for this level" : NULL;
+    return LEVELS[world->level].odd && world->size % 2 == 0 ? "size must be odd for this level"
+                                                            : NULL;
 }
 
 void build_level(World *world, vecenv_rng *rng) {

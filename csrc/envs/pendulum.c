@@ -1,4 +1,5 @@
-/* Pendulum, of unit mass and length. The arithmetic is grouped as Gymnasium's is, so it rounds alike. */
+/* Pendulum, of unit mass and length. The arithmetic is grouped as Gymnasium's is, so it rounds
+ * alike. */
 #include <math.h>
 #include <stdbool.h>
 #include <vecenv.h>
@@ -29,8 +30,10 @@ static double from_upright(double angle) {
 static const char *step(const vecenv_batch *batch) {
     for (size_t env = 0; env < batch->count; env++) {
         Pendulum *pendulum = VECENV_AT(Pendulum, batch->states, env);
-        float torque = fminf(fmaxf(*VECENV_AT(float, batch->actions[0], env), -MAX_TORQUE), MAX_TORQUE);
-        double effort = pendulum->single ? 0.001f * (torque * torque) : 0.001 * ((double)torque * torque);
+        float torque =
+            fminf(fmaxf(*VECENV_AT(float, batch->actions[0], env), -MAX_TORQUE), MAX_TORQUE);
+        double effort =
+            pendulum->single ? 0.001f * (torque * torque) : 0.001 * ((double)torque * torque);
         double drive = pendulum->single ? 3.0f * torque : 3.0 * torque;
         double tilt = from_upright(pendulum->angle), spin = pendulum->spin;
         batch->rewards[env] = -(tilt * tilt + 0.1 * (spin * spin) + effort);

@@ -1,8 +1,8 @@
 /* Signalling between the parent and its workers, through shared counters.
  *
  * A worker has at most one request outstanding and answers each once: it is busy while its
- * `requests` differs from its `replies`. Either may carry a message, whose length is published here and
- * whose bytes lie in a file (vecenv/backends/process/files.py).
+ * `requests` differs from its `replies`. Either may carry a message, whose length is published here
+ * and whose bytes lie in a file (vecenv/backends/process/files.py).
  *
  * A waiter spins for a bounded time, then says that it sleeps, checks once more, and blocks in poll
  * on a pipe. A waker publishes, then writes to the pipe only if the other sleeps. Each side thus
@@ -21,8 +21,8 @@
 
 #define CACHE_LINE 64
 #define AWAKE UINT64_MAX
-/* The longest that a waiter holds its core. Whatever else is running, the scheduler may have put the
- * other side on this same core. */
+/* The longest that a waiter holds its core. Whatever else is running, the scheduler may have put
+ * the other side on this same core. */
 #define HOLD_NS 10000
 #define SHORT_NS 100000
 
@@ -74,7 +74,8 @@ static void relax(Spin spin, int64_t spun) {
 
 /* The pipes do not block. A full one already holds a wake-up, so a failed write loses nothing. */
 static void wake(int fd) {
-    while (write(fd, "", 1) < 0 && errno == EINTR) {}
+    while (write(fd, "", 1) < 0 && errno == EINTR) {
+    }
 }
 
 /* False if a signal ended the sleep. */
@@ -104,8 +105,8 @@ PyObject *control_bytes(PyObject *Py_UNUSED(module), PyObject *num_workers) {
 
 typedef struct {
     int wake_fd;
-    bool pending;   /* its reply has not been collected */
-    int64_t since;  /* when the parent first waited for this reply; 0 before that */
+    bool pending;  /* its reply has not been collected */
+    int64_t since; /* when the parent first waited for this reply; 0 before that */
 } Peer;
 
 typedef struct {
@@ -158,7 +159,8 @@ static void await_replies(ParentChannel *self, Py_ssize_t need, int64_t start, i
         if (!count) break;
         control->wake_at = completed + count;
         if (!missing(self, need)) break;
-        if (control->completed < completed + count) undisturbed = sleep_on(self->wake_fd, (int)left);
+        if (control->completed < completed + count)
+            undisturbed = sleep_on(self->wake_fd, (int)left);
     }
     control->wake_at = AWAKE;
 }
@@ -173,7 +175,8 @@ static int by_ticket(const void *a, const void *b) {
 static PyObject *collect(ParentChannel *self, PyObject *ready) {
     Py_ssize_t count = 0;
     for (Py_ssize_t w = 0; w < self->num_workers; w++) {
-        if (has_replied(self, w)) self->arrivals[count++] = (Arrival){self->control->slots[w].ticket, w};
+        if (has_replied(self, w))
+            self->arrivals[count++] = (Arrival){self->control->slots[w].ticket, w};
     }
     qsort(self->arrivals, count, sizeof(Arrival), by_ticket);
     PyObject *messages = PyList_New(0);
@@ -215,7 +218,8 @@ static PyObject *parent_wait(ParentChannel *self, PyObject *const *args, Py_ssiz
 
 static PyObject *parent_post(ParentChannel *self, PyObject *const *args, Py_ssize_t nargs) {
     Py_ssize_t message_bytes;
-    if (check_nargs(nargs, 2) < 0 || (message_bytes = as_index(args[1], PY_SSIZE_T_MAX)) < 0) return NULL;
+    if (check_nargs(nargs, 2) < 0 || (message_bytes = as_index(args[1], PY_SSIZE_T_MAX)) < 0)
+        return NULL;
     if (!PyTuple_Check(args[0])) return PyErr_Format(PyExc_TypeError, "workers must be a tuple");
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args[0]); i++) {
         Py_ssize_t w = as_index(PyTuple_GET_ITEM(args[0], i), self->num_workers);
@@ -274,7 +278,8 @@ static int parent_prepare(ParentChannel *self, PyObject *memory, PyObject *wake_
     }
     self->num_workers = count;
     for (Py_ssize_t w = 0; w < count; w++) {
-        if ((self->peers[w].wake_fd = (int)as_index(PyTuple_GET_ITEM(wake_fds, w), INT32_MAX)) < 0) return -1;
+        if ((self->peers[w].wake_fd = (int)as_index(PyTuple_GET_ITEM(wake_fds, w), INT32_MAX)) < 0)
+            return -1;
     }
     return 0;
 }
@@ -283,7 +288,8 @@ static PyObject *parent_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     PyObject *memory, *wake_fds;
     int wake_fd, cores, crowded;
     long long spin;
-    if (!PyArg_ParseTuple(args, "OiO!Lip", &memory, &wake_fd, &PyTuple_Type, &wake_fds, &spin, &cores, &crowded)) {
+    if (!PyArg_ParseTuple(args, "OiO!Lip", &memory, &wake_fd, &PyTuple_Type, &wake_fds, &spin,
+                          &cores, &crowded)) {
         return NULL;
     }
     ParentChannel *self = (ParentChannel *)type->tp_alloc(type, 0);
@@ -336,13 +342,15 @@ static bool is_wanted(WorkerChannel *self) {
 
 static void await_request(WorkerChannel *self) {
     /* Spinning keeps a core awake, which is of no use if other workers are queuing for it. */
-    int64_t start = now(), limit = self->control->busy < self->spin.cores ? self->spin.nanoseconds : 0;
+    int64_t start = now(),
+            limit = self->control->busy < self->spin.cores ? self->spin.nanoseconds : 0;
     for (int64_t spun = 0; spun < limit; spun = now() - start) {
         relax(self->spin, spun);
         if (is_wanted(self)) return;
     }
     self->slot->sleeping = true;
-    while (!is_wanted(self) && sleep_on(self->wake_fd, -1)) {}
+    while (!is_wanted(self) && sleep_on(self->wake_fd, -1)) {
+    }
     self->slot->sleeping = false;
 }
 
@@ -358,7 +366,8 @@ static PyObject *worker_wait(WorkerChannel *self, PyObject *Py_UNUSED(ignored)) 
 
 static PyObject *worker_reply(WorkerChannel *self, PyObject *const *args, Py_ssize_t nargs) {
     Py_ssize_t message_bytes;
-    if (check_nargs(nargs, 2) < 0 || (message_bytes = as_index(args[0], PY_SSIZE_T_MAX)) < 0) return NULL;
+    if (check_nargs(nargs, 2) < 0 || (message_bytes = as_index(args[0], PY_SSIZE_T_MAX)) < 0)
+        return NULL;
     Control *control = self->control;
     bool urgent = args[1] == Py_True;
     self->slot->reply_bytes = message_bytes;
@@ -376,7 +385,8 @@ static PyObject *worker_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     Py_ssize_t index, slots;
     int wake_fd, parent_wake_fd, cores, crowded;
     long long spin;
-    if (!PyArg_ParseTuple(args, "OniiLip", &memory, &index, &wake_fd, &parent_wake_fd, &spin, &cores, &crowded)) {
+    if (!PyArg_ParseTuple(args, "OniiLip", &memory, &index, &wake_fd, &parent_wake_fd, &spin,
+                          &cores, &crowded)) {
         return NULL;
     }
     WorkerChannel *self = (WorkerChannel *)type->tp_alloc(type, 0);

@@ -1,8 +1,8 @@
 /* A compiled layout: checks a Python value and packs it into a row, or builds one from a row.
  *
  * The paths here take what envs commonly return. Anything else goes to the node's `conform`
- * (vecenv/rows/layout.py), which converts it or raises the error that users read. What it returns is
- * checked again, so no Python code is trusted with a size.
+ * (vecenv/rows/layout.py), which converts it or raises the error that users read. What it returns
+ * is checked again, so no Python code is trusted with a size.
  */
 #include "core.h"
 
@@ -215,7 +215,8 @@ static int compile_leaf(Node *node, PyObject *spec, Py_ssize_t row_bytes) {
     if (node->kind == NODE_TEXT ? type != NPY_STRING : !PyTypeNum_ISNUMBER(type)) {
         return invalid("a dtype of the wrong kind");
     }
-    if (PyTuple_GET_SIZE(shape) > (node->kind == NODE_ARRAY ? 32 : 0)) return invalid("too many axes");
+    if (PyTuple_GET_SIZE(shape) > (node->kind == NODE_ARRAY ? 32 : 0))
+        return invalid("too many axes");
     node->ndim = (int)PyTuple_GET_SIZE(shape);
     if (!(node->shape = PyMem_Calloc(node->ndim + 1, sizeof *node->shape))) {
         PyErr_NoMemory();

@@ -11,35 +11,36 @@
 
 #define CHUNK 256
 
-#define INTEGER_TYPES(X)                    \
-    X(NPY_BYTE, npy_byte, NPY_MIN_BYTE, NPY_MAX_BYTE)       \
-    X(NPY_UBYTE, npy_ubyte, 0, NPY_MAX_UBYTE)               \
-    X(NPY_SHORT, npy_short, NPY_MIN_SHORT, NPY_MAX_SHORT)   \
-    X(NPY_USHORT, npy_ushort, 0, NPY_MAX_USHORT)            \
-    X(NPY_INT, npy_int, NPY_MIN_INT, NPY_MAX_INT)           \
-    X(NPY_UINT, npy_uint, 0, NPY_MAX_UINT)                  \
-    X(NPY_LONG, npy_long, NPY_MIN_LONG, NPY_MAX_LONG)       \
+#define INTEGER_TYPES(X)                                                                           \
+    X(NPY_BYTE, npy_byte, NPY_MIN_BYTE, NPY_MAX_BYTE)                                              \
+    X(NPY_UBYTE, npy_ubyte, 0, NPY_MAX_UBYTE)                                                      \
+    X(NPY_SHORT, npy_short, NPY_MIN_SHORT, NPY_MAX_SHORT)                                          \
+    X(NPY_USHORT, npy_ushort, 0, NPY_MAX_USHORT)                                                   \
+    X(NPY_INT, npy_int, NPY_MIN_INT, NPY_MAX_INT)                                                  \
+    X(NPY_UINT, npy_uint, 0, NPY_MAX_UINT)                                                         \
+    X(NPY_LONG, npy_long, NPY_MIN_LONG, NPY_MAX_LONG)                                              \
     X(NPY_LONGLONG, npy_longlong, NPY_MIN_LONGLONG, NPY_MAX_LONGLONG)
 
-#define LOAD(ctype, expression)                                   \
-    for (int i = 0; i < n; i++) {                                 \
-        ctype item;                                               \
-        memcpy(&item, src + (at + i) * sizeof item, sizeof item); \
-        out[i] = (expression);                                    \
-    }                                                             \
+#define LOAD(ctype, expression)                                                                    \
+    for (int i = 0; i < n; i++) {                                                                  \
+        ctype item;                                                                                \
+        memcpy(&item, src + (at + i) * sizeof item, sizeof item);                                  \
+        out[i] = (expression);                                                                     \
+    }                                                                                              \
     return true
 
-#define STORE(ctype, fits)                                        \
-    for (int i = 0; i < n; i++) {                                 \
-        ctype item = (ctype)in[i];                                \
-        ok &= (fits);                                             \
-        memcpy(dst + (at + i) * sizeof item, &item, sizeof item); \
-    }                                                             \
+#define STORE(ctype, fits)                                                                         \
+    for (int i = 0; i < n; i++) {                                                                  \
+        ctype item = (ctype)in[i];                                                                 \
+        ok &= (fits);                                                                              \
+        memcpy(dst + (at + i) * sizeof item, &item, sizeof item);                                  \
+    }                                                                                              \
     return ok
 
 static bool load_integers(const char *src, int type, Py_ssize_t at, int n, int64_t *out) {
     switch (type) {
-#define X(number, ctype, low, high) case number: LOAD(ctype, item);
+#define X(number, ctype, low, high)                                                                \
+    case number: LOAD(ctype, item);
         INTEGER_TYPES(X)
 #undef X
     case NPY_BOOL: LOAD(npy_bool, item != 0);
@@ -50,7 +51,7 @@ static bool load_integers(const char *src, int type, Py_ssize_t at, int n, int64
 static bool store_integers(const int64_t *in, int n, char *dst, int type, Py_ssize_t at) {
     bool ok = true;
     switch (type) {
-#define X(number, ctype, low, high) \
+#define X(number, ctype, low, high)                                                                \
     case number: STORE(ctype, (in[i] >= (int64_t)(low)) & (in[i] <= (int64_t)(high)));
         INTEGER_TYPES(X)
         X(NPY_BOOL, npy_bool, 0, 1)

@@ -132,7 +132,8 @@ static int put_dict(InfoWriter *self, PyObject *dict, PyObject *top_key, int dep
         Py_INCREF(key);
         Py_INCREF(value);
         PyObject *name = top_key ? top_key : key;
-        bool failed = put_value(self, key, name, depth) < 0 || put_value(self, value, name, depth) < 0;
+        bool failed =
+            put_value(self, key, name, depth) < 0 || put_value(self, value, name, depth) < 0;
         Py_DECREF(key);
         Py_DECREF(value);
         if (failed) return -1;
@@ -165,9 +166,9 @@ int info_add(InfoWriter *self, Py_ssize_t row, PyObject *info, bool final) {
     if (!info) return -1;
     Py_ssize_t before = self->length;
     int64_t row64 = row;
-    bool failed = PyDict_GET_SIZE(info) && (put(self, &row64, sizeof row64) < 0 ||
-                                            put_byte(self, final) < 0 ||
-                                            put_dict(self, info, NULL, 0) < 0);
+    bool failed =
+        PyDict_GET_SIZE(info) && (put(self, &row64, sizeof row64) < 0 ||
+                                  put_byte(self, final) < 0 || put_dict(self, info, NULL, 0) < 0);
     if (failed) self->length = Py_MIN(before, self->length);
     Py_DECREF(info);
     return failed ? -1 : 0;

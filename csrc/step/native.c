@@ -9,9 +9,22 @@ _Static_assert(sizeof(vecenv_rng) == sizeof(bitgen_t) &&
                "vecenv_rng must be NumPy's bitgen_t");
 
 enum {
-    OBS, FINAL_OBS, REWARDS, EPISODE_RETURNS, EPISODE_LENGTHS, RUNNING_RETURNS, RUNNING_LENGTHS,
-    TERMINATED, TRUNCATED, MASK, FIRST, NUM_ROW_PINS,
-    STATES = NUM_ROW_PINS, TIME_LIMITS, DEFAULT_OPTIONS, NUM_PINS
+    OBS,
+    FINAL_OBS,
+    REWARDS,
+    EPISODE_RETURNS,
+    EPISODE_LENGTHS,
+    RUNNING_RETURNS,
+    RUNNING_LENGTHS,
+    TERMINATED,
+    TRUNCATED,
+    MASK,
+    FIRST,
+    NUM_ROW_PINS,
+    STATES = NUM_ROW_PINS,
+    TIME_LIMITS,
+    DEFAULT_OPTIONS,
+    NUM_PINS
 };
 
 typedef struct {
@@ -46,8 +59,10 @@ static const char *step_all(NativeStepper *self) {
     const vecenv_batch batch = self->batch;
     const size_t row_bytes = self->row_bytes;
     char *obs = FIELD(char, OBS), *final_obs = FIELD(char, FINAL_OBS);
-    double *returns = FIELD(double, RUNNING_RETURNS), *episode_returns = FIELD(double, EPISODE_RETURNS);
-    uint64_t *lengths = FIELD(uint64_t, RUNNING_LENGTHS), *episode_lengths = FIELD(uint64_t, EPISODE_LENGTHS);
+    double *returns = FIELD(double, RUNNING_RETURNS),
+           *episode_returns = FIELD(double, EPISODE_RETURNS);
+    uint64_t *lengths = FIELD(uint64_t, RUNNING_LENGTHS),
+             *episode_lengths = FIELD(uint64_t, EPISODE_LENGTHS);
     const uint64_t *limits = FIELD(uint64_t, TIME_LIMITS);
 
     for (size_t env = 0; env < batch.count; env++) {
@@ -156,11 +171,13 @@ static int pin_leaves(NativeStepper *self, PyObject *places) {
     if (!self->leaf_pins || !self->leaves) return PyErr_NoMemory(), -1;
     self->num_leaves = num_obs + num_actions;
     for (Py_ssize_t k = 0; k < self->num_leaves; k++) {
-        const vecenv_leaf *leaf = k < num_obs ? &self->port->observations[k] : &self->port->actions[k - num_obs];
+        const vecenv_leaf *leaf =
+            k < num_obs ? &self->port->observations[k] : &self->port->actions[k - num_obs];
         PyObject *place = PyTuple_GetItem(places, k), *rows;
         Py_ssize_t offset;
         if (!place || !PyArg_ParseTuple(place, "On", &rows, &offset) ||
-            pin_array(rows, self->batch.count, offset, leaf->bytes, &self->leaf_pins[k], &self->leaves[k]) < 0) {
+            pin_array(rows, self->batch.count, offset, leaf->bytes, &self->leaf_pins[k],
+                      &self->leaves[k]) < 0) {
             return -1;
         }
     }
@@ -170,9 +187,17 @@ static int pin_leaves(NativeStepper *self, PyObject *places) {
 }
 
 static int pin_rows(NativeStepper *self, PyObject *rows) {
-    static const char *const names[NUM_ROW_PINS] = {
-        "obs", "final_obs", "rewards", "episode_returns", "episode_lengths", "running_returns",
-        "running_lengths", "terminated", "truncated", "mask", "first"};
+    static const char *const names[NUM_ROW_PINS] = {"obs",
+                                                    "final_obs",
+                                                    "rewards",
+                                                    "episode_returns",
+                                                    "episode_lengths",
+                                                    "running_returns",
+                                                    "running_lengths",
+                                                    "terminated",
+                                                    "truncated",
+                                                    "mask",
+                                                    "first"};
     if (pin_attr(rows, names[OBS], -1, &self->pins[OBS]) < 0) return -1;
     Py_ssize_t count = self->batch.count, obs_bytes = self->pins[OBS].len;
     for (int f = FINAL_OBS; f < NUM_ROW_PINS; f++) {
@@ -203,7 +228,8 @@ static int prepare(NativeStepper *self, PyObject *args) {
         pin_settings(options, self->port->options, &self->pins[DEFAULT_OPTIONS]) < 0) {
         return -1;
     }
-    return pin_array(states, count, 0, self->port->state_bytes, &self->pins[STATES], &self->batch.states);
+    return pin_array(states, count, 0, self->port->state_bytes, &self->pins[STATES],
+                     &self->batch.states);
 }
 
 static PyObject *native_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {

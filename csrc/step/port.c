@@ -17,7 +17,8 @@ static void append(PyObject **list, PyObject *item) {
 static PyObject *leaves(const vecenv_leaf *leaf) {
     PyObject *list = PyList_New(0);
     for (; list && leaf->key; leaf++) {
-        append(&list, Py_BuildValue("ssK", leaf->key, leaf->dtype, (unsigned long long)leaf->bytes));
+        append(&list,
+               Py_BuildValue("ssK", leaf->key, leaf->dtype, (unsigned long long)leaf->bytes));
     }
     return list;
 }
@@ -62,5 +63,6 @@ PyObject *load_port(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!port) return NULL;
     return Py_BuildValue("NKNNNN", PyCapsule_New((void *)port, CAPSULE, NULL),
                          (unsigned long long)port->state_bytes, leaves(port->observations),
-                         leaves(port->actions), settings(port->parameters), settings(port->options));
+                         leaves(port->actions), settings(port->parameters),
+                         settings(port->options));
 }

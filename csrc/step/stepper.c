@@ -2,12 +2,33 @@
 #include "core.h"
 
 enum {
-    OBS, FINAL_OBS, ACTIONS, ACTION_MASK, REWARDS, EPISODE_RETURNS, EPISODE_LENGTHS,
-    RUNNING_RETURNS, RUNNING_LENGTHS, TERMINATED, TRUNCATED, MASK, FIRST, HAS_ACTION_MASK,
-    CURRENT_ENV, NUM_PINS
+    OBS,
+    FINAL_OBS,
+    ACTIONS,
+    ACTION_MASK,
+    REWARDS,
+    EPISODE_RETURNS,
+    EPISODE_LENGTHS,
+    RUNNING_RETURNS,
+    RUNNING_LENGTHS,
+    TERMINATED,
+    TRUNCATED,
+    MASK,
+    FIRST,
+    HAS_ACTION_MASK,
+    CURRENT_ENV,
+    NUM_PINS
 };
 
-enum { OBS_CODEC, ACTION_CODEC, REWARD_CODEC, TERMINATED_CODEC, TRUNCATED_CODEC, MASK_CODEC, NUM_CODECS };
+enum {
+    OBS_CODEC,
+    ACTION_CODEC,
+    REWARD_CODEC,
+    TERMINATED_CODEC,
+    TRUNCATED_CODEC,
+    MASK_CODEC,
+    NUM_CODECS
+};
 
 enum { SAME_STEP, NEXT_STEP, DISABLED };
 
@@ -163,11 +184,13 @@ static PyObject *stepper_step(Stepper *self, PyObject *Py_UNUSED(ignored)) {
     for (Py_ssize_t i = 0; i < self->num_envs; i++) {
         *FIELD(volatile int64_t, CURRENT_ENV) = i;
         if (self->states[i].due) {
-            FIELD(double, REWARDS)[i] = FIELD(npy_bool, TERMINATED)[i] = FIELD(npy_bool, TRUNCATED)[i] = 0;
+            FIELD(double, REWARDS)
+            [i] = FIELD(npy_bool, TERMINATED)[i] = FIELD(npy_bool, TRUNCATED)[i] = 0;
             if (begin_episode(self, i, NULL) < 0) return NULL;
             continue;
         }
-        PyObject *action = node_build(&self->codecs[ACTION_CODEC]->root, ROW(ACTIONS, ACTION_CODEC, i));
+        PyObject *action =
+            node_build(&self->codecs[ACTION_CODEC]->root, ROW(ACTIONS, ACTION_CODEC, i));
         if (!action) return NULL;
         PyObject *result = PyObject_CallOneArg(PyTuple_GET_ITEM(self->steps, i), action);
         Py_DECREF(action);
@@ -220,9 +243,10 @@ static int pin_rows(Stepper *self, PyObject *rows) {
 }
 
 static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"steps", "resets", "mask_methods", "mask_in_obs", "rows", "current_env",
-                            "infos", "conform_result", "obs", "action", "reward", "terminated",
-                            "truncated", "action_mask", "drop_in", "autoreset", NULL};
+    static char *names[] = {"steps",       "resets",     "mask_methods",   "mask_in_obs", "rows",
+                            "current_env", "infos",      "conform_result", "obs",         "action",
+                            "reward",      "terminated", "truncated",      "action_mask", "drop_in",
+                            "autoreset",   NULL};
     PyObject *steps, *resets, *methods, *rows, *current_env, *infos, *conform, *c[NUM_CODECS];
     int mask_in_obs, drop_in, autoreset;
     if (!PyArg_ParseTupleAndKeywords(

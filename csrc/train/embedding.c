@@ -51,7 +51,8 @@ PyObject *embed(PyObject *Py_UNUSED(module), PyObject *args) {
     }
     bool ok = true;
     for (int k = 0; k < NUM_ARRAYS; k++) {
-        ok &= PyArray_TYPE(a[k]) == types[k] && PyArray_NDIM(a[k]) == ranks[k] && PyArray_ISCARRAY(a[k]);
+        ok &= PyArray_TYPE(a[k]) == types[k] && PyArray_NDIM(a[k]) == ranks[k] &&
+              PyArray_ISCARRAY(a[k]);
     }
     if (!ok || PyArray_DIM(a[IDS], 0) != PyArray_DIM(a[SUMS], 0) ||
         PyArray_DIM(a[IDS], 1) != PyArray_DIM(a[OFFSETS], 0) ||

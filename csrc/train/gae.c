@@ -1,4 +1,5 @@
-/* Generalised advantage estimation. `advantages` in vecenv/train/ppo.py states the time alignment. */
+/* Generalised advantage estimation. `advantages` in vecenv/train/ppo.py states the time alignment.
+ */
 #include "core.h"
 
 enum { REWARDS, VALUES, NEXT_VALUES, DONES, NUM_INPUTS };
@@ -27,7 +28,8 @@ PyObject *compute_gae(PyObject *Py_UNUSED(module), PyObject *args) {
                                                  NPY_ARRAY_CARRAY_RO | NPY_ARRAY_ENSURECOPY);
         if (!in[k]) goto done;
         if (!PyArray_SAMESHAPE(in[k], in[0])) {
-            PyErr_SetString(PyExc_ValueError, "gae needs four arrays of one shape (segments, steps)");
+            PyErr_SetString(PyExc_ValueError,
+                            "gae needs four arrays of one shape (segments, steps)");
             goto done;
         }
     }

@@ -1,7 +1,8 @@
 /* The part of a small LSTM that must go step by step, for CPUs with AVX2.
  *
  * A minibatch is a few long segments, for which general kernels reach a third of the core's speed.
- * The products that span all steps are left to torch. vecenv/train/model/recurrence.py states the shapes.
+ * The products that span all steps are left to torch. vecenv/train/model/recurrence.py states the
+ * shapes.
  */
 #include "core.h"
 
@@ -19,7 +20,8 @@ typedef __m256 Lanes;
 #define ALL _mm256_set1_ps
 
 AVX2 static inline Lanes sigmoid(Lanes x) {
-    /* exp(-x) = 2**n * exp(r), with |r| <= ln(2) / 2. A NaN passes through as the second operand. */
+    /* exp(-x) = 2**n * exp(r), with |r| <= ln(2) / 2. A NaN passes through as the second operand.
+     */
     x = _mm256_max_ps(ALL(-80), _mm256_min_ps(ALL(80), -x));
     Lanes n = _mm256_round_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
     Lanes r = _mm256_fmadd_ps(n, ALL(-0.693147181f), x), series = ALL(1 / 720.0f);
@@ -34,7 +36,8 @@ AVX2 static inline Lanes tanh_lanes(Lanes x) {
 }
 
 /* out (BLOCK, columns) = in (BLOCK, depth) times weights (columns / PANEL, depth, PANEL) */
-AVX2 static void multiply(const float *in, const float *weights, float *out, int depth, int columns) {
+AVX2 static void multiply(const float *in, const float *weights, float *out, int depth,
+                          int columns) {
     for (int column = 0; column < columns; column += PANEL) {
         Lanes sums[BLOCK][2];
 #pragma GCC unroll 6
@@ -57,7 +60,8 @@ AVX2 static void multiply(const float *in, const float *weights, float *out, int
 }
 
 /* One step of one row. `gates` has one share of each gate's input, and ends with its output. */
-AVX2 static void forward_step(float *gates, const float *other_share, float *h, float *c, int width) {
+AVX2 static void forward_step(float *gates, const float *other_share, float *h, float *c,
+                              int width) {
     for (int k = 0; k < width; k += 8) {
         Lanes g[4]; /* torch's order: input, forget, cell, output */
         for (int n = 0; n < 4; n++) {
@@ -72,7 +76,7 @@ AVX2 static void forward_step(float *gates, const float *other_share, float *h, 
 
 /* The reverse: from the gradients of h and c after a step to those of its gates and of c before. */
 AVX2 static void backward_step(const float *gates, const float *c_before, const float *d_out,
-                         const float *d_h, float *d_c, float *d_gates, int width) {
+                               const float *d_h, float *d_c, float *d_gates, int width) {
     for (int k = 0; k < width; k += 8) {
         Lanes in = LOAD(gates + k), forget = LOAD(gates + width + k);
         Lanes new = LOAD(gates + 2 * width + k), out = LOAD(gates + 3 * width + k);
@@ -92,7 +96,7 @@ AVX2 static void backward_step(const float *gates, const float *c_before, const 
 enum { WEIGHTS, STATE, GATES, C_BEFORE, OUTPUTS, EXTRA, NUM_ARRAYS };
 
 static void unroll(float **a, const npy_bool *first, npy_intp start, int rows, npy_intp steps,
-                  int width, bool backward) {
+                   int width, bool backward) {
     float h[BLOCK * MAX_WIDTH] = {0}, wide[BLOCK * 4 * MAX_WIDTH] = {0};
     float *state = a[STATE] + start * 2 * width;
     size_t bytes = width * sizeof(float);
@@ -103,7 +107,7 @@ static void unroll(float **a, const npy_bool *first, npy_intp start, int rows, n
             for (int r = 0; r < rows; r++) {
                 npy_intp at = (t + r * steps) * width;
                 backward_step(a[GATES] + 4 * at, a[C_BEFORE] + at, a[OUTPUTS] + at, h + r * width,
-                        state + (2 * r + 1) * width, wide + 4 * r * width, width);
+                              state + (2 * r + 1) * width, wide + 4 * r * width, width);
                 memcpy(a[EXTRA] + 4 * at, wide + 4 * r * width, 4 * bytes);
             }
             multiply(wide, a[WEIGHTS], h, 4 * width, width);
@@ -148,7 +152,8 @@ PyObject *lstm_unroll(PyObject *Py_UNUSED(module), PyObject *args) {
     PyArrayObject *first;
     PyObject *arrays;
     int width, backward;
-    if (!PyArg_ParseTuple(args, "iO!O!p", &width, &PyArray_Type, &first, &PyTuple_Type, &arrays, &backward) ||
+    if (!PyArg_ParseTuple(args, "iO!O!p", &width, &PyArray_Type, &first, &PyTuple_Type, &arrays,
+                          &backward) ||
         check_nargs(PyTuple_GET_SIZE(arrays), NUM_ARRAYS) < 0) {
         return NULL;
     }
@@ -156,14 +161,17 @@ PyObject *lstm_unroll(PyObject *Py_UNUSED(module), PyObject *args) {
         !PyArray_ISCARRAY_RO(first) || !PyArray_SIZE(first)) {
         return PyErr_Format(PyExc_ValueError, "the LSTM's width or starts cannot be used");
     }
-    npy_intp rows = PyArray_DIM(first, 0), steps = PyArray_DIM(first, 1), all = rows * steps * width;
-    const npy_intp sizes[] = {4 * width * width, 2 * rows * width, 4 * all, all, all, backward ? 4 * all : all};
+    npy_intp rows = PyArray_DIM(first, 0), steps = PyArray_DIM(first, 1),
+             all = rows * steps * width;
+    const npy_intp sizes[] = {4 * width * width,       2 * rows * width, 4 * all, all, all,
+                              backward ? 4 * all : all};
     float *a[NUM_ARRAYS];
     for (int k = 0; k < NUM_ARRAYS; k++) {
         if (!(a[k] = floats(PyTuple_GET_ITEM(arrays, k), sizes[k]))) return NULL;
     }
     for (npy_intp start = 0; start < rows; start += BLOCK) {
-        unroll(a, PyArray_DATA(first), start, (int)Py_MIN(BLOCK, rows - start), steps, width, backward);
+        unroll(a, PyArray_DATA(first), start, (int)Py_MIN(BLOCK, rows - start), steps, width,
+               backward);
     }
     Py_RETURN_NONE;
 }
@@ -174,7 +182,8 @@ PyObject *lstm_step(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "iiOOO", &width, &rows, &o[0], &o[1], &o[2])) return NULL;
     if (!fits(width)) return PyErr_Format(PyExc_ValueError, "the LSTM's width cannot be used");
     npy_intp all = (npy_intp)rows * width;
-    float *gates = floats(o[0], 4 * all), *other = floats(o[1], 4 * all), *state = floats(o[2], 2 * all);
+    float *gates = floats(o[0], 4 * all), *other = floats(o[1], 4 * all),
+          *state = floats(o[2], 2 * all);
     if (!gates || !other || !state) return NULL;
     for (npy_intp at = 0; at < all; at += width) {
         forward_step(gates + 4 * at, other + 4 * at, state + 2 * at, state + 2 * at + width, width);

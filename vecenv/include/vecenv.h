@@ -43,11 +43,12 @@ typedef struct {
 #define VECENV_AT(type, array, env) ((type *)((array).data + (env) * (array).stride))
 
 typedef struct {
-    size_t count;                /* envs */
-    vecenv_array states;         /* aligned to 64 bytes */
-    const vecenv_array *obs;     /* one for each of the port's `observations`, in its order */
-    const vecenv_array *actions; /* likewise. A choice is within its space; a Box action may not be */
-    double *rewards;             /* these three are zero when `step` begins */
+    size_t count;            /* envs */
+    vecenv_array states;     /* aligned to 64 bytes */
+    const vecenv_array *obs; /* one for each of the port's `observations`, in its order */
+    const vecenv_array
+        *actions;    /* likewise. A choice is within its space; a Box action may not be */
+    double *rewards; /* these three are zero when `step` begins */
     uint8_t *terminated;
     uint8_t *truncated;
     vecenv_rng *const *rngs;
@@ -76,7 +77,8 @@ typedef struct {
     const vecenv_setting *options;
     /* Once for each env, on a zeroed state, with the values of `parameters`. It may be NULL. */
     const char *(*init)(void *state, const double *parameters);
-    /* Begin an episode in one env and write its observation. An automatic reset gets the defaults. */
+    /* Begin an episode in one env and write its observation. An automatic reset gets the defaults.
+     */
     const char *(*reset)(const vecenv_batch *batch, size_t env, const double *options);
     /* Advance every env, and write its observation, its reward and any flag that it raises. */
     const char *(*step)(const vecenv_batch *batch);
