@@ -35,13 +35,13 @@ def main() -> None:
     ):
         for envs in (views, copies, near, far):
             envs.reset()
-        worker = views._pool.backend.workers[0]
+        worker = views._engine.pool.backend.workers[0]
         pairs = [(env.step, actions[0]) for env in worker.envs]
         t = microseconds(
             {
                 "envs": lambda: [step(action) for step, action in pairs],
                 "loop": worker.adapter.step,
-                "actions": partial(views._write_actions, actions, (0,)),
+                "actions": partial(views._engine.write_actions, actions, (0,)),
                 "views": partial(views.step, actions),
                 "copies": partial(copies.step, actions),
                 "near": partial(near.step, actions[:1]),

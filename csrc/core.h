@@ -24,13 +24,13 @@
 /* For a method whose C signature is not PyCFunction's. */
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
-/* ---- memory.c ---- */
+/* ---- rows/memory.c ---- */
 
 /* Hold `array`'s memory until PyBuffer_Release. It must be contiguous, writable and exactly
  * `nbytes` long (any length if negative). Every pointer that outlives a call comes from here, so
  * nothing done to the array in Python can move or shrink it. */
 int pin(PyObject *array, Py_ssize_t nbytes, Py_buffer *view);
-int pin_attr(PyObject *owner, const char *name, Py_ssize_t nbytes, Py_buffer *view);
+int pin_attr(PyObject *owner, const char *name, Py_buffer *view);
 
 /* Raise unless 0 <= index < count. */
 int check_index(Py_ssize_t index, Py_ssize_t count);
@@ -56,13 +56,13 @@ Py_ssize_t split_total(Split split, PyObject *workers);
 
 PyObject *map_file(PyObject *module, PyObject *args);
 
-/* ---- convert.c ---- */
+/* ---- rows/convert.c ---- */
 
 /* Copy `count` numbers between NumPy types by value. False if one would change (beyond a float's
  * rounding) or the pair of types has no loop here; `dst` may then be partly written. */
 bool convert_numbers(const char *src, int src_type, char *dst, int dst_type, Py_ssize_t count);
 
-/* ---- codec.c ---- */
+/* ---- rows/codec.c ---- */
 
 typedef enum { NODE_ARRAY, NODE_DISCRETE, NODE_TEXT, NODE_DICT, NODE_TUPLE } NodeKind;
 
@@ -96,7 +96,7 @@ int node_pack(const Node *node, PyObject *value, char *row);
 /* A new object that shares no memory with `row`. */
 PyObject *node_build(const Node *node, const char *row);
 
-/* ---- infos.c ---- */
+/* ---- rows/infos.c ---- */
 
 typedef struct InfoWriter InfoWriter;
 extern PyTypeObject InfoWriterType;
@@ -104,7 +104,7 @@ extern PyTypeObject InfoWriterType;
 int info_add(InfoWriter *writer, Py_ssize_t row, PyObject *info, bool final);
 PyObject *read_infos(PyObject *module, PyObject *args);
 
-/* ---- port.c ---- */
+/* ---- step/port.c ---- */
 
 PyObject *load_port(PyObject *module, PyObject *args);
 /* The port behind a handle from load_port, or NULL with an error set. */
@@ -112,7 +112,7 @@ const vecenv_port *as_port(PyObject *handle);
 
 /* ---- the rest ---- */
 
-extern PyTypeObject StepperType, NativeStepperType, ActionWriterType, GathererType,
+extern PyTypeObject EpisodesType, StepperType, NativeStepperType, ActionWriterType, GathererType,
     ParentChannelType, WorkerChannelType;
 
 PyObject *control_bytes(PyObject *module, PyObject *num_workers);

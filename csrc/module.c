@@ -25,9 +25,9 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__C(void) {
     import_array();
-    PyTypeObject *types[] = {&CodecType,         &InfoWriterType,   &StepperType,
-                             &NativeStepperType, &ActionWriterType, &GathererType,
-                             &ParentChannelType, &WorkerChannelType};
+    PyTypeObject *types[] = {&CodecType,    &EpisodesType,      &InfoWriterType,
+                             &StepperType,  &NativeStepperType, &ActionWriterType,
+                             &GathererType, &ParentChannelType, &WorkerChannelType};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++) {
         if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);

@@ -1,10 +1,12 @@
 """The private C extension. Its sources are in csrc/."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+_Batch = TypeVar("_Batch")
 
 class Codec:
     def __init__(self, spec: tuple[Any, ...], nbytes: int, /) -> None: ...
@@ -18,6 +20,21 @@ class InfoWriter:
     def add(self, row: int, info: object, final: bool, /) -> None: ...
     def take(self) -> bytes | None:
         """Everything added since the last take, or None if that is nothing."""
+
+class Episodes:
+    """Keeps some rows' episode totals, `final_obs` and `first`. See csrc/step/episodes.h."""
+
+    def __init__(self, rows: object, /) -> None: ...
+    def clear_outcomes(self) -> None:
+        """Begin a step: zero every row's reward, flags, `first` and finished episode."""
+    def record(self, row: int, acted: bool, /) -> bool:
+        """Count the row's reward. If it is done, end its episode at `obs` and return True."""
+    def record_all(self) -> bool:
+        """`record` for each row, which has acted if its `mask` is set. True if any is done."""
+    def begin(self, row: int, /) -> None: ...
+    def begin_where(self, chosen: NDArray[np.bool_], /) -> None: ...
+    def vacate(self, row: int, /) -> None:
+        """The row has no agent: clear its `mask`, `first`, `obs` and `action_mask`."""
 
 class Stepper:
     def __init__(
@@ -47,7 +64,6 @@ class NativeStepper:
     def __init__(
         self,
         port: object,
-        count: int,
         rows: object,
         states: NDArray[np.uint8],
         leaves: tuple[tuple[NDArray[np.uint8], int], ...],
@@ -75,11 +91,20 @@ class ActionWriter:
     ) -> None: ...
     def write(self, values: object, workers: tuple[int, ...], /) -> bool: ...
 
-class Gatherer:
+class Gatherer(Generic[_Batch]):
     def __init__(
-        self, fields: tuple[NDArray[Any], ...], rows: int, rows_per_worker: int, /
+        self,
+        batch_type: type[_Batch],
+        arrays: dict[str, NDArray[Any]],
+        only_where_done: tuple[str, ...],
+        rows: int,
+        rows_per_worker: int,
+        /,
     ) -> None: ...
-    def gather(self, workers: tuple[int, ...], /) -> tuple[Any, ...]: ...
+    def gather(self, workers: tuple[int, ...], /) -> _Batch:
+        """A batch with an attribute for each of `arrays`: a copy of these workers' rows."""
+    def wrap(self, views: dict[str, NDArray[Any]], /) -> _Batch:
+        """A batch with these attributes. It is much faster than passing them as keywords."""
 
 class ParentChannel:
     def __init__(

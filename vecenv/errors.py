@@ -23,10 +23,6 @@ class WorkerTimeoutError(WorkerError, TimeoutError):
     """A worker took longer than `timeout`."""
 
 
-class WaitTimeoutError(VecEnvError, TimeoutError):
-    """A wait of the caller's own choosing is over. The workers go on."""
-
-
 class InputError(VecEnvError, ValueError):
     """An argument, a space, an action or a file that cannot be used."""
 

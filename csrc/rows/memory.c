@@ -15,10 +15,10 @@ int pin(PyObject *array, Py_ssize_t nbytes, Py_buffer *view) {
     return 0;
 }
 
-int pin_attr(PyObject *owner, const char *name, Py_ssize_t nbytes, Py_buffer *view) {
+int pin_attr(PyObject *owner, const char *name, Py_buffer *view) {
     PyObject *array = PyObject_GetAttrString(owner, name);
     if (!array) return -1;
-    int status = pin(array, nbytes, view);
+    int status = pin(array, -1, view);
     Py_DECREF(array);
     return status;
 }

@@ -1,5 +1,5 @@
 /* The step loop for envs written in C: the port steps them all, then their episodes are updated. */
-#include "core.h"
+#include "step/episodes.h"
 
 #include <numpy/random/bitgen.h>
 
@@ -8,31 +8,13 @@ _Static_assert(sizeof(vecenv_rng) == sizeof(bitgen_t) &&
                    offsetof(vecenv_rng, next_double) == offsetof(bitgen_t, next_double),
                "vecenv_rng must be NumPy's bitgen_t");
 
-enum {
-    OBS,
-    FINAL_OBS,
-    REWARDS,
-    EPISODE_RETURNS,
-    EPISODE_LENGTHS,
-    RUNNING_RETURNS,
-    RUNNING_LENGTHS,
-    TERMINATED,
-    TRUNCATED,
-    MASK,
-    FIRST,
-    NUM_ROW_PINS,
-    STATES = NUM_ROW_PINS,
-    TIME_LIMITS,
-    DEFAULT_OPTIONS,
-    NUM_PINS
-};
-
 typedef struct {
     PyObject_HEAD
     const vecenv_port *port;
     vecenv_batch batch;
-    Py_ssize_t row_bytes;
-    Py_buffer pins[NUM_PINS];
+    Rows rows;
+    RowPins pins;
+    Py_buffer states, time_limits, default_options;
     Py_ssize_t num_leaves;
     Py_buffer *leaf_pins; /* the observation's leaves, then the action's */
     vecenv_array *leaves;
@@ -42,51 +24,28 @@ typedef struct {
     bool busy; /* a thread is in `step`, without the GIL */
 } NativeStepper;
 
-#define FIELD(type, name) ((type *)self->pins[name].buf)
-
 static PyObject *finish(const char *problem) {
     return problem ? PyErr_Format(PyExc_ValueError, "%s", problem) : Py_NewRef(Py_None);
 }
 
-static const char *begin_episode(NativeStepper *self, size_t env, const double *options) {
-    FIELD(double, RUNNING_RETURNS)[env] = 0;
-    FIELD(int64_t, RUNNING_LENGTHS)[env] = 0;
-    FIELD(uint8_t, FIRST)[env] = true;
-    return self->port->reset(&self->batch, env, options);
-}
-
 static const char *step_all(NativeStepper *self) {
+    /* Copies, which no write to the block can alias, so that their pointers stay in registers. */
+    const Rows rows = self->rows;
     const vecenv_batch batch = self->batch;
-    const size_t row_bytes = self->row_bytes;
-    char *obs = FIELD(char, OBS), *final_obs = FIELD(char, FINAL_OBS);
-    double *returns = FIELD(double, RUNNING_RETURNS),
-           *episode_returns = FIELD(double, EPISODE_RETURNS);
-    uint64_t *lengths = FIELD(uint64_t, RUNNING_LENGTHS),
-             *episode_lengths = FIELD(uint64_t, EPISODE_LENGTHS);
-    const uint64_t *limits = FIELD(uint64_t, TIME_LIMITS);
+    const uint64_t *limits = self->time_limits.buf;
 
-    for (size_t env = 0; env < batch.count; env++) {
-        if (!episode_lengths[env]) continue;
-        episode_returns[env] = episode_lengths[env] = 0;
-        memset(final_obs + env * row_bytes, 0, row_bytes);
-    }
-    memset(batch.rewards, 0, batch.count * sizeof(double));
-    memset(batch.terminated, 0, batch.count);
-    memset(batch.truncated, 0, batch.count);
-    memset(FIELD(char, FIRST), 0, batch.count);
-
+    clear_outcomes(&rows);
     const char *problem = self->port->step(&batch);
-    for (size_t env = 0; !problem && env < batch.count; env++) {
-        returns[env] += batch.rewards[env];
-        bool out_of_time = ++lengths[env] >= limits[env];
-        if (!(out_of_time | batch.terminated[env] | batch.truncated[env])) continue;
+    for (Py_ssize_t env = 0; !problem && env < rows.count; env++) {
+        count_step(&rows, env, true);
+        bool out_of_time = rows.running_lengths[env] >= limits[env];
+        if (!(out_of_time | is_done(&rows, env))) continue;
         /* NumPy's booleans must be 0 or 1, whatever the port wrote. */
-        batch.terminated[env] = batch.terminated[env] != 0;
-        batch.truncated[env] = batch.truncated[env] || out_of_time;
-        episode_returns[env] = returns[env];
-        episode_lengths[env] = lengths[env];
-        memcpy(final_obs + env * row_bytes, obs + env * row_bytes, row_bytes);
-        problem = begin_episode(self, env, FIELD(double, DEFAULT_OPTIONS));
+        rows.terminated[env] = rows.terminated[env] != 0;
+        rows.truncated[env] = rows.truncated[env] || out_of_time;
+        end_episode(&rows, env);
+        begin_episode(&rows, env);
+        problem = self->port->reset(&batch, env, self->default_options.buf);
     }
     return problem;
 }
@@ -141,8 +100,8 @@ static PyObject *native_reset(NativeStepper *self, PyObject *args) {
     if (!self->busy) {
         self->unseeded -= !self->rngs[env];
         self->rngs[env] = rng;
-        FIELD(uint8_t, MASK)[env] = true;
-        problem = begin_episode(self, env, options.buf);
+        begin_episode(&self->rows, env);
+        problem = self->port->reset(&self->batch, env, options.buf);
         PyList_SetItem(self->generators, env, Py_NewRef(generator));
     }
     PyBuffer_Release(&options);
@@ -186,50 +145,26 @@ static int pin_leaves(NativeStepper *self, PyObject *places) {
     return 0;
 }
 
-static int pin_rows(NativeStepper *self, PyObject *rows) {
-    static const char *const names[NUM_ROW_PINS] = {"obs",
-                                                    "final_obs",
-                                                    "rewards",
-                                                    "episode_returns",
-                                                    "episode_lengths",
-                                                    "running_returns",
-                                                    "running_lengths",
-                                                    "terminated",
-                                                    "truncated",
-                                                    "mask",
-                                                    "first"};
-    if (pin_attr(rows, names[OBS], -1, &self->pins[OBS]) < 0) return -1;
-    Py_ssize_t count = self->batch.count, obs_bytes = self->pins[OBS].len;
-    for (int f = FINAL_OBS; f < NUM_ROW_PINS; f++) {
-        Py_ssize_t nbytes = f == FINAL_OBS ? obs_bytes : f < TERMINATED ? 8 * count : count;
-        if (pin_attr(rows, names[f], nbytes, &self->pins[f]) < 0) return -1;
-    }
-    self->row_bytes = obs_bytes / count;
-    self->batch.rewards = FIELD(double, REWARDS);
-    self->batch.terminated = FIELD(uint8_t, TERMINATED);
-    self->batch.truncated = FIELD(uint8_t, TRUNCATED);
-    return 0;
-}
-
 static int prepare(NativeStepper *self, PyObject *args) {
     PyObject *port, *rows, *states, *places, *limits, *options;
-    Py_ssize_t count;
-    if (!PyArg_ParseTuple(args, "OnOOO!OO", &port, &count, &rows, &states, &PyTuple_Type, &places,
-                          &limits, &options) ||
-        check_index(count - 1, INT32_MAX) < 0 || !(self->port = as_port(port)) ||
-        !(self->generators = PyList_New(count))) {
+    if (!PyArg_ParseTuple(args, "OOOO!OO", &port, &rows, &states, &PyTuple_Type, &places, &limits,
+                          &options) ||
+        !(self->port = as_port(port)) || pin_rows(rows, &self->rows, &self->pins) < 0) {
         return -1;
     }
+    Py_ssize_t count = self->rows.count;
+    if (!(self->generators = PyList_New(count))) return -1;
     if (!(self->rngs = PyMem_Calloc(count, sizeof *self->rngs))) return PyErr_NoMemory(), -1;
     self->batch.rngs = self->rngs;
     self->batch.count = self->unseeded = count;
-    if (pin_rows(self, rows) < 0 || pin_leaves(self, places) < 0 ||
-        pin(limits, 8 * count, &self->pins[TIME_LIMITS]) < 0 ||
-        pin_settings(options, self->port->options, &self->pins[DEFAULT_OPTIONS]) < 0) {
+    self->batch.rewards = self->rows.rewards;
+    self->batch.terminated = self->rows.terminated;
+    self->batch.truncated = self->rows.truncated;
+    if (pin_leaves(self, places) < 0 || pin(limits, 8 * count, &self->time_limits) < 0 ||
+        pin_settings(options, self->port->options, &self->default_options) < 0) {
         return -1;
     }
-    return pin_array(states, count, 0, self->port->state_bytes, &self->pins[STATES],
-                     &self->batch.states);
+    return pin_array(states, count, 0, self->port->state_bytes, &self->states, &self->batch.states);
 }
 
 static PyObject *native_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
@@ -239,7 +174,10 @@ static PyObject *native_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 }
 
 static void native_dealloc(NativeStepper *self) {
-    for (int k = 0; k < NUM_PINS; k++) PyBuffer_Release(&self->pins[k]);
+    unpin_rows(&self->pins);
+    PyBuffer_Release(&self->states);
+    PyBuffer_Release(&self->time_limits);
+    PyBuffer_Release(&self->default_options);
     for (Py_ssize_t k = 0; k < self->num_leaves; k++) PyBuffer_Release(&self->leaf_pins[k]);
     Py_XDECREF(self->generators);
     PyMem_Free(self->leaf_pins);

@@ -1,24 +1,5 @@
 /* The step loop: one call steps a worker's Gymnasium envs and fills their rows of the block. */
-#include "core.h"
-
-enum {
-    OBS,
-    FINAL_OBS,
-    ACTIONS,
-    ACTION_MASK,
-    REWARDS,
-    EPISODE_RETURNS,
-    EPISODE_LENGTHS,
-    RUNNING_RETURNS,
-    RUNNING_LENGTHS,
-    TERMINATED,
-    TRUNCATED,
-    MASK,
-    FIRST,
-    HAS_ACTION_MASK,
-    CURRENT_ENV,
-    NUM_PINS
-};
+#include "step/episodes.h"
 
 enum {
     OBS_CODEC,
@@ -33,8 +14,7 @@ enum {
 enum { SAME_STEP, NEXT_STEP, DISABLED };
 
 typedef struct {
-    bool due;         /* it has ended, and NEXT_STEP has yet to reset it */
-    bool ended;       /* its row holds an ending, which the next step must clear */
+    bool reset_due;   /* it has ended, and NEXT_STEP has yet to reset it */
     bool gave_a_mask; /* its row of action_mask may hold a False */
 } EnvState;
 
@@ -45,17 +25,16 @@ typedef struct {
     PyObject *mask_methods;   /* for each env its action_masks method, or None */
     PyObject *mask_key;
     bool mask_in_obs;
-    bool drop_in; /* adapters/base.py says what this and `autoreset` change */
+    bool drop_in; /* vecenv/adapters/base.py says what this and `autoreset` change */
     int autoreset;
     PyObject *conform_result; /* (method name, size, result) -> tuple, or raises */
     Codec *codecs[NUM_CODECS];
     InfoWriter *infos;
-    Py_buffer pins[NUM_PINS];
+    Rows rows;
+    RowPins pins;
+    Py_buffer current_env;
     EnvState *states;
 } Stepper;
-
-#define FIELD(type, name) ((type *)self->pins[name].buf)
-#define ROW(name, codec, i) (FIELD(char, name) + (i) * self->codecs[codec]->nbytes)
 
 static int pack(Stepper *self, int codec, PyObject *value, void *row) {
     return node_pack(&self->codecs[codec]->root, value, row);
@@ -86,8 +65,8 @@ static PyObject *as_result(Stepper *self, PyObject *result, const char *method, 
 
 /* `info` is known to be a dict. The sources, and their order, are those of vecenv/rows/masks.py. */
 static int fill_action_mask(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject *info) {
-    Py_ssize_t choices = self->codecs[MASK_CODEC]->nbytes;
-    if (!choices || self->drop_in) return 0;
+    Py_ssize_t size = self->codecs[MASK_CODEC]->nbytes;
+    if (!size || self->drop_in) return 0;
     PyObject *method = PyTuple_GET_ITEM(self->mask_methods, i), *mask = NULL;
     if (method != Py_None) {
         mask = PyObject_CallNoArgs(method);
@@ -102,10 +81,10 @@ static int fill_action_mask(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject
     int status = 0;
     bool given = mask && mask != Py_None;
     if (given) {
-        status = pack(self, MASK_CODEC, mask, ROW(ACTION_MASK, MASK_CODEC, i));
-        if (!*FIELD(npy_bool, HAS_ACTION_MASK)) *FIELD(npy_bool, HAS_ACTION_MASK) = true;
+        status = pack(self, MASK_CODEC, mask, self->rows.action_mask + i * size);
+        if (!*self->rows.has_action_mask) *self->rows.has_action_mask = true;
     } else if (self->states[i].gave_a_mask) {
-        memset(ROW(ACTION_MASK, MASK_CODEC, i), true, choices);
+        memset(self->rows.action_mask + i * size, true, size);
     }
     self->states[i].gave_a_mask = given;
     Py_XDECREF(mask);
@@ -113,21 +92,19 @@ static int fill_action_mask(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject
 }
 
 /* Write what env i acts on next. */
-static int observe(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject *info, bool first) {
-    FIELD(npy_bool, FIRST)[i] = first;
-    if (pack(self, OBS_CODEC, obs, ROW(OBS, OBS_CODEC, i)) < 0) return -1;
+static int observe(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject *info) {
+    if (pack(self, OBS_CODEC, obs, obs_of(&self->rows, i)) < 0) return -1;
     if (info_add(self->infos, i, info, false) < 0) return -1;
     return fill_action_mask(self, i, obs, info);
 }
 
-static int begin_episode(Stepper *self, Py_ssize_t i, PyObject *kwargs) {
+static int reset_env(Stepper *self, Py_ssize_t i, PyObject *kwargs) {
     PyObject *reset = PyTuple_GET_ITEM(self->resets, i);
     PyObject *result = as_result(self, PyObject_VectorcallDict(reset, NULL, 0, kwargs), "reset", 2);
     if (!result) return -1;
-    self->states[i].due = false;
-    FIELD(double, RUNNING_RETURNS)[i] = 0;
-    FIELD(int64_t, RUNNING_LENGTHS)[i] = 0;
-    int status = observe(self, i, PyTuple_GET_ITEM(result, 0), PyTuple_GET_ITEM(result, 1), true);
+    self->states[i].reset_due = false;
+    begin_episode(&self->rows, i);
+    int status = observe(self, i, PyTuple_GET_ITEM(result, 0), PyTuple_GET_ITEM(result, 1));
     Py_DECREF(result);
     return status;
 }
@@ -141,24 +118,15 @@ static int add_final_info(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject *
 }
 
 /* The last observation and info are copied out before the reset can reuse their objects. */
-static int end_episode(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject *info) {
+static int handle_done(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject *info) {
     if (self->autoreset != SAME_STEP) {
-        self->states[i].due = self->autoreset == NEXT_STEP;
-        return observe(self, i, obs, info, false);
+        self->states[i].reset_due = self->autoreset == NEXT_STEP;
+        return observe(self, i, obs, info);
     }
-    self->states[i].ended = true;
-    FIELD(double, EPISODE_RETURNS)[i] = FIELD(double, RUNNING_RETURNS)[i];
-    FIELD(int64_t, EPISODE_LENGTHS)[i] = FIELD(int64_t, RUNNING_LENGTHS)[i];
-    if (pack(self, OBS_CODEC, obs, ROW(FINAL_OBS, OBS_CODEC, i)) < 0) return -1;
+    if (pack(self, OBS_CODEC, obs, obs_of(&self->rows, i)) < 0) return -1;
+    end_episode(&self->rows, i);
     if (add_final_info(self, i, obs, info) < 0) return -1;
-    return begin_episode(self, i, NULL);
-}
-
-static void clear_ending(Stepper *self, Py_ssize_t i) {
-    self->states[i].ended = false;
-    FIELD(double, EPISODE_RETURNS)[i] = 0;
-    FIELD(int64_t, EPISODE_LENGTHS)[i] = 0;
-    memset(ROW(FINAL_OBS, OBS_CODEC, i), 0, self->codecs[OBS_CODEC]->nbytes);
+    return reset_env(self, i, NULL);
 }
 
 static int record_step(Stepper *self, Py_ssize_t i, PyObject *result) {
@@ -170,27 +138,26 @@ static int record_step(Stepper *self, Py_ssize_t i, PyObject *result) {
         pack_flag(self, TRUNCATED_CODEC, PyTuple_GET_ITEM(result, 3), &truncated) < 0) {
         return -1;
     }
-    if (self->states[i].ended) clear_ending(self, i);
-    FIELD(double, REWARDS)[i] = reward;
-    FIELD(npy_bool, TERMINATED)[i] = terminated;
-    FIELD(npy_bool, TRUNCATED)[i] = truncated;
-    FIELD(double, RUNNING_RETURNS)[i] += reward;
-    FIELD(uint64_t, RUNNING_LENGTHS)[i] += 1;
-    return terminated || truncated ? end_episode(self, i, obs, info)
-                                   : observe(self, i, obs, info, false);
+    const Rows *rows = &self->rows;
+    clear_outcome(rows, i);
+    rows->rewards[i] = reward;
+    rows->terminated[i] = terminated;
+    rows->truncated[i] = truncated;
+    count_step(rows, i, true);
+    return terminated || truncated ? handle_done(self, i, obs, info) : observe(self, i, obs, info);
 }
 
 static PyObject *stepper_step(Stepper *self, PyObject *Py_UNUSED(ignored)) {
+    const Rows *rows = &self->rows;
     for (Py_ssize_t i = 0; i < self->num_envs; i++) {
-        *FIELD(volatile int64_t, CURRENT_ENV) = i;
-        if (self->states[i].due) {
-            FIELD(double, REWARDS)
-            [i] = FIELD(npy_bool, TERMINATED)[i] = FIELD(npy_bool, TRUNCATED)[i] = 0;
-            if (begin_episode(self, i, NULL) < 0) return NULL;
+        *(volatile int64_t *)self->current_env.buf = i;
+        if (self->states[i].reset_due) {
+            clear_outcome(rows, i);
+            if (reset_env(self, i, NULL) < 0) return NULL;
             continue;
         }
         PyObject *action =
-            node_build(&self->codecs[ACTION_CODEC]->root, ROW(ACTIONS, ACTION_CODEC, i));
+            node_build(&self->codecs[ACTION_CODEC]->root, rows->actions + i * rows->action_bytes);
         if (!action) return NULL;
         PyObject *result = PyObject_CallOneArg(PyTuple_GET_ITEM(self->steps, i), action);
         Py_DECREF(action);
@@ -207,39 +174,18 @@ static PyObject *stepper_reset(Stepper *self, PyObject *args) {
     PyObject *kwargs;
     if (!PyArg_ParseTuple(args, "nO!", &i, &PyDict_Type, &kwargs)) return NULL;
     if (check_index(i, self->num_envs) < 0) return NULL;
-    FIELD(npy_bool, MASK)[i] = true;
-    return begin_episode(self, i, kwargs) < 0 ? NULL : Py_NewRef(Py_None);
+    return reset_env(self, i, kwargs) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static int pin_rows(Stepper *self, PyObject *rows) {
-    Py_ssize_t obs = self->codecs[OBS_CODEC]->nbytes;
-    const struct {
-        const char *name;
-        Py_ssize_t row_bytes;
-    } fields[] = {
-        [OBS] = {"obs", obs},
-        [FINAL_OBS] = {"final_obs", obs},
-        [ACTIONS] = {"actions", self->codecs[ACTION_CODEC]->nbytes},
-        [ACTION_MASK] = {"action_mask", self->codecs[MASK_CODEC]->nbytes},
-        [REWARDS] = {"rewards", 8},
-        [EPISODE_RETURNS] = {"episode_returns", 8},
-        [EPISODE_LENGTHS] = {"episode_lengths", 8},
-        [RUNNING_RETURNS] = {"running_returns", 8},
-        [RUNNING_LENGTHS] = {"running_lengths", 8},
-        [TERMINATED] = {"terminated", 1},
-        [TRUNCATED] = {"truncated", 1},
-        [MASK] = {"mask", 1},
-        [FIRST] = {"first", 1},
-    };
-    for (size_t f = 0; f < sizeof fields / sizeof *fields; f++) {
-        Py_ssize_t nbytes;
-        if (__builtin_mul_overflow(fields[f].row_bytes, self->num_envs, &nbytes)) {
-            PyErr_NoMemory();
-            return -1;
-        }
-        if (pin_attr(rows, fields[f].name, nbytes, &self->pins[f]) < 0) return -1;
+static int check_row_sizes(Stepper *self) {
+    const Rows *rows = &self->rows;
+    if (rows->count == self->num_envs && rows->obs_bytes == self->codecs[OBS_CODEC]->nbytes &&
+        rows->action_bytes == self->codecs[ACTION_CODEC]->nbytes &&
+        rows->mask_size == self->codecs[MASK_CODEC]->nbytes) {
+        return 0;
     }
-    return pin_attr(rows, "has_action_mask", 1, &self->pins[HAS_ACTION_MASK]);
+    PyErr_SetString(PyExc_ValueError, "the stepper's rows and codecs do not agree in size");
+    return -1;
 }
 
 static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
@@ -276,14 +222,16 @@ static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
     for (int k = 0; k < NUM_CODECS; k++) self->codecs[k] = (Codec *)Py_NewRef(c[k]);
     if (!(self->states = PyMem_Calloc(count + 1, sizeof *self->states))) PyErr_NoMemory();
     if (!self->states || !(self->mask_key = PyUnicode_InternFromString("action_mask")) ||
-        pin_rows(self, rows) < 0 || pin(current_env, 8, &self->pins[CURRENT_ENV]) < 0) {
+        pin_rows(rows, &self->rows, &self->pins) < 0 || check_row_sizes(self) < 0 ||
+        pin(current_env, 8, &self->current_env) < 0) {
         Py_CLEAR(self);
     }
     return (PyObject *)self;
 }
 
 static void stepper_dealloc(Stepper *self) {
-    for (int k = 0; k < NUM_PINS; k++) PyBuffer_Release(&self->pins[k]);
+    unpin_rows(&self->pins);
+    PyBuffer_Release(&self->current_env);
     for (int k = 0; k < NUM_CODECS; k++) Py_XDECREF(self->codecs[k]);
     Py_XDECREF(self->steps);
     Py_XDECREF(self->resets);

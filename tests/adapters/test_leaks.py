@@ -82,7 +82,7 @@ def test_the_stepper_leaks_nothing(start, case, info_keys):
         lambda: Fixed(RESULTS[case], spaces.Discrete(2)), backend="serial", info_keys=info_keys
     )
     envs.reset()
-    adapter, outcomes = envs._pool.backend.workers[0].adapter, set()
+    adapter, outcomes = envs._engine.pool.backend.workers[0].adapter, set()
 
     def work():
         try:

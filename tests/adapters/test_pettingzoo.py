@@ -41,7 +41,7 @@ def test_agents_die_join_and_return_in_stable_rows(make):
 def test_empty_infos_send_no_message(start):
     envs = start(Village, backend="serial")
     envs.reset()
-    worker: Worker = envs._pool.backend.workers[0]
+    worker: Worker = envs._engine.pool.backend.workers[0]
     assert [worker.step() for _ in range(6)] == [None] * 6
 
 

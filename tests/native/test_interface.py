@@ -135,7 +135,7 @@ def test_the_gil_is_released_and_a_second_thread_is_turned_away(start):
         while not flag.value:
             pass
         with pytest.raises(ValueError, match="another thread"):
-            envs._pool.backend.workers[0].adapter.reset(0, {"seed": 1})
+            envs._engine.pool.backend.workers[0].adapter.reset(0, {"seed": 1})
     finally:
         flag.value = 0
         thread.join()

@@ -1,11 +1,13 @@
-"""The bookkeeping shared by envs that step all their agents at once."""
+"""What is shared by the adapters of envs that step all their agents at once."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vecenv import _C
 from vecenv.adapters.attributes import mask_method
 from vecenv.adapters.base import Adapter, Binding
 from vecenv.rows.block import Rows
@@ -30,7 +32,7 @@ class ArrayAdapter(Adapter):
         self.count = count = self.spec.agents_per_env
         self.env_rows = [self.rows[i * count : (i + 1) * count] for i in range(len(envs))]
         self.mask_methods = [mask_method(env) if self.spec.mask_size else None for env in envs]
-        self.ended = [np.empty(0, np.intp)] * len(envs)
+        self.episodes = [_C.Episodes(rows) for rows in self.env_rows]
 
     @staticmethod
     def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
@@ -40,25 +42,13 @@ class ArrayAdapter(Adapter):
     def step(self) -> None:
         for index, rows in enumerate(self.env_rows):
             self.current_env[0] = index
-            if self.ended[index].size:
-                rows.clear_outcomes(self.ended[index])
-            self.step_env(index, rows)
+            self.episodes[index].clear_outcomes()
+            self.step_env(index, rows, self.episodes[index])
             self.fill_action_mask(index)
 
-    def step_env(self, index: int, rows: Rows) -> None:
-        raise NotImplementedError
-
-    def tally(self, index: int, acted: NDArray[np.bool_]) -> NDArray[np.intp]:
-        """Add this step to the episode totals, close those that ended, and return which did."""
-        rows = self.env_rows[index]
-        rows.running_returns[:] += rows.rewards
-        rows.running_lengths[:] += acted
-        self.ended[index] = ended = np.flatnonzero(rows.terminated | rows.truncated)
-        if ended.size:
-            rows.episode_returns[ended] = rows.running_returns[ended]
-            rows.episode_lengths[ended] = rows.running_lengths[ended]
-            rows.running_returns[ended] = rows.running_lengths[ended] = 0
-        return ended
+    @abstractmethod
+    def step_env(self, index: int, rows: Rows, episodes: _C.Episodes) -> None:
+        """Step one env, whose outcomes are cleared, and record that step in `episodes`."""
 
     def fill_action_mask(self, index: int) -> None:
         if method := self.mask_methods[index]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vecenv import _C
 from vecenv.adapters.arrays import ArrayAdapter, assign
 from vecenv.adapters.base import Binding
 from vecenv.errors import InputError, StateError
@@ -110,31 +111,28 @@ class BatchedAdapter(ArrayAdapter):
             )
 
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:
-        env, rows = self.envs[index], self.env_rows[index]
+        env = self.envs[index]
         if "seed" in kwargs:
             env.np_random = np.random.default_rng(kwargs["seed"])
         env.reset(np.arange(self.count), kwargs.get("options"))
-        rows.clear_outcomes()
-        rows.running_returns[:] = rows.running_lengths[:] = 0
-        rows.mask[:] = rows.first[:] = True
+        self.episodes[index].clear_outcomes()  # the env's reset may have written some
+        self.episodes[index].begin_where(np.ones(self.count, np.bool_))
         self.fill_action_mask(index)
 
-    def step_env(self, index: int, rows: Rows) -> None:
+    def step_env(self, index: int, rows: Rows, episodes: _C.Episodes) -> None:
         env = self.envs[index]
-        rows.rewards[:] = rows.first[:] = 0
         info = env.step(_copied(self.actions[index]))
         if info is not None:
             self.infos.add(index * self.count, info, False)
-        ended = self.tally(index, rows.mask)
-        if ended.size:
-            rows.final_obs[ended] = rows.obs[ended]
-            rows.first[ended] = True
-            # A reset that clears the outcome, as one written for arrays of its own would, must not.
-            outcome = (rows.rewards, rows.terminated, rows.truncated)
-            kept = [field[ended] for field in outcome]
-            env.reset(ended.copy(), None)
+        if episodes.record_all():
+            done = rows.terminated | rows.truncated
+            episodes.begin_where(done)
+            # The env's reset may zero these fields for the agents, which would lose the outcome.
+            agents, outcome = np.flatnonzero(done), (rows.rewards, rows.terminated, rows.truncated)
+            kept = [field[agents] for field in outcome]
+            env.reset(agents.copy(), None)
             for field, values in zip(outcome, kept, strict=True):
-                field[ended] = values
+                field[agents] = values
 
 
 def _copied(views: Any) -> Any:

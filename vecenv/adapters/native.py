@@ -123,7 +123,6 @@ class NativeAdapter(Adapter):
         states = _states(count, self.port.state_bytes)
         self.stepper = _C.NativeStepper(
             self.port.handle,
-            count,
             self.rows,
             states,
             (

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from vecenv import _C
 from vecenv.adapters.base import Adapter, Binding
 from vecenv.adapters.results import conform_result, scalar_codec
 from vecenv.errors import InputError
@@ -67,7 +68,7 @@ class PettingZooAdapter(Adapter):
             for index, env in enumerate(envs)
         ]
         self.live: list[dict[Any, int]] = [{} for _ in envs]  # agent -> row
-        self.ended: list[int] = []
+        self.episodes = _C.Episodes(self.rows)
         self.reward = scalar_codec("reward", np.float64)
         self.terminated = scalar_codec("terminated", np.bool_)
         self.truncated = scalar_codec("truncated", np.bool_)
@@ -82,33 +83,22 @@ class PettingZooAdapter(Adapter):
         return {a: (env.observation_space(a), env.action_space(a)) for a in agents}, len(agents)
 
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:
-        env, rows = self.envs[index], self.rows
+        env = self.envs[index]
         obs, infos = _dicts("reset", 2, env.reset(**kwargs))
-        span = slice(index * len(self.slots), (index + 1) * len(self.slots))
-        self._vacate(span)
-        rows.running_returns[span] = rows.running_lengths[span] = 0
+        for row in self.row_of[index].values():
+            self.episodes.vacate(row)
         self.live[index] = live = {agent: self._row(index, agent) for agent in env.agents}
         if not live:
             raise InputError("env.agents is empty after reset")
         for agent, row in live.items():
             self._observe(agent, row, obs, infos)
-            rows.mask[row] = rows.first[row] = True
+            self.episodes.begin(row)
 
     def step(self) -> None:
-        rows = self.rows
-        rows.rewards[:] = rows.first[:] = 0
-        if self.ended:
-            rows.clear_outcomes(self.ended)
-            self.ended = []
-        rows.running_lengths[:] += rows.mask
+        self.episodes.clear_outcomes()
         for index in range(len(self.envs)):
             self.current_env[0] = index
             self._step_env(index)
-        going_on = slice(None)
-        if self.ended:
-            # An ended row's reward is in its episode's total, and not in that of the next.
-            going_on = ~(rows.terminated | rows.truncated)  # type: ignore[assignment]
-        rows.running_returns[going_on] += rows.rewards[going_on]
 
     def _step_env(self, index: int) -> None:
         env, rows, slots, acted = self.envs[index], self.rows, self.slots, self.live[index]
@@ -136,7 +126,8 @@ class PettingZooAdapter(Adapter):
                 continue
             live[agent] = row
             if agent not in acted:
-                rows.mask[row] = rows.first[row] = True
+                self.episodes.begin(row)
+            self.episodes.record(row, agent in acted)
         self.live[index] = live
         for agent, row in live.items():
             self._observe(agent, row, obs, infos)
@@ -169,22 +160,13 @@ class PettingZooAdapter(Adapter):
         if not rows.truncated[row]:
             rows.terminated[row] = True  # also for one that left env.agents without a flag
         try:
-            if agent in obs:
-                self.slots[row % len(self.slots)].write_obs(obs[agent], rows.final_obs, row)
-            else:
-                rows.final_obs[row] = rows.obs[row]
+            if agent in obs:  # or else its last observation stands as the final one
+                self.slots[row % len(self.slots)].write_obs(obs[agent], rows.obs, row)
         except InputError as error:
             raise InputError(f"agent {agent!r}: {error}") from None
         self.infos.add(row, infos.get(agent, {}), True)
-        rows.episode_returns[row] = rows.running_returns[row] + rows.rewards[row]
-        rows.episode_lengths[row] = rows.running_lengths[row]
-        rows.running_returns[row] = rows.running_lengths[row] = 0
-        self._vacate(row)
-        self.ended.append(row)
-
-    def _vacate(self, which: int | slice) -> None:
-        rows = self.rows
-        rows.obs[which] = rows.action_mask[which] = rows.mask[which] = rows.first[which] = 0
+        self.episodes.record(row, True)
+        self.episodes.vacate(row)
 
     def _row(self, index: int, agent: Any) -> int:
         if agent not in self.row_of[index]:

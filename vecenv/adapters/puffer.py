@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from vecenv import _C
 from vecenv.adapters.arrays import ArrayAdapter, assign
 from vecenv.adapters.base import Binding
 from vecenv.adapters.gymnasium import GymnasiumAdapter
@@ -37,12 +38,12 @@ class NativePufferAdapter(ArrayAdapter):
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:
         env, rows = self.envs[index], self.env_rows[index]
         _, infos = env.reset(**_seed_only(kwargs))
-        rows.running_returns[:] = rows.running_lengths[:] = 0
         self._observe(index, infos)
-        rows.first[:] = rows.mask
+        self.episodes[index].clear_outcomes()
+        self.episodes[index].begin_where(rows.mask)
         self.fill_action_mask(index)
 
-    def step_env(self, index: int, rows: Rows) -> None:
+    def step_env(self, index: int, rows: Rows, episodes: _C.Episodes) -> None:
         env, acted = self.envs[index], rows.mask.copy()
         # Envs written in C read their own array and ignore the argument.
         env.actions[...] = self.actions[index]
@@ -53,11 +54,10 @@ class NativePufferAdapter(ArrayAdapter):
         rows.terminated[:] |= ~(env.masks | rows.truncated)
         if not acted.all():
             rows.clear_outcomes(~acted)
-        ended = self.tally(index, acted)
-        # The env has already reset itself. The last observation it gave is the best one left.
-        rows.final_obs[ended] = rows.obs[ended]
+        # The env has already reset itself, so `final_obs` gets the observation before this step.
+        episodes.record_all()
         self._observe(index, infos)
-        rows.first[:] = rows.mask & (rows.terminated | rows.truncated | ~acted)
+        episodes.begin_where(rows.mask & (rows.terminated | rows.truncated | ~acted))
 
     def _observe(self, index: int, infos: Any) -> None:
         env, rows = self.envs[index], self.env_rows[index]

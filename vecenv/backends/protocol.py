@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from vecenv.adapters.base import DropIn
 from vecenv.errors import VecEnvError, WorkerError
-from vecenv.rows.block import Buffers
+from vecenv.rows.block import Block
 from vecenv.rows.plan import Plan
 from vecenv.rows.spaces import Path
 from vecenv.rows.spec import SpaceSpec
@@ -62,7 +62,7 @@ class Backend(Protocol):
     def build_command(self, factories: Sequence[Callable[[], Any]]) -> Command:
         """The command that makes a worker build these envs."""
 
-    def allocate(self, spec: SpaceSpec) -> Buffers:
+    def allocate(self, spec: SpaceSpec) -> Block:
         """Make the block, zeroed, for the workers to bind to."""
 
     def serialize(self, command: Command) -> Command:

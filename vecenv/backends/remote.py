@@ -15,8 +15,9 @@ import numpy as np
 
 from vecenv.backends import shipping
 from vecenv.backends.protocol import Answer, Command, Failure, Message
-from vecenv.backends.worker import Worker, dumps
+from vecenv.backends.worker import Worker
 from vecenv.errors import CallError, InputError
+from vecenv.rows.infos import dumps
 from vecenv.rows.plan import Plan
 
 _INFOS, _PICKLED = b"i", b"p"  # a reply's first byte

@@ -9,7 +9,7 @@ import numpy as np
 
 from vecenv.backends.protocol import Command, Failure, Message, Settings
 from vecenv.backends.worker import Worker
-from vecenv.rows.block import Buffers, block_bytes
+from vecenv.rows.block import Block, block_bytes
 from vecenv.rows.spec import SpaceSpec
 
 
@@ -29,9 +29,9 @@ class Serial:
     def build_command(self, factories: Sequence[Callable[[], Any]]) -> Command:
         return Command("build", (factories,))
 
-    def allocate(self, spec: SpaceSpec) -> Buffers:
+    def allocate(self, spec: SpaceSpec) -> Block:
         self.block = np.zeros(block_bytes(spec, self.settings.plan), np.uint8)
-        return Buffers(self.block, spec, self.settings.plan)
+        return Block(self.block, spec, self.settings.plan)
 
     def serialize(self, command: Command) -> Command:
         return command

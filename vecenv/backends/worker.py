@@ -1,24 +1,22 @@
 """A worker: some envs, their adapter and their slice of the block. Every backend runs this."""
 
 import copy
-import pickle
 import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from vecenv import _C
 from vecenv.adapters import adapter_for, attributes
 from vecenv.adapters.base import Adapter, Binding
 from vecenv.adapters.gymnasium import GymnasiumAdapter
 from vecenv.adapters.native import NativeEnv
 from vecenv.backends.protocol import Answer, Command, Failure, Message, Settings
 from vecenv.errors import CallError, InputError, MissingAttributeError, VecEnvError, WorkerError
-from vecenv.rows.block import Buffers, block_bytes, worker_rows
+from vecenv.rows.block import Block, block_bytes
+from vecenv.rows.infos import info_writer
 from vecenv.rows.spec import SpaceSpec, build_spec
 
 
@@ -49,7 +47,7 @@ class Worker:
         self.current_env = current_env
         self.env_ids = settings.plan.envs_of(index)
         self.envs: list[Any] = []
-        self.infos = _C.InfoWriter(settings.info_keys, _pickle_info)
+        self.infos = info_writer(settings.info_keys)
         self.kind: type[Adapter]
         self.adapter: Adapter
 
@@ -115,7 +113,7 @@ class Worker:
         self.current_env[0] = 0
         self._require_same(spec, kind, 0)
         self.spec = spec  # env 0's order of Dict keys holds for all
-        self.rows = worker_rows(Buffers(self.open_block(), spec, self.settings.plan), self.index)
+        self.rows = Block(self.open_block(), spec, self.settings.plan).rows_of(self.index)
         self.adapter = self.kind(
             self.envs,
             Binding(spec, self.rows, self.infos, self.current_env, self.settings.drop_in),
@@ -176,20 +174,3 @@ def _share_spaces(env: Any, other: Any) -> bool:
     """Whether two native envs have the very same spaces, which then need no comparing."""
     names = ("observation_space", "action_space")
     return isinstance(env, NativeEnv) and all(getattr(env, n) is getattr(other, n) for n in names)
-
-
-def _pickle_info(key: Any, value: Any) -> bytes:
-    try:
-        return dumps(value)
-    except Exception as error:
-        raise InputError(
-            f"info[{key!r}] cannot be pickled ({error}). Remove it, or pass info_keys without it"
-        ) from None
-
-
-def dumps(value: Any) -> bytes:
-    """Pickle quickly, or else by value: classes from the user's script have no importable name."""
-    try:
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    except Exception:
-        return cloudpickle.dumps(value)  # type: ignore[no-any-return]

@@ -19,8 +19,13 @@ def start_engine(env_fns: Iterable[Factory], drop_in: DropIn, **arguments: Any) 
     """Its batches are views of the block, which the drop-in copies as its library expects."""
     if not isinstance(env_fns, Iterable) or isinstance(env_fns, str):
         raise InputError(f"env_fns must be a list of factories, got {describe(env_fns)}")
-    return start(
-        env_factories(list(env_fns), None, None, resolve), copy=False, drop_in=drop_in, **arguments
+    return VecEnv(
+        start(
+            env_factories(list(env_fns), None, None, resolve),
+            copy=False,
+            drop_in=drop_in,
+            **arguments,
+        )
     )
 
 

@@ -13,7 +13,9 @@ from vecenv.adapters import attributes
 from vecenv.adapters.base import Autoreset, DropIn
 from vecenv.adapters.factories import Factory
 from vecenv.compat.common import observations, start_engine
-from vecenv.errors import InputError, StateError, WaitTimeoutError
+from vecenv.engine.pool import DeadlineError
+from vecenv.engine.vec_env import engine_of
+from vecenv.errors import InputError, StateError
 from vecenv.machine import usable_cores
 from vecenv.rows.batch import Batch
 from vecenv.rows.spaces import Space
@@ -74,7 +76,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
             num_workers = min(most, num_workers or usable_cores())
         self.copy, self.observation_mode = copy, observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
-        self._engine = engine = start_engine(
+        self._envs = envs = start_engine(
             env_fns,
             DropIn(Autoreset[self.autoreset_mode.name], same_bounds=observation_mode == "same"),
             backend=backend,
@@ -82,23 +84,24 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
             timeout=timeout,
             text_bytes=text_bytes,
         )
-        self.num_envs = engine.num_envs
+        self._engine = engine_of(envs)
+        self.num_envs = envs.num_envs
         self._pending: str | None = None
         self._call: tuple[Any, ...] = ()
         self._ended = np.zeros(self.num_envs, np.bool_)  # kept only while autoreset is disabled
 
-        (metadata,) = engine._apply(getattr, {0: ("metadata", {})})
+        (metadata,) = self._engine.apply(getattr, {0: ("metadata", {})})
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
-        (self.render_mode,) = engine._apply(getattr, {0: ("render_mode", None)})
-        self.single_action_space = engine.single_action_space
+        (self.render_mode,) = self._engine.apply(getattr, {0: ("render_mode", None)})
+        self.single_action_space = envs.single_action_space
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self.single_observation_space = engine.single_observation_space
+        self.single_observation_space = envs.single_observation_space
         if isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode
         elif observation_mode == "same":
             self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         else:
-            self.observation_space = batch_differing_spaces(engine.get_attr("observation_space"))
+            self.observation_space = batch_differing_spaces(envs.get_attr("observation_space"))
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
@@ -168,32 +171,32 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         self._require_pending("call")
         self._pending = None
         each = dict.fromkeys(range(self.num_envs), self._call)
-        return _in_time("call_wait", lambda: self._engine._apply(attributes.call, each, timeout))  # type: ignore[no-any-return]
+        return _in_time("call_wait", lambda: self._engine.apply(attributes.call, each, timeout))  # type: ignore[no-any-return]
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
         self._require_idle("set_attr")
-        self._engine.set_attr(name, values)
+        self._envs.set_attr(name, values)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """The engine always ends a stuck worker after a grace period."""
-        if hasattr(self, "_engine"):
-            self._engine.close()
+        if hasattr(self, "_envs"):
+            self._envs.close()
 
     def _receive(self, what: str, timeout: float | None) -> Batch:
         self._require_pending(what)
         if timeout is not None:
-            _in_time(f"{what}_wait", lambda: self._engine._await_batch(timeout))
+            _in_time(f"{what}_wait", lambda: self._engine.wait_for_batch(timeout))
         self._pending = None
         return self._engine.recv()
 
     def _observations(self, batch: Batch) -> Any:
-        return observations(self._engine._spec.obs, batch.obs, self.copy)
+        return observations(self._engine.spec.obs, batch.obs, self.copy)
 
     def _infos(self, batch: Batch) -> Infos:
         merged: Infos = {}
@@ -232,5 +235,5 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
 def _in_time(method: str, wait: Callable[[], Any]) -> Any:
     try:
         return wait()
-    except WaitTimeoutError as error:
+    except DeadlineError as error:
         raise multiprocessing.TimeoutError(f"{method}: {error}") from None

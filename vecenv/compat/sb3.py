@@ -11,6 +11,7 @@ from vecenv.adapters import attributes
 from vecenv.adapters.base import Autoreset, DropIn
 from vecenv.adapters.factories import Factory
 from vecenv.compat.common import observations, start_engine
+from vecenv.engine.vec_env import engine_of
 from vecenv.validation import require_int
 
 try:
@@ -39,7 +40,7 @@ class SB3VecEnv(VecEnv):
         timeout: float | None = None,
         text_bytes: int = 256,
     ) -> None:
-        self._engine = engine = start_engine(
+        self._envs = envs = start_engine(
             env_fns,
             DropIn(Autoreset.SAME_STEP, same_bounds=False),
             backend=backend,
@@ -47,17 +48,16 @@ class SB3VecEnv(VecEnv):
             timeout=timeout,
             text_bytes=text_bytes,
         )
-        super().__init__(
-            engine.num_envs, engine.single_observation_space, engine.single_action_space
-        )
+        self._engine = engine_of(envs)
+        super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 
     def reset(self) -> Any:
         options = [given or None for given in self._options]
-        batch = self._engine.reset(seed=self._seeds, options=options)
+        batch = self._envs.reset(seed=self._seeds, options=options)
         self.reset_infos = [batch.infos.get(env, {}) for env in range(self.num_envs)]
         self._reset_seeds()
         self._reset_options()
-        return observations(self._engine._spec.obs, batch.obs, copy=True)
+        return observations(self._engine.spec.obs, batch.obs, copy=True)
 
     def step_async(self, actions: Any) -> None:
         self._engine.send(actions)
@@ -73,11 +73,11 @@ class SB3VecEnv(VecEnv):
             }
         for env, info in batch.infos.items():
             infos[env] = info | infos[env]
-        obs = observations(self._engine._spec.obs, batch.obs, copy=True)
+        obs = observations(self._engine.spec.obs, batch.obs, copy=True)
         return obs, batch.rewards.astype(np.float32), batch.terminated | batch.truncated, infos
 
     def close(self) -> None:
-        self._engine.close()
+        self._envs.close()
 
     def get_images(self) -> Sequence[NDArray[Any] | None]:
         if self.render_mode != "rgb_array":
@@ -85,7 +85,7 @@ class SB3VecEnv(VecEnv):
                 f"images need render_mode='rgb_array', not {self.render_mode!r}", stacklevel=2
             )
             return [None] * self.num_envs
-        return list(self._engine.render())
+        return list(self._envs.render())
 
     def has_attr(self, attr_name: str) -> bool:
         return all(self._apply(attributes.has_attr, None, attr_name))
@@ -112,5 +112,5 @@ class SB3VecEnv(VecEnv):
         listed = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
         chosen = [require_int("each of indices", env, -count, count - 1) % count for env in listed]
         each = dict.fromkeys(sorted(chosen), args)
-        results = dict(zip(each, self._engine._apply(function, each), strict=True))
+        results = dict(zip(each, self._engine.apply(function, each), strict=True))
         return [results[env] for env in chosen]

@@ -7,14 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecenv import _C
+from vecenv.engine.batches import Workers
 from vecenv.errors import InputError
 from vecenv.rows.block import Rows
 from vecenv.rows.layout import Leaf, TextLeaf
 from vecenv.rows.spaces import discrete_range
 from vecenv.rows.spec import SpaceSpec
 from vecenv.validation import as_numbers, cast, describe, require_shape
-
-Workers = tuple[int, ...]
 
 
 def action_writer(spec: SpaceSpec, rows: Rows, per_worker: int) -> Callable[[Any, Workers], None]:

@@ -14,13 +14,13 @@ from vecenv.backends.process.backend import Multiprocessing
 from vecenv.backends.protocol import Backend, Command, Settings
 from vecenv.backends.serial import Serial
 from vecenv.backends.worker import Built, shared_instance
+from vecenv.engine.core import Engine
 from vecenv.engine.pool import Pool, ask
-from vecenv.engine.restarts import Restarts
+from vecenv.engine.restarts import RestartingPool
 from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import InputError, suggest
 from vecenv.machine import usable_cores
 from vecenv.native import port_of
-from vecenv.rows.block import worker_rows
 from vecenv.rows.plan import split
 from vecenv.validation import describe, require_int
 
@@ -60,9 +60,16 @@ def make(
         timeout: Seconds that a worker may take to answer. The serial backend refuses it.
         max_restarts: How many dead or timed-out workers to replace, in all.
         native: Run the C port of this id in place of the Python env.
+
+    Returns:
+        The engine, with its envs built but not yet reset.
+
+    Raises:
+        InputError: An argument or a space cannot be used, or the envs' spaces differ.
+        WorkerError: An env's constructor raised, or a worker died while starting.
     """
     resolver = (lambda entry: port_of(resolve(entry))) if native else resolve
-    return start(
+    engine = start(
         env_factories(env, num_envs, env_kwargs, resolver),
         backend=backend,
         num_workers=num_workers,
@@ -74,6 +81,7 @@ def make(
         timeout=timeout,
         max_restarts=max_restarts,
     )
+    return VecEnv(engine)
 
 
 def start(
@@ -89,7 +97,8 @@ def start(
     info_keys: Iterable[Hashable] | None = None,
     max_restarts: int = 0,
     drop_in: DropIn | None = None,
-) -> VecEnv:
+) -> Engine:
+    """`make`, from one factory for each env to the inner interface."""
     if backend not in BACKENDS:
         raise InputError(
             f"backend must be one of {BACKENDS}, got {backend!r}.{suggest(backend, BACKENDS)}"
@@ -115,15 +124,15 @@ def start(
     else:
         runner = Serial(settings) if backend == "serial" else Multiprocessing(settings, timeout)
     try:
-        return _bring_up(runner, factories, copy, max_restarts)
+        return _start_workers(runner, factories, copy, max_restarts)
     except BaseException:
         runner.close()
         raise
 
 
-def _bring_up(
+def _start_workers(
     backend: Backend, factories: Sequence[Callable[[], Any]], copy: bool, max_restarts: int
-) -> VecEnv:
+) -> Engine:
     """The parent builds no env: workers report their spaces, and then get the block."""
     plan = backend.settings.plan
     workers = range(plan.num_workers)
@@ -131,16 +140,13 @@ def _bring_up(
     built: list[Built] = ask(backend, [[command] for command in builds])
     _require_distinct(built)
     spec = built[0].spec
-    buffers = backend.allocate(spec)
+    block = backend.allocate(spec)
     bind = backend.serialize(Command("bind", (spec, built[0].kind)))
     ask(backend, [[bind]] * plan.num_workers)
-    restarts = None
     if max_restarts and backend.remote:
-        rows = [worker_rows(buffers, worker) for worker in workers]
-        restarts = Restarts(
-            backend, plan, rows, [(command, bind) for command in builds], max_restarts
-        )
-    return VecEnv(Pool(backend, plan, buffers, copy, restarts), spec, buffers)
+        setup = [(build, bind) for build in builds]
+        return Engine(RestartingPool(backend, block, copy, setup, max_restarts), spec)
+    return Engine(Pool(backend, block, copy), spec)
 
 
 def _require_distinct(built: Sequence[Built]) -> None:

@@ -1,106 +1,166 @@
-"""Replaces lost workers, and reports what their rows lost as a truncation."""
+"""A pool that replaces dead workers, and reports their unfinished episodes as truncated.
+
+Beside its phase in pool.py (idle, busy or ready), each worker has a WorkerState:
+
+    from      event                          to        what is done
+    any       it dies or times out           REPLACED  a new worker builds the envs
+    REPLACED  its next step or reset is due  RESET     all its envs are reset, in place of a step
+    RESET     a batch has its rows           RUNNING   they are marked truncated and `restarted`
+
+A worker that dies in a step or a reset goes on to RESET at once. One that dies in a `call` stays
+REPLACED, and its rows of the block keep what the dead worker last wrote.
+"""
 
 import copy
+import enum
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vecenv.backends.protocol import Backend, Command
+from vecenv.backends.protocol import Backend, Command, DeadWorker, Message
+from vecenv.engine.batches import Workers
+from vecenv.engine.pool import Pool, Reset, ask
 from vecenv.errors import WorkerError
 from vecenv.rows.batch import Batch
-from vecenv.rows.block import Rows
-from vecenv.rows.plan import Plan
+from vecenv.rows.block import Block, Rows
+
+
+class WorkerState(enum.Enum):
+    RUNNING = enum.auto()
+    REPLACED = enum.auto()  # its envs are new, and have not been reset
+    RESET = enum.auto()  # they have; the old episodes' truncation is pending
 
 
 class _Snapshot(NamedTuple):
+    """What it takes to report a worker's episodes as truncated."""
+
     obs: NDArray[Any]
     mask: NDArray[np.bool_]
     returns: NDArray[np.float64]
     lengths: NDArray[np.int64]
 
+    @classmethod
+    def view(cls, rows: Rows) -> "_Snapshot":
+        return cls(rows.obs, rows.mask, rows.running_returns, rows.running_lengths)
 
-class Restarts:
+
+class RestartingPool(Pool):
     def __init__(
         self,
         backend: Backend,
-        plan: Plan,
-        rows: Sequence[Rows],
+        block: Block,
+        copy_batches: bool,
         setup: Sequence[Sequence[Command]],
-        limit: int,
+        max_restarts: int,
     ) -> None:
-        self.backend = backend
-        self.plan = plan
-        self.rows = rows
+        """`setup` has, for each worker, the commands that build its envs and bind them."""
+        super().__init__(backend, block, copy_batches)
+        self.step = self._step
         self.setup = setup
-        self.limit = limit
-        self.count = 0
+        self.max_restarts = max_restarts
+        self.restarts = 0
+        self.states = [WorkerState.RUNNING for _ in self.all_workers]
         self.attributes: dict[str, Sequence[Command]] = {}  # each name's last set_attr, by worker
-        self.seeds: dict[int, int | None] = {}
+        self.seeds: dict[int, int] = {}  # the user's last, by env
+        self.resets: dict[int, Reset] = {}  # in flight, to be repeated on a replacement
         # A crash can leave a half-written row, so each worker's last good rows are kept aside.
-        self.last_good = [
-            _Snapshot(*copy.deepcopy((r.obs, r.mask, r.running_returns, r.running_lengths)))
-            for r in rows
-        ]
-        self.unreset: set[int] = set()  # replaced, with envs that have had no reset yet
-        self.unreported: dict[int, _Snapshot] = {}  # replaced, and no batch has said so yet
+        self.last_good = [copy.deepcopy(_Snapshot.view(rows)) for rows in self.worker_rows]
+        self.truncations: dict[int, _Snapshot] = {}  # for each worker that is not RUNNING
 
-    def replace(self, worker: int, cause: WorkerError) -> list[Command]:
-        """Start a replacement, and return the commands that prepare it for a reset."""
-        if self.count == self.limit:
-            raise type(cause)(f"{cause}; max_restarts={self.limit} is used up", cause.env_index)
-        self.count += 1
-        message = f"{cause}; replacing it (restart {self.count} of {self.limit})"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self.backend.replace(worker)
-        self.unreset.add(worker)
-        if worker not in self.unreported:
-            self.unreported[worker] = copy.deepcopy(self.last_good[worker])
-        return [*self.setup[worker], *(commands[worker] for commands in self.attributes.values())]
+    def recv(self) -> tuple[Batch, Workers]:
+        batch, workers = super().recv()
+        if self.truncations and any(self.states[w] is WorkerState.RESET for w in workers):
+            batch = self._with_truncations(batch, workers)
+        return batch, workers
 
-    def fresh_reset(self, worker: int, but: Mapping[int, Any] | None = None) -> Command:
-        """Reset a replacement's envs with seeds that follow from the user's, but repeat none."""
-        self.unreset.discard(worker)
-        seeds: dict[int, int | None] = {}
-        for env in self.plan.envs_of(worker):
-            if but is None or env not in but:
-                seed = self.seeds.get(env)
-                derived = np.random.SeedSequence([seed or 0, env, self.count]).generate_state(1)
-                seeds[env] = None if seed is None else int(derived[0] >> 1)
-        return self.backend.serialize(Command("reset", (seeds, {})))
+    def call(self, commands: Sequence[Command], seconds: float | None) -> list[Any]:
+        return ask(self.backend, [[command] for command in commands], seconds, self._replace)
 
-    def note_reset(self, worker: int, seeds: Mapping[int, int | None]) -> None:
-        """The user has reset these envs, so their old episodes are owed no truncation."""
-        self.seeds |= {env: seed for env, seed in seeds.items() if seed is not None}
-        envs = self.plan.envs_of(worker)
-        for snapshot in filter(None, (self.last_good[worker], self.unreported.get(worker))):
-            snapshot.mask.reshape(len(envs), -1)[[env - envs[0] for env in seeds]] = False
-
-    def note_attribute(self, name: str, commands: Sequence[Command]) -> None:
-        self.attributes.pop(name, None)
+    def remember_attribute(self, name: str, commands: Sequence[Command]) -> None:
+        self.attributes.pop(name, None)  # so that they are repeated in the order they were set
         self.attributes[name] = commands
 
-    def keep(self, worker: int) -> None:
-        """The worker has finished a step or a reset, so its rows are whole."""
-        rows = self.rows[worker]
-        current = (rows.obs, rows.mask, rows.running_returns, rows.running_lengths)
-        for kept, values in zip(self.last_good[worker], current, strict=True):
-            kept[...] = values
+    def _step(self, workers: Workers) -> None:
+        replaced = [worker for worker in workers if self.states[worker] is WorkerState.REPLACED]
+        self.backend.step(tuple(worker for worker in workers if worker not in replaced))
+        for worker in replaced:
+            self.backend.request(worker, self._reset_replacement(worker))
 
-    def owes(self, workers: Sequence[int]) -> bool:
-        return any(w in self.unreported and w not in self.unreset for w in workers)
+    def _start_reset(self, worker: int, reset: Reset) -> None:
+        self.seeds |= {env: seed for env, seed in reset.seeds.items() if seed is not None}
+        self.resets[worker] = reset
+        # The user has ended these envs' episodes, so no truncation is reported for them.
+        envs = self.plan.envs_of(worker)
+        for snapshot in filter(None, (self.last_good[worker], self.truncations.get(worker))):
+            snapshot.mask.reshape(len(envs), -1)[[env - envs[0] for env in reset.seeds]] = False
+        if self.states[worker] is WorkerState.REPLACED:
+            self.backend.request(worker, self._reset_replacement(worker))
+        else:
+            super()._start_reset(worker, reset)
 
-    def report(self, batch: Batch, workers: Sequence[int]) -> None:
-        """Write what is owed into a batch of copies."""
-        start = 0
-        for worker in workers:
-            span = slice(start, start := start + len(self.rows[worker].mask))
-            if self.owes([worker]):
-                lost = self.unreported.pop(worker)
+    def _wait(self, need: int) -> None:
+        before = len(self.ready)
+        super()._wait(need)
+        for worker in self.ready[before:]:
+            self.resets.pop(worker, None)
+            current = _Snapshot.view(self.worker_rows[worker])
+            for kept, values in zip(self.last_good[worker], current, strict=True):
+                kept[...] = values
+
+    def _handle(self, worker: int, message: Message) -> None:
+        if isinstance(message, DeadWorker):
+            setup = self._replace(worker, message.error)
+            self.backend.request(worker, setup + self._reset_replacement(worker))
+        else:
+            super()._handle(worker, message)
+
+    def _replace(self, worker: int, cause: WorkerError) -> list[Command]:
+        """To REPLACED. Returns the commands that prepare the new worker for a reset."""
+        limit = self.max_restarts
+        if self.restarts == limit:
+            raise type(cause)(f"{cause}; max_restarts={limit} is used up", cause.env_index)
+        self.restarts += 1
+        message = f"{cause}; replacing it (restart {self.restarts} of {limit})"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self.backend.replace(worker)
+        if self.states[worker] is WorkerState.RUNNING:
+            self.truncations[worker] = copy.deepcopy(self.last_good[worker])
+        self.states[worker] = WorkerState.REPLACED
+        return [*self.setup[worker], *(commands[worker] for commands in self.attributes.values())]
+
+    def _reset_replacement(self, worker: int) -> list[Command]:
+        """To RESET. Returns the commands that reset every env, ending with any of the user's."""
+        self.states[worker] = WorkerState.RESET
+        self.infos.pop(worker, None)
+        asked = self.resets.get(worker)
+        others = [env for env in self.plan.envs_of(worker) if not asked or env not in asked.seeds]
+        seeds = {env: self._new_seed(env) for env in others}
+        reset = self.backend.serialize(Command("reset", (seeds, {})))
+        return [reset, asked.command] if asked else [reset]
+
+    def _new_seed(self, env: int) -> int | None:
+        """One that follows from the user's, but replays no episode."""
+        if env not in self.seeds:
+            return None
+        sequence = np.random.SeedSequence([self.seeds[env], env, self.restarts])
+        return int(sequence.generate_state(1)[0] >> 1)
+
+    def _with_truncations(self, original: Batch, workers: Workers) -> Batch:
+        """To RUNNING. Marks restarted workers' rows in a copy, as `original` may view the block."""
+        batch = self.batches.make(workers, copy=True)
+        batch.infos, batch.final_infos = original.infos, original.final_infos
+        for place, worker in enumerate(workers):
+            if self.states[worker] is WorkerState.RESET:
+                self.states[worker] = WorkerState.RUNNING
+                lost = self.truncations.pop(worker)
+                start = place * self.block.rows_per_worker
+                span = slice(start, start + len(lost.mask))
                 batch.restarted[span] = True
                 batch.truncated[span] = lost.mask
                 batch.final_obs[span][lost.mask] = lost.obs[lost.mask]
                 batch.episode_returns[span] = lost.returns * lost.mask
                 batch.episode_lengths[span] = lost.lengths * lost.mask
+        return batch

@@ -1,7 +1,13 @@
-"""Where rows live: one block of memory, cut into an array for each field."""
+"""Where rows live: one block of memory, cut into an array for each field.
 
+`Rows` is the one table of a row's fields. The block's offsets, the fields that a Batch gets and the
+bytes that a Ray worker sends all derive from it.
+"""
+
+import enum
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -14,67 +20,89 @@ from vecenv.rows.spec import SpaceSpec
 
 _CACHE_LINE = 64
 
+Entry = tuple[DTypeLike, tuple[int, ...]]  # the dtype and shape of one row's entry in a field
+
+
+class Role(enum.Enum):
+    """Who writes a field, and how long its value holds."""
+
+    ACTION = enum.auto()  # written by the parent
+    STATE = enum.auto()  # written by the worker, and true until its next step
+    OUTCOME = enum.auto()  # the result of the last action: zero once it has been delivered
+    FINAL = enum.auto()  # a large outcome, copied only for the rows that are done
+    FLAG = enum.auto()  # one entry for the whole block, which any worker may set
+
+
+def _field(role: Role, entry: type | Callable[[SpaceSpec], Entry]) -> Any:
+    """`entry` is a scalar's type, or a function for an entry that depends on the env's spaces."""
+    entry_for = (lambda _: (entry, ())) if isinstance(entry, type) else entry
+    return field(metadata={"role": role, "entry": entry_for})
+
+
+def _observation(spec: SpaceSpec) -> Entry:
+    return spec.obs.dtype, spec.obs.shape
+
 
 @dataclass(frozen=True)
 class Rows:
     """Some consecutive rows of the block. Fields that Batch has too mean the same here."""
 
-    obs: NDArray[Any]
-    final_obs: NDArray[Any]
-    actions: NDArray[np.uint8]
-    action_mask: NDArray[np.bool_]
-    rewards: NDArray[np.float64]
-    episode_returns: NDArray[np.float64]
-    episode_lengths: NDArray[np.int64]
+    obs: NDArray[Any] = _field(Role.STATE, _observation)
+    final_obs: NDArray[Any] = _field(Role.FINAL, _observation)
+    actions: NDArray[np.uint8] = _field(Role.ACTION, lambda s: (np.uint8, (s.actions.nbytes,)))
+    action_mask: NDArray[np.bool_] = _field(Role.STATE, lambda s: (np.bool_, (s.mask_size,)))
+    rewards: NDArray[np.float64] = _field(Role.OUTCOME, np.float64)
+    episode_returns: NDArray[np.float64] = _field(Role.OUTCOME, np.float64)
+    episode_lengths: NDArray[np.int64] = _field(Role.OUTCOME, np.int64)
     # The totals of the episode under way. They are in the block so that they outlive a worker.
-    running_returns: NDArray[np.float64]
-    running_lengths: NDArray[np.int64]
-    terminated: NDArray[np.bool_]
-    truncated: NDArray[np.bool_]
-    mask: NDArray[np.bool_]
-    first: NDArray[np.bool_]
-    # One flag for the whole block: some env has given an action mask.
-    has_action_mask: NDArray[np.bool_]
+    running_returns: NDArray[np.float64] = _field(Role.STATE, np.float64)
+    running_lengths: NDArray[np.int64] = _field(Role.STATE, np.int64)
+    terminated: NDArray[np.bool_] = _field(Role.OUTCOME, np.bool_)
+    truncated: NDArray[np.bool_] = _field(Role.OUTCOME, np.bool_)
+    mask: NDArray[np.bool_] = _field(Role.STATE, np.bool_)
+    first: NDArray[np.bool_] = _field(Role.STATE, np.bool_)
+    # Some env has given an action mask.
+    has_action_mask: NDArray[np.bool_] = _field(Role.FLAG, np.bool_)
 
     def __getitem__(self, span: slice) -> "Rows":
-        arrays = {field.name: getattr(self, field.name)[span] for field in fields(self)}
-        arrays["has_action_mask"] = self.has_action_mask
-        return Rows(**arrays)
+        arrays = vars(self).items()
+        return Rows(**{name: array if name in _FLAGS else array[span] for name, array in arrays})
 
     def clear_outcomes(self, which: Any = slice(None)) -> None:
         """Make rows say that nothing has happened since their observation."""
-        self.rewards[which] = self.episode_returns[which] = self.episode_lengths[which] = 0
-        self.terminated[which] = self.truncated[which] = False
-        self.final_obs[which] = 0
+        for name in _OUTCOMES:
+            getattr(self, name)[which] = 0
 
 
-class Buffers:
-    """The block. `obs` is public, with shape (workers, agents_per_worker, *obs)."""
+def field_names(*roles: Role) -> tuple[str, ...]:
+    """The fields of Rows that have one of these roles."""
+    return tuple(f.name for f in fields(Rows) if f.metadata["role"] in roles)
+
+
+_FLAGS = field_names(Role.FLAG)
+_OUTCOMES = field_names(Role.OUTCOME, Role.FINAL)
+
+
+class Block:
+    """The fields of every worker's rows, as views of `memory`."""
 
     def __init__(self, memory: NDArray[np.uint8], spec: SpaceSpec, plan: Plan) -> None:
         arrays = {
-            name: memory[start:stop].view(dtype).reshape(shape)
-            for name, (start, stop, shape, dtype) in _places(spec, plan).items()
+            name: memory[span].view(dtype).reshape(shape)
+            for name, (span, dtype, shape) in _places(spec, plan).items()
         }
-        self._per_worker = plan.envs_per_worker * spec.agents_per_env
-        self._rows = Rows(**arrays)[: plan.num_envs * spec.agents_per_env]
-        self.obs: NDArray[Any] = arrays["obs"].reshape(
-            plan.num_workers, self._per_worker, *spec.obs.shape
-        )
+        self.rows_per_worker = plan.envs_per_worker * spec.agents_per_env
+        self.obs = arrays["obs"].reshape(plan.num_workers, self.rows_per_worker, *spec.obs.shape)
+        # Without the padding after a last worker that has fewer envs than the others.
+        self.rows = Rows(**arrays)[: plan.num_envs * spec.agents_per_env]
 
-
-def all_rows(buffers: Buffers) -> Rows:
-    """Every real row, without the padding at the block's end."""
-    return buffers._rows
-
-
-def worker_rows(buffers: Buffers, worker: int) -> Rows:
-    return buffers._rows[worker * buffers._per_worker : (worker + 1) * buffers._per_worker]
+    def rows_of(self, worker: int) -> Rows:
+        return self.rows[worker * self.rows_per_worker : (worker + 1) * self.rows_per_worker]
 
 
 def block_bytes(spec: SpaceSpec, plan: Plan) -> int:
     """The block's size. Refuses one that is larger than memory."""
-    needed = max(stop for _, stop, _, _ in _places(spec, plan).values())
+    needed: int = max(span.stop for span, _, _ in _places(spec, plan).values())
     if needed > (memory := usable_memory()):
         raise InputError(
             f"{plan.num_envs * spec.agents_per_env:,} rows with observations of "
@@ -84,22 +112,14 @@ def block_bytes(spec: SpaceSpec, plan: Plan) -> int:
     return needed
 
 
-def _places(spec: SpaceSpec, plan: Plan) -> dict[str, tuple[int, int, tuple[int, ...], DTypeLike]]:
+def _places(spec: SpaceSpec, plan: Plan) -> dict[str, tuple[slice, DTypeLike, tuple[int, ...]]]:
+    """Each field's bytes in the block, which begin on a cache line, with its dtype and shape."""
     rows = plan.num_workers * plan.envs_per_worker * spec.agents_per_env
-    obs = ((rows, *spec.obs.shape), spec.obs.dtype)
-    kinds: dict[str, tuple[tuple[int, ...], DTypeLike]] = {
-        "obs": obs,
-        "final_obs": obs,
-        "actions": ((rows, spec.actions.nbytes), np.uint8),
-        "action_mask": ((rows, spec.mask_size), np.bool_),
-        **dict.fromkeys(("rewards", "episode_returns", "running_returns"), ((rows,), np.float64)),
-        **dict.fromkeys(("episode_lengths", "running_lengths"), ((rows,), np.int64)),
-        **dict.fromkeys(("terminated", "truncated", "mask", "first"), ((rows,), np.bool_)),
-        "has_action_mask": ((1,), np.bool_),
-    }
     places, start = {}, 0
-    for name, (shape, dtype) in kinds.items():
+    for column in fields(Rows):
+        dtype, entry_shape = column.metadata["entry"](spec)
+        shape = (1 if column.name in _FLAGS else rows, *entry_shape)
         stop = start + math.prod(shape) * np.dtype(dtype).itemsize
-        places[name] = (start, stop, shape, dtype)
+        places[column.name] = (slice(start, stop), dtype, shape)
         start = stop + -stop % _CACHE_LINE
     return places

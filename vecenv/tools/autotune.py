@@ -15,7 +15,7 @@ import numpy as np
 
 from vecenv.adapters.factories import Factory
 from vecenv.engine.make import make
-from vecenv.engine.vec_env import VecEnv
+from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
 from vecenv.machine import usable_cores, usable_memory
 from vecenv.rows.plan import MAX_ENVS, split
@@ -115,7 +115,7 @@ class _Runner:
         try:
             self.batch = self.envs.reset(seed=0)
             self.draw = partial(
-                random_actions, self.envs._spec.actions, rng=np.random.default_rng(0)
+                random_actions, engine_of(self.envs).spec.actions, rng=np.random.default_rng(0)
             )
             self.ready_made = itertools.cycle([self.draw(self.batch) for _ in range(16)])
             self.run(0)
@@ -134,7 +134,7 @@ class _Runner:
                 next(self.ready_made) if unmasked else self.draw(self.batch)
             )
             steps += self.settings["batch_size"]
-        self.envs._pool.settle()
+        engine_of(self.envs).wait_for_all()
         return steps / (time.perf_counter() - started)
 
     def close(self) -> None:

@@ -1,6 +1,5 @@
 """Plays an env at random for a moment, and reports its layout, its costs and its faults."""
 
-import pickle
 import statistics
 import time
 import zlib
@@ -12,14 +11,13 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from vecenv import _C
 from vecenv.adapters.attributes import has_attr
 from vecenv.adapters.factories import Factory
-from vecenv.backends.worker import dumps
 from vecenv.engine.make import make
-from vecenv.engine.vec_env import VecEnv
+from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, WorkerError
 from vecenv.rows.batch import Batch
+from vecenv.rows.infos import encode_infos, read_infos
 from vecenv.rows.layout import Layout, TextLeaf
 from vecenv.rows.spaces import discrete_range
 from vecenv.tools.random_actions import random_actions
@@ -85,7 +83,7 @@ class _Spy:
 
 
 def _examine(envs: VecEnv, seed: int, report: Report) -> None:
-    layout = envs._spec.obs
+    layout = engine_of(envs).spec.obs
     report.agents_per_env = envs.num_agents
     report.observation_space = str(envs.single_observation_space)
     report.action_space = str(envs.single_action_space)
@@ -130,7 +128,7 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> None:
 
 def _play(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
     """The reset's batch and then each step's, with the seconds that it took."""
-    actions, rng = envs._spec.actions, np.random.default_rng(seed)
+    actions, rng = engine_of(envs).spec.actions, np.random.default_rng(seed)
     started = time.perf_counter()
     batch = envs.reset(seed=seed)
     while True:
@@ -149,12 +147,9 @@ def _info_cost(batch: Batch) -> tuple[float, int]:
     """The microseconds to encode and decode this batch's infos, and their bytes."""
     if not batch.infos and not batch.final_infos:
         return 0.0, 0
-    writer = _C.InfoWriter(None, lambda _, value: dumps(value))
     started = time.perf_counter()
-    for row, info in (*batch.infos.items(), *batch.final_infos.items()):
-        writer.add(row, info, False)
-    message = writer.take() or b""
-    _C.read_infos(message, 0, {}, {}, pickle.loads)
+    message = encode_infos(batch.infos, batch.final_infos) or b""
+    read_infos(message, 0, {}, {})
     return 1e6 * (time.perf_counter() - started), len(message)
 
 

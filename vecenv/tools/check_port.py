@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from vecenv.adapters.factories import Factory, resolve
 from vecenv.engine.make import make
+from vecenv.engine.vec_env import engine_of
 from vecenv.errors import VecEnvError
 from vecenv.rows.batch import Batch
 from vecenv.rows.layout import Layout
@@ -63,12 +64,12 @@ def check_port(
         make(port or original, count, native=port is None, **common) as ported,
         make(keeping, count, **common) as plain,
     ):
-        spec = plain._spec
-        if differs := spec.difference(ported._spec):
+        spec = engine_of(plain).spec
+        if differs := spec.difference(engine_of(ported).spec):
             raise MismatchError(f"the spaces differ: {differs}", None, None, "spaces")
         expected, got = (envs.reset(seed=seeds, options=options) for envs in (plain, ported))
         for step in range(steps + 1):
-            theirs = dict(_fields(ported._spec, got))
+            theirs = dict(_fields(engine_of(ported).spec, got))
             for field, values in _fields(spec, expected):
                 if (at := _first_difference(values, theirs[field], tolerance)) is not None:
                     seed = seeds[at[0] // spec.agents_per_env]

@@ -12,7 +12,7 @@ from vecenv.backends.protocol import Command, DeadWorker, Message, Settings
 from vecenv.backends.remote import STARTUP_SECONDS, RemoteBackend, decode, worker_name
 from vecenv.errors import InputError, WorkerError, WorkerTimeoutError
 from vecenv.machine import usable_cores
-from vecenv.rows.block import Buffers, block_bytes
+from vecenv.rows.block import Block, block_bytes
 from vecenv.rows.spec import SpaceSpec
 
 _POLL_MS = 50  # how often the parent checks that its workers are alive and on time
@@ -70,9 +70,9 @@ class Multiprocessing(RemoteBackend):
             os.set_blocking(end, False)
         return ends
 
-    def allocate(self, spec: SpaceSpec) -> Buffers:
+    def allocate(self, spec: SpaceSpec) -> Block:
         os.ftruncate(self.block_fd, block_bytes(spec, self.settings.plan))
-        return Buffers(_C.map_file(self.block_fd), spec, self.settings.plan)
+        return Block(_C.map_file(self.block_fd), spec, self.settings.plan)
 
     def step(self, workers: tuple[int, ...]) -> None:
         self.channel.post(workers, 0)

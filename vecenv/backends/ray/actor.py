@@ -1,39 +1,52 @@
 """A worker on another machine. It has a block of its own, and rows travel with its replies."""
 
 import pickle
-from dataclasses import fields
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.backends.protocol import Answer, Failure, Message
 from vecenv.backends.remote import RemoteWorker, encode
-from vecenv.rows.block import Rows, block_bytes
+from vecenv.rows.block import Role, Rows, block_bytes, field_names
 
 # Its message, and its rows; each None if there is nothing to send.
 Reply = tuple[bytes | None, bytes | None]
 
-_SPECIAL = ("actions", "final_obs", "has_action_mask")
-_WHOLE = [field.name for field in fields(Rows) if field.name not in _SPECIAL]
+_FLAGS = field_names(Role.FLAG)
+_EVERY_ROW = field_names(Role.STATE, Role.OUTCOME)
+_DONE_ROWS = field_names(Role.FINAL)
 
 
 def pack_rows(rows: Rows) -> bytes:
-    """All that a worker writes. `final_obs` is zero outside the rows that ended."""
-    endings = rows.final_obs[rows.terminated | rows.truncated]
-    arrays = (rows.has_action_mask, *(getattr(rows, name) for name in _WHOLE), endings)
+    """All that a worker writes."""
+    done = rows.terminated | rows.truncated
+    arrays = [getattr(rows, name) for name in _FLAGS + _EVERY_ROW]
+    arrays += [getattr(rows, name)[done] for name in _DONE_ROWS]
     return b"".join(array.tobytes() for array in arrays)
 
 
 def unpack_rows(packed: bytes, rows: Rows) -> None:
-    rows.final_obs[rows.terminated | rows.truncated] = 0
-    rows.has_action_mask[0] |= bool(packed[0])
-    at = 1
-    for name in _WHOLE:
-        array = getattr(rows, name)
-        array[...] = np.frombuffer(packed, array.dtype, array.size, at).reshape(array.shape)
-        at += array.nbytes
-    endings = np.frombuffer(packed[at:], rows.obs.dtype).reshape(-1, *rows.obs.shape[1:])
-    rows.final_obs[rows.terminated | rows.truncated] = endings
+    offset = 0
+
+    def read(field: NDArray[Any], count: int) -> NDArray[Any]:
+        nonlocal offset
+        values = np.ndarray((count, *field.shape[1:]), field.dtype, packed, offset)
+        offset += values.nbytes
+        return values
+
+    was_done = rows.terminated | rows.truncated
+    for name in _FLAGS:
+        field = getattr(rows, name)
+        field |= read(field, 1)
+    for name in _EVERY_ROW:
+        field = getattr(rows, name)
+        field[...] = read(field, len(field))
+    done = rows.terminated | rows.truncated
+    for name in _DONE_ROWS:
+        field = getattr(rows, name)
+        field[was_done] = 0
+        field[done] = read(field, int(np.count_nonzero(done)))
 
 
 class Host:

@@ -23,7 +23,7 @@ from vecenv.backends.remote import (
     worker_name,
 )
 from vecenv.errors import WorkerError, WorkerTimeoutError
-from vecenv.rows.block import Buffers, Rows, block_bytes, worker_rows
+from vecenv.rows.block import Block, Rows, block_bytes
 from vecenv.rows.spec import SpaceSpec
 
 _POLL_SECONDS = 0.05
@@ -78,11 +78,11 @@ class Ray(RemoteBackend):
             self.close()
             raise
 
-    def allocate(self, spec: SpaceSpec) -> Buffers:
+    def allocate(self, spec: SpaceSpec) -> Block:
         plan = self.settings.plan
-        buffers = Buffers(np.zeros(block_bytes(spec, plan), np.uint8), spec, plan)
-        self.rows = [worker_rows(buffers, worker) for worker in range(plan.num_workers)]
-        return buffers
+        block = Block(np.zeros(block_bytes(spec, plan), np.uint8), spec, plan)
+        self.rows = [block.rows_of(worker) for worker in range(plan.num_workers)]
+        return block
 
     def step(self, workers: tuple[int, ...]) -> None:
         for worker in workers:
