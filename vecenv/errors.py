@@ -1,17 +1,20 @@
-"""What vecenv raises. Each error is a VecEnvError and the built-in that fits it."""
+"""vecenv's error classes. Each is a VecEnvError and the built-in that fits it."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class VecEnvError(Exception):
-    """The base of every error that vecenv raises."""
+    """The base of all of vecenv's own error classes."""
 
 
 class WorkerError(VecEnvError, RuntimeError):
     """An env raised or returned a wrong value, or its worker died or timed out.
 
-    `env_index` is the env at fault, or None if that is not known. The engine can only be closed.
+    The engine can then only be closed.
+
+    Attributes:
+        env_index: The env at fault, or None if that is not known.
     """
 
     def __init__(self, message: str, env_index: int | None = None) -> None:
@@ -37,6 +40,36 @@ class CallError(VecEnvError, RuntimeError):
 
 class MissingAttributeError(CallError, AttributeError):
     """No layer of an env has the attribute."""
+
+
+class MismatchError(VecEnvError, AssertionError):
+    """`check_port` found a difference between a port and its original.
+
+    Attributes:
+        seed: That of the env in which they differ; None if their spaces do.
+        step: The first step at which they differ, where 0 is the reset; or None, as above.
+        field: What differs, such as "rewards", "obs['image']" or "spaces".
+    """
+
+    def __init__(self, message: str, seed: int | None, step: int | None, field: str) -> None:
+        super().__init__(message)
+        self.seed, self.step, self.field = seed, step, field
+
+
+class ObservationError(InputError):
+    """An agent was given an observation that is not finite, or a category outside its space.
+
+    Attributes:
+        row: Its position in the batch.
+    """
+
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+class NotFiniteError(VecEnvError, FloatingPointError):
+    """Training stopped, because an env or the loss gave a value that cannot be learnt from."""
 
 
 def suggest(word: object, known: Iterable[object]) -> str:

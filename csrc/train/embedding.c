@@ -1,7 +1,7 @@
 /* Sums of embedding rows over groups of byte ids, and their gradient.
  *
  * A grid has very many ids and very few table rows, for which torch's embedding_bag spends longer
- * sorting than the rest of the encoder takes. vecenv/train/model/embedding.py states the shapes.
+ * sorting than the rest of the encoder takes. vecenv/train/model/encoders.py states the shapes.
  */
 #include "core.h"
 

@@ -1,7 +1,7 @@
 /* The part of a small LSTM that must go step by step, for CPUs with AVX2.
  *
  * A minibatch is a few long segments, for which general kernels reach a third of the core's speed.
- * The products that span all steps are left to torch. vecenv/train/model/recurrence.py states the
+ * The products that span all steps are left to torch. vecenv/train/model/cores.py states the
  * shapes.
  */
 #include "core.h"

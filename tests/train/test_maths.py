@@ -11,8 +11,8 @@ from pytest import approx
 from vecenv.config.settings import Config
 from vecenv.rows.layout import Layout
 from vecenv.train import ppo
-from vecenv.train.model.heads import ActionHead
-from vecenv.train.model.policy import Policy, ValueHead
+from vecenv.train.model.heads import ActionHead, ValueHead
+from vecenv.train.model.policy import Policy
 from vecenv.train.storage import Segments
 
 CONFIG = Config(hidden_size=4, lstm_layers=0, update_epochs=1, gamma=0.0, clip_coef=0.2)
@@ -57,13 +57,12 @@ def segment(ratios=(1, 1, 1, 1), rewards=(0, 0, 0, 0), values=(0, 0, 0, 0)):
 
 def loss_terms(policy, samples, advantages=(0, 0, 0, 0), returns=(0, 0, 0, 0)):
     advantages, returns = (torch.tensor([*numbers, 50.0]) for numbers in (advantages, returns))
-    terms = ppo.losses(policy, samples.map(policy.tensor), advantages, returns, CONFIG)
+    terms = ppo.losses(policy, samples.map(policy.tensor), advantages, returns, CONFIG.clip_coef)
     return {name: term.item() for name, term in terms.items()}
 
 
 def update(policy, samples):
-    optimizer = torch.optim.Adam(policy.parameters(), lr=0)
-    return ppo.update(policy, optimizer, samples, 1, CONFIG, torch.Generator())
+    return ppo.Learner(policy, CONFIG, 1, seed=0).update(samples, learning_rate=0)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
+import copy
 import math
 import os
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,23 +28,17 @@ def ratios(policy, segments):
     return (now - part.log_probs.flatten()).exp()[part.live.flatten()]
 
 
-def update(run, segments):
-    arguments = (segments, run.shape.minibatch, run.config, run.generator)
-    return ppo.update(run.policy, run.optimizer, *arguments)
-
-
 def test_the_update_sees_the_policy_that_acted(session):
     pool = {"vec": "multiprocessing", "num_envs": 6, "num_workers": 3, "env_batch_size": 2}
     run = session(partial(Counter, delay=0.002), lstm_layers=2, **pool)
-    run.optimizer.param_groups[0]["lr"] = 0
     torch.nn.init.normal_(run.policy.actor.out.weight)  # so that the memory sways the action
     straddled = False
     for _ in range(6):
-        segments = next(run.batches)
+        segments = run.collector.collect()
         assert segments.first[:, 1:].any()
         assert (ratios(run.policy, segments) - 1).abs().max() < 1e-5
         straddled |= (segments.version[:, 0] != segments.version[:, -1]).any()
-        update(run, segments)
+        run.learner.update(segments, learning_rate=0)
     assert straddled
 
 
@@ -50,7 +46,7 @@ def test_a_pool_stores_each_rows_steps_in_order(session):
     pool = {"vec": "multiprocessing", "num_workers": 4, "env_batch_size": 1}
     run = session(partial(Counter, delay=0.002), **pool)
     for _ in range(5):
-        segments = next(run.batches)
+        segments = run.collector.collect()
         t = segments.rewards - segments.discrete[..., 0] / 8  # the env's step in its episode
         assert np.array_equal(t[:, 1:], np.where(segments.dones[:, :-1], 1, t[:, :-1] + 1))
         assert np.array_equal(segments.first, t == 1)
@@ -70,13 +66,13 @@ def test_a_time_limit_bootstraps_and_a_termination_wins(fit, terminate, low, hig
     result, _ = fit(env, gamma=0.9, total_timesteps=4000, learning_rate=3e-3)
     policy = result.agent._policy
     inputs = policy.features(np.zeros((1, 2), np.float32), np.ones(1, bool))
-    assert low < policy.step(inputs, policy.lstm.initial_state(1))[1].item() < high
+    assert low < policy.step(inputs, policy.initial_state(1))[1].item() < high
 
 
 def test_a_truncation_bootstraps_from_the_final_observation_with_the_old_memory(session):
     run = session(lambda: TimeLimit(Recall(), 2), num_envs=1)
     torch.nn.init.normal_(run.policy.critic.out.weight)
-    segments, state = next(run.batches), run.policy.lstm.initial_state(1)
+    segments, state = run.collector.collect(), run.policy.initial_state(1)
     for obs in (segments.inputs[0][0, 0], 2, 2):
         _, value, state = run.policy.step([np.array([obs], np.uint8)], state)
     assert segments.dones[0, :2].tolist() == [False, True]
@@ -86,14 +82,14 @@ def test_a_truncation_bootstraps_from_the_final_observation_with_the_old_memory(
 def test_a_reward_on_the_last_step_reaches_the_advantages(session):
     run = session(partial(Constant, length=99), num_envs=1, segment_length=3)
     torch.nn.init.normal_(run.policy.critic.out.weight)
-    segments, following = next(run.batches), next(run.batches)
+    segments, following = run.collector.collect(), run.collector.collect()
     assert segments.rewards.tolist() == [[1, 1, 1]]
     assert segments.next_values[0].tolist() == [*segments.values[0, 1:], following.values[0, 0]]
     numbers = np.float32([[[0, 0, 1]], [[1, 2, 3]], [[2, 3, 4]]])
     segments = replace(segments, rewards=numbers[0], values=numbers[1], next_values=numbers[2])
     # The deltas are 0, -0.5 and 0 with gamma 0.5; with gamma 1 they are 1, 1 and 2.
-    assert ppo.advantages(segments, 0.5, 0.5).tolist() == [[-0.125, -0.5, 0]]
-    assert ppo.advantages(segments, 1.0, 0.5).tolist() == [[2, 2, 2]]
+    assert ppo.estimate_advantages(segments, 0.5, 0.5).tolist() == [[-0.125, -0.5, 0]]
+    assert ppo.estimate_advantages(segments, 1.0, 0.5).tolist() == [[2, 2, 2]]
 
 
 @pytest.mark.parametrize(("asked", "used"), [(64, 64), (10_000, 192), (100, 96), (1, 32)])
@@ -104,7 +100,7 @@ def test_a_minibatch_is_exact_or_its_adjustment_is_stated(asked, used):
 
 
 def test_a_batch_has_the_size_asked_for_or_is_refused(session):
-    assert next(session(Counter, batch_size=80).batches).live.sum() == 80
+    assert session(Counter, batch_size=80).collector.collect().live.sum() == 80
     for size in (33, 16):
         with pytest.raises(ValueError, match=f"batch_size={size} must be"):
             session(Counter, batch_size=size)
@@ -116,10 +112,10 @@ def test_a_batch_has_the_size_asked_for_or_is_refused(session):
 def test_a_mask_holds_in_the_rollout_and_the_update(session, source):
     run = session(partial(OneLegal, source))  # the env raises on an illegal action
     for _ in range(2):
-        segments = next(run.batches)
+        segments = run.collector.collect()
         assert (segments.action_mask.sum(-1) == 1).all()
         assert (ratios(run.policy, segments) == 1).all()
-        losses = update(run, segments)
+        losses = run.learner.update(segments, 1e-3)
         assert losses["entropy"] == 0
         assert all(map(math.isfinite, losses.values()))
 
@@ -134,12 +130,12 @@ def test_dead_agents_have_no_legal_action_and_give_no_loss(session):
     results = []
     for garbage in (0, 1e6):
         run = session(MaskedVillage, num_envs=2)
-        segments = next(run.batches)
+        segments = run.collector.collect()
         dead = ~segments.live
         assert dead.any()
         assert not segments.action_mask[:, 1:][dead[:, 1:]].any()  # masks begin with the first step
         segments.rewards[dead] = segments.values[dead] = segments.log_probs[dead] = garbage
-        results.append(update(run, segments))
+        results.append(run.learner.update(segments, 1e-3))
     assert results[0] == results[1]
     assert all(map(math.isfinite, results[0].values()))
 
@@ -148,7 +144,7 @@ def test_dead_agents_have_no_legal_action_and_give_no_loss(session):
 def test_a_restart_is_not_learnt_from(session):
     env = partial(Counter, hook=on("step", partial(os._exit, 1), step=6))
     run = session(env, vec="multiprocessing", num_envs=1, max_restarts=1)
-    segments = next(run.batches)
+    segments = run.collector.collect()
     assert np.flatnonzero(~segments.live[0]).tolist() == [5]
     assert run.progress.episodes == (segments.dones & segments.live).sum()
 
@@ -159,7 +155,7 @@ def test_a_nan_stops_training_and_names_the_env(fit, nan, message):
         fit([Constant, Constant, partial(Constant, nan=nan), Constant], run_dir="run")
     policy = load_agent("run")._policy
     assert all(tensor.isfinite().all() for tensor in policy.state_dict().values())
-    assert np.isfinite(policy.features.vectors["obs"].moments).all()
+    assert np.isfinite(policy.normalizers[0].moments).all()
 
 
 def test_choices_with_a_start_reach_the_env_whole(session):
@@ -171,7 +167,7 @@ def test_choices_with_a_start_reach_the_env_whole(session):
             return super().step(action)
 
     space = spaces.Discrete(3, start=-1)
-    next(session(partial(Watching, space, space)).batches)
+    session(partial(Watching, space, space)).collector.collect()
     assert seen == {-1, 0, 1}
 
 
@@ -180,3 +176,56 @@ def test_recalling_a_cue_needs_memory(fit, layers, low, high):
     settings = {"num_envs": 32, "total_timesteps": 12_000, "learning_rate": 1e-2}
     result, _ = fit(Recall, lstm_layers=layers, **settings)
     assert low <= result.episode_return <= high
+
+
+def test_only_send_and_recv_count_as_env_time(session, monkeypatch):
+    run, now = session(Counter, num_envs=1), [0.0]
+
+    def taking(seconds, owner, name):
+        function = getattr(owner, name)
+
+        def timed(*args, **kwargs):
+            now[0] += seconds
+            return function(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, timed)
+
+    taking(1, run.envs, "send")
+    taking(10, run.envs, "recv")
+    taking(1000, run.collector.storage, "add_actions")
+    taking(1000, run.policy.actor, "for_env")
+    monkeypatch.setattr("vecenv.train.rollout.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    for receives in (9, 8):  # the first collection also receives the reset
+        run.collector.collect()
+        assert run.collector.env_seconds == 8 + 10 * receives
+
+
+def test_the_learners_draws_do_not_change_what_is_collected(session):
+    actions = []
+    for epochs in (1, 3):
+        run = session(Counter, update_epochs=epochs)
+        run.learner.update(run.collector.collect(), learning_rate=0)
+        actions.append(run.collector.collect().discrete)
+    assert np.array_equal(*actions)
+
+
+def test_the_policy_clears_its_state_where_an_episode_begins(session):
+    policy = session(Recall).policy
+    inputs, state = [np.zeros(2, np.uint8)], torch.ones_like(policy.initial_state(2))
+    after = policy.step(inputs, state, np.array([True, False]))[2]
+    torch.testing.assert_close(after[0], policy.step(inputs, policy.initial_state(2))[2][0])
+    torch.testing.assert_close(after[1], policy.step(inputs, state)[2][1])
+    assert state.all()
+
+
+def test_normalisers_travel_with_the_weights(session):
+    trained, fresh = (session(partial(Constant, level=50, noise=2)) for _ in range(2))
+    trained.collector.collect()
+    obs, live = np.float32([[51, 49]]), np.ones(1, bool)
+    (expected,) = trained.policy.features(obs, live)
+    assert abs(expected).max() < 2
+    fresh.policy.load_state_dict(trained.policy.state_dict())
+    twin = copy.deepcopy(trained.policy)
+    trained.collector.collect()  # which must change neither copy
+    for policy in (fresh.policy, twin):
+        assert np.array_equal(policy.features(obs, live)[0], expected)

@@ -32,7 +32,7 @@ def test_a_run_folder_holds_config_metrics_checkpoint_curve_and_events(fit):
     assert metrics[0]["episode_return"] is None
     assert metrics[-1]["episode_return"] == result.episode_return > 0
     assert configure(read_toml(folder / "config.toml")) == checkpoint.load(folder).config
-    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format"] == 1
+    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format"] == 2
     assert Image.open(folder / "curve.png").width > 300
     assert len(EventAccumulator(str(folder)).Reload().Scalars("entropy")) == 10
 
@@ -80,11 +80,11 @@ def test_an_episode_that_never_ends_is_an_error_not_a_hang(fit, monkeypatch):
 
 def test_normalisers_are_saved_and_frozen(fit):
     result, _ = fit(partial(Constant, level=1000, noise=2), run_dir="run")
-    moments = result.agent._policy.features.vectors["obs"].moments.copy()
+    moments = result.agent._policy.normalizers[0].moments.copy()
     np.testing.assert_allclose(moments[1:], [[1000] * 2, [4] * 2], atol=1.5)
     evaluate(result.agent, Constant, episodes=2)
     state = result.agent.act([1001, 999])[1]
-    assert np.array_equal(result.agent._policy.features.vectors["obs"].moments, moments)
+    assert np.array_equal(result.agent._policy.normalizers[0].moments, moments)
     code, out, _ = finish(script("""
         from vecenv.train import load_agent
         print(load_agent("run").act([1001, 999])[1].tolist())
@@ -166,7 +166,8 @@ def test_a_checkpoint_that_cannot_be_used_says_why(fit):
         with pytest.raises(ValueError, match="truncated, damaged"):
             load_agent(bad)
     for saved, message in [
-        (contents | {"format": 2}, "format 2, newer"),
+        (contents | {"format": 3}, "format 3, newer"),
+        (contents | {"architecture": "other"}, "of the kind 'other'.*upgrade"),
         ({"weight": torch.zeros(1)}, "states no format"),
         ({"format": 1}, "not a whole checkpoint"),
         (contents | {"config": Payload()}, "more than tensors and plain values"),

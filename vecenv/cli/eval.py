@@ -8,6 +8,7 @@ from vecenv.cli.arguments import Command
 from vecenv.cli.output import stdout_to_stderr
 from vecenv.errors import InputError
 from vecenv.train import evaluate, load_agent
+from vecenv.train.agent import parts_of
 from vecenv.train.evaluation import EVAL_SETTINGS
 
 
@@ -16,7 +17,7 @@ def run(command: Command, settings: dict[str, Any]) -> None:
         raise InputError("--mode eval needs --checkpoint, with a run folder or a checkpoint file")
     agent = load_agent(command.checkpoint, device=settings.pop("device", "auto"))
     # A run's own config.toml may be given: what only repeats the checkpoint asks for nothing.
-    trained = agent._config
+    trained, _ = parts_of(agent)
     settings = {k: v for k, v in settings.items() if k in EVAL_SETTINGS or v != getattr(trained, k)}
     with stdout_to_stderr(command.json):
         result = evaluate(

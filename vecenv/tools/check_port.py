@@ -1,4 +1,4 @@
-"""Plays a port beside its original, and finds where they first part."""
+"""Plays a port beside its original, and finds where they first differ."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -9,18 +9,12 @@ from numpy.typing import NDArray
 from vecenv.adapters.factories import Factory, resolve
 from vecenv.engine.make import make
 from vecenv.engine.vec_env import engine_of
-from vecenv.errors import VecEnvError
+from vecenv.errors import MismatchError
 from vecenv.rows.batch import Batch
 from vecenv.rows.layout import Layout
 from vecenv.rows.spec import SpaceSpec
 from vecenv.tools.random_actions import random_actions
 from vecenv.validation import require_int
-
-
-class MismatchError(VecEnvError, AssertionError):
-    def __init__(self, message: str, seed: int | None, step: int | None, field: str) -> None:
-        super().__init__(message)
-        self.seed, self.step, self.field = seed, step, field
 
 
 def check_port(
@@ -34,18 +28,22 @@ def check_port(
     env_kwargs: Mapping[str, Any] | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> int:
-    """Give both envs the same seeds and actions, and return how many episodes ended.
-
-    At the first difference it raises an error that is an AssertionError too, with the attributes
-    `seed`, `step` (0 is the reset) and `field`. Infos are not compared.
+    """Play a port beside its original, with the same seeds and actions. Infos are not compared.
 
     Args:
         original: The Python env: an id or a factory.
         port: A factory of its port. By default, the one that vecenv ships for that id.
+        seeds: One env of each kind is played for each.
         steps: For each seed, across automatic resets.
         policy: From an instance of the original to its next action. By default, random actions.
         tolerance: How far floats may differ: this much, plus this share of the original's value.
         env_kwargs, options: For both envs' construction, and for their first reset.
+
+    Returns:
+        How many episodes ended.
+
+    Raises:
+        MismatchError: At the first difference.
     """
     seeds, steps = list(seeds), require_int("steps", steps)
     factory, instances = resolve(original), []
@@ -99,8 +97,8 @@ def _fields(spec: SpaceSpec, batch: Batch) -> Iterator[tuple[str, NDArray[Any]]]
         for leaf in layout.leaves:
             values = leaf.view(rows) if layout.packed else rows
             yield name + leaf.name.removeprefix("observation"), values
-    legal = batch.action_mask
-    yield "action_mask", np.ones((len(batch.mask), choices), np.bool_) if legal is None else legal
+    mask = batch.action_mask
+    yield "action_mask", np.ones((len(batch.mask), choices), np.bool_) if mask is None else mask
 
 
 def _first_difference(

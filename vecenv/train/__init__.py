@@ -2,6 +2,6 @@
 
 from vecenv.train.agent import Agent, load_agent
 from vecenv.train.evaluation import Evaluation, evaluate
-from vecenv.train.run.session import Result, train
+from vecenv.train.run.start import Result, train
 
 __all__ = ["Agent", "Evaluation", "Result", "evaluate", "load_agent", "train"]

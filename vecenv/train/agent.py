@@ -14,7 +14,7 @@ from vecenv.errors import InputError
 from vecenv.rows import masks
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import mask_size
-from vecenv.train import checkpoint
+from vecenv.train import checkpoint, rollout
 from vecenv.train.model.policy import Policy
 
 
@@ -25,7 +25,7 @@ def pick_device(name: str) -> torch.device:
 
 
 class Agent:
-    """Made by `train` or `load_agent`. Its normalisers are frozen."""
+    """A trained policy, made by `train` or `load_agent`. Its normalisers are frozen."""
 
     def __init__(self, config: Config, policy: Policy) -> None:
         self._config = config
@@ -35,9 +35,9 @@ class Agent:
         self._layout = Layout(space, "observation", config.text_bytes, dropped_paths(config))
         self._features = policy.features.following(self._layout)
         self._obs_codec, self._action_codec = self._layout.codec(), actions.codec()
-        self._choices = mask_size(actions.space)
-        self._mask_codec = masks.mask_codec(actions.space, self._choices)
-        self._mask_in_obs = masks.mask_in_observation(space, self._choices) or (
+        self._mask_size = mask_size(actions.space)
+        self._mask_codec = masks.mask_codec(actions.space, self._mask_size)
+        self._mask_in_obs = masks.mask_in_observation(space, self._mask_size) or (
             masks.KEY in config.drop_keys
         )
 
@@ -50,10 +50,21 @@ class Agent:
         action_mask: Any = None,
         deterministic: bool = False,
     ) -> tuple[Any, torch.Tensor]:
-        """The action for one observation, and the state to pass with the next.
+        """Choose the action for one observation.
 
-        Pass `state=None` at the start of each episode. A mask in the observation is found by
-        itself; pass one from the info or from `action_masks()` as `action_mask`.
+        Args:
+            obs: What the env's `reset` or `step` returned, with no batch axis.
+            state: None at the start of each episode; after that, what the last call returned.
+            action_mask: The legal actions, from the info or from `action_masks()`. A mask in the
+                observation is found without this.
+            deterministic: Take the likeliest action instead of sampling.
+
+        Returns:
+            The action, ready for the env's `step`, and the recurrent state for the next call.
+
+        Raises:
+            InputError: `obs`, `state` or `action_mask` does not fit the agent's spaces.
+            ObservationError: `obs` is not finite, or holds a category outside its space.
         """
         policy, layout = self._policy, self._layout
         row = np.zeros((1, *layout.shape), layout.dtype)
@@ -62,26 +73,44 @@ class Agent:
             action_mask = obs.get(masks.KEY)
         mask_row = None
         if action_mask is not None:
-            mask_row = np.zeros((1, self._choices), np.bool_)
+            mask_row = np.zeros((1, self._mask_size), np.bool_)
             self._mask_codec.pack(action_mask, mask_row, 0)
-        fresh = policy.lstm.initial_state(1)
-        if state is not None and getattr(state, "shape", None) != fresh.shape:
+        initial, first = policy.initial_state(1), np.array([state is None])
+        if state is None:
+            state = initial
+        elif getattr(state, "shape", None) != initial.shape:
             raise InputError("state must be None, or what the last call of act returned")
         inputs = self._features(row, np.ones(1, np.bool_))
-        distribution, _, state = policy.step(inputs, fresh if state is None else state, mask_row)
-        action = distribution.sample(None if deterministic else self._generator)
-        actions = policy.actor.layout
-        batch = policy.actor.for_env(action.discrete.cpu().numpy(), action.continuous.cpu().numpy())
+        generator = None if deterministic else self._generator
+        decision = rollout.act(policy, inputs, state, first, mask_row, generator)
+        actions, batch = policy.actor.layout, decision.env_actions
         # Through a row, so that the action has the very types that the engine gives an env.
         packed = np.zeros((1, actions.nbytes), np.uint8)
         self._action_codec.pack(actions.nest(x[0] for x in actions.flatten(batch)), packed, 0)
-        return self._action_codec.build(packed, 0), state
+        return self._action_codec.build(packed, 0), decision.next_state
+
+
+def parts_of(agent: Agent) -> tuple[Config, Policy]:
+    """A function, so that these are not among an Agent's public names."""
+    return agent._config, agent._policy
 
 
 def load_agent(
     path: str | os.PathLike[str], *, encoder: nn.Module | None = None, device: str = "cpu"
 ) -> Agent:
-    """Load a checkpoint file or a run folder. Pass a new `encoder` if the run had one of yours."""
+    """Load a trained agent, from this release or an earlier one.
+
+    Args:
+        path: A checkpoint file or a run folder.
+        encoder: A new instance of your own module, if the run had one. It gets the saved weights.
+        device: "cpu", "cuda" or "auto".
+
+    Returns:
+        The agent.
+
+    Raises:
+        InputError: The file is missing, damaged or from a newer release, or `encoder` does not fit.
+    """
     saved = checkpoint.load(path)
     config = saved.config.updated({"device": device})
     return Agent(config, saved.policy(encoder).to(pick_device(config.device)))

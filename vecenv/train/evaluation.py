@@ -13,12 +13,11 @@ from PIL import Image
 from vecenv.adapters.factories import Factory
 from vecenv.config.launch import make_envs
 from vecenv.config.settings import Config
-from vecenv.engine.vec_env import VecEnv
+from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
 from vecenv.rows.batch import Batch
-from vecenv.rows.layout import Layout
-from vecenv.train.agent import Agent
-from vecenv.train.checkpoint import require_spaces
+from vecenv.train.agent import Agent, parts_of
+from vecenv.train.rollout import act
 from vecenv.validation import describe, require_int
 
 MAX_EPISODE_STEPS = 200_000
@@ -36,10 +35,20 @@ _SEED_OFFSET = 2_000_000
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `evaluate` returns.
+
+    Attributes:
+        episodes: How many were played. Fewer than asked if some agent never joined.
+        mean_return: The mean of their sums of raw rewards.
+        std_return: The sample standard deviation of those sums; 0 for one episode.
+        min_return: The lowest.
+        max_return: The highest.
+        mean_length: Their mean number of steps.
+    """
+
     episodes: int
     mean_return: float
     std_return: float
-    """The sample standard deviation; 0 for one episode."""
     min_return: float
     max_return: float
     mean_length: float
@@ -56,13 +65,28 @@ def evaluate(
 ) -> Evaluation:
     """Play `episodes` episodes, by default in the env that the agent was trained on.
 
-    Each agent plays a number fixed beforehand, so short episodes are not over-counted. `settings`
-    may be env_kwargs, native, vec, num_envs, num_workers, env_batch_size, timeout, max_restarts
-    and seed. `gif` is a file in which to save a few more episodes.
+    Each agent plays a number fixed beforehand, so short episodes are not over-counted.
+
+    Args:
+        agent: From `train` or `load_agent`.
+        env: A preset, a Gymnasium id, "module:name", a factory, or a list with one for each env.
+        episodes: How many to play, in all.
+        deterministic: Take the likeliest actions instead of sampling.
+        gif: A file in which to save a few more episodes.
+        settings: Any of env_kwargs, native, vec, num_envs, num_workers, env_batch_size, timeout,
+            max_restarts and seed.
+
+    Returns:
+        The statistics of the episodes' returns and lengths.
+
+    Raises:
+        InputError: A setting cannot be used, the env's spaces are not the agent's, or an episode
+            does not end.
+        WorkerError: An env raised, or its worker died.
     """
     episodes = require_int("episodes", episodes)
     factory: Any = None if isinstance(env, str) else env
-    config = _config(agent._config, episodes, env, settings)
+    config = _config(parts_of(agent)[0], episodes, env, settings)
     if gif is not None and not Path(gif).parent.is_dir():
         raise InputError(f"cannot save {gif}: there is no folder {Path(gif).parent}")
     threads = torch.get_num_threads()
@@ -113,21 +137,18 @@ def _config(trained: Config, episodes: int, env: Any, settings: dict[str, Any]) 
 
 @torch.no_grad()
 def _play(agent: Agent, envs: VecEnv, seed: int, deterministic: bool) -> Iterator[Batch]:
-    policy = agent._policy
-    require_spaces(policy, envs.single_observation_space, envs.single_action_space)
-    layout = Layout(envs.single_observation_space, "observation", agent._config.text_bytes)
-    features = policy.features.following(layout)
+    policy, spec = parts_of(agent)[1], engine_of(envs).spec
+    policy.require_spaces(spec)
+    features = policy.features.following(spec.obs)
     generator = None if deterministic else torch.Generator(policy.device).manual_seed(seed)
-    states = policy.lstm.initial_state(envs.num_agents)
+    states = policy.initial_state(envs.num_agents)
     batch = envs.reset(seed=seed)
     while True:
         yield batch
-        ids = policy.tensor(batch.ids)
-        states[ids[policy.tensor(batch.first)]] = 0
-        inputs = features(batch.obs, batch.mask)
-        distribution, _, states[ids] = policy.step(inputs, states[ids], batch.action_mask)
-        discrete, continuous = distribution.sample(generator)
-        batch = envs.step(policy.actor.for_env(discrete.cpu().numpy(), continuous.cpu().numpy()))
+        ids, inputs = policy.tensor(batch.ids), features(batch.obs, batch.mask)
+        decision = act(policy, inputs, states[ids], batch.first, batch.action_mask, generator)
+        states[ids] = decision.next_state
+        batch = envs.step(decision.env_actions)
 
 
 def _count(envs: VecEnv, batches: Iterator[Batch], episodes: int) -> tuple[list[float], list[int]]:
@@ -135,20 +156,20 @@ def _count(envs: VecEnv, batches: Iterator[Batch], episodes: int) -> tuple[list[
     returns: list[float] = []
     lengths: list[int] = []
     rows = envs.num_agents
-    owed = episodes // rows + (np.arange(rows) < episodes % rows)
+    remaining = episodes // rows + (np.arange(rows) < episodes % rows)
     live, age = np.ones(rows, np.bool_), np.zeros(rows, np.int64)
     for batch in batches:
         ended = batch.terminated | batch.truncated
-        counted = ended & ~batch.restarted & (owed[batch.ids] > 0)
+        counted = ended & ~batch.restarted & (remaining[batch.ids] > 0)
         returns += batch.episode_returns[counted].tolist()
         lengths += batch.episode_lengths[counted].tolist()
-        owed[batch.ids] -= counted
+        remaining[batch.ids] -= counted
         live[batch.ids] = batch.mask
         age[batch.ids] = (age[batch.ids] + 1) * ~ended
         # An agent that is absent may never join, so only those in play are waited for.
-        if returns and not owed[live].any():
+        if returns and not remaining[live].any():
             break
-        if age[owed > 0].min(initial=rows * MAX_EPISODE_STEPS) > MAX_EPISODE_STEPS:
+        if age[remaining > 0].min(initial=rows * MAX_EPISODE_STEPS) > MAX_EPISODE_STEPS:
             raise InputError(f"no episode ended in {MAX_EPISODE_STEPS:,} steps: add a time limit")
     return returns, lengths
 

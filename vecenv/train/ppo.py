@@ -1,9 +1,7 @@
-"""Recurrent PPO, in the order it runs: collect, advantages, update."""
+"""Recurrent PPO, in the order it runs: collect segments, estimate advantages, update."""
 
 import time
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,195 +11,148 @@ from torch import Tensor
 
 from vecenv import _C
 from vecenv.config.settings import Config
-from vecenv.engine.vec_env import VecEnv
-from vecenv.errors import VecEnvError
-from vecenv.rows.batch import Batch
-from vecenv.train.model.features import BadObservationError
+from vecenv.errors import NotFiniteError
 from vecenv.train.model.heads import Action
 from vecenv.train.model.policy import Policy
-from vecenv.train.storage import Segments, Storage
+from vecenv.train.rollout import Collector
+from vecenv.train.storage import Segments
 
-RECENT_EPISODES = 200
-# Advantages are scaled by their spread, but by no less than this share of the returns' own. While
-# rewards are rare the spread is only the critic's noise, and magnifying it ends exploration.
-_SMALLEST_SPREAD = 0.3
+Metrics = dict[str, Any]
+Hook = Callable[[Metrics], object]
 
-
-class NotFiniteError(VecEnvError, FloatingPointError):
-    """An env or the loss gave a value that cannot be learnt from."""
-
-
-@dataclass
-class Progress:
-    step: int = 0
-    update: int = 0
-    seconds: float = 0.0
-    episodes: int = 0
-    returns: deque[float] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
-    lengths: deque[int] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
-    env_seconds: float = 0.0  # spent waiting for the envs in the last collection
+# Advantages are divided by their standard deviation, but by no less than this share of the returns'
+# own. While rewards are rare theirs is only the critic's noise, and magnifying it ends exploration.
+_MIN_ADVANTAGE_STD = 0.3
 
 
-@torch.inference_mode()
-def collect(
-    envs: VecEnv, policy: Policy, storage: Storage, generator: torch.Generator, progress: Progress
-) -> Iterator[Segments[NDArray[Any]]]:
-    """Act in `envs`, whose reset is on its way, and yield each batch of segments as it fills.
-
-    A Batch is still read after its actions are sent, so `envs` must return copies.
-    """
-    states = policy.lstm.initial_state(envs.num_agents)
-    agents_per_env = envs.num_agents // envs.num_envs
+def loop(
+    config: Config,
+    collector: Collector,
+    learner: "Learner",
+    before_update: Callable[[], None],
+    after_update: Sequence[Hook],
+) -> None:
+    """Train until `total_timesteps`. Logging, saving and the display are all `after_update`."""
+    progress = collector.progress
     started = time.perf_counter()
-    while True:
-        batch = envs.recv()
-        progress.env_seconds += time.perf_counter() - started
-        ids = policy.tensor(batch.ids)
-        cut_short = batch.truncated & ~batch.terminated  # termination wins when both are set
-        inputs, final_inputs = read_inputs(policy, batch, cut_short, agents_per_env)
-        state = states[ids]
+    while progress.step < config.total_timesteps:
+        first_step = progress.step
+        remaining = 1 - first_step / config.total_timesteps if config.anneal_lr else 1
+        learning_rate = config.learning_rate * remaining
 
-        # The value of what followed the last action. After a truncation that is the final
-        # observation, seen with the memory of the episode that it ended.
-        next_values = np.zeros(len(ids), np.float32)
-        if final_inputs:
-            _, final_values, _ = policy.step(final_inputs, state[policy.tensor(cut_short)])
-            next_values[cut_short] = final_values.cpu().numpy()
-        if batch.first.any():
-            state[policy.tensor(batch.first)] = 0
-        distribution, values, next_state = policy.step(inputs, state, batch.action_mask)
-        dones = batch.terminated | batch.truncated
-        next_values = np.where(dones, next_values, values.cpu().numpy())
-        storage.add_outcomes(batch.ids, batch.rewards, dones, next_values, lost=batch.restarted)
-        count_episodes(progress, batch, dones & ~batch.restarted)
+        segments = collector.collect()
+        collected = time.perf_counter()
 
-        while storage.has_batch():
-            yield storage.take()
-            # The policy has changed. Acting with the new one leaves a synchronous run no lag.
-            distribution, values, next_state = policy.step(inputs, state, batch.action_mask)
+        before_update()
+        loss_terms = learner.update(segments, learning_rate)
+        ended = time.perf_counter()
 
-        action = distribution.sample(generator)
-        discrete, continuous = action.discrete.cpu().numpy(), action.continuous.cpu().numpy()
-        started = time.perf_counter()
-        envs.send(
-            policy.actor.for_env(discrete, continuous)
-        )  # first, so that the envs work meanwhile
-        storage.add_actions(
-            batch.ids,
-            inputs,
-            state.cpu().numpy(),
-            first=batch.first,
-            live=batch.mask,
-            action_mask=True if batch.action_mask is None else batch.action_mask,
-            discrete=discrete,
-            continuous=continuous,
-            log_probs=distribution.log_prob(action).cpu().numpy(),
-            values=values.cpu().numpy(),
-        )
-        states[ids] = next_state
-        progress.step += int(np.count_nonzero(batch.mask))
+        progress.update += 1
+        progress.seconds += ended - started
+        metrics = {
+            "update": progress.update,
+            "step": progress.step,
+            "seconds": progress.seconds,
+            "sps": (progress.step - first_step) / (ended - started),
+            "episodes": progress.episodes,
+            "episode_return": progress.episode_return,
+            "episode_length": progress.episode_length,
+            **loss_terms,
+            "learning_rate": learning_rate,
+            "lag": collector.storage.lag(segments),
+            "env_seconds": collector.env_seconds,
+            "act_seconds": collected - started - collector.env_seconds,
+            "learn_seconds": ended - collected,
+        }
+        for hook in after_update:
+            hook(metrics)
+        started = ended
 
 
-def read_inputs(
-    policy: Policy, batch: Batch, cut_short: NDArray[np.bool_], agents_per_env: int
-) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
-    """The network's inputs for `obs`, and for `final_obs` where the episode was `cut_short`."""
-    ids, final_inputs = batch.ids, []
-    try:
-        if not (finite := np.isfinite(batch.rewards)).all():
-            raise BadObservationError(f"the reward is {batch.rewards[~finite][0]}", ~finite)
-        inputs = policy.features(batch.obs, batch.mask, learn=True)
-        if cut_short.any():
-            ids = ids[cut_short]
-            final_inputs = policy.features(batch.final_obs[cut_short], cut_short[cut_short])
-    except BadObservationError as error:
-        env = ids[error.position] // agents_per_env
-        raise NotFiniteError(f"training stopped: in env {env}, {error}") from None
-    return inputs, final_inputs
+class Learner:
+    """Owns the optimiser, and improves the policy from segments. It knows nothing of envs."""
+
+    def __init__(self, policy: Policy, config: Config, minibatch_segments: int, seed: int) -> None:
+        self.policy = policy
+        self.config = config
+        self.minibatch_segments = minibatch_segments
+        self.optimizer = torch.optim.Adam(policy.parameters(), eps=1e-5, fused=True)
+        self.generator = torch.Generator(policy.device).manual_seed(seed)
+
+    def update(self, segments: Segments[NDArray[Any]], learning_rate: float) -> dict[str, float]:
+        """A few epochs of clipped policy gradient. Returns the mean of each term of `losses`."""
+        policy, config = self.policy, self.config
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        batch = segments.map(policy.tensor)
+
+        advantages = policy.tensor(estimate_advantages(segments, config.gamma, config.gae_lambda))
+        returns = advantages + batch.values
+        policy.critic.rescale(returns[batch.live])
+        std, mean = torch.std_mean(advantages[batch.live], correction=0)
+        unexplained = std.square() / returns[batch.live].var(correction=0).clamp(min=1e-12)
+        advantages = (advantages - mean) / std.clamp(min=_MIN_ADVANTAGE_STD * policy.critic.std)
+
+        history = []
+        for _ in range(config.update_epochs):
+            order = torch.randperm(len(returns), generator=self.generator, device=policy.device)
+            for chosen in order.split(self.minibatch_segments):
+                minibatch = batch.map(torch.index_select, 0, chosen)
+                terms = losses(
+                    policy, minibatch, advantages[chosen], returns[chosen], config.clip_coef
+                )
+                loss = (
+                    terms["policy_loss"]
+                    + config.vf_coef * terms["value_loss"]
+                    - config.ent_coef * terms["entropy"]
+                )
+                self.optimizer.zero_grad()
+                loss.backward()
+                norm = torch.nn.utils.clip_grad_norm_(
+                    policy.parameters(), config.max_grad_norm, foreach=True
+                )
+                if not norm.isfinite():
+                    raise NotFiniteError(
+                        "training stopped: the loss is not finite; lower learning_rate"
+                    )
+                self.optimizer.step()
+                history.append(torch.stack(list(terms.values())).detach())
+
+        means = dict(zip(terms, torch.stack(history).mean(0).tolist(), strict=True))
+        return means | {"explained_variance": 1 - float(unexplained)}
 
 
-def count_episodes(progress: Progress, batch: Batch, ended: NDArray[np.bool_]) -> None:
-    if count := int(np.count_nonzero(ended)):
-        progress.episodes += count
-        progress.returns.extend(batch.episode_returns[ended].tolist())
-        progress.lengths.extend(batch.episode_lengths[ended].tolist())
-
-
-def advantages(
+def estimate_advantages(
     segments: Segments[NDArray[Any]], gamma: float, gae_lambda: float
 ) -> NDArray[np.float32]:
     """Generalised advantage estimates, as (segments, steps):
 
         delta[t] = rewards[t] + gamma * next_values[t] - values[t]
-        A[t] = delta[t] + gamma * gae_lambda * A[t + 1], less that term at an end or the last step
+        A[t] = delta[t] + gamma * gae_lambda * A[t + 1]
 
-    A sample that is not live gets 0, and passes nothing back to the step before it.
+    The second term is left out where `dones[t]`, and at a segment's last step. A sample that is not
+    live gets 0, and passes nothing back to the step before it.
     """
     live = segments.live
-    known = (array * live for array in (segments.rewards, segments.values, segments.next_values))
-    rewards, values, next_values = known
-    return _C.gae(rewards, values, next_values, segments.dones | ~live, gamma, gae_lambda)
-
-
-def update(
-    policy: Policy,
-    optimizer: torch.optim.Optimizer,
-    segments: Segments[NDArray[Any]],
-    minibatch: int,
-    config: Config,
-    generator: torch.Generator,
-) -> dict[str, float]:
-    """A few epochs of clipped policy gradient, over minibatches of `minibatch` whole segments."""
-    batch = segments.map(policy.tensor)
-    advantage = policy.tensor(advantages(segments, config.gamma, config.gae_lambda))
-    returns = advantage + batch.values
-    policy.critic.rescale(returns[batch.live])
-    spread, centre = torch.std_mean(advantage[batch.live], correction=0)
-    unexplained = spread.square() / returns[batch.live].var(correction=0).clamp(min=1e-12)
-    advantage = (advantage - centre) / spread.clamp(min=_SMALLEST_SPREAD * policy.critic.std)
-
-    history = []
-    for _ in range(config.update_epochs):
-        order = torch.randperm(len(returns), generator=generator, device=policy.device)
-        for chosen in order.split(minibatch):
-            part = batch.map(lambda array, chosen=chosen: array.index_select(0, chosen))  # type: ignore[misc]
-            terms = losses(
-                policy, part, advantage[chosen].flatten(), returns[chosen].flatten(), config
-            )
-            loss = (
-                terms["policy_loss"]
-                + config.vf_coef * terms["value_loss"]
-                - config.ent_coef * terms["entropy"]
-            )
-            optimizer.zero_grad()
-            loss.backward()
-            norm = torch.nn.utils.clip_grad_norm_(
-                policy.parameters(), config.max_grad_norm, foreach=True
-            )
-            if not norm.isfinite():
-                raise NotFiniteError(
-                    "training stopped: the loss is not finite; lower learning_rate"
-                )
-            optimizer.step()
-            history.append(torch.stack(list(terms.values())).detach())
-    means = dict(zip(terms, torch.stack(history).mean(0).tolist(), strict=True))
-    return means | {"explained_variance": 1 - float(unexplained)}
+    rewards, values = segments.rewards * live, segments.values * live
+    dones = segments.dones | ~live
+    return _C.gae(rewards, values, segments.next_values * live, dones, gamma, gae_lambda)
 
 
 def losses(
-    policy: Policy, part: Segments[Tensor], advantage: Tensor, returns: Tensor, config: Config
+    policy: Policy, batch: Segments[Tensor], advantages: Tensor, returns: Tensor, clip_coef: float
 ) -> dict[str, Tensor]:
-    """The terms of the loss, and two gauges of the step's size; each a mean over live samples."""
-    distribution, values = policy(part.inputs, part.state, part.first, part.action_mask)
-    log_probs = distribution.log_prob(
-        Action(part.discrete.flatten(0, 1), part.continuous.flatten(0, 1))
-    )
-    live = part.live.flatten()
-    log_ratio = (log_probs - part.log_probs.flatten()) * live
+    """The terms of the loss, and two measures of the step's size; each a mean over live samples.
+
+    `advantages` and `returns` are (segments, steps).
+    """
+    distribution, values = policy(batch.inputs, batch.state, batch.first, batch.action_mask)
+    action = Action(batch.discrete.flatten(0, 1), batch.continuous.flatten(0, 1))
+    live, advantages, returns = batch.live.flatten(), advantages.flatten(), returns.flatten()
+    log_ratio = (distribution.log_prob(action) - batch.log_probs.flatten()) * live
     ratio = log_ratio.exp()
-    clipped = ratio.clamp(1 - config.clip_coef, 1 + config.clip_coef)
+    clipped = ratio.clamp(1 - clip_coef, 1 + clip_coef)
     samples = {
-        "policy_loss": -torch.min(advantage * ratio, advantage * clipped),
+        "policy_loss": -torch.min(advantages * ratio, advantages * clipped),
         "value_loss": 0.5 * ((values - returns) / policy.critic.std).square(),
         "entropy": distribution.entropy(),
         "approx_kl": (ratio - 1 - log_ratio).detach(),

@@ -6,7 +6,7 @@ different rates, and an update never waits for the slowest worker of a pool.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -27,10 +27,10 @@ class Segments(Generic[Array]):
     """Arrays of shape (segments, steps, ...). A step is an observation, its action and result."""
 
     inputs: list[Array]
-    state: Array  # (segments, ...): the LSTM's, before step 0
+    state: Array  # (segments, ...): the recurrent state before step 0, and before its `first`
     first: Array
     live: Array  # the sample counts in the loss
-    action_mask: Array  # the action mask
+    action_mask: Array
     discrete: Array
     continuous: Array
     log_probs: Array  # under the policy that drew the action
@@ -40,9 +40,10 @@ class Segments(Generic[Array]):
     dones: Array  # the episode ended with this step
     next_values: Array  # the value of what followed: 0 after a termination
 
-    def map(self, function: Callable[[Array], Other]) -> "Segments[Other]":
-        arrays = {f.name: function(getattr(self, f.name)) for f in fields(self)[1:]}
-        return Segments(inputs=[function(part) for part in self.inputs], **arrays)
+    def map(self, function: Callable[..., Other], *args: Any) -> "Segments[Other]":
+        """`function(array, *args)` for each array."""
+        arrays = {k: function(array, *args) for k, array in vars(self).items() if k != "inputs"}
+        return Segments(inputs=[function(part, *args) for part in self.inputs], **arrays)
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class Storage:
 
         self.data: Segments[NDArray[Any]] = Segments(
             inputs=[steps(part.dtype, *part.shape[1:]) for part in inputs],
-            state=policy.lstm.initial_state(capacity).cpu().numpy(),
+            state=policy.initial_state(capacity).cpu().numpy(),
             action_mask=steps(np.bool_, policy.actor.num_logits),
             discrete=steps(np.int64, policy.actor.num_discrete),
             continuous=steps(np.float32, policy.actor.num_continuous),
@@ -116,7 +117,7 @@ class Storage:
     def add_actions(
         self, ids: Indices, inputs: Sequence[NDArray[Any]], state: NDArray[Any], **values: Any
     ) -> None:
-        """Begin a step for these rows. `state` is the LSTM's before it."""
+        """Begin a step for these rows. `state` is the recurrent state before it."""
         at = segments, steps = self.open[ids], self.filled[ids]
         if (opening := steps == 0).any():
             self.data.state[segments[opening]] = state[opening]
@@ -163,3 +164,7 @@ class Storage:
         self.free += taken
         self.version += 1
         return self.data.map(lambda array: array[taken])
+
+    def lag(self, taken: Segments[NDArray[Any]]) -> int:
+        """How many updates before the last `take` its oldest live sample was drawn."""
+        return self.version - 1 - int(taken.version[taken.live].min())

@@ -12,11 +12,11 @@ from optuna.trial import TrialState
 
 from vecenv.config.launch import make_envs
 from vecenv.config.settings import Config, configure, read_toml
-from vecenv.errors import InputError
+from vecenv.errors import InputError, NotFiniteError
 from vecenv.train.checkpoint import write_atomically
-from vecenv.train.ppo import NotFiniteError
-from vecenv.train.run.folder import Metrics, claim, new_folder
-from vecenv.train.run.session import train
+from vecenv.train.ppo import Metrics
+from vecenv.train.run.folder import lock, new_folder
+from vecenv.train.run.start import train
 
 _SEARCHED = {
     "learning_rate": optuna.distributions.FloatDistribution(1e-4, 1e-2, log=True),
@@ -55,8 +55,8 @@ def sweep(
         make_envs(base).close()  # refuse a bad env before a folder is made for it
         folder = new_folder(f"{base.env}-sweep", run_dir)
         write_atomically(folder / "sweep.toml", base.to_toml().encode())
-    with (folder / "sweep.toml").open("r+b") as lock:
-        claim(lock, folder)
+    with (folder / "sweep.toml").open("r+b") as file:
+        lock(file, folder)
         study = _open_study(folder, base, held=list(settings))
         searched = {name: _SEARCHED[name] for name in study.user_attrs["searched"]}
         print(f"sweep: {folder}; searching {', '.join(searched)}", flush=True)

@@ -14,7 +14,7 @@ def fused(lstm, x, state, first):
 def loop_over_time(lstm, x, state, first):
     outputs = []
     for t in range(x.shape[1]):
-        output, state = lstm.step(x[:, t], state * ~first[:, t, None, None, None])
+        output, state = lstm.step(x[:, t], state, first[:, t])
         outputs.append(output)
     return torch.stack(outputs, 1)
 

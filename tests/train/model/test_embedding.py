@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from vecenv.train.model.embedding import Embedded
+from vecenv.train.model.encoders import Embedded
 
 
 @pytest.mark.parametrize("size", [8, 19])

@@ -4,8 +4,8 @@ from gymnasium import spaces
 
 from vecenv.config.settings import Config
 from vecenv.rows.layout import Layout
+from vecenv.train.model.encoders import with_repeats, without_repeats
 from vecenv.train.model.policy import Policy
-from vecenv.train.model.repeats import with_repeats, without_repeats
 
 
 def policy_for(space, **settings):

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from vecenv import _C
 from vecenv.errors import InputError
-from vecenv.train.model.embedding import Embedded
 from vecenv.train.model.features import VOCABULARY, Feature, Features, Ids, Vector, Words
 
 _CELL_SIZE = 8  # the width of a grid cell's or a word's embedding
+_MOST_DISTINCT = 0.75  # past this share of the samples, encoding each only once saves little
 
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -20,6 +22,49 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer
+
+
+class Embedded(nn.Module):
+    """Takes ids in groups of `len(counts)`, and gives for each group the sum of their table rows.
+
+    Column c of a group has `counts[c]` rows of its own. A sample's sums lie side by side.
+    Byte ids on the CPU take the kernel in csrc/train/embedding.c.
+    """
+
+    offsets: Tensor
+
+    def __init__(self, counts: Any, size: int) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(int(counts.sum()), size) / math.sqrt(len(counts)))
+        self.register_buffer("offsets", torch.as_tensor(counts.cumsum() - counts), persistent=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        groups = ids.reshape(-1, len(self.offsets))
+        if ids.is_cpu and ids.dtype == torch.uint8:
+            run: Any = _SumRows.apply if torch.is_grad_enabled() else _sum_rows
+            sums: Tensor = run(self.table, groups.contiguous(), self.offsets)
+        else:
+            sums = nn.functional.embedding_bag(groups + self.offsets, self.table, mode="sum")
+        return sums.view(len(ids), -1)
+
+
+def _sum_rows(table: Tensor, groups: Tensor, offsets: Tensor) -> Tensor:
+    sums = table.new_zeros(groups.shape[0], table.shape[1])
+    _C.embed(groups.numpy(), offsets.numpy(), table.detach().numpy(), sums.numpy(), False)
+    return sums
+
+
+class _SumRows(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, table: Tensor, groups: Tensor, offsets: Tensor) -> Tensor:
+        context.ids, context.shape = (groups.numpy(), offsets.numpy()), table.shape
+        return _sum_rows(table, groups, offsets)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        table, (groups, offsets) = gradients[0].new_zeros(context.shape), context.ids
+        _C.embed(groups, offsets, table.numpy(), gradients[0].contiguous().numpy(), True)
+        return table, None, None
 
 
 def _grid(feature: Ids, size: int) -> nn.Module:
@@ -121,3 +166,25 @@ class OwnEncoder(nn.Module):
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         return torch.relu(self.out(self.module(self.layout.nest(inputs))))
+
+
+def without_repeats(inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor | None]:
+    """The distinct samples and each sample's place among them, or all of them and None.
+
+    An update then encodes each observation once, however many samples saw it.
+    """
+    samples = len(inputs[0])
+    rows = np.hstack([part.numpy().reshape(samples, -1).view(np.uint8) for part in inputs])
+    seen: dict[bytes, int] = {}
+    keys = rows.view(f"V{rows.shape[1]}").ravel().tolist()
+    places = np.array([seen.setdefault(key, len(seen)) for key in keys])
+    if len(seen) > _MOST_DISTINCT * samples:
+        return inputs, None
+    chosen = np.empty(len(seen), np.int64)
+    chosen[places] = np.arange(samples)
+    return [part[chosen] for part in inputs], torch.from_numpy(places)
+
+
+def with_repeats(values: Tensor, places: Tensor | None) -> Tensor:
+    """A row for each sample, from one for each distinct sample."""
+    return values if places is None else values.index_select(0, places)

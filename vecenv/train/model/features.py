@@ -12,10 +12,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
+from torch import nn
 
-from vecenv.errors import InputError, suggest
+from vecenv.errors import InputError, ObservationError, suggest
 from vecenv.rows.layout import Layout, Leaf, TextLeaf
 from vecenv.rows.spaces import discrete_range
 
@@ -27,12 +29,9 @@ MAX_WORDS = 64
 _CLIP = 10.0
 
 
-class BadObservationError(InputError):
-    """`position` is the row in the batch, which the caller turns into an env."""
-
-    def __init__(self, message: str, wrong: NDArray[np.bool_]) -> None:
-        super().__init__(message)
-        self.position = int(np.argwhere(wrong)[0, 0])
+def first_row(wrong: NDArray[np.bool_]) -> int:
+    """The first row in which any entry is `wrong`."""
+    return int(np.argwhere(wrong)[0, 0])
 
 
 def leaf_key(leaf: Leaf) -> str:
@@ -54,7 +53,40 @@ class Feature:
 
     def require_finite(self, values: NDArray[Any]) -> None:
         if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-            raise BadObservationError(f"{self.leaf.name} holds {values[~finite][0]}", ~finite)
+            raise ObservationError(
+                f"{self.leaf.name} holds {values[~finite][0]}", first_row(~finite)
+            )
+
+
+class Normalizer(nn.Module):
+    """The running mean and variance of a vector's entries.
+
+    They are computed in NumPy, on the CPU. It is a module so that they are in the policy's
+    `state_dict`, and are saved, loaded and copied with its weights.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        # Rows are count, mean, variance; replaced whole, so an interrupt cannot leave them apart.
+        self.moments: NDArray[np.float64] = np.repeat([[0.0], [0.0], [1.0]], size, axis=1)
+
+    def update(self, values: NDArray[np.float64]) -> None:
+        count, mean, variance = self.moments
+        total = count + len(values)
+        new_mean = mean + (values - mean).sum(0) / total
+        squares = count * variance + ((values - mean) * (values - new_mean)).sum(0)
+        self.moments = np.array([total, new_mean, np.maximum(squares / total, 0)])
+
+    def normalize(self, values: NDArray[np.float64]) -> NDArray[np.float32]:
+        _, mean, variance = self.moments
+        scaled: NDArray[np.float64] = (values - mean) / np.sqrt(variance + 1e-8)
+        return scaled.clip(-_CLIP, _CLIP).astype(np.float32)
+
+    def get_extra_state(self) -> torch.Tensor:
+        return torch.tensor(self.moments)
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        self.moments = state.cpu().numpy().copy()
 
 
 class Vector(Feature):
@@ -63,24 +95,14 @@ class Vector(Feature):
     def __init__(self, leaf: Leaf, kind: str) -> None:
         super().__init__(leaf, kind)
         self.size = math.prod(leaf.shape)
-        # Rows are count, mean, variance; replaced whole, so an interrupt cannot leave them apart.
-        self.moments = np.repeat([[0.0], [0.0], [1.0]], self.size, axis=1)
+        self.normalizer = Normalizer(self.size)
 
     def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
         self.require_finite(values)
         values = values.reshape(len(values), self.size).astype(np.float64)
         if learn and live.any():
-            self._learn(values[live])
-        _, mean, variance = self.moments
-        scaled = (values - mean) / np.sqrt(variance + 1e-8)
-        return scaled.clip(-_CLIP, _CLIP).astype(np.float32)  # type: ignore[no-any-return]
-
-    def _learn(self, values: NDArray[np.float64]) -> None:
-        count, mean, variance = self.moments
-        total = count + len(values)
-        new_mean = mean + (values - mean).sum(0) / total
-        squares = count * variance + ((values - mean) * (values - new_mean)).sum(0)
-        self.moments = np.array([total, new_mean, np.maximum(squares / total, 0)])
+            self.normalizer.update(values[live])
+        return self.normalizer.normalize(values)
 
 
 class Ids(Feature):
@@ -100,7 +122,7 @@ class Ids(Feature):
         ids[~live] = 0
         if (wrong := (ids < 0) | (ids >= self.counts)).any():
             message = f"{self.leaf.name} holds {values[wrong][0]}, outside {self.leaf.space}"
-            raise BadObservationError(message, wrong)
+            raise ObservationError(message, first_row(wrong))
         return ids.astype(self.dtype)  # type: ignore[no-any-return]
 
 
@@ -140,8 +162,10 @@ def _fitting_kinds(leaf: Leaf) -> list[str]:
     ids = []
     if leaf.dtype.kind != "f" and leaf.nbytes:
         low, high = _id_range(leaf)
-        ids += ["grid"] * bool(len(leaf.shape) >= 2 and (high - low).max() < MAX_GRID_IDS)
-        ids += ["category"] * bool((high - low + 1).sum(dtype=np.float64) <= MAX_CATEGORIES)
+        if len(leaf.shape) >= 2 and (high - low).max() < MAX_GRID_IDS:
+            ids.append("grid")
+        if (high - low + 1).sum(dtype=np.float64) <= MAX_CATEGORIES:
+            ids.append("category")
     if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
         return [*ids, "vector"]
     if not isinstance(leaf.space, spaces.Box) or len(leaf.shape) not in (2, 3) or not leaf.nbytes:
@@ -185,7 +209,6 @@ class Features:
         ]
         self.sources = layout.leaves
         self.all_ids = all(isinstance(part, Ids | Words) for part in self.parts)
-        self.vectors = {leaf_key(p.leaf): p for p in self.parts if isinstance(p, Vector)}
 
     def following(self, layout: Layout) -> "Features":
         """These features, read from rows of an equal space with its Dict keys in any order."""

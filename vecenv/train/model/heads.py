@@ -1,4 +1,4 @@
-"""The distribution over an action space: a categorical for each choice, a normal for each number.
+"""The heads: a value, and categorical and normal distributions over the parts of an action.
 
 An action is kept in two parts: `discrete` (rows, K), counted from 0, and `continuous` (rows, D), in
 which a bounded Box spans -1 to 1. Only the env's copy is shifted, scaled and clipped.
@@ -23,6 +23,8 @@ from vecenv.train.model.features import MAX_CATEGORIES
 _ILLEGAL, _PADDING = -1e9, -1e30
 _WIDEST_BOUND = 1e6  # a bound past this stands for none
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_RETURN_MEMORY = 0.9  # how much of the return statistics each update keeps
+_MIN_RETURN_STD = 0.1
 
 
 class Action(NamedTuple):
@@ -46,8 +48,8 @@ class Distribution(NamedTuple):
             return Action(continuous.new_empty(len(continuous), 0, dtype=torch.long), continuous)
         if not generator:
             return Action(self.log_probs.argmax(-1), continuous)
-        # One draw for each choice, where multinomial makes one for each option. The threshold is
-        # above 0 and at most the total, so an option of probability 0 never reaches it first.
+        # One draw for each categorical, where multinomial makes one for each option. The threshold
+        # is above 0 and at most the total, so an option of probability 0 never reaches it first.
         reached = self.log_probs.exp().cumsum(-1)
         total = reached[..., -1:]
         threshold = total * (1 - torch.empty_like(total).uniform_(generator=generator))
@@ -143,3 +145,37 @@ class _ContinuousDecoder:
         return np.asarray(
             values if self.leaf.dtype.kind == "f" else values.round(), self.leaf.dtype
         )
+
+
+class ValueHead(nn.Module):
+    """Predicts in the env's own units, but learns in standard deviations of the returns (PopArt).
+
+    So one value-loss weight suits returns near 1 and near 1,000.
+    """
+
+    moments: Tensor  # total weight, then the weighted sums of returns and of their squares
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.out = linear(size, 1, gain=0.0)  # until a reward is seen, every advantage is exactly 0
+        self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(()))
+        self.register_buffer("std", torch.ones(()))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return torch.addcmul(self.mean, self.std, self.out(hidden)[:, 0])
+
+    @torch.no_grad()
+    def rescale(self, returns: Tensor) -> None:
+        """Follow the returns' statistics, leaving every prediction as it was."""
+        returns = returns.double()
+        seen = torch.stack([returns.new_ones(()), returns.mean(), returns.square().mean()])
+        self.moments.lerp_(seen, 1 - _RETURN_MEMORY)
+        _, mean, square = self.moments / self.moments[0]
+        std = (square - mean * mean).clamp(min=_MIN_RETURN_STD**2).sqrt()
+        self.out.weight.mul_(self.std / std)
+        self.out.bias.copy_((self.std * self.out.bias + self.mean - mean) / std)
+        self.mean.copy_(mean)
+        self.std.copy_(std)

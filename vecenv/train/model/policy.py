@@ -1,59 +1,32 @@
 """The network: an encoder, an LSTM, and heads for the action and the value.
 
-Recurrent state is passed in and out, so one policy serves any number of rows.
+Recurrent state is passed in and out, so one policy serves any number of rows. The policy clears it
+wherever `first` is set.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vecenv.config.settings import Config
+from vecenv.errors import InputError
 from vecenv.rows.layout import Layout
+from vecenv.rows.spaces import difference
+from vecenv.rows.spec import SpaceSpec
 from vecenv.train.model.cores import ResettingLSTM
-from vecenv.train.model.encoders import OwnEncoder, SpaceEncoder, linear
-from vecenv.train.model.features import Features, choose_kinds, leaf_key
-from vecenv.train.model.heads import ActionHead, Distribution
-from vecenv.train.model.repeats import with_repeats, without_repeats
-
-_RETURN_MEMORY = 0.9  # how much of the return statistics each update keeps
-_SMALLEST_RETURN_STD = 0.1
-
-
-class ValueHead(nn.Module):
-    """Predicts in the env's own units, but learns in standard deviations of the returns (PopArt).
-
-    So one value-loss weight suits returns near 1 and near 1,000.
-    """
-
-    moments: Tensor  # total weight, then the weighted sums of returns and of their squares
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.out = linear(size, 1, gain=0.0)  # until a reward is seen, every advantage is exactly 0
-        self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(()))
-        self.register_buffer("std", torch.ones(()))
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return torch.addcmul(self.mean, self.std, self.out(hidden)[:, 0])
-
-    @torch.no_grad()
-    def rescale(self, returns: Tensor) -> None:
-        """Follow the returns' statistics, leaving every prediction as it was."""
-        returns = returns.double()
-        seen = torch.stack([returns.new_ones(()), returns.mean(), returns.square().mean()])
-        self.moments.lerp_(seen, 1 - _RETURN_MEMORY)
-        _, mean, square = self.moments / self.moments[0]
-        std = (square - mean * mean).clamp(min=_SMALLEST_RETURN_STD**2).sqrt()
-        self.out.weight.mul_(self.std / std)
-        self.out.bias.copy_((self.std * self.out.bias + self.mean - mean) / std)
-        self.mean.copy_(mean)
-        self.std.copy_(std)
+from vecenv.train.model.encoders import (
+    OwnEncoder,
+    SpaceEncoder,
+    linear,
+    with_repeats,
+    without_repeats,
+)
+from vecenv.train.model.features import Features, Vector, choose_kinds, leaf_key
+from vecenv.train.model.heads import ActionHead, Distribution, ValueHead
 
 
 class Policy(nn.Module):
@@ -75,27 +48,46 @@ class Policy(nn.Module):
                 observations, dict.fromkeys(map(leaf_key, observations.leaves), "own")
             )
             self.encoder = OwnEncoder(encoder, self.features, size)
-        self.lstm = ResettingLSTM(size, config.lstm_layers)
+        self.core = ResettingLSTM(size, config.lstm_layers)
         self.hidden = linear(size, 2 * size)  # a layer for the actor beside one for the critic
         self.actor = ActionHead(actions, size)
         self.critic = ValueHead(size)
+        vectors = (part for part in self.features.parts if isinstance(part, Vector))
+        self.normalizers = nn.ModuleList(vector.normalizer for vector in vectors)
 
     @property
     def device(self) -> torch.device:
         return self.critic.std.device
 
+    @property
+    def num_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
+    def require_spaces(self, spec: SpaceSpec) -> None:
+        """Refuse an env other than the kind that this was trained on."""
+        differs = difference(self.features.layout.space, spec.observation_space, "observation")
+        if differs := differs or difference(self.actor.layout.space, spec.action_space, "action"):
+            raise InputError(f"the checkpoint and the env have different spaces: {differs}")
+
+    def initial_state(self, rows: int) -> Tensor:
+        return self.core.initial_state(rows)
+
     def step(
-        self, inputs: Sequence[NDArray[Any]], state: Tensor, action_mask: NDArray[Any] | None = None
+        self,
+        inputs: Sequence[NDArray[Any]],
+        state: Tensor,
+        first: NDArray[np.bool_] | None = None,
+        action_mask: NDArray[np.bool_] | None = None,
     ) -> tuple[Distribution, Tensor, Tensor]:
         """One time step for some rows: their action distributions, values and next state."""
         x = self.encoder([self.tensor(part) for part in inputs])
-        memory, state = self.lstm.step(x, state)
-        return *self._heads(
-            x, memory, None if action_mask is None else self.tensor(action_mask)
-        ), state
+        starts = self.tensor(first) if first is not None and first.any() else None
+        memory, state = self.core.step(x, state, starts)
+        mask = None if action_mask is None else self.tensor(action_mask)
+        return *self._heads(x, memory, mask), state
 
     def forward(
         self, inputs: Sequence[Tensor], state: Tensor, first: Tensor, action_mask: Tensor | None
@@ -106,13 +98,13 @@ class Policy(nn.Module):
             inputs, places = without_repeats(inputs)
         encoded = self.encoder(inputs)
         memory = x = with_repeats(encoded, places)
-        if self.lstm.cells:
-            memory = self.lstm(encoded, state, first, places)
+        if self.core.cells:
+            memory = self.core(encoded, state, first, places)
         return self._heads(x, memory, None if action_mask is None else action_mask.flatten(0, 1))
 
     def _heads(
         self, x: Tensor, memory: Tensor, action_mask: Tensor | None
     ) -> tuple[Distribution, Tensor]:
-        # What is in plain view goes around the LSTM, which then has only to remember.
-        actor, critic = torch.relu(self.hidden(x + memory if self.lstm.cells else x)).chunk(2, 1)
+        # Residual connection: the heads get the encoder's output plus the LSTM's.
+        actor, critic = torch.relu(self.hidden(x + memory if self.core.cells else x)).chunk(2, 1)
         return self.actor(actor, action_mask), self.critic(critic)

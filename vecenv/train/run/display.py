@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vecenv.config.settings import Config
-from vecenv.train.run.folder import Metrics
+from vecenv.train.ppo import Metrics
 
 _PHASES = {"envs": "env_seconds", "acting": "act_seconds", "learning": "learn_seconds"}
 

@@ -1,20 +1,14 @@
-"""A run folder: its config, its log of metrics and its learning curve."""
+"""Making a run's folder, and keeping other runs out of it."""
 
 import fcntl
-import io
 import itertools
-import json
 import os
 import re
 import time
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from vecenv.config.settings import Config
 from vecenv.errors import InputError
-from vecenv.train.checkpoint import write_atomically
-
-Metrics = dict[str, Any]
 
 
 def new_folder(env: str, wanted: str | os.PathLike[str] | None) -> Path:
@@ -46,7 +40,7 @@ def require_unused(path: str | os.PathLike[str]) -> None:
         )
 
 
-def claim(file: IO[bytes], folder: Path) -> None:
+def lock(file: IO[bytes], folder: Path) -> None:
     """Lock a folder for as long as this file of it stays open."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -54,70 +48,3 @@ def claim(file: IO[bytes], folder: Path) -> None:
         raise InputError(f"{folder} is in use by a run that is still going") from None
     except OSError:
         pass  # some network file systems have no locks
-
-
-class RunLog:
-    """Holds the folder's lock while it is open, so that two processes never write one run."""
-
-    def __init__(self, folder: Path, config: Config, updates_done: int) -> None:
-        self.folder = folder
-        self.env = config.env
-        self.board: Any = None
-        try:
-            self.file = (folder / "metrics.jsonl").open("a+b")
-        except OSError as error:
-            raise InputError(f"cannot write to the run folder: {error}") from None
-        try:
-            self._open(config, updates_done)
-        except BaseException:
-            self.file.close()
-            raise
-
-    def _open(self, config: Config, updates_done: int) -> None:
-        claim(self.file, self.folder)
-        # Updates logged after the checkpoint was saved are about to be done again.
-        self.file.seek(0)
-        kept = [line for line in itertools.islice(self.file, updates_done) if line.endswith(b"\n")]
-        try:
-            self.curve = [_point(json.loads(line)) for line in kept]
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.folder / 'metrics.jsonl'} is damaged: {error!r}") from None
-        self.file.truncate(sum(map(len, kept)))
-        write_atomically(self.folder / "config.toml", config.to_toml().encode())
-        if config.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            resumed_at = self.curve[-1][0] + 1 if self.curve else None
-            self.board = SummaryWriter(str(self.folder), purge_step=resumed_at)
-
-    def add(self, metrics: Metrics) -> None:
-        self.file.write(json.dumps(metrics).encode() + b"\n")
-        self.file.flush()
-        self.curve.append(_point(metrics))
-        if self.board:
-            for name, value in metrics.items():
-                if value is not None and name != "step":
-                    self.board.add_scalar(name, value, metrics["step"])
-
-    def draw_curve(self) -> None:
-        from matplotlib.figure import Figure  # slow to import, and needed only at the end
-
-        points = [(step, value) for step, value in self.curve if value is not None]
-        figure = Figure(figsize=(6, 3.4), dpi=110, layout="constrained")
-        axes = figure.subplots()
-        axes.plot([step for step, _ in points], [value for _, value in points])
-        axes.set_title(self.env, parse_math=False)
-        axes.set(xlabel="agent steps", ylabel="mean return, last 200 episodes")
-        axes.grid(alpha=0.3)
-        image = io.BytesIO()
-        figure.savefig(image, format="png")
-        write_atomically(self.folder / "curve.png", image.getvalue())
-
-    def close(self) -> None:
-        if self.board:
-            self.board.close()
-        self.file.close()
-
-
-def _point(metrics: Metrics) -> tuple[int, float | None]:
-    return metrics["step"], metrics["episode_return"]

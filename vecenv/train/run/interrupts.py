@@ -1,9 +1,7 @@
 """Ctrl-C and SIGTERM as exceptions that wait for an update or a save to finish."""
 
-import contextlib
 import signal
 import threading
-from collections.abc import Iterator
 from typing import Any, Self
 
 
@@ -24,14 +22,12 @@ class Interrupts:
         for number, handler in self.previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """A first signal in here is raised at the end; a second at once."""
+    def hold(self) -> None:
+        """From now on a first signal waits for `release`. A second is raised at once."""
         self.holding = True
-        try:
-            yield
-        finally:
-            self.holding = False
+
+    def release(self) -> None:
+        self.holding = False
         if self.waiting:
             self._handle(self.waiting)
 

@@ -1,0 +1,65 @@
+"""Gymnasium spaces as plain values, for checkpoints."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv.errors import InputError
+from vecenv.rows.spaces import Space, children, is_text, text_width
+
+
+class _AnyText(spaces.Space[str]):
+    """Stands for a string space that states no length, such as MiniGrid's mission."""
+
+    def __init__(self) -> None:
+        super().__init__(dtype=str)
+
+
+def encode_space(space: Any) -> dict[str, Any]:
+    if (parts := children(space)) is not None:
+        kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
+        # A key may be a NumPy scalar, which a weights-only load would refuse.
+        keys = [key.item() if isinstance(key, np.generic) else key for key in parts]
+        if not all(type(key) in (str, int) for key in keys):
+            raise InputError(f"a checkpoint can hold only str and int keys, not {keys}")
+        return {"kind": kind, "keys": keys, "parts": [encode_space(p) for p in parts.values()]}
+    if is_text(space):
+        return {"kind": "Text", "bytes": text_width(space, 0)}
+    common = {"shape": [int(n) for n in space.shape], "dtype": space.dtype.name}
+    if isinstance(space, spaces.Box):
+        return {"kind": "Box", "low": _compact(space.low), "high": _compact(space.high), **common}
+    if isinstance(space, spaces.Discrete):
+        return {"kind": "Discrete", "n": int(space.n), "start": int(space.start), **common}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {
+            "kind": "MultiDiscrete",
+            "n": space.nvec.tolist(),
+            "start": space.start.tolist(),
+            **common,
+        }
+    return {"kind": "MultiBinary", **common}
+
+
+def _compact(bound: Any) -> Any:
+    return bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() else bound.tolist()
+
+
+def decode_space(saved: dict[str, Any]) -> Space:
+    kind = saved["kind"]
+    if kind in ("Dict", "Tuple"):
+        parts = [decode_space(part) for part in saved["parts"]]
+        named = list(zip(saved["keys"], parts, strict=True))
+        return spaces.Dict(named) if kind == "Dict" else spaces.Tuple(parts)
+    if kind == "Text":
+        return spaces.Text(saved["bytes"], min_length=0) if saved["bytes"] else _AnyText()
+    shape, dtype = tuple(saved["shape"]), np.dtype(saved["dtype"]).type
+    if kind == "Box":
+        low, high = (np.full(shape, saved[name], dtype) for name in ("low", "high"))
+        return spaces.Box(low, high, shape, dtype)
+    if kind == "Discrete":
+        typed = {} if dtype is np.int64 else {"dtype": dtype}  # older Gymnasiums have only int64
+        return spaces.Discrete(saved["n"], start=saved["start"], **typed)
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(saved["n"], dtype, start=saved["start"])
+    return spaces.MultiBinary(shape)
