@@ -1,5 +1,7 @@
+import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from vecenv.cli.arguments import parse
@@ -54,3 +56,30 @@ def test_a_saved_config_reads_back_the_same(preset):
     config = configure({"env": preset, "env_kwargs": {"a b": ['"', {"c": 1.5}]}})
     Path("c.toml").write_text(config.to_toml())
     assert Config().updated(read_toml("c.toml")) == config
+
+
+def test_numpy_numbers_and_whole_floats_become_plain_settings():
+    config = Config(
+        num_envs=np.int32(3), gamma=np.float32(0.5), seed=4.0, ent_coef=1, drop_keys=["a"]
+    )
+    values = (config.num_envs, config.gamma, config.seed, config.ent_coef, config.drop_keys)
+    assert repr(values) == "(3, 0.5, 4, 1.0, ('a',))"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_envs": True}, "num_envs must be a whole number, got True"),
+        ({"num_envs": None}, "num_envs must be a whole number, got None"),
+        ({"num_workers": 0}, "num_workers must be above 0, got 0"),
+        ({"seed": -1}, "seed must be 0 or more, got -1"),
+        ({"seed": 2**70}, "seed must be at most 4294967295"),
+        ({"timeout": math.inf}, "timeout must be a number, got inf"),
+        ({"gamma": math.nan}, "gamma must be a number, got nan"),
+        ({"drop_keys": [1]}, "drop_keys must be a list of strings"),
+        ({"env_kwargs": [1]}, "env_kwargs must be a table"),
+    ],
+)
+def test_a_value_outside_its_field_is_refused_by_name(settings, message):
+    with pytest.raises(ValueError, match=message):
+        Config(**settings)

@@ -1,15 +1,13 @@
 """Turns the command line into a mode's options and the settings that the user gave."""
 
 import argparse
-import itertools
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import Field, dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
-import tyro
-
+from vecenv.config.fields import field_type, setting
 from vecenv.config.presets import PRESETS
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.errors import InputError, suggest
@@ -17,33 +15,29 @@ from vecenv.errors import InputError, suggest
 
 @dataclass(frozen=True)
 class Command:
-    mode: Literal["train", "eval", "check", "autotune", "sweep"] = "train"
-    """Train an agent, evaluate one, check an env, tune the engine, or search hyperparameters."""
-    config: Path | None = None
-    """A TOML file of settings. It overrides the preset, and flags override it."""
-    run_dir: Path | None = None
-    """train, sweep: the folder to write; None makes a new one under runs/."""
-    resume: bool = False
-    """train, sweep: continue the run in --run-dir. `--resume FOLDER` says both."""
-    checkpoint: Path | None = None
-    """eval: a checkpoint file or a run folder."""
-    episodes: int = 100
-    """eval: how many episodes to play."""
-    deterministic: bool = False
-    """eval: take the likeliest action instead of sampling."""
-    gif: Path | None = None
-    """eval: save a few episodes to this file."""
-    json: bool = False
-    """eval, check, autotune: print one JSON object."""
-    trials: int = 20
-    """sweep: how many trials, in all."""
-    seconds: float = 20.0
-    """autotune: the time to spend."""
-    max_memory_mb: float | None = None
-    """autotune: the most that the engine may take; None is four fifths of what is free."""
+    mode: Literal["train", "eval", "check", "autotune", "sweep"] = setting(
+        "train",
+        "Train an agent, evaluate one, check an env, tune the engine, or search hyperparameters.",
+    )
+    config: Path | None = setting(
+        None, "A TOML file of settings. It overrides the preset, and flags override it."
+    )
+    run_dir: Path | None = setting(None, "The folder to write; None makes a new one under runs/.")
+    resume: bool = setting(False, "Continue the run in --run-dir. --resume FOLDER says both.")
+    checkpoint: Path | None = setting(None, "A checkpoint file or a run folder.")
+    episodes: int = setting(100, "How many episodes to play.")
+    deterministic: bool = setting(False, "Take the likeliest action instead of sampling.")
+    gif: Path | None = setting(None, "Save a few episodes to this file.")
+    json: bool = setting(False, "Print one JSON object.")
+    trials: int = setting(20, "How many trials, in all.")
+    seconds: float = setting(20.0, "The time to spend.")
+    max_memory_mb: float | None = setting(
+        None, "The most that the engine may take; None is four fifths of what is free."
+    )
 
 
-_MODES_OF = {
+# The options that only some modes take.
+MODES_OF = {
     "run_dir": ("train", "sweep"),
     "resume": ("train", "sweep"),
     "json": ("eval", "check", "autotune"),
@@ -51,94 +45,108 @@ _MODES_OF = {
     "trials": ("sweep",),
     **dict.fromkeys(("checkpoint", "episodes", "deterministic", "gif"), ("eval",)),
 }
-_SETTINGS = [field.name for field in fields(Config)]
-
-
-@dataclass(frozen=True)
-class _Flags(Config):
-    def __post_init__(self) -> None:
-        """Checked later, where the error is one line and not a box of tyro's."""
-
-
-@dataclass(frozen=True)
-class _Arguments:
-    command: Command
-    settings: _Flags
 
 
 def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
     """The settings are only those in the config file or on the command line."""
-    argv = _with_resume_folder([part for word in argv for part in _split(word)])
-    named = _flag_names(argv)
-    # The preset and the file supply the defaults, which --help shows, so they are read first.
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--env", nargs="?")
-    early.add_argument("--config", nargs="?")
-    early.add_argument("--native", action=argparse.BooleanOptionalAction)
-    known, _ = early.parse_known_args(argv)
-    given = read_toml(known.config) if known.config else {}
-    chosen = {"env": known.env, "native": known.native}
-    defaults = configure(given | {name: x for name, x in chosen.items() if x is not None})
-    parsed = tyro.cli(
-        _Arguments,
-        args=argv,
-        default=_Arguments(Command(), _Flags(**vars(defaults))),
-        description=f"Train and evaluate recurrent PPO agents. Presets: {', '.join(PRESETS)}.",
-        config=(tyro.conf.OmitArgPrefixes,),
-        registry=_json_tables(),
-    )
-    command = parsed.command
-    for name in named:
-        if command.mode not in _MODES_OF.get(name, (command.mode,)):
-            raise InputError(f"{_flag(name)} is for --mode {' or '.join(_MODES_OF[name])}")
-    return command, given | {
-        name: getattr(parsed.settings, name) for name in named if name in _SETTINGS
-    }
+    parser = _Parser()
+    namespace, unknown = parser.parse_known_args([part for word in argv for part in _split(word)])
+    if unknown:
+        raise InputError(
+            f"there is no flag {unknown[0]}.{suggest(unknown[0], parser.flags)} "
+            "--help lists them all"
+        )
+    given = vars(namespace)
+    wants_help = given.pop("help", False)
+    if isinstance(given.get("resume"), Path):
+        given |= {"resume": True, "run_dir": given["resume"]}
+    options = {f.name: given.pop(f.name) for f in fields(Command) if f.name in given}
+    command = Command(**options)
+    settings = (read_toml(command.config) if command.config else {}) | given
+    config = configure(settings)
+    if wants_help:
+        parser.print_help_with(vars(Command()) | vars(config))
+        parser.exit()
+    for name in options:
+        if command.mode not in MODES_OF.get(name, (command.mode,)):
+            raise InputError(f"{flag(name)} is for --mode {' or '.join(MODES_OF[name])}")
+    return command, {name: getattr(config, name) for name in settings}
 
 
-def _flag(name: str) -> str:
+def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
 def _split(word: str) -> list[str]:
-    return word.split("=", 1) if word.startswith("--") else [word]
+    """`--num_envs=4` means `--num-envs 4`."""
+    if not word.startswith("--"):
+        return [word]
+    name, *value = word.removeprefix("--").split("=", 1)
+    return [flag(name), *value]
 
 
-def _flag_names(argv: Sequence[str]) -> list[str]:
-    """The fields that flags name. Refuses an unknown flag in one line, with its near matches."""
-    every = fields(Command) + fields(Config)
-    known = {_flag(field.name): field.name for field in every} | {"--help": "help"}
-    known |= {_flag(f"no_{field.name}"): field.name for field in every if field.type is bool}
-    flags = [word.replace("_", "-") for word in argv if word.startswith("--")]
-    for flag in flags:
-        if flag not in known:
-            raise InputError(
-                f"there is no flag {flag}.{suggest(flag, known)} --help lists them all"
-            )
-    return [known[flag] for flag in flags]
+class _Parser(argparse.ArgumentParser):
+    """A flag for each field of Command and Config. A flag that is not given sets nothing."""
 
-
-def _with_resume_folder(argv: list[str]) -> list[str]:
-    for at, (word, following) in enumerate(itertools.pairwise(argv)):
-        if word == "--resume" and not following.startswith("-"):
-            return [*argv[: at + 1], "--run-dir", *argv[at + 1 :]]
-    return argv
-
-
-def _json_tables() -> tyro.constructors.ConstructorRegistry:
-    """Has a dict setting written as one JSON object."""
-    registry = tyro.constructors.ConstructorRegistry()
-
-    @registry.primitive_rule
-    def rule(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
-        if info.type != dict[str, Any]:
-            return None
-        return tyro.constructors.PrimitiveConstructorSpec(
-            nargs=1,
-            metavar="JSON",
-            instance_from_str=lambda words: json.loads(words[0]),
-            is_instance=lambda value: isinstance(value, dict),
-            str_from_instance=lambda value: [json.dumps(value)],
+    def __init__(self) -> None:
+        super().__init__(
+            usage="%(prog)s [--mode MODE] [--env ENV] [flags]",
+            description=f"Train and evaluate recurrent PPO agents. Presets: {', '.join(PRESETS)}.",
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+            add_help=False,
         )
+        self.add_argument("-h", "--help", action="store_true", help="Show this, and exit.")
+        self.add_argument("--no-resume", dest="resume", action="store_false", help="The default.")
+        settings = self.add_argument_group("settings, with the defaults of the preset and --config")
+        self.fields = [
+            group.add_argument(flag(field.name), help=_help(field), **_syntax(field))
+            for group, owner in ((self, Command), (settings, Config))
+            for field in fields(owner)
+        ]
+        self.flags = [name for action in self.fields for name in action.option_strings]
 
-    return registry
+    def print_help_with(self, defaults: dict[str, Any]) -> None:
+        for action in self.fields:
+            action.help = f"{action.help} (default: {defaults[action.dest]})".replace("%", "%%")
+        self.print_help()
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def _help(field: Field[Any]) -> str:
+    modes = f"{', '.join(MODES_OF[field.name])}: " if field.name in MODES_OF else ""
+    return f"{modes}{field.metadata['help']}"
+
+
+def _syntax(field: Field[Any]) -> dict[str, Any]:
+    """How a field is written, as arguments of `add_argument`. Config checks a setting's value."""
+    kind = field_type(field)
+    if field.name == "resume":
+        return {"nargs": "?", "const": True, "type": Path, "metavar": "FOLDER"}
+    if kind.origin is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if kind.origin is tuple:
+        return {"nargs": "*", "metavar": "KEY"}
+    if kind.origin is dict:
+        return {"type": _json, "metavar": "JSON"}
+    if kind.choices:
+        return {"choices": kind.choices}
+    convert = _or_none(kind.base) if kind.optional else kind.base
+    return {"type": convert, "metavar": kind.base.__name__.upper()}
+
+
+def _json(word: str) -> Any:
+    try:
+        return json.loads(word)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"{word!r} is not JSON: {error}") from None
+
+
+def _or_none(kind: type) -> Callable[[str], Any]:
+    def convert(word: str) -> Any:
+        return None if word == "None" else kind(word)
+
+    convert.__name__ = kind.__name__  # which argparse names when it refuses a word
+    return convert

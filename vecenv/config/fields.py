@@ -1,0 +1,118 @@
+"""The types that settings are declared with. msgspec checks them, and this words its refusals."""
+
+import copy
+import dataclasses
+import functools
+import numbers
+import sys
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from vecenv.errors import InputError, suggest
+
+
+def at_most(limit: int) -> Meta:
+    return Meta(le=limit, description=f"at most {limit}")
+
+
+# A limit's description completes "... must be".
+_FINITE = Meta(le=sys.float_info.max, description="a number")
+_ABOVE_ZERO = Meta(gt=0, description="above 0")
+_ZERO_OR_MORE = Meta(ge=0, description="0 or more")
+
+Count = Annotated[int, _ABOVE_ZERO]
+NonNegativeInt = Annotated[int, _ZERO_OR_MORE]
+Positive = Annotated[float, _FINITE, _ABOVE_ZERO]
+NonNegative = Annotated[float, _FINITE, _ZERO_OR_MORE]
+Fraction = Annotated[NonNegative, at_most(1)]
+
+_TYPE_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "a string",
+    tuple: "a list of strings",
+    dict: "a table",
+}
+
+
+def setting(default: Any, help_text: str) -> Any:
+    """A dataclass field with a line of help. Each instance gets its own copy of the default."""
+    return dataclasses.field(
+        default_factory=lambda: copy.copy(default), metadata={"help": help_text}
+    )
+
+
+class FieldType(NamedTuple):
+    """A field's annotation, taken apart."""
+
+    base: Any  # such as int or tuple[str, ...]
+    optional: bool
+    limits: tuple[Meta, ...]
+
+    @property
+    def origin(self) -> Any:
+        return typing.get_origin(self.base) or self.base
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return typing.get_args(self.base) if self.origin is Literal else ()
+
+    @property
+    def description(self) -> str:
+        return f"one of {self.choices}" if self.choices else _TYPE_NAMES[self.origin]
+
+
+@functools.cache
+def field_type(field: dataclasses.Field[Any]) -> FieldType:
+    optional = type(None) in typing.get_args(field.type)
+    annotation = typing.get_args(field.type)[0] if optional else field.type
+    if typing.get_origin(annotation) is not Annotated:
+        return FieldType(annotation, optional, ())
+    base, *limits = typing.get_args(annotation)
+    return FieldType(base, optional, tuple(limits))
+
+
+def validate(field: dataclasses.Field[Any], value: Any) -> Any:
+    """`value` in the field's type, or an InputError that says what the field must be."""
+    name, kind = field.name, field_type(field)
+    if value is None and kind.optional:
+        return None
+    if kind.origin is dict and isinstance(value, Mapping):
+        return _in_builtin_types(name, dict(value))
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, numbers.Real) and not isinstance(value, int):
+        value = float(value)
+    if kind.base is int and isinstance(value, float) and value.is_integer():
+        value = int(value)  # as in total_timesteps = 1e6
+    checks = [(kind.base, kind.description)]
+    checks += [(Annotated[kind.base, limit], str(limit.description)) for limit in kind.limits]
+    for annotation, expected in checks:
+        try:
+            converted = msgspec.convert(value, annotation)
+        except msgspec.ValidationError:
+            hint = f".{suggest(value, kind.choices)}" if kind.choices else ""
+            raise InputError(f"{name} must be {expected}, got {value!r}{hint}") from None
+    return converted
+
+
+def _in_builtin_types(name: str, value: Any) -> Any:
+    """`value` in the built-in types that a checkpoint can hold and still load weights-only."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if type(value) is dict:
+        return {
+            _in_builtin_types(name, key): _in_builtin_types(name, item)
+            for key, item in value.items()
+        }
+    if type(value) in (list, tuple):
+        return type(value)(_in_builtin_types(name, item) for item in value)
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    raise InputError(f"{name} cannot hold a {type(value).__name__}: pass that value in a factory")
