@@ -92,8 +92,9 @@ def require(condition: Any, evidence: object) -> None:
 
 
 def memory_mb() -> float:
+    """Resident memory. The proportional size would move whenever other programs start or end."""
     me = psutil.Process()
-    return sum(p.memory_full_info().pss for p in [me, *me.children()]) / 2**20
+    return sum(p.memory_info().rss for p in [me, *me.children()]) / 2**20
 
 
 def long_run(steps: int) -> None:
