@@ -3,8 +3,10 @@
 The names in `__all__` here, in `vecenv.compat` and in `vecenv.train` are public, and no others.
 """
 
+import importlib as _importlib
 import importlib.util as _util
 import pkgutil as _pkgutil
+from typing import TYPE_CHECKING
 
 if _util.find_spec("vecenv._C") is None:
     # A checkout hides the installed package, and after `pip install .` only that has the extension.
@@ -15,24 +17,65 @@ if _util.find_spec("vecenv._C") is None:
 from vecenv import compat
 from vecenv.adapters.batched import BatchedEnv
 from vecenv.adapters.native import NativeEnv, get_include
-from vecenv.engine.make import make
-from vecenv.engine.vec_env import VecEnv
-from vecenv.errors import VecEnvError, WorkerError
+from vecenv.errors import (
+    CallError,
+    InputError,
+    MismatchError,
+    MissingAttributeError,
+    NotFiniteError,
+    ObservationError,
+    StateError,
+    VecEnvError,
+    WorkerError,
+    WorkerTimeoutError,
+)
 from vecenv.rows.batch import Batch
-from vecenv.tools.autotune import Tuning, autotune
-from vecenv.tools.check_port import check_port
+
+if TYPE_CHECKING:
+    from vecenv.engine.make import make
+    from vecenv.engine.vec_env import VecEnv
+    from vecenv.tools.autotune import Tuning, autotune
+    from vecenv.tools.check_port import check_port
 
 __all__ = [
     "Batch",
     "BatchedEnv",
+    "CallError",
+    "InputError",
+    "MismatchError",
+    "MissingAttributeError",
     "NativeEnv",
+    "NotFiniteError",
+    "ObservationError",
+    "StateError",
     "Tuning",
     "VecEnv",
     "VecEnvError",
     "WorkerError",
+    "WorkerTimeoutError",
     "autotune",
     "check_port",
     "compat",
     "get_include",
     "make",
 ]
+
+# Every worker imports this package, and needs none of these, so they are loaded on first use.
+_LAZY = {
+    "make": "engine.make",
+    "VecEnv": "engine.vec_env",
+    "Tuning": "tools.autotune",
+    "autotune": "tools.autotune",
+    "check_port": "tools.check_port",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(_importlib.import_module(f"vecenv.{_LAZY[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import psutil
 
 from vecenv.adapters.factories import Factory
 from vecenv.engine.make import make
@@ -29,11 +30,16 @@ _MARGIN = 1.03  # simpler settings are tried first, and a later one must win by 
 
 @dataclass(frozen=True)
 class Tuning:
+    """What `autotune` returns.
+
+    Attributes:
+        best: `backend`, `num_workers` and `batch_size`, to pass to `make`.
+        trials: Each candidate's three settings, with `steps_per_second` and `memory_mb` where they
+            were measured, and `skipped`: None, or why it is out.
+    """
+
     best: dict[str, Any]
-    """`backend`, `num_workers` and `batch_size`, to pass to `make`."""
     trials: list[dict[str, Any]]
-    """Each candidate's three settings, with `steps_per_second` and `memory_mb` where they were
-    measured, and `skipped`: None, or why it is out."""
 
 
 def autotune(
@@ -52,9 +58,14 @@ def autotune(
         max_memory_mb: What the engine may add to this process's memory. By default, four fifths
             of what is free.
         arguments: Passed to `make`. A `backend`, `num_workers` or `batch_size` is held fixed.
-    """
-    import psutil  # here, because workers import this module too
 
+    Returns:
+        The fastest settings, and what was measured for each candidate.
+
+    Raises:
+        InputError: An argument cannot be used, or no setting fits `max_memory_mb`.
+        WorkerError: The env failed.
+    """
     if max_memory_mb is None:
         max_memory_mb = 0.8 * min(psutil.virtual_memory().available, usable_memory()) / 2**20
     for name, value in (("seconds", seconds), ("max_memory_mb", max_memory_mb)):
@@ -210,8 +221,6 @@ class _Search:
 
 def _memory_mb() -> float:
     """Of this process and its descendants, with shared pages counted once."""
-    import psutil
-
     total, me = 0, psutil.Process()
     for process in (me, *me.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
