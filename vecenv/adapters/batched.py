@@ -59,10 +59,21 @@ def _guarded(views: Any) -> Any:
 class BatchedEnv(ABC):
     """An env of `num_agents` agents that writes straight into its slice of the block.
 
-    Set the three attributes below, in the class or in `__init__`, and write `reset` and `step`.
+    Set the first three attributes, in the class or in `__init__`, and write `reset` and `step`.
     Each agent has episodes of its own: the engine keeps the totals and the final observations, and
     calls `reset` for the agents that ended. An `action_masks()` method, if there is one, returns
     (num_agents, choices).
+
+    Attributes:
+        num_agents: How many agents, and so rows, the env has.
+        single_observation_space: One agent's.
+        single_action_space: One agent's.
+        obs: (num_agents, *shape), or a Dict's or Tuple's nesting of such arrays. This and the next
+            three are views of the block, from the first reset on; assigning to one copies into it.
+        rewards: (num_agents,) float64; zero when `step` begins.
+        terminated: (num_agents,) bool; false when `step` begins.
+        truncated: (num_agents,) bool; false when `step` begins.
+        np_random: A generator that the engine seeds before `reset`.
     """
 
     num_agents: int
@@ -70,25 +81,29 @@ class BatchedEnv(ABC):
     single_action_space: Space
 
     obs = _View()
-    """(num_agents, *shape), or a Dict's or Tuple's nesting of such arrays."""
     rewards = _View()
-    """(num_agents,) float64; zero when `step` begins."""
     terminated = _View()
-    """(num_agents,) bool; false when `step` begins."""
     truncated = _View()
-    """(num_agents,) bool; false when `step` begins."""
     np_random: np.random.Generator
-    """Seeded by the engine before `reset`."""
 
     @abstractmethod
     def reset(self, agents: NDArray[np.intp], options: dict[str, Any] | None) -> None:
-        """Begin a new episode for the agents with these indices, and write their `obs`."""
+        """Begin a new episode for some agents, and write their `obs`.
+
+        Args:
+            agents: Their indices.
+            options: Those given to the engine's `reset`; None for an automatic reset.
+        """
 
     @abstractmethod
     def step(self, actions: Any) -> dict[str, Any] | None:
         """Advance every agent and write `obs`, `rewards`, `terminated` and `truncated`.
 
-        A dict that it returns is delivered as the info of the env's first row.
+        Args:
+            actions: A fresh (num_agents, *shape) array, or the space's nesting of such arrays.
+
+        Returns:
+            None, or a dict to be delivered as the info of the env's first row.
         """
 
     def close(self) -> None:  # noqa: B027

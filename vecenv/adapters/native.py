@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,11 @@ _NO_LIMIT = 2**63 - 1
 
 
 def get_include() -> str:
-    """The folder that holds vecenv.h, for a C compiler's -I."""
+    """Find the C header that ports are built against.
+
+    Returns:
+        The folder that holds vecenv.h, for a C compiler's -I.
+    """
     return str(Path(__file__).parents[1] / "include")
 
 
@@ -62,20 +67,33 @@ def _values(
     return np.array(list(values.values()), np.float64)
 
 
+@dataclass
+class PortInstance:
+    """What the adapter knows of one NativeEnv."""
+
+    port: _Port
+    parameters: NDArray[np.float64]
+    time_limit: int
+    # Leaves of the observation that never change, which the port need not write.
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    state: NDArray[np.uint8] | None = None  # once it is in an engine
+    generator: np.random.BitGenerator | None = None  # once it has been reset
+
+
 class NativeEnv:
     """One env of a port written in C. Return it from a factory, as you would any env.
 
     Args:
         library: The path of a shared library.
         symbol: The name of a `vecenv_port` in it.
-        observation_space, action_space: Their leaves must be those that the port declares.
+        observation_space: Its leaves must be those that the port declares.
+        action_space: Likewise.
         parameters: Values for some of the port's parameters.
         max_episode_steps: The engine truncates an episode after this many steps.
-    """
 
-    _constants: Mapping[str, Any] = {}  # leaves that never change, which the port need not write
-    _generator: np.random.BitGenerator | None = None
-    _state: NDArray[np.uint8] | None = None
+    Raises:
+        InputError: The library or the symbol cannot be loaded, or a parameter is not the port's.
+    """
 
     def __init__(
         self,
@@ -89,36 +107,51 @@ class NativeEnv:
     ) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
-        self._port = _load(os.path.abspath(library), symbol)
-        self._parameters = _values("parameter", self._port.parameters, parameters or {})
+        port = _load(os.path.abspath(library), symbol)
         limit = _NO_LIMIT if max_episode_steps is None else max_episode_steps
-        self._time_limit = require_int("max_episode_steps", limit, high=_NO_LIMIT)
+        self._port_instance = PortInstance(
+            port,
+            _values("parameter", port.parameters, parameters or {}),
+            require_int("max_episode_steps", limit, high=_NO_LIMIT),
+        )
 
     @property
     def state(self) -> NDArray[np.uint8]:
-        """The bytes of the env's C state, read-only: for a subclass's `render`."""
-        if self._state is None or self._generator is None:
+        """The bytes of the env's C state, read-only: for a subclass's `render`.
+
+        Raises:
+            StateError: The env has not been reset.
+        """
+        instance = self._port_instance
+        if instance.state is None or instance.generator is None:
             raise StateError("a native env has no state until it has been reset")
-        return self._state
+        return instance.state
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # The C code would never see the change.
-        if self._state is not None and not name.startswith("_"):
+        # In an engine, the C code would never see the change.
+        in_engine = hasattr(self, "_port_instance") and self._port_instance.state is not None
+        if in_engine and not name.startswith("_"):
             raise AttributeError(f"cannot set {name!r} on a native env: pass it in env_kwargs")
         super().__setattr__(name, value)
+
+
+def instance_of(env: NativeEnv) -> PortInstance:
+    """A function, so that this is not among a NativeEnv's public names."""
+    return env._port_instance  # noqa: SLF001
 
 
 class NativeAdapter(Adapter):
     def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
         super().__init__(envs, binding)
-        count, self.port = len(envs), envs[0]._port
+        self.instances = instances = [instance_of(env) for env in envs]
+        count, self.port = len(envs), instances[0].port
         self.obs = self.rows.obs.reshape(count, -1).view(np.uint8)
         # The port writes every leaf. Those of `drop_keys` go to rows that nobody reads.
-        whole_obs = Layout(envs[0].observation_space, "observation", self.spec.text_bytes)
-        aside = np.zeros((count, whole_obs.nbytes if self.spec.drop_keys else 0), np.uint8)
-        self.places = {leaf.key: (aside, leaf) for leaf in whole_obs.leaves}
+        full_obs = Layout(envs[0].observation_space, "observation", self.spec.text_bytes)
+        aside = np.zeros((count, full_obs.nbytes if self.spec.drop_keys else 0), np.uint8)
+        self.places = {leaf.key: (aside, leaf) for leaf in full_obs.leaves}
         self.places |= {leaf.key: (self.obs, leaf) for leaf in self.spec.obs.leaves}
-        written = {key: at for key, at in self.places.items() if key not in envs[0]._constants}
+        written = {key: at for key, at in self.places.items() if key not in instances[0].constants}
         actions = {leaf.key: (self.rows.actions, leaf) for leaf in self.spec.actions.leaves}
         states = _states(count, self.port.state_bytes)
         self.stepper = _C.NativeStepper(
@@ -129,25 +162,25 @@ class NativeAdapter(Adapter):
                 *_match("observation", self.port.observations, written),
                 *_match("action", self.port.actions, actions),
             ),
-            np.array([env._time_limit for env in envs], np.int64),
+            np.array([instance.time_limit for instance in instances], np.int64),
             _values("option", self.port.options, {}),
         )
-        for index, env in enumerate(envs):
+        for index, instance in enumerate(instances):
             self.current_env[0] = index
-            if env._port is not self.port:
+            if instance.port is not self.port:
                 raise InputError("the native envs of an engine must all come from one port")
             try:
-                self.stepper.init(index, env._parameters)
+                self.stepper.init(index, instance.parameters)
             except ValueError as error:
                 raise InputError(str(error)) from None
-            env._state = np.asarray(states[index, : self.port.state_bytes].data.toreadonly())
+            instance.state = np.asarray(states[index, : self.port.state_bytes].data.toreadonly())
         self.constant_codecs = {
             key: _C.Codec(leaf.codec_spec(), self.obs.shape[1])
             for key, (rows, leaf) in self.places.items()
             if key not in written and rows is self.obs
         }
         self.masks = None
-        if KEY in self.places and mask_in_observation(whole_obs.space, self.spec.mask_size):
+        if KEY in self.places and mask_in_observation(full_obs.space, self.spec.mask_size):
             rows, leaf = self.places[KEY]
             self.masks = leaf.view(rows).reshape(count, -1)
 
@@ -156,13 +189,13 @@ class NativeAdapter(Adapter):
         return {None: (env.observation_space, env.action_space)}, 1
 
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:
-        env = self.envs[index]
+        instance = self.instances[index]
         options = _values("option", self.port.options, kwargs.get("options", {}))
-        if "seed" in kwargs or env._generator is None:
-            env._generator = np.random.PCG64(kwargs.get("seed"))  # as Gymnasium seeds
+        if "seed" in kwargs or instance.generator is None:
+            instance.generator = np.random.PCG64(kwargs.get("seed"))  # as Gymnasium seeds
         for key, codec in self.constant_codecs.items():
-            codec.pack(env._constants[key], self.obs, index)
-        self.stepper.reset(index, env._generator, options)
+            codec.pack(instance.constants[key], self.obs, index)
+        self.stepper.reset(index, instance.generator, options)
         self._copy_masks(index)
 
     def step(self) -> None:

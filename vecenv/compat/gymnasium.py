@@ -35,9 +35,29 @@ Seed = int | Sequence[int | None] | None
 
 
 class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
-    """Takes the arguments of AsyncVectorEnv, and `make`'s last four here.
+    """A Gymnasium `VectorEnv` that takes the arguments of `AsyncVectorEnv`.
 
-    `shared_memory`, `context` and `daemon` have no effect, and `max_concurrency` caps the workers.
+    A call out of order raises Gymnasium's own AlreadyPendingCallError, NoAsyncCallError or
+    ClosedEnvironmentError.
+
+    Args:
+        env_fns: A factory for each env.
+        shared_memory: Has no effect.
+        copy: False returns observations as views of the block, valid until the next call.
+        context: Has no effect.
+        daemon: Has no effect.
+        worker: Must be None.
+        observation_mode: "same", "different", or the batch's and one env's spaces.
+        autoreset_mode: When an env that has ended is reset.
+        max_concurrency: At most this many workers.
+        backend: As for `vecenv.make`.
+        num_workers: Likewise.
+        timeout: Likewise.
+        text_bytes: Likewise.
+
+    Raises:
+        InputError: An argument or a space cannot be used.
+        WorkerError: An env raised or its worker died, here or in any later call.
     """
 
     def __init__(
@@ -105,17 +125,31 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """Each env's random generator."""
         return self.get_attr("np_random")
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each env's generator."""
         return self.get_attr("np_random_seed")
 
     def reset(self, *, seed: Seed = None, options: Infos | None = None) -> tuple[Any, Infos]:
+        """`reset_async` with these arguments, then `reset_wait`.
+
+        Returns:
+            The observations, (num_envs, *shape) for each leaf, and the infos.
+        """
         self.reset_async(seed, options)
         return self.reset_wait()
 
     def reset_async(self, seed: Seed = None, options: Infos | None = None) -> None:
+        """Start a reset.
+
+        Args:
+            seed: Env i gets `seed + i`; or a list with an entry for each env.
+            options: For each env's `reset`. A "reset_mask" in it, (num_envs,) bool, chooses
+                the envs, and is removed.
+        """
         self._require_idle("reset_async")
         chosen = None
         if options is not None and "reset_mask" in options:
@@ -131,14 +165,32 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         self._pending = "reset"
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
+        """Wait for the reset.
+
+        Returns:
+            The observations and the infos.
+
+        Raises:
+            multiprocessing.TimeoutError: `timeout` seconds have passed. Call this again.
+        """
         batch = self._receive("reset", timeout)
         return self._observations(batch), self._infos(batch)
 
     def step(self, actions: Any) -> tuple[Any, NDArray[Any], NDArray[Any], NDArray[Any], Infos]:
+        """`step_async` with these actions, then `step_wait`, whose result it returns."""
         self.step_async(actions)
         return self.step_wait()
 
     def step_async(self, actions: Any) -> None:
+        """Start a step.
+
+        Args:
+            actions: An element of `action_space`: (num_envs, *shape) for each leaf.
+
+        Raises:
+            InputError: An action has the wrong shape or value. No env has moved.
+            StateError: Autoreset is disabled, and an env that has ended has not been reset.
+        """
         self._require_idle("step_async")
         if self.autoreset_mode is AutoresetMode.DISABLED and self._ended.any():
             raise StateError(
@@ -151,6 +203,15 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
     def step_wait(
         self, timeout: float | None = None
     ) -> tuple[Any, NDArray[Any], NDArray[Any], NDArray[Any], Infos]:
+        """Wait for the step.
+
+        Returns:
+            The observations; the rewards, terminations and truncations, each (num_envs,); and
+            the infos.
+
+        Raises:
+            multiprocessing.TimeoutError: `timeout` seconds have passed. Call this again.
+        """
         batch = self._receive("step", timeout)
         if self.autoreset_mode is AutoresetMode.DISABLED:
             self._ended = batch.terminated | batch.truncated
@@ -158,33 +219,46 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         return self._observations(batch), *outcome, self._infos(batch)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """`call_async` with these arguments, then `call_wait`, whose result it returns."""
         self.call_async(name, *args, **kwargs)
         return self.call_wait()
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        """The call is made by `call_wait`."""
+        """Choose the method that `call_wait` calls on every env, and its arguments."""
         self._require_idle("call_async")
         attributes.require_callable_name(name)
         self._pending, self._call = "call", (name, args, kwargs)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Make the call. An attribute that is not callable is just read.
+
+        Returns:
+            One result for each env.
+
+        Raises:
+            multiprocessing.TimeoutError: `timeout` seconds have passed. Reset to go on.
+            CallError: An env raised.
+        """
         self._require_pending("call")
         self._pending = None
         each = dict.fromkeys(range(self.num_envs), self._call)
         return _in_time("call_wait", lambda: self._engine.apply(attributes.call, each, timeout))  # type: ignore[no-any-return]
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """`call(name)`: one value for each env."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
+        """Set `name` on every env: to one value, or from a list or tuple with one for each."""
         self._require_idle("set_attr")
         self._envs.set_attr(name, values)
 
     def render(self) -> tuple[Any, ...]:
+        """What each env's `render` returns."""
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """The engine always ends a stuck worker after a grace period."""
+        """End the workers. The arguments have no effect: a stuck one has a fixed grace period."""
         if hasattr(self, "_envs"):
             self._envs.close()
 

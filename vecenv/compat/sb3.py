@@ -25,9 +25,22 @@ Indices = int | Iterable[int] | None
 
 
 class SB3VecEnv(VecEnv):
-    """Takes the arguments of SubprocVecEnv, and `make`'s last four here.
+    """A Stable-Baselines3 `VecEnv` that takes the arguments of `SubprocVecEnv`.
 
-    `start_method` has no effect: workers are always fresh interpreters.
+    A method's `indices` are an env's number, several, or None for all. A failure inside an env's
+    attribute or method raises CallError.
+
+    Args:
+        env_fns: A factory for each env.
+        start_method: Has no effect: workers are always fresh interpreters.
+        backend: As for `vecenv.make`.
+        num_workers: Likewise.
+        timeout: Likewise.
+        text_bytes: Likewise.
+
+    Raises:
+        InputError: An argument or a space cannot be used.
+        WorkerError: An env raised or its worker died, here or in any later call.
     """
 
     def __init__(
@@ -52,6 +65,11 @@ class SB3VecEnv(VecEnv):
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
 
     def reset(self) -> Any:
+        """Reset every env, with any seeds and options that were set, and fill `reset_infos`.
+
+        Returns:
+            The observations, (num_envs, *shape) for each leaf.
+        """
         options = [given or None for given in self._options]
         batch = self._envs.reset(seed=self._seeds, options=options)
         self.reset_infos = [batch.infos.get(env, {}) for env in range(self.num_envs)]
@@ -60,9 +78,23 @@ class SB3VecEnv(VecEnv):
         return observations(self._engine.spec.obs, batch.obs, copy=True)
 
     def step_async(self, actions: Any) -> None:
+        """Start a step.
+
+        Args:
+            actions: (num_envs, *shape).
+
+        Raises:
+            InputError: An action has the wrong shape or value. No env has moved.
+        """
         self._engine.send(actions)
 
     def step_wait(self) -> tuple[Any, NDArray[Any], NDArray[Any], list[dict[str, Any]]]:
+        """Wait for the step. An env that ends is reset in it.
+
+        Returns:
+            The observations; the float32 rewards and the dones, each (num_envs,); and an info for
+            each env, with "terminal_observation" where it is done.
+        """
         batch = self._engine.recv()
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
         for env, ending in batch.final_infos.items():
@@ -77,9 +109,11 @@ class SB3VecEnv(VecEnv):
         return obs, batch.rewards.astype(np.float32), batch.terminated | batch.truncated, infos
 
     def close(self) -> None:
+        """Close every env and end the workers."""
         self._envs.close()
 
     def get_images(self) -> Sequence[NDArray[Any] | None]:
+        """Each env's frame; or, with a warning, Nones unless `render_mode` is "rgb_array"."""
         if self.render_mode != "rgb_array":
             warnings.warn(
                 f"images need render_mode='rgb_array', not {self.render_mode!r}", stacklevel=2
@@ -88,21 +122,26 @@ class SB3VecEnv(VecEnv):
         return list(self._envs.render())
 
     def has_attr(self, attr_name: str) -> bool:
+        """Whether every env, or one of its wrappers, has the attribute."""
         return all(self._apply(attributes.has_attr, None, attr_name))
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        """The attribute of each env in `indices`, from the outermost wrapper that has it."""
         return self._apply(attributes.get_attr, indices, attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        """Set the attribute of each env in `indices`, on the wrapper that has it."""
         self._apply(attributes.set_attr, indices, attr_name, value)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
     ) -> list[Any]:
+        """Call the method of each env in `indices`, and return the list of their results."""
         attributes.require_callable_name(method_name)
         return self._apply(attributes.call, indices, method_name, method_args, method_kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
+        """For each env in `indices`, whether one of its wrappers is a `wrapper_class`."""
         # By name: sending SB3's Monitor class would make each worker import torch.
         name = (wrapper_class.__module__, wrapper_class.__qualname__)
         return self._apply(attributes.is_wrapped, indices, name)

@@ -75,7 +75,7 @@ PRESETS = {
         | {
             "total_timesteps": 3_000_000,
             "hidden_size": 64,
-            "learning_rate": 1e-3,  # at 3e-3, an odd seed never learns
+            "learning_rate": 1e-3,
             "gamma": 0.98,
             "ent_coef": 0.002,
         },
@@ -88,9 +88,9 @@ PRESETS = {
             "total_timesteps": 4_000_000,
             "segment_length": 32,
             "minibatch_size": 512,
-            "hidden_size": 128,  # at 64, about one seed in three goes on guessing
+            "hidden_size": 128,
             "learning_rate": 3e-3,
-            "ent_coef": 0.1,  # with less, it settles on a quick guess and never looks at the cue
+            "ent_coef": 0.1,  # high, so that it explores as far as the cue
         },
         native_settings=_NATIVE,
     ),

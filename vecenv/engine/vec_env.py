@@ -220,7 +220,7 @@ class VecEnv:
 
 def engine_of(envs: VecEnv) -> Engine:
     """The inner interface. A function, so that it is not among a VecEnv's public names."""
-    return envs._engine
+    return envs._engine  # noqa: SLF001
 
 
 def _named(name: Any) -> str:

@@ -1,4 +1,4 @@
-"""What the shipped ports have in common: each leans on one instance of its Python original.
+"""What the shipped ports have in common: each keeps one instance of its Python original.
 
 That instance supplies the spaces and the defaults, so they cannot drift apart, and draws frames.
 """
@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from vecenv import _C
 from vecenv.adapters.factories import Registered
-from vecenv.adapters.native import NativeEnv
+from vecenv.adapters.native import NativeEnv, instance_of
 from vecenv.errors import InputError, suggest
 
 
@@ -43,21 +43,26 @@ class Shipped(NativeEnv):
             self.symbol,
             original.observation_space,
             original.action_space,
-            parameters=self._read(original, factory.spec.kwargs | kwargs),
+            parameters=self._port_parameters(original, factory.spec.kwargs | kwargs),
             max_episode_steps=wrapped.spec.max_episode_steps,
         )
+        instance_of(self).constants = self._constant_leaves(original)
 
     def render(self) -> Any:
         if self.render_mode is None:
             return None
-        canvas = copy.copy(self._original)
-        self._pose(canvas)
-        return canvas.render()
+        original = copy.copy(self._original)
+        self._copy_state_to(original)
+        return original.render()
 
-    def _read(self, original: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _port_parameters(self, original: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The port's parameters for an original that was made with `kwargs`."""
         raise NotImplementedError
 
-    def _pose(self, original: Any) -> None:
+    def _constant_leaves(self, original: Any) -> dict[str, Any]:
+        """The parts of the observation that never change, and that the port does not write."""
+        return {}
+
+    def _copy_state_to(self, original: Any) -> None:
         """Give the original this env's state."""
         raise NotImplementedError

@@ -15,16 +15,18 @@ class _MiniGrid(Shipped):
     symbol = "vecenv_minigrid"
     keywords: ClassVar[tuple[str, ...]] = ("size", "max_steps", *_DRAWING)
 
-    def _read(self, original: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        self._constants = {"mission": original.mission}
+    def _port_parameters(self, original: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         level = LEVELS.index(type(self))
         common = {"level": level, "size": original.width, "max_steps": original.max_steps}
-        return common | self._particulars(original)
+        return common | self._level_parameters(original)
 
-    def _particulars(self, original: Any) -> dict[str, Any]:
+    def _level_parameters(self, original: Any) -> dict[str, Any]:
         return {}
 
-    def _pose(self, original: Any) -> None:
+    def _constant_leaves(self, original: Any) -> dict[str, Any]:
+        return {"mission": original.mission}
+
+    def _copy_state_to(self, original: Any) -> None:
         from minigrid.core.grid import Grid
         from minigrid.core.world_object import WorldObj
 
@@ -39,7 +41,7 @@ class _MiniGrid(Shipped):
 class Empty(_MiniGrid):
     keywords = (*_MiniGrid.keywords, "agent_start_pos", "agent_start_dir")
 
-    def _particulars(self, original: Any) -> dict[str, Any]:
+    def _level_parameters(self, original: Any) -> dict[str, Any]:
         if original.agent_start_pos is None:
             return {}
         x, y = original.agent_start_pos
@@ -57,7 +59,7 @@ class DoorKey(_MiniGrid):
 class Crossing(_MiniGrid):
     keywords = (*_MiniGrid.keywords, "num_crossings", "obstacle_type")
 
-    def _particulars(self, original: Any) -> dict[str, Any]:
+    def _level_parameters(self, original: Any) -> dict[str, Any]:
         from minigrid.core.world_object import Lava, Wall
 
         if original.obstacle_type not in (Lava, Wall):
@@ -72,7 +74,7 @@ class FourRooms(_MiniGrid):
 class Memory(_MiniGrid):
     keywords = (*_MiniGrid.keywords, "random_length")
 
-    def _particulars(self, original: Any) -> dict[str, Any]:
+    def _level_parameters(self, original: Any) -> dict[str, Any]:
         return {"random_length": bool(original.random_length)}
 
 

@@ -92,7 +92,7 @@ class Agent:
 
 def parts_of(agent: Agent) -> tuple[Config, Policy]:
     """A function, so that these are not among an Agent's public names."""
-    return agent._config, agent._policy
+    return agent._config, agent._policy  # noqa: SLF001
 
 
 def load_agent(
