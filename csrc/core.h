@@ -118,8 +118,10 @@ extern PyTypeObject EpisodesType, StepperType, NativeStepperType, ActionWriterTy
 PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);
 PyObject *embed(PyObject *module, PyObject *args);
+PyObject *embed_backward(PyObject *module, PyObject *args);
 PyObject *lstm_fits(PyObject *module, PyObject *width);
 PyObject *lstm_unroll(PyObject *module, PyObject *args);
+PyObject *lstm_unroll_backward(PyObject *module, PyObject *args);
 PyObject *lstm_step(PyObject *module, PyObject *args);
 PyObject *compute_gae(PyObject *module, PyObject *args);
 

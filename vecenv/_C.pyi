@@ -159,19 +159,41 @@ def read_infos(
     loads: Callable[[bytes], Any],
     /,
 ) -> None: ...
+
+_Floats = NDArray[np.float32]
+
 def embed(
-    ids: NDArray[np.uint8],
-    offsets: NDArray[np.int64],
-    table: NDArray[np.float32],
-    sums: NDArray[np.float32],
-    backward: bool,
-    /,
+    ids: NDArray[np.uint8], offsets: NDArray[np.int64], table: _Floats, sums: _Floats, /
 ) -> None:
-    """Add each group's table rows to its sum; or, backward, its sum to those rows."""
+    """Add each group's table rows to its sum."""
+
+def embed_backward(
+    ids: NDArray[np.uint8], offsets: NDArray[np.int64], d_table: _Floats, d_sums: _Floats, /
+) -> None:
+    """Add the gradient of each group's sum to those of its table rows."""
 
 def lstm_fits(width: int, /) -> bool: ...
 def lstm_unroll(
-    width: int, first: NDArray[np.bool_], arrays: tuple[NDArray[np.float32], ...], backward: bool, /
+    width: int,
+    first: NDArray[np.bool_],
+    weights: _Floats,
+    gates: _Floats,
+    c_before: _Floats,
+    state: _Floats,
+    outputs: _Floats,
+    h_before: _Floats,
+    /,
+) -> None: ...
+def lstm_unroll_backward(
+    width: int,
+    first: NDArray[np.bool_],
+    weights: _Floats,
+    gates: _Floats,
+    c_before: _Floats,
+    d_state: _Floats,
+    d_outputs: _Floats,
+    d_gates: _Floats,
+    /,
 ) -> None: ...
 def lstm_step(
     width: int,

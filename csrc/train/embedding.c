@@ -41,12 +41,11 @@ static inline __attribute__((always_inline)) bool sum_rows(PyArrayObject **a, np
     return true;
 }
 
-PyObject *embed(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *run(PyObject *args, bool backward) {
     static const int types[] = {NPY_UINT8, NPY_INT64, NPY_FLOAT, NPY_FLOAT}, ranks[] = {2, 1, 2, 2};
     PyArrayObject *a[NUM_ARRAYS];
-    int backward;
-    if (!PyArg_ParseTuple(args, "O!O!O!O!p", &PyArray_Type, &a[IDS], &PyArray_Type, &a[OFFSETS],
-                          &PyArray_Type, &a[TABLE], &PyArray_Type, &a[SUMS], &backward)) {
+    if (!PyArg_ParseTuple(args, "O!O!O!O!", &PyArray_Type, &a[IDS], &PyArray_Type, &a[OFFSETS],
+                          &PyArray_Type, &a[TABLE], &PyArray_Type, &a[SUMS])) {
         return NULL;
     }
     bool ok = true;
@@ -66,4 +65,12 @@ PyObject *embed(PyObject *Py_UNUSED(module), PyObject *args) {
         ok = sum_rows(a, columns, size, backward);
     }
     return ok ? Py_NewRef(Py_None) : PyErr_Format(PyExc_IndexError, "an id is outside its table");
+}
+
+PyObject *embed(PyObject *Py_UNUSED(module), PyObject *args) {
+    return run(args, false);
+}
+
+PyObject *embed_backward(PyObject *Py_UNUSED(module), PyObject *args) {
+    return run(args, true);
 }

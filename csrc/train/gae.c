@@ -1,4 +1,5 @@
-/* Generalised advantage estimation. `estimate_advantages` in vecenv/train/ppo.py states the time alignment.
+/* Generalised advantage estimation. `estimate_advantages` in vecenv/train/ppo.py states the time
+ * alignment.
  */
 #include "core.h"
 

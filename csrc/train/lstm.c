@@ -91,45 +91,66 @@ AVX2 static void backward_step(const float *gates, const float *c_before, const 
     }
 }
 
-/* Going backward, `state` and `outputs` hold their gradients, and `extra` gets the gates'. Going
- * forward, `extra` gets each step's h from before it. */
-enum { WEIGHTS, STATE, GATES, C_BEFORE, OUTPUTS, EXTRA, NUM_ARRAYS };
+/* What an unroll reads and its backward pass reads again. Each array is (rows, steps, ...). */
+typedef struct {
+    int width;
+    npy_intp rows, steps;
+    const npy_bool *first;
+    float *weights;  /* in panels: (width, 4 * width) going forward, and its transpose going back */
+    float *gates;    /* the input's share of each gate before the unroll, and its output after */
+    float *c_before; /* the cell state before each step */
+} Unroll;
 
-static void unroll(float **a, const npy_bool *first, npy_intp start, int rows, npy_intp steps,
-                   int width, bool backward) {
-    float h[BLOCK * MAX_WIDTH] = {0}, wide[BLOCK * 4 * MAX_WIDTH] = {0};
-    float *state = a[STATE] + start * 2 * width;
-    size_t bytes = width * sizeof(float);
+static void clear_at_starts(const Unroll *u, npy_intp t, int rows, float *h, float *state) {
+    for (int r = 0; r < rows; r++) {
+        if (!u->first[t + r * u->steps]) continue;
+        memset(h + r * u->width, 0, u->width * sizeof(float));
+        memset(state + (2 * r + 1) * u->width, 0, u->width * sizeof(float));
+    }
+}
+
+/* Up to BLOCK rows from `start`. `state` is (rows, 2, width): h, then c. */
+static void unroll_forward(const Unroll *u, npy_intp start, float *state, float *outputs,
+                           float *h_before) {
+    const int width = u->width, rows = (int)Py_MIN(BLOCK, u->rows - start);
+    const size_t bytes = width * sizeof(float);
+    float h[BLOCK * MAX_WIDTH] = {0}, from_h[BLOCK * 4 * MAX_WIDTH];
+    state += start * 2 * width;
     for (int r = 0; r < rows; r++) memcpy(h + r * width, state + r * 2 * width, bytes);
-    for (npy_intp step = 0; step < steps; step++) {
-        npy_intp t = start * steps + (backward ? steps - 1 - step : step);
-        if (backward) {
-            for (int r = 0; r < rows; r++) {
-                npy_intp at = (t + r * steps) * width;
-                backward_step(a[GATES] + 4 * at, a[C_BEFORE] + at, a[OUTPUTS] + at, h + r * width,
-                              state + (2 * r + 1) * width, wide + 4 * r * width, width);
-                memcpy(a[EXTRA] + 4 * at, wide + 4 * r * width, 4 * bytes);
-            }
-            multiply(wide, a[WEIGHTS], h, 4 * width, width);
-        }
+    for (npy_intp t = start * u->steps; t < (start + 1) * u->steps; t++) {
+        clear_at_starts(u, t, rows, h, state);
+        multiply(h, u->weights, from_h, width, 4 * width);
         for (int r = 0; r < rows; r++) {
-            if (!first[t + r * steps]) continue;
-            memset(h + r * width, 0, bytes);
-            memset(state + (2 * r + 1) * width, 0, bytes);
-        }
-        if (!backward) {
-            multiply(h, a[WEIGHTS], wide, width, 4 * width);
-            for (int r = 0; r < rows; r++) {
-                npy_intp at = (t + r * steps) * width;
-                float *c = state + (2 * r + 1) * width;
-                memcpy(a[EXTRA] + at, h + r * width, bytes);
-                memcpy(a[C_BEFORE] + at, c, bytes);
-                forward_step(a[GATES] + 4 * at, wide + 4 * r * width, h + r * width, c, width);
-                memcpy(a[OUTPUTS] + at, h + r * width, bytes);
-            }
+            npy_intp at = (t + r * u->steps) * width;
+            float *c = state + (2 * r + 1) * width;
+            memcpy(h_before + at, h + r * width, bytes);
+            memcpy(u->c_before + at, c, bytes);
+            forward_step(u->gates + 4 * at, from_h + 4 * r * width, h + r * width, c, width);
+            memcpy(outputs + at, h + r * width, bytes);
         }
     }
     for (int r = 0; r < rows; r++) memcpy(state + r * 2 * width, h + r * width, bytes);
+}
+
+/* `d_state` begins as the gradient of the last state, and ends as that of the first. */
+static void unroll_backward(const Unroll *u, npy_intp start, float *d_state, const float *d_outputs,
+                            float *d_gates) {
+    const int width = u->width, rows = (int)Py_MIN(BLOCK, u->rows - start);
+    const size_t bytes = width * sizeof(float);
+    float d_h[BLOCK * MAX_WIDTH] = {0}, d_step[BLOCK * 4 * MAX_WIDTH] = {0};
+    d_state += start * 2 * width;
+    for (int r = 0; r < rows; r++) memcpy(d_h + r * width, d_state + r * 2 * width, bytes);
+    for (npy_intp t = (start + 1) * u->steps - 1; t >= start * u->steps; t--) {
+        for (int r = 0; r < rows; r++) {
+            npy_intp at = (t + r * u->steps) * width;
+            backward_step(u->gates + 4 * at, u->c_before + at, d_outputs + at, d_h + r * width,
+                          d_state + (2 * r + 1) * width, d_step + 4 * r * width, width);
+            memcpy(d_gates + 4 * at, d_step + 4 * r * width, 4 * bytes);
+        }
+        multiply(d_step, u->weights, d_h, 4 * width, width);
+        clear_at_starts(u, t, rows, d_h, d_state);
+    }
+    for (int r = 0; r < rows; r++) memcpy(d_state + r * 2 * width, d_h + r * width, bytes);
 }
 
 static bool fits(long width) {
@@ -148,31 +169,50 @@ static float *floats(PyObject *object, npy_intp size) {
     return NULL;
 }
 
-PyObject *lstm_unroll(PyObject *Py_UNUSED(module), PyObject *args) {
+/* Fill `u` from the first five arguments, and put the other three in `rest`. */
+static bool parse_unroll(PyObject *args, Unroll *u, PyObject *rest[3]) {
     PyArrayObject *first;
-    PyObject *arrays;
-    int width, backward;
-    if (!PyArg_ParseTuple(args, "iO!O!p", &width, &PyArray_Type, &first, &PyTuple_Type, &arrays,
-                          &backward) ||
-        check_nargs(PyTuple_GET_SIZE(arrays), NUM_ARRAYS) < 0) {
-        return NULL;
+    PyObject *weights, *gates, *c_before;
+    if (!PyArg_ParseTuple(args, "iO!OOOOOO", &u->width, &PyArray_Type, &first, &weights, &gates,
+                          &c_before, &rest[0], &rest[1], &rest[2])) {
+        return false;
     }
-    if (!fits(width) || PyArray_TYPE(first) != NPY_BOOL || PyArray_NDIM(first) != 2 ||
+    if (!fits(u->width) || PyArray_TYPE(first) != NPY_BOOL || PyArray_NDIM(first) != 2 ||
         !PyArray_ISCARRAY_RO(first) || !PyArray_SIZE(first)) {
-        return PyErr_Format(PyExc_ValueError, "the LSTM's width or starts cannot be used");
+        PyErr_SetString(PyExc_ValueError, "the LSTM's width or starts cannot be used");
+        return false;
     }
-    npy_intp rows = PyArray_DIM(first, 0), steps = PyArray_DIM(first, 1),
-             all = rows * steps * width;
-    const npy_intp sizes[] = {4 * width * width,       2 * rows * width, 4 * all, all, all,
-                              backward ? 4 * all : all};
-    float *a[NUM_ARRAYS];
-    for (int k = 0; k < NUM_ARRAYS; k++) {
-        if (!(a[k] = floats(PyTuple_GET_ITEM(arrays, k), sizes[k]))) return NULL;
-    }
-    for (npy_intp start = 0; start < rows; start += BLOCK) {
-        unroll(a, PyArray_DATA(first), start, (int)Py_MIN(BLOCK, rows - start), steps, width,
-               backward);
-    }
+    u->rows = PyArray_DIM(first, 0);
+    u->steps = PyArray_DIM(first, 1);
+    u->first = PyArray_DATA(first);
+    npy_intp size = u->rows * u->steps * u->width;
+    return (u->weights = floats(weights, 4 * u->width * u->width)) &&
+           (u->gates = floats(gates, 4 * size)) && (u->c_before = floats(c_before, size));
+}
+
+PyObject *lstm_unroll(PyObject *Py_UNUSED(module), PyObject *args) {
+    Unroll u;
+    PyObject *rest[3];
+    if (!parse_unroll(args, &u, rest)) return NULL;
+    npy_intp size = u.rows * u.steps * u.width;
+    float *state = floats(rest[0], 2 * u.rows * u.width), *outputs = floats(rest[1], size),
+          *h_before = floats(rest[2], size);
+    if (!state || !outputs || !h_before) return NULL;
+    for (npy_intp row = 0; row < u.rows; row += BLOCK)
+        unroll_forward(&u, row, state, outputs, h_before);
+    Py_RETURN_NONE;
+}
+
+PyObject *lstm_unroll_backward(PyObject *Py_UNUSED(module), PyObject *args) {
+    Unroll u;
+    PyObject *rest[3];
+    if (!parse_unroll(args, &u, rest)) return NULL;
+    npy_intp size = u.rows * u.steps * u.width;
+    float *d_state = floats(rest[0], 2 * u.rows * u.width), *d_outputs = floats(rest[1], size),
+          *d_gates = floats(rest[2], 4 * size);
+    if (!d_state || !d_outputs || !d_gates) return NULL;
+    for (npy_intp row = 0; row < u.rows; row += BLOCK)
+        unroll_backward(&u, row, d_state, d_outputs, d_gates);
     Py_RETURN_NONE;
 }
 
@@ -199,6 +239,10 @@ static bool fits(long Py_UNUSED(width)) {
 
 PyObject *lstm_unroll(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     return PyErr_Format(PyExc_ValueError, "the LSTM's kernel needs x86-64");
+}
+
+PyObject *lstm_unroll_backward(PyObject *module, PyObject *args) {
+    return lstm_unroll(module, args);
 }
 
 PyObject *lstm_step(PyObject *module, PyObject *args) {

@@ -12,7 +12,7 @@ import gymnasium
 from vecenv.errors import InputError
 
 
-class _EnvSpotter(cloudpickle.Pickler):  # type: ignore[misc]
+class _FactoryPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Notes the env instances that factories hold: each worker gets a copy, hiding any sharing."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -27,7 +27,7 @@ class _EnvSpotter(cloudpickle.Pickler):  # type: ignore[misc]
 
 def pack_factories(factories: Sequence[Callable[[], Any]]) -> bytes:
     file = io.BytesIO()
-    pickler = _EnvSpotter(file)
+    pickler = _FactoryPickler(file)
     try:
         pickler.dump(factories)
         pickler.dump(dict(pickler.instances))

@@ -55,7 +55,7 @@ class Worker:
         try:
             self.adapter.step()
         except Exception as error:
-            return Failure(self._blame("step", error))
+            return Failure(self._user_error("step", error))
         return self.infos.take()
 
     def run(self, commands: Sequence[Command]) -> Message | None:
@@ -65,7 +65,7 @@ class Worker:
                 message = getattr(self, method)(*args)
             except Exception as error:
                 message = Failure(
-                    self._blame(args[0].__name__ if method == "apply" else method, error)
+                    self._user_error(args[0].__name__ if method == "apply" else method, error)
                 )
             if isinstance(message, Failure):
                 break
@@ -152,7 +152,7 @@ class Worker:
                 "Make them equal in a wrapper, or use an engine for each"
             )
 
-    def _blame(self, method: str, error: BaseException) -> VecEnvError:
+    def _user_error(self, method: str, error: BaseException) -> VecEnvError:
         """The error for the user. It keeps the original's text, which may not survive pickling."""
         env = self.env_ids[0] + int(self.current_env[0])
         doing = "construction" if method.endswith(("build", "bind")) else method

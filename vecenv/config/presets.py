@@ -36,7 +36,7 @@ class Preset:
 
 _BOX2D = ("Box2D", "'gymnasium[box2d]'")
 _PIXELS = {"num_envs": 8, "segment_length": 64, "hidden_size": 256, "learning_rate": 2.5e-4}
-# A C env steps in less time than a trip to a worker takes, and samples cost less than epochs.
+# A C env steps faster than a worker can be signalled, and new samples cost less than more epochs.
 _NATIVE = {"vec": "serial", "num_envs": 256, "update_epochs": 1}
 _MAZE = {
     "drop_keys": ("mission",),

@@ -51,7 +51,7 @@ def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any])
     In a worker process, an env that crashes or hangs is reported like any other fault.
     """
     report = Report(name)
-    factory = factory if arguments["native"] else _Spy(factory)
+    factory = factory if arguments["native"] else _ResetRecorder(factory)
     timeout = arguments["timeout"] or (None if arguments["backend"] == "serial" else _TIMEOUT)
     arguments = arguments | {"num_envs": 1, "num_workers": 1, "batch_size": None}
     arguments |= {"max_restarts": 0, "info_keys": None, "timeout": timeout}
@@ -63,7 +63,7 @@ def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any])
     return report
 
 
-class _Spy:
+class _ResetRecorder:
     """A factory whose Gymnasium envs keep the raw observation of their last reset."""
 
     def __init__(self, factory: Factory) -> None:
@@ -74,11 +74,11 @@ class _Spy:
         if isinstance(env, gymnasium.Env) and not has_attr(env, "single_observation_space"):
             reset = env.reset
 
-            def keeping(**given: Any) -> Any:
+            def recording_reset(**given: Any) -> Any:
                 result = vars(env)["vecenv_last_reset"] = reset(**given)
                 return result
 
-            env.reset = keeping  # type: ignore[method-assign]
+            env.reset = recording_reset  # type: ignore[method-assign]
         return env
 
 
@@ -94,10 +94,10 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> None:
     ]
 
     faults: dict[str, str] = {}
-    prints, seconds, info_costs, episodes = [], [], [], 0
+    checksums, seconds, info_costs, episodes = [], [], [], 0
     deadline = time.perf_counter() + _SECONDS
     for batch, took in _play(envs, seed):
-        prints.append(_fingerprint(batch))
+        checksums.append(_checksum(batch))
         seconds.append(took)
         info_costs.append(_info_cost(batch))
         episodes += int((batch.terminated | batch.truncated).sum())
@@ -105,22 +105,24 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> None:
         for name, fault in _faults(layout, batch):
             if name not in faults:
                 faults[name] = fault
-                report.faults.append(f"{fault}, at step {len(prints) - 1}")
-        if len(prints) > _MOST_STEPS or (len(prints) > 2 and time.perf_counter() > deadline):
+                report.faults.append(f"{fault}, at step {len(checksums) - 1}")
+        if len(checksums) > _MOST_STEPS or (len(checksums) > 2 and time.perf_counter() > deadline):
             break
 
-    replay = zip(prints, _play(envs, seed), strict=False)
-    parted = next((n for n, (was, (now, _)) in enumerate(replay) if was != _fingerprint(now)), None)
-    if parted is not None:
+    replay = zip(checksums, _play(envs, seed), strict=False)
+    differs_at = next(
+        (n for n, (was, (now, _)) in enumerate(replay) if was != _checksum(now)), None
+    )
+    if differs_at is not None:
         report.faults.append(
-            f"the same seed and actions gave other results at step {parted}. Call "
+            f"the same seed and actions gave other results at step {differs_at}. Call "
             "super().reset(seed=seed), draw from self.np_random, and keep nothing across resets"
         )
-    report.seed_reproduces = parted is None
+    report.seed_reproduces = differs_at is None
     report.reset_us = 1e6 * statistics.median(next(_play(envs, n))[1] for n in range(_RESETS))
     report.step_us = 1e6 * statistics.median(seconds[1:])
     report.info_us, report.info_bytes = np.mean(info_costs[1:], axis=0).tolist()
-    report.steps = len(prints) - 1
+    report.steps = len(checksums) - 1
     report.notes += _conversions(envs, layout)
     if not episodes:
         report.notes.append(f"no episode ended in {report.steps:,} steps")
@@ -138,7 +140,7 @@ def _play(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
         batch = envs.step(chosen)
 
 
-def _fingerprint(batch: Batch) -> int:
+def _checksum(batch: Batch) -> int:
     arrays = (batch.obs, batch.final_obs, batch.rewards, batch.terminated, batch.truncated)
     return zlib.crc32(b"".join(array.tobytes() for array in arrays))
 
@@ -154,7 +156,7 @@ def _info_cost(batch: Batch) -> tuple[float, int]:
 
 
 def _faults(layout: Layout, batch: Batch) -> Iterator[tuple[str, str]]:
-    """What the engine passes on, but a learner would stumble over."""
+    """What the engine passes on, but a learner cannot use."""
     if not np.isfinite(batch.rewards).all():
         yield "reward", f"a reward is {batch.rewards[~np.isfinite(batch.rewards)][0]}"
     rows = np.concatenate(

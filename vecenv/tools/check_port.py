@@ -48,7 +48,7 @@ def check_port(
     seeds, steps = list(seeds), require_int("steps", steps)
     factory, instances = resolve(original), []
 
-    def keeping(**kwargs: Any) -> Any:
+    def make_original(**kwargs: Any) -> Any:
         instances.append(factory(**kwargs))
         return instances[-1]
 
@@ -60,7 +60,7 @@ def check_port(
     )
     with (
         make(port or original, count, native=port is None, **common) as ported,
-        make(keeping, count, **common) as plain,
+        make(make_original, count, **common) as plain,
     ):
         spec = engine_of(plain).spec
         if differs := spec.difference(engine_of(ported).spec):

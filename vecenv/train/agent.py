@@ -33,7 +33,7 @@ class Agent:
         self._generator = torch.Generator(policy.device).manual_seed(config.seed)
         space, actions = policy.features.layout.space, policy.actor.layout
         self._layout = Layout(space, "observation", config.text_bytes, dropped_paths(config))
-        self._features = policy.features.following(self._layout)
+        self._features = policy.features.for_layout(self._layout)
         self._obs_codec, self._action_codec = self._layout.codec(), actions.codec()
         self._mask_size = mask_size(actions.space)
         self._mask_codec = masks.mask_codec(actions.space, self._mask_size)

@@ -139,7 +139,7 @@ def _config(trained: Config, episodes: int, env: Any, settings: dict[str, Any]) 
 def _play(agent: Agent, envs: VecEnv, seed: int, deterministic: bool) -> Iterator[Batch]:
     policy, spec = parts_of(agent)[1], engine_of(envs).spec
     policy.require_spaces(spec)
-    features = policy.features.following(spec.obs)
+    features = policy.features.for_layout(spec.obs)
     generator = None if deterministic else torch.Generator(policy.device).manual_seed(seed)
     states = policy.initial_state(envs.num_agents)
     batch = envs.reset(seed=seed)

@@ -109,7 +109,7 @@ class Collector:
         self.envs = envs
         self.spec = engine_of(envs).spec
         self.policy = policy
-        self.features = policy.features.following(self.spec.obs)
+        self.features = policy.features.for_layout(self.spec.obs)
         self.storage = storage
         self.progress = progress
         self.generator = torch.Generator(policy.device).manual_seed(seed)

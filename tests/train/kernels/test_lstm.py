@@ -10,22 +10,23 @@ pytestmark = pytest.mark.skipif(not _C.lstm_fits(16), reason="the kernel needs A
 
 def arrays(rows, steps, width, backward):
     each = rows * steps * width
-    sizes = (4 * width**2, 2 * rows * width, 4 * each, each, each, each * (4 if backward else 1))
+    sizes = (4 * width**2, 4 * each, each, 2 * rows * width, each, each * (4 if backward else 1))
     return [np.full(size, 0.01, np.float32) for size in sizes]
 
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_an_unroll_stays_within_its_arrays_and_refuses_wrong_ones(backward):
     first, right = np.eye(7, 3, dtype=bool), arrays(7, 3, 128, backward)
-    _C.lstm_unroll(128, first, tuple(right), backward)
+    unroll = _C.lstm_unroll_backward if backward else _C.lstm_unroll
+    unroll(128, first, *right)
     assert all(np.isfinite(array).all() for array in right)
     for at, array in enumerate(right):
         for wrong in (array[1:], array.astype(float), array[::-1], None):
             with pytest.raises(ValueError, match="do not agree"):
-                _C.lstm_unroll(128, first, (*right[:at], wrong, *right[at + 1 :]), backward)
+                unroll(128, first, *right[:at], wrong, *right[at + 1 :])
     for width in (0, 24, 144):
         with pytest.raises(ValueError, match="width"):
-            _C.lstm_unroll(width, first, tuple(arrays(7, 3, width, backward)), backward)
+            unroll(width, first, *arrays(7, 3, width, backward))
 
 
 def test_the_gates_are_accurate_at_any_size_and_pass_a_nan_on():

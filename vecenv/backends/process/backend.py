@@ -88,7 +88,7 @@ class Multiprocessing(RemoteBackend):
             self.starting = {
                 w: self.starting[w] for w in self.channel.pending() if w in self.starting
             }
-        # By the clock, not after a fruitless wait: in a pool the others may keep every wait short.
+        # By the clock, not only when a wait times out: in a pool, other workers keep waits short.
         if (now := time.monotonic()) > self.next_poll:
             self.next_poll = now + _POLL_MS / 1000
             messages += self._dead_workers(now)
@@ -103,20 +103,20 @@ class Multiprocessing(RemoteBackend):
     def _dead_workers(self, now: float) -> list[tuple[int, Message]]:
         dead: list[tuple[int, Message]] = []
         for worker, waited in self.channel.pending().items():
-            if waited and (error := self._fault(worker, waited, now)):
+            if waited and (error := self._death_or_timeout(worker, waited, now)):
                 spawn.end([self.processes[worker]], asked=False)
                 self.channel.forget(worker)
                 dead.append((worker, DeadWorker(error)))
         return dead
 
-    def _fault(self, worker: int, waited: float, now: float) -> WorkerError | None:
+    def _death_or_timeout(self, worker: int, waited: float, now: float) -> WorkerError | None:
         current = int(child.current_env(self.control, worker)[0])
         envs = self.settings.plan.envs_of(worker)
         env = None if current == child.STARTING else envs[0] + current
         who = worker_name(self.settings.plan, worker)
-        if death := self.processes[worker].death():
+        if reason := self.processes[worker].exit_reason():
             where = "while starting" if env is None else f"in or after env {env}"
-            return WorkerError(f"{who} {death}, {where}", env)
+            return WorkerError(f"{who} {reason}, {where}", env)
         if self.timeout is None:
             return None
         if worker in self.starting:

@@ -47,7 +47,7 @@ class Process:
         )
         self.pid = self._popen.pid
 
-    def death(self) -> str | None:
+    def exit_reason(self) -> str | None:
         """How it ended, or None while it runs. It is not reaped, so its group's id stays ours."""
         if self._popen.returncode is not None:
             return "ended"
@@ -65,7 +65,7 @@ class Process:
         return f"was killed by signal {number} ({name}){hint}"
 
     def terminate(self) -> None:
-        if self.death() is None:
+        if self.exit_reason() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGTERM)
 
@@ -82,20 +82,20 @@ def end(processes: Iterable[Process], *, asked: bool) -> None:
     processes = list(processes)
     try:
         if asked:
-            _await_deaths(processes, GRACE_SECONDS[0])
+            _wait_for_exits(processes, GRACE_SECONDS[0])
         for process in processes:
             process.terminate()
-        _await_deaths(processes, GRACE_SECONDS[1])
+        _wait_for_exits(processes, GRACE_SECONDS[1])
     finally:
         for process in processes:
             process.kill()
 
 
-def _await_deaths(processes: list[Process], seconds: float) -> None:
+def _wait_for_exits(processes: list[Process], seconds: float) -> None:
     """Wait until all have ended, or `seconds` have passed without one more doing so."""
     deadline = time.monotonic() + seconds
     while processes and time.monotonic() < deadline:
-        running = [process for process in processes if process.death() is None]
+        running = [process for process in processes if process.exit_reason() is None]
         if len(running) < len(processes):
             processes, deadline = running, time.monotonic() + seconds
         else:

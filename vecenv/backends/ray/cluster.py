@@ -56,7 +56,7 @@ class Connection:
 
 
 def require_connected() -> None:
-    """Any other call of Ray's would quietly start a new cluster."""
+    """Raise if Ray has been shut down: any other call of Ray's would start a new cluster."""
     if not ray.is_initialized():
         raise WorkerError("Ray was shut down while this engine was using it")
 
@@ -65,7 +65,7 @@ def nodes() -> list[Node]:
     """The live nodes that offer CPUs.
 
     Ray lists a dead node as alive for some seconds, and would place a worker on it, so each is
-    tried. If none answers, as for a client outside the cluster's network, Ray's word is taken.
+    tried. If none answers, as for a client outside the cluster's network, Ray's list is used.
     """
     listed: list[dict[str, Any]] = ray.nodes()
     found = [
@@ -86,5 +86,5 @@ def nodes() -> list[Node]:
 
 
 def least_loaded(candidates: list[Node], taken: list[Node]) -> Node:
-    """So that nodes get workers in proportion to their CPUs."""
+    """The next worker's node, chosen so that nodes get workers in proportion to their CPUs."""
     return min(candidates, key=lambda node: (taken.count(node) + 0.5) / node.cpus)

@@ -120,9 +120,8 @@ def _panels(weights: Tensor) -> Tensor:
     return torch.unflatten(weights, 1, (-1, _PANEL)).transpose(0, 1).contiguous()
 
 
-def _unroll(first: Tensor, *arrays: Tensor, backward: bool) -> None:
-    plain = tuple(array.detach().numpy() for array in arrays)
-    _C.lstm_unroll(arrays[1].shape[2], first.numpy(), plain, backward)
+def _arrays(*tensors: Tensor) -> list[Any]:
+    return [tensor.detach().numpy() for tensor in tensors]
 
 
 class _Unroll(torch.autograd.Function):
@@ -136,7 +135,8 @@ class _Unroll(torch.autograd.Function):
             gates.new_empty(len(gates), state.shape[2]) for _ in range(3)
         )
         state = state.clone(memory_format=torch.contiguous_format)
-        _unroll(first, _panels(weight.T), state, gates, c_before, outputs, h_before, backward=False)
+        arrays = _arrays(first, _panels(weight.T), gates, c_before, state, outputs, h_before)
+        _C.lstm_unroll(weight.shape[1], *arrays)
         context.save_for_backward(first, weight, gates, c_before, h_before)
         return outputs
 
@@ -145,5 +145,6 @@ class _Unroll(torch.autograd.Function):
         first, weight, gates, c_before, h_before = context.saved_tensors
         d_state, d_gates = gates.new_zeros(len(first), 2, weight.shape[1]), torch.empty_like(gates)
         d_outputs = gradients[0].contiguous()
-        _unroll(first, _panels(weight), d_state, gates, c_before, d_outputs, d_gates, backward=True)
+        arrays = _arrays(first, _panels(weight), gates, c_before, d_state, d_outputs, d_gates)
+        _C.lstm_unroll_backward(weight.shape[1], *arrays)
         return d_gates, d_gates.T @ h_before, d_state, None

@@ -50,7 +50,7 @@ class Embedded(nn.Module):
 
 def _sum_rows(table: Tensor, groups: Tensor, offsets: Tensor) -> Tensor:
     sums = table.new_zeros(groups.shape[0], table.shape[1])
-    _C.embed(groups.numpy(), offsets.numpy(), table.detach().numpy(), sums.numpy(), False)
+    _C.embed(groups.numpy(), offsets.numpy(), table.detach().numpy(), sums.numpy())
     return sums
 
 
@@ -63,7 +63,7 @@ class _SumRows(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         table, (groups, offsets) = gradients[0].new_zeros(context.shape), context.ids
-        _C.embed(groups, offsets, table.numpy(), gradients[0].contiguous().numpy(), True)
+        _C.embed_backward(groups, offsets, table.numpy(), gradients[0].contiguous().numpy())
         return table, None, None
 
 

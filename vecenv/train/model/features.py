@@ -210,12 +210,12 @@ class Features:
         self.sources = layout.leaves
         self.all_ids = all(isinstance(part, Ids | Words) for part in self.parts)
 
-    def following(self, layout: Layout) -> "Features":
+    def for_layout(self, layout: Layout) -> "Features":
         """These features, read from rows of an equal space with its Dict keys in any order."""
         places = {leaf.path: leaf for leaf in layout.leaves}
-        twin = copy.copy(self)
-        twin.sources = [places[part.leaf.path] for part in self.parts]
-        return twin
+        features = copy.copy(self)
+        features.sources = [places[part.leaf.path] for part in self.parts]
+        return features
 
     def __call__(
         self, obs: NDArray[Any], live: NDArray[np.bool_], learn: bool = False
