@@ -1,4 +1,4 @@
-"""Races the engines of two commits, and exits with 1 if the newer is slower beyond noise.
+"""Races two commits at stepping and training. Exits with 1 if the newer is slower beyond noise.
 
 python -m bench.compare OLD [NEW]
 """
@@ -7,15 +7,24 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from bench.arena import ROOT, race
 from bench.command import options
-from bench.contenders import ours
-from bench.workloads import WORKLOADS
+from bench.contenders import OURS, Contender, ours
+from bench.report import ratio
+from bench.workloads import WORKLOADS, Workload
 
 TOLERANCE = 0.9
+TRAININGS = {
+    "minigrid, native": {"env": "minigrid", "native": True, "total_timesteps": 20_000},
+    "minigrid": {"env": "minigrid", "total_timesteps": 3_000},
+    "cartpole": {"env": "cartpole", "vec": "serial", "total_timesteps": 4_000},
+    "pendulum": {"env": "pendulum", "native": True, "vec": "serial", "total_timesteps": 6_000},
+}
 
 
 def is_slower(old: Sequence[float], new: Sequence[float]) -> bool:
@@ -39,21 +48,54 @@ def build(commit: str, folder: Path) -> Path:
     return folder
 
 
+def stepping() -> Iterator[tuple[str, Contender]]:
+    for name, work in WORKLOADS.items():
+        for backend in ("serial", "multiprocessing"):
+            yield f"{name}, {backend}", ours(work, 48, backend=backend)
+    yield "no-op, serial, copied", ours(WORKLOADS["no-op"], 48, backend="serial", copy=True)
+    for name in ("CartPole-v1", "MiniGrid-LavaGapS7-v0"):
+        yield f"native {name}", ours(Workload(name), 1024, backend="serial", native=True)
+
+
+def training() -> Iterator[tuple[str, Contender]]:
+    for name, settings in TRAININGS.items():
+        yield (
+            f"training {name}",
+            Contender(OURS, name, lambda s=settings: partial(training_rate, s)),
+        )
+
+
+def training_rate(settings: dict[str, Any], _seconds: float) -> float:
+    """Steps a second of one short run, its first update aside."""
+    from vecenv.train import train
+
+    log: list[dict[str, Any]] = []
+    train(quiet=True, on_update=log.append, device="cpu", **settings)
+    return statistics.harmonic_mean(metrics["sps"] for metrics in log[1:])
+
+
 def main() -> None:
     parser = options(__doc__, seconds=0.25, repeats=16)
     parser.add_argument("old")
     parser.add_argument("new", nargs="?", default="HEAD")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        default=[""],
+        help="only races whose names begin with one of these",
+    )
     args = parser.parse_args()
+    races = [r for r in (*stepping(), *training()) if r[0].startswith(tuple(args.workloads))]
+    if not races:
+        parser.error(f"no race's name begins with {' or '.join(args.workloads)}")
     slower = False
     with tempfile.TemporaryDirectory() as scratch:
         packages = [build(getattr(args, side), Path(scratch, side)) for side in ("old", "new")]
-        for name in args.workloads:
-            for backend in ("serial", "multiprocessing"):
-                pair = [ours(WORKLOADS[name], 48, backend=backend)] * 2
-                old, new = race(pair, args.seconds, args.repeats, packages=packages)
-                slower |= (verdict := is_slower(old.rates, new.rates))
-                print(f"{name}, {backend}: {old} -> {new}{'  SLOWER' * verdict}", flush=True)
+        for name, contender in races:
+            old, new = race([contender] * 2, args.seconds, args.repeats, packages=packages)
+            slower |= (verdict := is_slower(old.rates, new.rates))
+            outcome = f"{ratio(new, old):.2f}{', SLOWER' if verdict else ''}"
+            print(f"{name}: {old} -> {new}: {outcome}", flush=True)
     raise SystemExit(slower)
 
 

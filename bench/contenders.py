@@ -80,7 +80,7 @@ def ours(work: Workload, count: int, **settings: Any) -> Contender:
     def open_() -> Timer:
         import vecenv
 
-        envs = vecenv.make(work.factory, count, copy=False, **settings)
+        envs = vecenv.make(work.factory, count, **{"copy": False} | settings)
         envs.reset(seed=0)
         actions = random_actions(envs.single_action_space, envs.agents_per_batch)
         return _all_real(envs, actions, settings.get("batch_size") or count)
