@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from docs import generate
 from tests.processes import ROOT, finish, launch, script
 from vecenv.config.settings import read_toml
 
@@ -37,3 +38,9 @@ def test_the_batched_example_runs():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", generate.PAGES)
+def test_a_generated_page_is_current(page):
+    """Generating also fails for a public class or method that has no docstring."""
+    assert (ROOT / "docs" / page).read_text() == generate.PAGES[page](), "run docs/generate.py"

@@ -53,7 +53,8 @@ def autotune(
     """Time candidate settings on `env` under random actions, and return the fastest.
 
     Args:
-        env, num_envs: As for `make`.
+        env: As for `make`.
+        num_envs: Likewise.
         seconds: The time to spend. A step or a start-up under way is always finished.
         max_memory_mb: What the engine may add to this process's memory. By default, four fifths
             of what is free.

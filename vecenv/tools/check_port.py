@@ -37,7 +37,8 @@ def check_port(
         steps: For each seed, across automatic resets.
         policy: From an instance of the original to its next action. By default, random actions.
         tolerance: How far floats may differ: this much, plus this share of the original's value.
-        env_kwargs, options: For both envs' construction, and for their first reset.
+        env_kwargs: For both envs' construction.
+        options: For their first reset.
 
     Returns:
         How many episodes ended.

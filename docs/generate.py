@@ -1,0 +1,103 @@
+"""Writes api.md and settings.md from the source: `python docs/generate.py`."""
+
+import inspect
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import vecenv
+import vecenv.train
+from vecenv.cli.arguments import MODES_OF, Command, flag
+from vecenv.config.fields import field_type
+from vecenv.config.settings import Config
+
+NOTICE = "<!-- Written by docs/generate.py. Edit the source, and run that again. -->"
+
+
+def signature(function):
+    """Without annotations, which the docstring's words replace."""
+    found = inspect.signature(function)
+    kept = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(kept))
+
+
+def markdown(docstring):
+    """Sections such as `Args:` become lists."""
+    text = re.sub(r"\n {8}", " ", inspect.cleandoc(docstring))
+    text = re.sub(
+        r"^Returns:\n((?: {4}.*\n?)+)", lambda m: f"**Returns:** {unwrap(m[1])}\n", text, flags=re.M
+    )
+    text = re.sub(r"^(Args|Attributes|Raises):$", r"**\1:**\n", text, flags=re.M)
+    return re.sub(r"^ {4}([\w.]+):", r"- `\1`:", text, flags=re.M).rstrip()
+
+
+def unwrap(lines):
+    return " ".join(lines.split())
+
+
+def entry(name, value):
+    if inspect.isfunction(value):
+        return [f"### `{name}{signature(value)}`", markdown(value.__doc__)]
+    takes = signature(value) if "Args:" in value.__doc__ else ""
+    parts = [f"### `{name}{takes}`", markdown(value.__doc__)]
+    if issubclass(value, Exception):
+        parts.append(f"**Bases:** {', '.join(f'`{base.__name__}`' for base in value.__bases__)}")
+    for member_name, member in vars(value).items():
+        if not member_name.startswith("_") and (
+            inspect.isfunction(member) or isinstance(member, property)
+        ):
+            takes = signature(member) if inspect.isfunction(member) else ""
+            parts += [f"#### `{name}.{member_name}{takes}`", markdown(member.__doc__)]
+    return parts
+
+
+def api():
+    parts = [
+        "# API reference",
+        NOTICE,
+        "These are all the public names. Everything else is private.",
+    ]
+    for module in (vecenv, vecenv.train, vecenv.compat):
+        parts.append(f"## `{module.__name__}`")
+        values = {name: getattr(module, name) for name in module.__all__ if name != "compat"}
+        for name in sorted(
+            values, key=lambda name: (inspect.isclass(values[name]), "Error" in name)
+        ):
+            parts += entry(name, values[name])
+    return "\n\n".join(parts) + "\n"
+
+
+def table(owner, heading, third_column):
+    rows = [f"| flag | default | {heading} | meaning |", "| --- | --- | --- | --- |"]
+    for field in fields(owner):
+        default = f"`{getattr(owner(), field.name)}`"
+        cells = (f"`{flag(field.name)}`", default, third_column(field), field.metadata["help"])
+        rows.append(f"| {' | '.join(cells)} |")
+    return "\n".join(rows)
+
+
+def values_of(field):
+    kind = field_type(field)
+    words = kind.choices or [kind.description, *(limit.description for limit in kind.limits)]
+    return ", ".join(dict.fromkeys(words))
+
+
+def settings():
+    parts = [
+        "# Settings",
+        NOTICE,
+        "Each setting is a flag and, with underscores, a keyword of `train` and a key of a\n"
+        "[config file](training.md#settings). A true-or-false flag has a `--no-` form. A preset\n"
+        "changes these defaults, and `--env PRESET --help` shows its own.",
+        table(Config, "values", values_of),
+        "## Options of the command line alone",
+        table(Command, "modes", lambda field: ", ".join(MODES_OF.get(field.name, ["all"]))),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+PAGES = {"api.md": api, "settings.md": settings}
+
+if __name__ == "__main__":
+    for page, write in PAGES.items():
+        Path(__file__).with_name(page).write_text(write(), encoding="utf-8")
