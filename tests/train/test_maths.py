@@ -102,9 +102,9 @@ def test_the_kl_estimate_is_the_ratio_less_one_less_its_log():
 
 
 def test_explained_variance_compares_the_errors_with_the_returns():
-    # With gamma 0 the returns are the rewards, of variance 5. The errors have variance 1.
-    metrics = update(constant_policy(), segment(rewards=[0, 2, 4, 6], values=[1, 1, 5, 5]))
-    assert metrics["explained_variance"] == approx(0.8)
+    # With gamma 0 the returns are the rewards, of variance 5. The errors have variance 4.
+    metrics = update(constant_policy(), segment(rewards=[0, 2, 4, 6], values=[2, 0, 6, 4]))
+    assert metrics["explained_variance"] == approx(0.2)
 
 
 @pytest.mark.parametrize(("error", "size"), [(2, 1), (0.15, 0.1)])
