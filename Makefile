@@ -51,9 +51,10 @@ sanitize: $(VENV)/.dev
 		$(C_TESTS)
 
 # What a user gets: a wheel built from the sdist, tested away from the checkout's own package.
-PINS ?= numpy==1.26.0 gymnasium==0.29.1
-SUITES ?= tests/rows tests/adapters/test_leaks.py tests/backends tests/engine tests/tools tests/native \
-	tests/train/kernels tests/train/test_ppo.py tests/train/test_runs.py
+PINS ?= numpy==1.26.0 gymnasium==0.29.1 msgspec==0.19.0
+SUITES ?= tests/rows tests/adapters/test_leaks.py tests/native tests/backends/test_channel.py \
+	tests/backends/test_process_faults.py tests/engine tests/tools tests/config tests/train/kernels \
+	tests/train/test_ppo.py tests/train/test_runs.py
 portable:
 	rm -rf build/portable
 	$(PYTHON) -m venv build/portable/venv
