@@ -3,7 +3,7 @@ VENV ?= .venv
 PEERS ?= .venv-bench
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
-C_FILES := $(wildcard csrc/*.[ch] csrc/*/*.[ch] vecenv/include/*.h)
+C_FILES := $(shell find csrc vecenv/include -name '*.[ch]')
 C_SOURCES := setup.py $(C_FILES)
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 

@@ -113,16 +113,13 @@ const vecenv_port *as_port(PyObject *handle);
 /* ---- the rest ---- */
 
 extern PyTypeObject EpisodesType, StepperType, NativeStepperType, ActionWriterType, GathererType,
-    ParentChannelType, WorkerChannelType;
+    ParentChannelType, WorkerChannelType, NetworkType;
 
 PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);
-PyObject *embed(PyObject *module, PyObject *args);
-PyObject *embed_backward(PyObject *module, PyObject *args);
-PyObject *lstm_fits(PyObject *module, PyObject *width);
-PyObject *lstm_unroll(PyObject *module, PyObject *args);
-PyObject *lstm_unroll_backward(PyObject *module, PyObject *args);
-PyObject *lstm_step(PyObject *module, PyObject *args);
 PyObject *compute_gae(PyObject *module, PyObject *args);
+PyObject *normalize(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+PyObject *scatter(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+PyObject *instruction_sets(PyObject *module, PyObject *ignored);
 
 #endif

@@ -8,13 +8,10 @@ static PyMethodDef functions[] = {
     {"control_bytes", control_bytes, METH_O, NULL},
     {"start_watchdog", start_watchdog, METH_VARARGS, NULL},
     {"load_port", load_port, METH_VARARGS, NULL},
-    {"embed", embed, METH_VARARGS, NULL},
-    {"embed_backward", embed_backward, METH_VARARGS, NULL},
-    {"lstm_fits", lstm_fits, METH_O, NULL},
-    {"lstm_unroll", lstm_unroll, METH_VARARGS, NULL},
-    {"lstm_unroll_backward", lstm_unroll_backward, METH_VARARGS, NULL},
-    {"lstm_step", lstm_step, METH_VARARGS, NULL},
     {"gae", compute_gae, METH_VARARGS, NULL},
+    {"normalize", METHOD(normalize), METH_FASTCALL, NULL},
+    {"scatter", METHOD(scatter), METH_FASTCALL, NULL},
+    {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -29,7 +26,8 @@ PyMODINIT_FUNC PyInit__C(void) {
     import_array();
     PyTypeObject *types[] = {&CodecType,    &EpisodesType,      &InfoWriterType,
                              &StepperType,  &NativeStepperType, &ActionWriterType,
-                             &GathererType, &ParentChannelType, &WorkerChannelType};
+                             &GathererType, &ParentChannelType, &WorkerChannelType,
+                             &NetworkType};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++) {
         if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);

@@ -14,7 +14,16 @@ from tests.processes import ROOT, finish, script
 # Each module may import only from its own entry and those before it.
 LAYERS = [
     *("_C", "errors", "validation", "machine", "rows", "adapters", "native", "backends", "engine"),
-    *("compat", "tools", "config", "train.model", "train.storage", "train.rollout", "train.ppo"),
+    *(
+        "compat",
+        "tools",
+        "config",
+        "train.model",
+        "train.compiled",
+        "train.storage",
+        "train.rollout",
+        "train.ppo",
+    ),
     *("train.saved_spaces", "train.checkpoint", "train.agent", "train.evaluation", "train.run"),
     *("train.sweep", "train", "cli", ""),
 ]

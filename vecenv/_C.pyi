@@ -162,53 +162,88 @@ def read_infos(
 
 _Floats = NDArray[np.float32]
 
-def embed(
-    ids: NDArray[np.uint8], offsets: NDArray[np.int64], table: _Floats, sums: _Floats, /
-) -> None:
-    """Add each group's table rows to its sum."""
-
-def embed_backward(
-    ids: NDArray[np.uint8], offsets: NDArray[np.int64], d_table: _Floats, d_sums: _Floats, /
-) -> None:
-    """Add the gradient of each group's sum to those of its table rows."""
-
-def lstm_fits(width: int, /) -> bool: ...
-def lstm_unroll(
-    width: int,
-    first: NDArray[np.bool_],
-    weights: _Floats,
-    gates: _Floats,
-    c_before: _Floats,
-    state: _Floats,
-    outputs: _Floats,
-    h_before: _Floats,
-    /,
-) -> None: ...
-def lstm_unroll_backward(
-    width: int,
-    first: NDArray[np.bool_],
-    weights: _Floats,
-    gates: _Floats,
-    c_before: _Floats,
-    d_state: _Floats,
-    d_outputs: _Floats,
-    d_gates: _Floats,
-    /,
-) -> None: ...
-def lstm_step(
-    width: int,
-    rows: int,
-    gates: NDArray[np.float32],
-    other_share: NDArray[np.float32],
-    state: NDArray[np.float32],
-    /,
-) -> None: ...
 def gae(
     rewards: NDArray[np.float32],
     values: NDArray[np.float32],
     next_values: NDArray[np.float32],
     dones: NDArray[np.bool_],
+    live: NDArray[np.bool_],
     gamma: float,
     gae_lambda: float,
     /,
 ) -> NDArray[np.float32]: ...
+def normalize(
+    moments: NDArray[np.float64], values: NDArray[np.float64], live: NDArray[np.bool_] | None, /
+) -> _Floats | None:
+    """Add the `live` rows to the moments, then standardise and clip all. None if not finite."""
+
+def scatter(
+    places: NDArray[np.int64], stored: tuple[NDArray[Any], ...], values: tuple[NDArray[Any], ...], /
+) -> None:
+    """Write each array of values to one of (segments, steps, ...), at `segment * steps + step`."""
+
+def instruction_sets() -> list[str]:
+    """Those of the compiled network that this machine can run, the fastest first."""
+
+class Network:
+    def __init__(
+        self,
+        parts: tuple[tuple[str, int, int, tuple[int, ...]], ...],
+        width: int,
+        layers: int,
+        choices: tuple[int, ...],
+        num_continuous: int,
+        weights: _Floats,
+        gradient: _Floats,
+        adam_mean: _Floats,
+        adam_square: _Floats,
+        instruction_set: str,
+        threads: int,
+        /,
+    ) -> None: ...
+    def load(self, value_mean: float, value_std: float, /) -> None:
+        """Take up changes to the weights that `step` did not make."""
+
+    def act(
+        self,
+        inputs: tuple[NDArray[Any], ...],
+        state: _Floats,
+        first: NDArray[np.bool_] | None,
+        action_mask: NDArray[np.bool_] | None,
+        uniform: _Floats | None,
+        normal: _Floats | None,
+        threads: int,
+        /,
+    ) -> tuple[NDArray[np.int64], _Floats, _Floats, _Floats, _Floats]:
+        """Discrete and continuous actions, their log-probabilities, values, and the next state."""
+
+    def gradient(
+        self,
+        inputs: tuple[NDArray[Any], ...],
+        state: _Floats,
+        first: NDArray[np.bool_],
+        live: NDArray[np.bool_],
+        action_mask: NDArray[np.bool_] | None,
+        discrete: NDArray[np.int64],
+        continuous: _Floats,
+        log_probs: _Floats,
+        advantages: _Floats,
+        returns: _Floats,
+        chosen: NDArray[np.int64],
+        clip_coef: float,
+        vf_coef: float,
+        ent_coef: float,
+        /,
+    ) -> tuple[tuple[float, ...], float]:
+        """Write the gradient of the `chosen` segments. Returns the loss terms, and its norm."""
+
+    def step(
+        self,
+        gradient_scale: float,
+        learning_rate: float,
+        count: float,
+        betas: tuple[float, float],
+        epsilon: float,
+        /,
+    ) -> None:
+        """Adam's step number `count`, from 1."""

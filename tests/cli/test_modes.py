@@ -134,11 +134,14 @@ def test_a_checkout_without_the_extension_borrows_the_installed_one():
     assert "no faults found" in out
 
 
-def test_a_sweep_prunes_resumes_and_writes_its_best_config(capfd):
-    line = "--mode sweep --env cartpole --vec serial --num-envs 4 --hidden-size 8 --gamma 0.9"
+def test_a_sweep_prunes_resumes_and_writes_its_best_config(capfd, monkeypatch):
+    line = "--mode sweep --env cartpole --hidden-size 8 --vec serial --num-envs 4 --gamma 0.9"
     assert run(capfd, f"{line} --total-timesteps 1280 --trials 3 --run-dir sweep")[0] == 0
     assert "cannot change seed" in run(capfd, "--mode sweep --resume sweep --seed 5")[2]
-    assert run(capfd, "--mode sweep --resume sweep --trials 10")[0] == 0
+    assert run(capfd, "--mode sweep --resume sweep --trials 9")[0] == 0
+    with monkeypatch.context() as patch:  # a trial that is sure to be below the median
+        patch.setattr("vecenv.train.rollout.Progress.episode_return", 0.0)
+        assert "trial 9: pruned at" in run(capfd, "--mode sweep --resume sweep --trials 10")[1]
     storage = JournalStorage(JournalFileBackend("sweep/study.log"))
     study = optuna.load_study(study_name="sweep", storage=storage)
     assert len({trial.params["learning_rate"] for trial in study.trials}) == 10

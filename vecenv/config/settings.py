@@ -59,6 +59,9 @@ class Config:
     device: Literal["auto", "cpu", "cuda"] = setting(
         "auto", "Where the network runs; auto takes CUDA if there is one."
     )
+    compiled: bool = setting(
+        True, "On a CPU, run the built-in network in C. --no-compiled runs it in torch."
+    )
     checkpoint_seconds: NonNegative = setting(
         60.0, "Time between checkpoints. One is also saved at the end, and on Ctrl-C or SIGTERM."
     )

@@ -14,7 +14,7 @@ from vecenv.errors import InputError
 from vecenv.rows import masks
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import mask_size
-from vecenv.train import checkpoint, rollout
+from vecenv.train import checkpoint
 from vecenv.train.model.policy import Policy
 
 
@@ -82,8 +82,9 @@ class Agent:
             raise InputError("state must be None, or what the last call of act returned")
         inputs = self._features(row, np.ones(1, np.bool_))
         generator = None if deterministic else self._generator
-        decision = rollout.act(policy, inputs, state, first, mask_row, generator)
-        actions, batch = policy.actor.layout, decision.env_actions
+        decision = policy.act(inputs, state, first, mask_row, generator)
+        actions = policy.actor.layout
+        batch = policy.actor.for_env(decision.discrete, decision.continuous)
         # Through a row, so that the action has the very types that the engine gives an env.
         packed = np.zeros((1, actions.nbytes), np.uint8)
         self._action_codec.pack(actions.nest(x[0] for x in actions.flatten(batch)), packed, 0)

@@ -17,7 +17,6 @@ from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
 from vecenv.rows.batch import Batch
 from vecenv.train.agent import Agent, parts_of
-from vecenv.train.rollout import act
 from vecenv.validation import describe, require_int
 
 MAX_EPISODE_STEPS = 200_000
@@ -146,9 +145,9 @@ def _play(agent: Agent, envs: VecEnv, seed: int, deterministic: bool) -> Iterato
     while True:
         yield batch
         ids, inputs = policy.tensor(batch.ids), features(batch.obs, batch.mask)
-        decision = act(policy, inputs, states[ids], batch.first, batch.action_mask, generator)
+        decision = policy.act(inputs, states[ids], batch.first, batch.action_mask, generator)
         states[ids] = decision.next_state
-        batch = envs.step(decision.env_actions)
+        batch = envs.step(policy.actor.for_env(decision.discrete, decision.continuous))
 
 
 def _count(envs: VecEnv, batches: Iterator[Batch], episodes: int) -> tuple[list[float], list[int]]:

@@ -1,7 +1,8 @@
 """Recurrent PPO, in the order it runs: collect segments, estimate advantages, update."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor
 from vecenv import _C
 from vecenv.config.settings import Config
 from vecenv.errors import NotFiniteError
+from vecenv.train.compiled.adam import CompiledAdam
+from vecenv.train.compiled.network import CompiledNetwork
 from vecenv.train.model.heads import Action
 from vecenv.train.model.policy import Policy
 from vecenv.train.rollout import Collector
@@ -19,10 +22,13 @@ from vecenv.train.storage import Segments
 
 Metrics = dict[str, Any]
 Hook = Callable[[Metrics], object]
+Floats = NDArray[np.float32]
 
 # Advantages are divided by their standard deviation, but by no less than this share of the returns'
 # own. While rewards are rare theirs is only the critic's noise, and magnifying it ends exploration.
 _MIN_ADVANTAGE_STD = 0.3
+_ADAM_EPSILON = 1e-5
+LOSS_TERMS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
 
 
 def loop(
@@ -72,58 +78,121 @@ def loop(
 class Learner:
     """Owns the optimiser, and improves the policy from segments. It knows nothing of envs."""
 
-    def __init__(self, policy: Policy, config: Config, minibatch_segments: int, seed: int) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        config: Config,
+        minibatch_segments: int,
+        seed: int,
+        compiled: CompiledNetwork | None = None,
+    ) -> None:
         self.policy = policy
         self.config = config
         self.minibatch_segments = minibatch_segments
-        self.optimizer = torch.optim.Adam(policy.parameters(), eps=1e-5, fused=True)
+        self.optimizer = (
+            CompiledAdam(compiled, _ADAM_EPSILON)
+            if compiled
+            else torch.optim.Adam(policy.parameters(), eps=_ADAM_EPSILON, fused=True)
+        )
         self.generator = torch.Generator(policy.device).manual_seed(seed)
 
+    @np.errstate(all="ignore")  # what is not finite is reported once it reaches the gradient
     def update(self, segments: Segments[NDArray[Any]], learning_rate: float) -> dict[str, float]:
         """A few epochs of clipped policy gradient. Returns the mean of each term of `losses`."""
-        policy, config = self.policy, self.config
+        config = self.config
+        advantages = estimate_advantages(segments, config.gamma, config.gae_lambda)
+        returns = advantages + segments.values
+        return_mean, return_variance = _mean_and_variance(returns[segments.live])
+        return_std = self.policy.critic.rescale(return_mean, return_variance)
+        mean, variance = _mean_and_variance(advantages[segments.live])
+        advantages -= mean
+        advantages /= max(math.sqrt(variance), _MIN_ADVANTAGE_STD * return_std)
+
         self.optimizer.param_groups[0]["lr"] = learning_rate
+        compiled = isinstance(self.optimizer, CompiledAdam)
+        steps = self._compiled_steps if compiled else self._torch_steps
+        history = list(steps(segments, advantages, returns, self._minibatches(len(returns))))
+
+        means = (sum(values) / len(history) for values in zip(*history, strict=True))
+        explained_variance = 1 - variance / max(return_variance, 1e-12)
+        return dict(zip(LOSS_TERMS, means, strict=True), explained_variance=explained_variance)
+
+    def _minibatches(self, count: int) -> Iterator[NDArray[np.int64]]:
+        """The segments of each gradient step."""
+        for _ in range(self.config.update_epochs):
+            order = torch.randperm(count, generator=self.generator, device=self.generator.device)
+            yield from order.cpu().numpy().reshape(-1, self.minibatch_segments)
+
+    def _torch_steps(
+        self,
+        segments: Segments[NDArray[Any]],
+        advantages: Floats,
+        returns: Floats,
+        minibatches: Iterable[NDArray[np.int64]],
+    ) -> Iterator[Sequence[float]]:
+        """Take a gradient step on each minibatch, and yield its loss terms."""
+        policy, config, optimizer = self.policy, self.config, self.optimizer
+        assert isinstance(optimizer, torch.optim.Adam)
         batch = segments.map(policy.tensor)
+        targets = policy.tensor(advantages), policy.tensor(returns)
+        for chosen in map(policy.tensor, minibatches):
+            minibatch = batch.map(torch.index_select, 0, chosen)
+            terms = losses(
+                policy, minibatch, targets[0][chosen], targets[1][chosen], config.clip_coef
+            )
+            loss = (
+                terms["policy_loss"]
+                + config.vf_coef * terms["value_loss"]
+                - config.ent_coef * terms["entropy"]
+            )
+            optimizer.zero_grad()
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(
+                policy.parameters(), config.max_grad_norm, foreach=True
+            )
+            *values, size = torch.stack([*terms.values(), norm]).tolist()
+            _require_finite(size)
+            optimizer.step()
+            yield values
 
-        advantages = policy.tensor(estimate_advantages(segments, config.gamma, config.gae_lambda))
-        returns = advantages + batch.values
-        policy.critic.rescale(returns[batch.live])
-        std, mean = torch.std_mean(advantages[batch.live], correction=0)
-        unexplained = std.square() / returns[batch.live].var(correction=0).clamp(min=1e-12)
-        advantages = (advantages - mean) / std.clamp(min=_MIN_ADVANTAGE_STD * policy.critic.std)
+    def _compiled_steps(
+        self,
+        segments: Segments[NDArray[Any]],
+        advantages: Floats,
+        returns: Floats,
+        minibatches: Iterable[NDArray[np.int64]],
+    ) -> Iterator[Sequence[float]]:
+        """`_torch_steps`, in C."""
+        config, optimizer, s = self.config, self.optimizer, segments
+        assert isinstance(optimizer, CompiledAdam)
+        optimizer.network.load()  # the value head has been rescaled
+        observed = (tuple(s.inputs), s.state, s.first, s.live, s.action_mask)
+        acted = (s.discrete, s.continuous, s.log_probs, advantages, returns)
+        coefficients = (config.clip_coef, config.vf_coef, config.ent_coef)
+        for chosen in minibatches:
+            terms, norm = optimizer.network.kernel.gradient(
+                *observed, *acted, chosen, *coefficients
+            )
+            _require_finite(norm)
+            optimizer.step(norm, config.max_grad_norm)
+            yield terms
 
-        history = []
-        for _ in range(config.update_epochs):
-            order = torch.randperm(len(returns), generator=self.generator, device=policy.device)
-            for chosen in order.split(self.minibatch_segments):
-                minibatch = batch.map(torch.index_select, 0, chosen)
-                terms = losses(
-                    policy, minibatch, advantages[chosen], returns[chosen], config.clip_coef
-                )
-                loss = (
-                    terms["policy_loss"]
-                    + config.vf_coef * terms["value_loss"]
-                    - config.ent_coef * terms["entropy"]
-                )
-                self.optimizer.zero_grad()
-                loss.backward()
-                norm = torch.nn.utils.clip_grad_norm_(
-                    policy.parameters(), config.max_grad_norm, foreach=True
-                )
-                if not norm.isfinite():
-                    raise NotFiniteError(
-                        "training stopped: the loss is not finite; lower learning_rate"
-                    )
-                self.optimizer.step()
-                history.append(torch.stack(list(terms.values())).detach())
 
-        means = dict(zip(terms, torch.stack(history).mean(0).tolist(), strict=True))
-        return means | {"explained_variance": 1 - float(unexplained)}
+def _require_finite(gradient_norm: float) -> None:
+    if not math.isfinite(gradient_norm):
+        raise NotFiniteError("training stopped: the loss is not finite; lower learning_rate")
+
+
+def _mean_and_variance(samples: Floats) -> tuple[float, float]:
+    values = samples.astype(np.float64)
+    mean = float(values.sum()) / len(values)
+    values -= mean
+    return mean, float(np.square(values, out=values).sum()) / len(values)
 
 
 def estimate_advantages(
     segments: Segments[NDArray[Any]], gamma: float, gae_lambda: float
-) -> NDArray[np.float32]:
+) -> Floats:
     """Generalised advantage estimates, as (segments, steps):
 
         delta[t] = rewards[t] + gamma * next_values[t] - values[t]
@@ -132,10 +201,8 @@ def estimate_advantages(
     The second term is left out where `dones[t]`, and at a segment's last step. A sample that is not
     live gets 0, and passes nothing back to the step before it.
     """
-    live = segments.live
-    rewards, values = segments.rewards * live, segments.values * live
-    dones = segments.dones | ~live
-    return _C.gae(rewards, values, segments.next_values * live, dones, gamma, gae_lambda)
+    s = segments
+    return _C.gae(s.rewards, s.values, s.next_values, s.dones, s.live, gamma, gae_lambda)
 
 
 def losses(

@@ -1,4 +1,4 @@
-"""Acting: `act` chooses actions for some rows, and the Collector turns batches into segments."""
+"""The Collector: it acts on each batch from the envs, and turns the steps into segments."""
 
 import statistics
 import time
@@ -10,49 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from vecenv.engine.vec_env import VecEnv, engine_of
-from vecenv.errors import NotFiniteError, ObservationError
+from vecenv.errors import InputError, NotFiniteError, ObservationError
 from vecenv.rows.batch import Batch
+from vecenv.train.compiled.network import CompiledNetwork
 from vecenv.train.model.features import first_row
-from vecenv.train.model.heads import Action, Distribution
-from vecenv.train.model.policy import Policy
+from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.storage import Segments, Storage
 
 RECENT_EPISODES = 200
 
 Inputs = Sequence[NDArray[Any]]
-
-
-class Decision(NamedTuple):
-    """One entry a row in each field."""
-
-    env_actions: Any  # nested like the action space, and within its bounds
-    action: Action  # as the policy drew it
-    distribution: Distribution
-    values: Tensor
-    next_state: Tensor
-
-
-def act(
-    policy: Policy,
-    inputs: Inputs,
-    state: Tensor,
-    first: NDArray[np.bool_],
-    action_mask: NDArray[np.bool_] | None,
-    generator: torch.Generator | None,
-) -> Decision:
-    """One step of the policy, for training, evaluation and Agent alike. Call it without gradients.
-
-    Without a generator it takes the likeliest actions.
-    """
-    distribution, values, next_state = policy.step(inputs, state, first, action_mask)
-    action = distribution.sample(generator)
-    env_actions = policy.actor.for_env(
-        action.discrete.cpu().numpy(), action.continuous.cpu().numpy()
-    )
-    return Decision(env_actions, action, distribution, values, next_state)
 
 
 @dataclass
@@ -94,26 +63,36 @@ class _Received(NamedTuple):
 
     batch: Batch
     inputs: Inputs
-    state: Tensor  # its rows' recurrent state, not yet cleared where an episode begins
+    state: Any  # its rows' recurrent state, not yet cleared where an episode begins
 
 
 class Collector:
     """Acts in `envs`, and owns the recurrent state and the storage of all their rows.
 
-    A Batch is still read after its actions are sent, so `envs` must return copies.
+    A Batch is still read after its actions are sent, so `envs` must return copies. A step can cost
+    tens of microseconds in all, so `count_nonzero` stands for `any`, which is several times slower.
     """
 
     def __init__(
-        self, envs: VecEnv, policy: Policy, storage: Storage, progress: Progress, seed: int
+        self,
+        envs: VecEnv,
+        policy: Policy,
+        storage: Storage,
+        progress: Progress,
+        seed: int,
+        compiled: CompiledNetwork | None = None,
     ) -> None:
         self.envs = envs
         self.spec = engine_of(envs).spec
         self.policy = policy
+        self.compiled = compiled
+        self.act = (compiled or policy).act
         self.features = policy.features.for_layout(self.spec.obs)
         self.storage = storage
         self.progress = progress
         self.generator = torch.Generator(policy.device).manual_seed(seed)
-        self.states = policy.initial_state(envs.num_agents)
+        self.states: Any = (compiled or policy).initial_state(envs.num_agents)
+        self.pooled = envs.agents_per_batch < envs.num_agents
         self.received: _Received | None = None
         self.env_seconds = 0.0  # spent in `send` and `recv` during the last `collect`
         envs.async_reset(seed=seed)
@@ -122,6 +101,8 @@ class Collector:
     def collect(self) -> Segments[NDArray[Any]]:
         """Step the envs until a batch of segments is complete."""
         self.env_seconds = 0.0
+        if self.compiled:
+            self.compiled.load()
         # The batch that completed the last segments has had no actions yet. The policy has been
         # updated since, and choosing them only now leaves a synchronous run no lag.
         decision = self._decide(self.received) if self.received else self._receive()
@@ -137,58 +118,59 @@ class Collector:
         self.env_seconds += time.perf_counter() - started
 
         dones = batch.terminated | batch.truncated
-        truncated = batch.truncated & ~batch.terminated  # termination wins when both are set
+        truncated = batch.truncated > batch.terminated  # termination wins when both are set
         inputs, final_inputs = self._read_inputs(batch, truncated)
-        state = self.states[self.policy.tensor(batch.ids)]
+        state = self.states[batch.ids] if self.pooled else self.states
         self.received = _Received(batch, inputs, state)
         decision = self._decide(self.received)
 
         # The value of what followed the last action: 0 after a termination, and after a truncation
         # that of the final observation, with the recurrent state of the episode that it ended.
-        next_values = np.where(dones, np.float32(0), decision.values.cpu().numpy())
+        next_values = decision.values.copy()
+        next_values[dones] = 0
         if final_inputs:
-            _, values, _ = self.policy.step(final_inputs, state[self.policy.tensor(truncated)])
-            next_values[truncated] = values.cpu().numpy()
+            final = self.act(final_inputs, state[truncated], None, None, None)
+            next_values[truncated] = final.values
         self.storage.add_outcomes(batch.ids, batch.rewards, dones, next_values, batch.restarted)
-        self.progress.add_episodes(batch, dones & ~batch.restarted)
+        self.progress.add_episodes(batch, dones > batch.restarted)
         return decision
 
     def _decide(self, received: _Received) -> Decision:
         batch, inputs, state = received
-        return act(self.policy, inputs, state, batch.first, batch.action_mask, self.generator)
+        return self.act(inputs, state, batch.first, batch.action_mask, self.generator)
 
     def _send(self, decision: Decision) -> None:
         """Send the actions, and store them while the envs work."""
+        actions = self.policy.actor.for_env(decision.discrete, decision.continuous)
         started = time.perf_counter()
-        self.envs.send(decision.env_actions)
+        try:
+            self.envs.send(actions)
+        except InputError:
+            if np.isfinite(decision.continuous).all():
+                raise
+            raise NotFiniteError(
+                "training stopped: the policy's actions are not finite; lower learning_rate"
+            ) from None
         self.env_seconds += time.perf_counter() - started
 
         assert self.received
         batch, inputs, state = self.received
-        self.storage.add_actions(
-            batch.ids,
-            inputs,
-            state.cpu().numpy(),
-            first=batch.first,
-            live=batch.mask,
-            action_mask=True if batch.action_mask is None else batch.action_mask,
-            discrete=decision.action.discrete.cpu().numpy(),
-            continuous=decision.action.continuous.cpu().numpy(),
-            log_probs=decision.distribution.log_prob(decision.action).cpu().numpy(),
-            values=decision.values.cpu().numpy(),
-        )
-        self.states[self.policy.tensor(batch.ids)] = decision.next_state
+        self.storage.add_actions(batch, inputs, state, decision)
+        if self.pooled:
+            self.states[batch.ids] = decision.next_state
+        else:
+            self.states = decision.next_state
         self.progress.step += int(np.count_nonzero(batch.mask))
 
     def _read_inputs(self, batch: Batch, truncated: NDArray[np.bool_]) -> tuple[Inputs, Inputs]:
         """The network's inputs for `obs`, and for the `truncated` rows' `final_obs`, if any."""
         ids, final_inputs = batch.ids, []
         try:
-            if not (finite := np.isfinite(batch.rewards)).all():
+            if np.count_nonzero(finite := np.isfinite(batch.rewards)) < len(ids):
                 message = f"the reward is {batch.rewards[~finite][0]}"
                 raise ObservationError(message, first_row(~finite))
             inputs = self.features(batch.obs, batch.mask, learn=True)
-            if truncated.any():
+            if np.count_nonzero(truncated):
                 ids = ids[truncated]
                 final_inputs = self.features(batch.final_obs[truncated], np.ones(len(ids), bool))
         except ObservationError as error:

@@ -12,10 +12,12 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from vecenv import _C
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.machine import usable_memory
-from vecenv.train.model.policy import Policy
+from vecenv.rows.batch import Batch
+from vecenv.train.model.policy import Decision, Policy
 
 Array = TypeVar("Array")
 Other = TypeVar("Other")
@@ -108,25 +110,42 @@ class Storage:
                 for name in ("log_probs", "values", "rewards", "next_values")
             },
         )
-        self.open = np.arange(rows)  # each row's segment
-        self.filled = np.zeros(rows, np.int64)  # and how many actions are in it
-        self.complete: list[int] = []
-        self.free = list(range(rows, capacity))
+        data = self.data
+        data.action_mask[:] = True  # until an env gives a mask; from then on every batch has one
+        self.outcome_fields = (data.rewards, data.dones, data.next_values)
+        self.action_fields = (
+            *(data.first, data.live, data.version),
+            *(data.discrete, data.continuous, data.log_probs, data.values),
+            *data.inputs,
+        )
+        # A place counts steps through all the segments: segment * length + step.
+        self.starts = np.arange(rows) * self.length  # of each row's open segment
+        self.filled = np.zeros(rows, np.int64)  # how many actions are in that segment
+        # The place of each row's last action. Before its first, a place that it will write again.
+        self.last = self.starts.copy()
+        self.complete = np.arange(0)  # segments, the oldest first
+        self.free = np.arange(rows, capacity)
         self.version = 0
+        self.versions = np.zeros(rows, np.int64)  # `version`, for each row
 
     def add_actions(
-        self, ids: Indices, inputs: Sequence[NDArray[Any]], state: NDArray[Any], **values: Any
+        self, batch: Batch, inputs: Sequence[NDArray[Any]], state: Any, decision: Decision
     ) -> None:
-        """Begin a step for these rows. `state` is the recurrent state before it."""
-        at = segments, steps = self.open[ids], self.filled[ids]
-        if (opening := steps == 0).any():
-            self.data.state[segments[opening]] = state[opening]
-        for stored, part in zip(self.data.inputs, inputs, strict=True):
-            stored[at] = part
-        for name, value in values.items():
-            getattr(self.data, name)[at] = value
-        self.data.version[at] = self.version
-        self.filled[ids] += 1
+        """Begin a step for a batch's rows. `state` is the recurrent state before it."""
+        rows = self._index(batch.ids)
+        filled = self.filled[rows]
+        self.last[rows] = places = self.starts[rows] + filled
+        if self.data.state.size and np.count_nonzero(filled) < len(filled):
+            opening = filled == 0
+            state = state if opening.all() else state[opening]
+            self.data.state[places[opening] // self.length] = (
+                state if isinstance(state, np.ndarray) else state.cpu().numpy()
+            )
+        values = (batch.first, batch.mask, self.versions[: len(places)], *decision[:4], *inputs)
+        _C.scatter(places, self.action_fields, values)
+        if batch.action_mask is not None:
+            _C.scatter(places, (self.data.action_mask,), (batch.action_mask,))
+        self.filled[rows] += 1
 
     def add_outcomes(
         self,
@@ -137,34 +156,43 @@ class Storage:
         lost: NDArray[np.bool_],
     ) -> None:
         """Finish the step that these rows began. A `lost` one never had its result."""
-        data, steps = self.data, self.filled[ids] - 1
-        # A row that has not acted yet writes to the last step of its segment, which it will redo.
-        at = self.open[ids], steps
-        data.rewards[at], data.dones[at], data.next_values[at] = rewards, dones, next_values
-        if lost.any():
-            data.live[at] &= ~lost
-        for row in ids[steps == self.length - 1].tolist():
-            self.complete.append(int(self.open[row]))
-            self.open[row], self.filled[row] = self.free.pop(), 0
+        rows = self._index(ids)
+        places = self.last[rows]
+        _C.scatter(places, self.outcome_fields, (rewards, dones, next_values))
+        if np.count_nonzero(lost):
+            self.data.live.flat[places[lost]] = False
+        if count := np.count_nonzero(full := self.filled[rows] == self.length):
+            ids = ids[full]
+            self.complete = np.concatenate([self.complete, self.starts[ids] // self.length])
+            self.starts[ids], self.free = self.free[-count:] * self.length, self.free[:-count]
+            self.filled[ids] = 0
 
     def has_batch(self) -> bool:
         """Whether enough segments are complete, not counting any with nothing to learn from."""
-        if len(self.complete) < self.batch:
+        if len(complete := self.complete) < self.batch:
             return False
-        complete = np.array(self.complete)
-        self.data.live[complete] &= self.data.version[complete] >= self.version - self.max_lag
-        useful = self.data.live[complete].any(1)
-        self.complete = complete[useful].tolist()
-        self.free += complete[~useful].tolist()
+        data, oldest = self.data, self.version - self.max_lag
+        if data.version[complete, 0].min() < oldest:
+            data.live[complete] &= data.version[complete] >= oldest
+        live = data.live.take(complete, 0)
+        if np.count_nonzero(live) < live.size:
+            useful = live.any(1)
+            self.complete = complete[useful]
+            self.free = np.concatenate([self.free, complete[~useful]])
         return len(self.complete) >= self.batch
 
     def take(self) -> Segments[NDArray[Any]]:
         """The oldest complete segments. What is added from now on belongs to the next policy."""
         taken, self.complete = self.complete[: self.batch], self.complete[self.batch :]
-        self.free += taken
+        self.free = np.concatenate([self.free, taken])
         self.version += 1
-        return self.data.map(lambda array: array[taken])
+        self.versions[:] = self.version
+        return self.data.map(np.ndarray.take, taken, 0)
 
     def lag(self, taken: Segments[NDArray[Any]]) -> int:
         """How many updates before the last `take` its oldest live sample was drawn."""
         return self.version - 1 - int(taken.version[taken.live].min())
+
+    def _index(self, ids: Indices) -> Indices | slice:
+        """A batch's ids are sorted, so those of all the rows are a slice, which is faster."""
+        return slice(None) if len(ids) == len(self.filled) else ids

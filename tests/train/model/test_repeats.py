@@ -33,9 +33,9 @@ def test_samples_that_rarely_repeat_are_left_alone():
     assert without_repeats(inputs) == (inputs, None)
 
 
-@pytest.mark.parametrize("size", [8, 32])
 @pytest.mark.parametrize("layers", [0, 1, 2])
-def test_sharing_changes_no_output_or_gradient(size, layers):
+def test_sharing_changes_no_output_or_gradient(layers):
+    size = 8
     torch.manual_seed(0)
     space = spaces.Tuple([spaces.Box(0, 1, (2, 1), "uint8"), spaces.Discrete(3)])
     policy = policy_for(space, hidden_size=size, lstm_layers=layers)

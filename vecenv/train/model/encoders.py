@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from vecenv import _C
 from vecenv.errors import InputError
 from vecenv.train.model.features import VOCABULARY, Feature, Features, Ids, Vector, Words
 
@@ -28,7 +28,6 @@ class Embedded(nn.Module):
     """Takes ids in groups of `len(counts)`, and gives for each group the sum of their table rows.
 
     Column c of a group has `counts[c]` rows of its own. A sample's sums lie side by side.
-    Byte ids on the CPU take the kernel in csrc/train/embedding.c.
     """
 
     offsets: Tensor
@@ -40,39 +39,20 @@ class Embedded(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         groups = ids.reshape(-1, len(self.offsets))
-        if ids.is_cpu and ids.dtype == torch.uint8:
-            run: Any = _SumRows.apply if torch.is_grad_enabled() else _sum_rows
-            sums: Tensor = run(self.table, groups.contiguous(), self.offsets)
-        else:
-            sums = nn.functional.embedding_bag(groups + self.offsets, self.table, mode="sum")
+        sums = nn.functional.embedding_bag(groups + self.offsets, self.table, mode="sum")
         return sums.view(len(ids), -1)
 
 
-def _sum_rows(table: Tensor, groups: Tensor, offsets: Tensor) -> Tensor:
-    sums = table.new_zeros(groups.shape[0], table.shape[1])
-    _C.embed(groups.numpy(), offsets.numpy(), table.detach().numpy(), sums.numpy())
-    return sums
-
-
-class _SumRows(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, table: Tensor, groups: Tensor, offsets: Tensor) -> Tensor:
-        context.ids, context.shape = (groups.numpy(), offsets.numpy()), table.shape
-        return _sum_rows(table, groups, offsets)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        table, (groups, offsets) = gradients[0].new_zeros(context.shape), context.ids
-        _C.embed_backward(groups, offsets, table.numpy(), gradients[0].contiguous().numpy())
-        return table, None, None
+def grid_counts(feature: Ids) -> NDArray[np.int64]:
+    """How many ids each of a cell's channels has."""
+    shape = feature.leaf.shape
+    return np.reshape(feature.counts, (-1, shape[-1] if len(shape) > 2 else 1)).max(0)  # type: ignore[no-any-return]
 
 
 def _grid(feature: Ids, size: int) -> nn.Module:
     """A cell's embedding is the same wherever it lies; the layer above learns about places."""
-    shape = feature.leaf.shape
-    channels = shape[-1] if len(shape) > 2 else 1
-    cells = math.prod(shape) // channels
-    counts = feature.counts.reshape(cells, channels).max(0)
+    counts = grid_counts(feature)
+    cells = math.prod(feature.leaf.shape) // len(counts)
     return nn.Sequential(Embedded(counts, _CELL_SIZE), linear(cells * _CELL_SIZE, size))
 
 

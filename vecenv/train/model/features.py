@@ -17,6 +17,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import nn
 
+from vecenv import _C
 from vecenv.errors import InputError, ObservationError, suggest
 from vecenv.rows.layout import Layout, Leaf, TextLeaf
 from vecenv.rows.spaces import discrete_range
@@ -26,7 +27,6 @@ MAX_GRID_IDS = 256
 MAX_CATEGORIES = 1 << 20
 VOCABULARY = 2048
 MAX_WORDS = 64
-_CLIP = 10.0
 
 
 def first_row(wrong: NDArray[np.bool_]) -> int:
@@ -48,45 +48,42 @@ class Feature:
     def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
         if isinstance(self.leaf, TextLeaf):
             return values.copy().view(np.uint8).reshape(len(values), -1)
-        self.require_finite(values)
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise self.not_finite(values)
         return values.copy()
 
-    def require_finite(self, values: NDArray[Any]) -> None:
-        if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
-            raise ObservationError(
-                f"{self.leaf.name} holds {values[~finite][0]}", first_row(~finite)
-            )
+    def not_finite(self, values: NDArray[Any]) -> ObservationError:
+        wrong = ~np.isfinite(values)
+        return ObservationError(f"{self.leaf.name} holds {values[wrong][0]}", first_row(wrong))
 
 
 class Normalizer(nn.Module):
     """The running mean and variance of a vector's entries.
 
-    They are computed in NumPy, on the CPU. It is a module so that they are in the policy's
+    They are kept in NumPy, on the CPU. It is a module so that they are in the policy's
     `state_dict`, and are saved, loaded and copied with its weights.
     """
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        # Rows are count, mean, variance; replaced whole, so an interrupt cannot leave them apart.
+        # The rows are count, mean and variance.
         self.moments: NDArray[np.float64] = np.repeat([[0.0], [0.0], [1.0]], size, axis=1)
 
-    def update(self, values: NDArray[np.float64]) -> None:
-        count, mean, variance = self.moments
-        total = count + len(values)
-        new_mean = mean + (values - mean).sum(0) / total
-        squares = count * variance + ((values - mean) * (values - new_mean)).sum(0)
-        self.moments = np.array([total, new_mean, np.maximum(squares / total, 0)])
+    def forward(
+        self, values: NDArray[np.float64], learn_from: NDArray[np.bool_] | None
+    ) -> NDArray[np.float32] | None:
+        """`(values - mean) / sqrt(variance + 1e-8)`, clipped to 10 either way.
 
-    def normalize(self, values: NDArray[np.float64]) -> NDArray[np.float32]:
-        _, mean, variance = self.moments
-        scaled: NDArray[np.float64] = (values - mean) / np.sqrt(variance + 1e-8)
-        return scaled.clip(-_CLIP, _CLIP).astype(np.float32)
+        The rows in `learn_from` join the statistics first. If any value is not finite, nothing
+        changes and the result is None.
+        """
+        return _C.normalize(self.moments, values, learn_from)
 
     def get_extra_state(self) -> torch.Tensor:
         return torch.tensor(self.moments)
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        self.moments = state.cpu().numpy().copy()
+        self.moments = state.cpu().numpy().astype(np.float64, "C")
 
 
 class Vector(Feature):
@@ -98,11 +95,10 @@ class Vector(Feature):
         self.normalizer = Normalizer(self.size)
 
     def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
-        self.require_finite(values)
-        values = values.reshape(len(values), self.size).astype(np.float64)
-        if learn and live.any():
-            self.normalizer.update(values[live])
-        return self.normalizer.normalize(values)
+        flat = values.astype(np.float64, "C").reshape(len(values), self.size)
+        if (normalized := self.normalizer.forward(flat, live if learn else None)) is None:
+            raise self.not_finite(flat)
+        return normalized
 
 
 class Ids(Feature):
@@ -112,15 +108,17 @@ class Ids(Feature):
         super().__init__(leaf, kind)
         self.low, high = _id_range(leaf)
         self.counts = high - self.low + 1
+        self.limits = np.asarray(self.counts, np.uint64)
         self.dtype = np.uint8 if self.counts.max(initial=0) <= 256 else np.int32
         self.any_byte = leaf.dtype == np.uint8 and bool((self.counts == 256).all())
 
     def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
         if self.any_byte:
             return values.copy()
-        ids = values.astype(np.int64) - self.low
-        ids[~live] = 0
-        if (wrong := (ids < 0) | (ids >= self.counts)).any():
+        ids = values.astype(np.int64, "C") - self.low
+        if np.count_nonzero(live) < len(live):
+            ids[~live] = 0
+        if np.count_nonzero(wrong := ids.view(np.uint64) >= self.limits):  # or negative
             message = f"{self.leaf.name} holds {values[wrong][0]}, outside {self.leaf.space}"
             raise ObservationError(message, first_row(wrong))
         return ids.astype(self.dtype)  # type: ignore[no-any-return]

@@ -5,6 +5,7 @@ which a bounded Box spans -1 to 1. Only the env's copy is shifted, scaled and cl
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,6 +90,7 @@ class ActionHead(nn.Module):
             else:
                 self.decoders.append(_ContinuousDecoder(leaf, self.num_continuous))
                 self.num_continuous += math.prod(leaf.shape)
+        self.choices = tuple(counts)
         self.num_discrete, self.num_logits, most = len(counts), sum(counts), max(counts, default=0)
         if not 0 < self.num_discrete * most + self.num_continuous <= MAX_CATEGORIES:
             raise InputError(
@@ -112,19 +114,21 @@ class ActionHead(nn.Module):
 
     def for_env(self, discrete: NDArray[np.int64], continuous: NDArray[np.float32]) -> Any:
         """A batch of actions, nested like the space and within its bounds."""
+        if isinstance(self.layout.root, Leaf):
+            return self.decoders[0](discrete, continuous)
         return self.layout.nest(decode(discrete, continuous) for decode in self.decoders)
 
 
 class _DiscreteDecoder:
     def __init__(self, leaf: Leaf, start: int, low: NDArray[np.int64]) -> None:
-        self.leaf, self.low = leaf, low
+        self.leaf, self.low, self.shifted = leaf, low, bool(low.any())
         self.columns = slice(start, start + low.size)
 
     def __call__(
         self, discrete: NDArray[np.int64], continuous: NDArray[np.float32]
     ) -> NDArray[Any]:
         values = discrete[:, self.columns].reshape(len(discrete), *self.leaf.shape)
-        return np.asarray(values + self.low, self.leaf.dtype)
+        return np.asarray(values + self.low if self.shifted else values, self.leaf.dtype)
 
 
 class _ContinuousDecoder:
@@ -167,15 +171,25 @@ class ValueHead(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         return torch.addcmul(self.mean, self.std, self.out(hidden)[:, 0])
 
-    @torch.no_grad()
-    def rescale(self, returns: Tensor) -> None:
-        """Follow the returns' statistics, leaving every prediction as it was."""
-        returns = returns.double()
-        seen = torch.stack([returns.new_ones(()), returns.mean(), returns.square().mean()])
-        self.moments.lerp_(seen, 1 - _RETURN_MEMORY)
-        _, mean, square = self.moments / self.moments[0]
-        std = (square - mean * mean).clamp(min=_MIN_RETURN_STD**2).sqrt()
-        self.out.weight.mul_(self.std / std)
-        self.out.bias.copy_((self.std * self.out.bias + self.mean - mean) / std)
-        self.mean.copy_(mean)
-        self.std.copy_(std)
+    def rescale(self, mean: float, variance: float) -> float:
+        """Follow a batch of returns' statistics, leaving every prediction as it was.
+
+        Returns the new standard deviation.
+        """
+        # On a CPU through NumPy, whose operations cost a fraction of torch's.
+        arrays: Iterator[Any] = (
+            tensor.data.numpy() if tensor.is_cpu else tensor.data
+            for tensor in (self.out.weight, self.out.bias, self.moments, self.mean, self.std)
+        )
+        weight, bias, moments, kept_mean, kept_std = arrays
+        moments *= _RETURN_MEMORY
+        for index, seen in enumerate((1.0, mean, variance + mean * mean)):
+            moments[index] += (1 - _RETURN_MEMORY) * seen
+        total, mean, square = moments.tolist()
+        mean, square = mean / total, square / total
+        std = math.sqrt(max(square - mean * mean, _MIN_RETURN_STD**2))
+        old_mean, old_std = kept_mean.item(), kept_std.item()
+        weight *= old_std / std
+        bias[...] = (old_std * bias.item() + old_mean - mean) / std
+        kept_mean[...], kept_std[...] = mean, std
+        return std

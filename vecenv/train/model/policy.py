@@ -5,7 +5,7 @@ wherever `first` is set.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,16 @@ from vecenv.train.model.encoders import (
 )
 from vecenv.train.model.features import Features, Vector, choose_kinds, leaf_key
 from vecenv.train.model.heads import ActionHead, Distribution, ValueHead
+
+
+class Decision(NamedTuple):
+    """One entry a row in each field. `ActionHead.for_env` turns the first two into the env's."""
+
+    discrete: NDArray[np.int64]
+    continuous: NDArray[np.float32]
+    log_probs: NDArray[np.float32]
+    values: NDArray[np.float32]
+    next_state: Any  # of the type that `initial_state` gives
 
 
 class Policy(nn.Module):
@@ -75,6 +85,23 @@ class Policy(nn.Module):
     def initial_state(self, rows: int) -> Tensor:
         return self.core.initial_state(rows)
 
+    def act(
+        self,
+        inputs: Sequence[NDArray[Any]],
+        state: Tensor,
+        first: NDArray[np.bool_] | None,
+        action_mask: NDArray[np.bool_] | None,
+        generator: torch.Generator | None,
+    ) -> Decision:
+        """Choose some rows' actions, for training, evaluation and Agent alike.
+
+        Call it without gradients. Without a generator it takes the likeliest actions.
+        """
+        distribution, values, next_state = self.step(inputs, state, first, action_mask)
+        action = distribution.sample(generator)
+        results = (*action, distribution.log_prob(action), values)
+        return Decision._make([*(result.cpu().numpy() for result in results), next_state])
+
     def step(
         self,
         inputs: Sequence[NDArray[Any]],
@@ -96,10 +123,8 @@ class Policy(nn.Module):
         inputs, places = [part.flatten(0, 1) for part in inputs], None
         if self.features.all_ids and first.is_cpu:
             inputs, places = without_repeats(inputs)
-        encoded = self.encoder(inputs)
-        memory = x = with_repeats(encoded, places)
-        if self.core.cells:
-            memory = self.core(encoded, state, first, places)
+        x = with_repeats(self.encoder(inputs), places)
+        memory = self.core(x, state, first) if self.core.cells else x
         return self._heads(x, memory, None if action_mask is None else action_mask.flatten(0, 1))
 
     def _heads(

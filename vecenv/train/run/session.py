@@ -13,6 +13,7 @@ from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.machine import usable_cores
 from vecenv.train import checkpoint, ppo
+from vecenv.train.compiled.network import CompiledNetwork, obstacle
 from vecenv.train.model.policy import Policy
 from vecenv.train.rollout import Collector, Progress
 from vecenv.train.run.display import Display
@@ -51,16 +52,22 @@ class Session:
                 self.policy = Policy(config, spec.obs, spec.actions, encoder)
             self.progress = Progress()
         self.policy.to(device)
-        self.learner = ppo.Learner(self.policy, config, self.shape.minibatch, _derived_seed(seed))
+        self.obstacle = obstacle(self.policy) if config.compiled else "--no-compiled was given"
+        self.rollout_threads, self.update_threads = self._thread_counts()
+        self.compiled = None
+        if not self.obstacle:
+            self.compiled = CompiledNetwork(self.policy, self.update_threads, self.rollout_threads)
+        self.learner = ppo.Learner(
+            self.policy, config, self.shape.minibatch, _derived_seed(seed), self.compiled
+        )
         if saved:
             self.learner.optimizer.load_state_dict(saved.training["optimizer"])
         storage = Storage(self.policy, config, envs.num_agents, self.shape.batch)
-        self.collector = Collector(envs, self.policy, storage, self.progress, seed)
+        self.collector = Collector(envs, self.policy, storage, self.progress, seed, self.compiled)
 
     def run(self, folder: Path, display: Display, hooks: Sequence[ppo.Hook]) -> None:
         """Train to the end. The user's `hooks` come after the run's own."""
         config = self.config
-        rollout_threads, update_threads = self._thread_counts()
         with contextlib.ExitStack() as stack:
             log = stack.enter_context(contextlib.closing(MetricsLog(folder, self.progress.update)))
             checkpoint.write_atomically(folder / "config.toml", config.to_toml().encode())
@@ -77,16 +84,16 @@ class Session:
             def before_update() -> None:
                 interrupts.hold()
                 saver.before_update()
-                torch.set_num_threads(update_threads)
+                self._set_torch_threads(self.update_threads)
 
             def after_recording(_: ppo.Metrics) -> None:
-                torch.set_num_threads(rollout_threads)
+                self._set_torch_threads(self.rollout_threads)
                 interrupts.release()
                 interrupts.raise_if_swallowed()
 
             saver.save()
             display.start(self._summary(folder))
-            torch.set_num_threads(rollout_threads)
+            torch.set_num_threads(1 if self.compiled else self.rollout_threads)
             after_update = [*recorders, after_recording, display.show, *hooks]
             try:
                 ppo.loop(config, self.collector, self.learner, before_update, after_update)
@@ -97,14 +104,28 @@ class Session:
                 display.finish(folder, saver.step >= config.total_timesteps)
                 interrupts.release()
 
-    def _thread_counts(self) -> tuple[int, int]:
-        """Torch thread counts for (rollout, update).
+    def _set_torch_threads(self, count: int) -> None:
+        if not self.compiled:
+            torch.set_num_threads(count)
 
-        They must not depend on the backend, because the count changes float results. The threads
-        share the cores with the workers, so only a CNN acts with more than one. A small update
-        gains little from a second, and is many times slower if that core is busy.
-        """
+    def _thread_counts(self) -> tuple[int, int]:
+        """The most threads for (rollout, update)."""
         most = min(torch.get_num_threads(), usable_cores())
+        if self.obstacle:
+            return self._torch_thread_counts(most)
+        # While the policy acts, the rest of a pool is stepping. During an update all workers wait.
+        plan = engine_of(self.envs).plan
+        stepping = plan.num_workers - plan.workers_per_batch
+        if self.config.vec != "multiprocessing":
+            stepping = 0
+        return max(1, min(most, usable_cores() - stepping)), most
+
+    def _torch_thread_counts(self, most: int) -> tuple[int, int]:
+        """They must not depend on the backend, because torch's count changes float results.
+
+        The threads share the cores with the workers, so only a CNN acts with more than one. A small
+        update gains little from a second, and is many times slower if that core is busy.
+        """
         kinds = set(self.policy.features.kinds.values())
         if any(kind.startswith("image") for kind in kinds):
             return most, most
@@ -122,10 +143,15 @@ class Session:
         if not config.lstm_layers:
             memory = "no memory"
         resumed = f", resumed at step {self.progress.step:,}" if self.progress.step else ""
+        path = f"torch, not compiled, because {self.obstacle}"
+        if self.compiled:
+            threads = f"{self.update_threads} thread{'s' if self.update_threads > 1 else ''}"
+            path = f"compiled for {self.compiled.instruction_set}, on {threads}"
         lines = [
             f"{config.env}: {envs.num_envs} {kind} on {envs.num_workers} workers ({config.vec}), "
             f"block {block}, policy input {(envs.agents_per_batch, *block[2:])}",
             f"policy: {reading}; {memory}; {policy.num_parameters:,} parameters on {policy.device}",
+            f"network: {path}",
             f"update: {self.shape.batch * length:,} samples in minibatches of "
             f"{self.shape.minibatch * length:,}",
             f"run: {folder}{resumed}",

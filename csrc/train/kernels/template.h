@@ -1,0 +1,293 @@
+/* The body of kernels.h. The file that includes it defines:
+ *
+ *   TARGET                  the attribute that enables the instruction set
+ *   LANES                   floats in a vector
+ *   BLOCK_ROWS, BLOCK_VECTORS  the block of a product that stays in registers; at most 6 by 4
+ *   FMA(a, b, c), SQRT(a)   on vectors
+ *
+ * and then fills its table with KERNELS.
+ */
+#include "kernels.h"
+
+#include <math.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define PANEL (BLOCK_VECTORS * LANES)
+#define UNROLL _Pragma("GCC unroll 8")
+
+/* With any further attribute on this type, GCC keeps a product's sums on the stack. */
+typedef float Vector __attribute__((vector_size(4 * LANES)));
+typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+#define AT(pointer) (*(Unaligned *)(pointer))
+
+INLINE Vector splat(float x) {
+    return x - (Vector){0};
+}
+
+INLINE Vector choose(Bits condition, Vector yes, Vector no) {
+    return (Vector)((condition & (Bits)yes) | (~condition & (Bits)no));
+}
+
+/* ---- matrix products ---- */
+
+INLINE void multiply_block(const Product *p, Size row, Size column, int rows, int vectors) {
+    const float *a = p->a + row * p->a_row, *b = p->b + column / PANEL * p->b_panel;
+    const Size a_row = p->a_row, a_depth = p->a_depth, b_depth = p->b_depth;
+    const Matrix addend = p->addend, c = p->c;
+    Vector sums[BLOCK_ROWS][BLOCK_VECTORS];
+    UNROLL for (int i = 0; i < rows; i++) {
+        UNROLL for (int v = 0; v < vectors; v++) {
+            Size at = (row + i) * addend.stride + column + v * LANES;
+            sums[i][v] = addend.data ? AT(addend.data + at) : splat(0);
+        }
+    }
+    for (Size k = p->depth; k > 0; k--, a += a_depth, b += b_depth) {
+        UNROLL for (int i = 0; i < rows; i++) {
+            Vector x = splat(a[i * a_row]);
+            UNROLL for (int v = 0; v < vectors; v++) {
+                sums[i][v] = FMA(x, AT(b + v * LANES), sums[i][v]);
+            }
+        }
+    }
+    UNROLL for (int i = 0; i < rows; i++) {
+        UNROLL for (int v = 0; v < vectors; v++) {
+            AT(c.data + (row + i) * c.stride + column + v * LANES) = sums[i][v];
+        }
+    }
+}
+
+/* Blocks are as equal as can be: one of very few rows would wait for its own sums. */
+INLINE void multiply_panel(const Product *p, Size column, int vectors) {
+    Size blocks = (p->rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
+    Size least = p->rows / blocks, larger = p->rows % blocks;
+    for (Size block = 0, row = 0; block < blocks; block++) {
+        Size rows = least + (block < larger);
+        UNROLL for (int constant = 1; constant <= BLOCK_ROWS; constant++) {
+            if (rows == constant) multiply_block(p, row, column, constant, vectors);
+        }
+        row += rows;
+    }
+}
+
+static TARGET void multiply(const Product *p) {
+    for (Size column = 0; column < p->columns; column += PANEL) {
+        Size vectors = (p->columns - column) / LANES;
+        if (PANEL <= LINE || vectors >= BLOCK_VECTORS) {
+            multiply_panel(p, column, BLOCK_VECTORS);
+            continue;
+        }
+        UNROLL for (int constant = 1; constant < BLOCK_VECTORS; constant++) {
+            if (vectors == constant) multiply_panel(p, column, constant);
+        }
+    }
+}
+
+/* ---- activations. All pass a NaN on. ---- */
+
+#define EXP_LIMIT 87.0f /* the exponential of anything within it is a normal float */
+
+/* exp(x) is power * (1 + excess). */
+typedef struct {
+    Vector power, excess;
+} Exponential;
+
+INLINE Exponential exponential(Vector x) {
+    const Vector rounder = splat(0x1.8p23f); /* adding it leaves an integer in the lowest bits */
+    x = choose((Bits)(x > EXP_LIMIT), splat(EXP_LIMIT), x);
+    x = choose((Bits)(x < -EXP_LIMIT), splat(-EXP_LIMIT), x);
+    Vector shifted = FMA(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    /* x - n log 2, with log 2 in two parts; then its Taylor series. */
+    Vector r = FMA(n, splat(2.12194440e-4f), FMA(n, splat(-0.693359375f), x));
+    Vector series = FMA(r, splat(1.0f / 5040), splat(1.0f / 720));
+    series = FMA(r, series, splat(1.0f / 120));
+    series = FMA(r, series, splat(1.0f / 24));
+    series = FMA(r, series, splat(1.0f / 6));
+    series = FMA(r, series, splat(0.5f));
+    return (Exponential){(Vector)(((Bits)shifted + 127) << 23), FMA(r * r, series, r)};
+}
+
+INLINE Vector sigmoid(Vector x) {
+    Exponential e = exponential(-x);
+    return 1 / FMA(e.power, e.excess, e.power + 1);
+}
+
+INLINE Vector vector_tanh(Vector x) {
+    Exponential e = exponential(x + x);
+    Vector less_one = FMA(e.power, e.excess, e.power - 1); /* precise near 0 */
+    return less_one / (less_one + 2);
+}
+
+static TARGET void exp_all(Size count, const float *x, float *y) {
+    for (Size k = 0; k < count; k += LANES) {
+        Exponential e = exponential(AT(x + k));
+        Bits tiny = (Bits)(AT(x + k) < -EXP_LIMIT); /* an illegal action's chance is exactly 0 */
+        AT(y + k) = choose(tiny, splat(0), FMA(e.power, e.excess, e.power));
+    }
+}
+
+static TARGET void relu(Size count, float *x) {
+    for (Size k = 0; k < count; k += LANES) {
+        AT(x + k) = choose((Bits)(AT(x + k) < 0), splat(0), AT(x + k));
+    }
+}
+
+static TARGET void relu_backward(Size count, const float *y, float *d) {
+    for (Size k = 0; k < count; k += LANES) {
+        AT(d + k) = choose((Bits)(AT(y + k) <= 0), splat(0), AT(d + k));
+    }
+}
+
+/* ---- the LSTM cell ---- */
+
+static TARGET void cell_forward(const Cell *given, const float *bias, float *c, float *h) {
+    const Cell cell = *given;
+    const Size width = cell.width;
+    /* Short loops of independent work, which the processor overlaps better than one long one. */
+    for (Size row = 0; row < cell.rows; row++) {
+        float *gates = cell.gates.data + row * cell.gates.stride;
+        for (Size k = 0; k < 2 * width; k += LANES) {
+            AT(gates + k) = sigmoid(AT(gates + k) + AT(bias + k));
+        }
+        for (Size k = 2 * width; k < 3 * width; k += LANES) {
+            AT(gates + k) = vector_tanh(AT(gates + k) + AT(bias + k));
+            AT(gates + width + k) = sigmoid(AT(gates + width + k) + AT(bias + width + k));
+        }
+    }
+    for (Size row = 0; row < cell.rows; row++) {
+        const float *gate = cell.gates.data + row * cell.gates.stride;
+        for (Size k = row * cell.stride, end = k + width; k < end; k += LANES, gate += LANES) {
+            Vector kept = AT(gate + width) * AT(cell.c_before + k);
+            Vector new_c = FMA(AT(gate), AT(gate + 2 * width), kept), tanh_c = vector_tanh(new_c);
+            AT(c + k) = new_c;
+            AT(cell.tanh_c + k) = tanh_c;
+            AT(h + k) = AT(gate + 3 * width) * tanh_c;
+        }
+    }
+}
+
+static TARGET void cell_backward(const Cell *given, const float *d_h, const float *d_h_later,
+                                 float *d_c) {
+    const Cell cell = *given;
+    const Size width = cell.width;
+    for (Size row = 0; row < cell.rows; row++) {
+        float *gate = cell.gates.data + row * cell.gates.stride;
+        for (Size k = row * cell.stride, end = k + width; k < end; k += LANES, gate += LANES) {
+            Vector input = AT(gate), forget = AT(gate + width), update = AT(gate + 2 * width);
+            Vector output = AT(gate + 3 * width), tanh_c = AT(cell.tanh_c + k);
+            Vector dh = AT(d_h + k) + AT(d_h_later + k);
+            Vector dc = FMA(dh * output, 1 - tanh_c * tanh_c, AT(d_c + k));
+            AT(gate) = dc * update * input * (1 - input);
+            AT(gate + width) = dc * AT(cell.c_before + k) * forget * (1 - forget);
+            AT(gate + 2 * width) = dc * input * (1 - update * update);
+            AT(gate + 3 * width) = dh * tanh_c * output * (1 - output);
+            AT(d_c + k) = dc * forget;
+        }
+    }
+}
+
+/* ---- embeddings ---- */
+
+/* `vectors` of one sample's columns, from `k`. They stay in registers over all its rows. */
+INLINE void embed_columns(const Lookup *l, Size sample, Size k, int vectors, bool backward) {
+    const int32_t *rows = l->rows + sample * l->rows_stride;
+    float *sums = l->sums.data + sample * l->sums.stride + k;
+    Vector held[4];
+    UNROLL for (int v = 0; v < vectors; v++) held[v] = AT(sums + v * LANES);
+    for (Size j = 0; j < l->count; j++) {
+        float *row = l->table.data + rows[j] * l->table.stride + k;
+        UNROLL for (int v = 0; v < vectors; v++) {
+            if (backward) {
+                AT(row + v * LANES) += held[v];
+            } else {
+                held[v] += AT(row + v * LANES);
+            }
+        }
+    }
+    if (backward) return;
+    UNROLL for (int v = 0; v < vectors; v++) AT(sums + v * LANES) = held[v];
+}
+
+INLINE void embed_all(const Lookup l, bool backward) {
+    for (Size s = 0; s < l.samples; s++) {
+        Size k = 0;
+        for (; k + 4 * LANES <= l.width; k += 4 * LANES) embed_columns(&l, s, k, 4, backward);
+        for (; k + LANES <= l.width; k += LANES) embed_columns(&l, s, k, 1, backward);
+        float *sums = l.sums.data + s * l.sums.stride;
+        for (Size j = 0; k < l.width && j < l.count; j++) {
+            float *row = l.table.data + l.rows[s * l.rows_stride + j] * l.table.stride;
+            for (Size i = k; i < l.width; i++) (backward ? row : sums)[i] = row[i] + sums[i];
+        }
+    }
+}
+
+static TARGET void embed(const Lookup *lookup) {
+    embed_all(*lookup, false);
+}
+
+static TARGET void embed_backward(const Lookup *lookup) {
+    embed_all(*lookup, true);
+}
+
+/* ---- sums, and the optimiser ---- */
+
+static TARGET void add(Size count, const float *a, const float *b, float *sum) {
+    for (Size k = 0; k < count; k += LANES) AT(sum + k) = AT(a + k) + AT(b + k);
+}
+
+static TARGET void add_rows(Size rows, Size columns, Matrix matrix, float *sum) {
+    for (Size k = 0; k < columns; k += LANES) {
+        Vector even = AT(sum + k), odd = splat(0);
+        for (Size row = 0; row < rows; row += 2) {
+            even += AT(matrix.data + row * matrix.stride + k);
+            if (row + 1 < rows) odd += AT(matrix.data + (row + 1) * matrix.stride + k);
+        }
+        AT(sum + k) = even + odd;
+    }
+}
+
+static TARGET double sum_squares(Size count, const float *x) {
+    Vector sums[LINE / LANES] = {{0}};
+    for (Size k = 0; k < count; k += LINE) {
+        UNROLL for (int v = 0; v < LINE / LANES; v++) {
+            sums[v] = FMA(AT(x + k + v * LANES), AT(x + k + v * LANES), sums[v]);
+        }
+    }
+    double total = 0;
+    for (int k = 0; k < LINE; k++) total += sums[k / LANES][k % LANES];
+    return total;
+}
+
+INLINE void adam_vector(const AdamStep *s, const float *gradient, float *mean, float *square,
+                        float *weights) {
+    Vector g = AT(gradient) * s->gradient_scale;
+    Vector m = FMA(g, splat(s->rate1), AT(mean) * s->beta1);
+    Vector v = FMA(g * g, splat(s->rate2), AT(square) * s->beta2);
+    AT(mean) = m;
+    AT(square) = v;
+    AT(weights) -= s->step_size * m / FMA(SQRT(v), splat(s->deviation_scale), splat(s->epsilon));
+}
+
+static TARGET void adam(const AdamStep *given, Size count, const float *gradient, float *mean,
+                        float *square, float *weights) {
+    const AdamStep step = *given;
+    Size k = 0;
+    for (; k + LANES <= count; k += LANES) {
+        adam_vector(&step, gradient + k, mean + k, square + k, weights + k);
+    }
+    if (k == count) return;
+    float g[LANES] = {0}, m[LANES] = {0}, v[LANES] = {0}, w[LANES] = {0};
+    size_t bytes = (count - k) * sizeof(float);
+    adam_vector(&step, memcpy(g, gradient + k, bytes), memcpy(m, mean + k, bytes),
+                memcpy(v, square + k, bytes), memcpy(w, weights + k, bytes));
+    memcpy(mean + k, m, bytes);
+    memcpy(square + k, v, bytes);
+    memcpy(weights + k, w, bytes);
+}
+
+#define KERNELS                                                                                    \
+    .panel = PANEL, .multiply = multiply, .cell_forward = cell_forward,                            \
+    .cell_backward = cell_backward, .embed = embed, .embed_backward = embed_backward, .add = add,  \
+    .add_rows = add_rows, .relu = relu, .relu_backward = relu_backward, .exp = exp_all,            \
+    .sum_squares = sum_squares, .adam = adam

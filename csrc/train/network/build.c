@@ -1,0 +1,205 @@
+/* Lays out the parameters, in the order of vecenv/train/compiled/network.py, and all the memory. */
+#include "network.h"
+
+#include <stdlib.h>
+
+#define SLICE_FLOATS 4096
+
+/* Hands out zeroed, aligned pieces of one allocation. While `base` is NULL it only counts. */
+typedef struct {
+    char *base;
+    size_t used;
+} Arena;
+
+static void *take(Arena *arena, Size count, size_t item_bytes) {
+    void *piece = arena->base ? arena->base + arena->used : NULL;
+    arena->used += (count * item_bytes + 63) / 64 * 64;
+    return piece;
+}
+
+/* Allocate what has been counted, and start again. Returns the pointer to free, or NULL. */
+static void *allocate(Arena *arena) {
+    char *memory = calloc(arena->used + 64, 1);
+    if (memory) *arena = (Arena){memory + -(uintptr_t)memory % 64, 0};
+    return memory;
+}
+
+/* ---- parameters ---- */
+
+static void add_slice(Network *net, Slice slice) {
+    slice.place = net->size;
+    if (net->slices) net->slices[net->num_slices] = slice;
+    net->num_slices++;
+    net->size.flat += slice.rows * slice.columns;
+    net->size.shard += slice.rows * padded(slice.columns);
+}
+
+/* A parameter that is read from the weights themselves. */
+static Place add_array(Network *net, Size count) {
+    Place place = net->size;
+    for (Size start = 0; start < count; start += SLICE_FLOATS) {
+        add_slice(net, (Slice){.rows = 1, .columns = min_size(SLICE_FLOATS, count - start)});
+    }
+    return place;
+}
+
+static Panels take_panels(const Network *net, Arena *arena, Size depth, Size columns) {
+    Size panel = min_size(net->kernels->panel, columns);
+    Size floats = ceil_divide(columns, panel) * panel * depth;
+    return (Panels){take(arena, floats, sizeof(float)), depth, panel, depth * panel};
+}
+
+static void add_linear(Network *net, Arena *arena, Linear *linear, Size inputs, Size outputs,
+                       Size blocks) {
+    Size block = padded(outputs);
+    *linear = (Linear){.inputs = inputs, .outputs = outputs, .blocks = blocks, .weight = net->size};
+    for (Size b = 0; b < blocks; b++) {
+        for (Size row = 0; row < outputs; row += LINE) {
+            add_slice(net, (Slice){.rows = min_size(LINE, outputs - row),
+                                   .columns = inputs,
+                                   .linear = linear,
+                                   .first_output = b * block + row});
+        }
+        net->size.shard += (block - outputs) * padded(inputs);
+    }
+    linear->bias = net->size;
+    linear->gradient_stride = padded(inputs);
+    for (Size b = 0; b < blocks; b++) {
+        add_slice(net, (Slice){.rows = 1,
+                               .columns = outputs,
+                               .linear = linear,
+                               .is_bias = true,
+                               .first_output = b * block});
+    }
+    linear->forward = take_panels(net, arena, inputs, blocks * block);
+    linear->backward = take_panels(net, arena, (blocks - 1) * block + outputs, padded(inputs));
+    linear->padded_bias = take(arena, blocks * block, sizeof(float));
+    net->work += inputs * outputs * blocks;
+}
+
+static void lay_out_parameters(Network *net, Arena *arena) {
+    const Size width = net->width;
+    net->slices = take(arena, net->num_slices, sizeof(Slice));
+    net->size = (Place){0, 0};
+    net->num_slices = net->work = 0;
+    for (Part *part = net->parts; part < net->parts + net->num_parts; part++) {
+        Size inputs = part->entries;
+        if (part->kind != INPUT_VECTOR) {
+            part->table = add_array(net, part->table_rows * part->table_width);
+            inputs = part->entries / part->channels * part->table_width;
+            net->work += part->entries * part->table_width;
+        }
+        if (part->kind != INPUT_CATEGORY) add_linear(net, arena, &part->linear, inputs, width, 1);
+    }
+    for (Layer *layer = net->layers; layer < net->layers + net->num_layers; layer++) {
+        add_linear(net, arena, &layer->input, width, width, 4);
+        add_linear(net, arena, &layer->recurrent, width, width, 4);
+    }
+    add_linear(net, arena, &net->hidden, width, width, 2);
+    add_linear(net, arena, &net->actor, width, net->num_logits + net->num_continuous, 1);
+    add_linear(net, arena, &net->critic, width, 1, 1);
+    net->log_std = add_array(net, net->num_continuous);
+}
+
+bool network_build(Network *net) {
+    for (Size k = 0; k < net->num_discrete; k++) net->num_logits += net->choices[k];
+    Arena arena = {0};
+    lay_out_parameters(net, &arena);
+    take(&arena, net->num_slices, sizeof(Slice)); /* only now is their number known */
+    if (!(net->copies = allocate(&arena))) return false;
+    lay_out_parameters(net, &arena);
+    return (net->team = team_new(net->threads)) != NULL;
+}
+
+void network_free(Network *net) {
+    team_free(net->team);
+    for (int k = 0; k < MAX_THREADS; k++) free(net->workspaces[k].memory);
+    for (int k = 0; k < MAX_SHARDS; k++) free(net->shards[k]);
+    for (Size k = 0; k < net->num_parts; k++) free(net->parts[k].first_rows);
+    free(net->parts);
+    free(net->choices);
+    free(net->copies);
+}
+
+bool reserve_shards(Network *net, Size count) {
+    for (Size k = 0; k < count; k++) {
+        if (!net->shards[k]) net->shards[k] = aligned_alloc(64, net->size.shard * sizeof(float));
+        if (!net->shards[k]) return false;
+    }
+    return true;
+}
+
+/* ---- activations ---- */
+
+static Matrix take_matrix(Arena *arena, Size rows, Size columns) {
+    /* Rows a large power of two apart would compete for the same few sets of the cache. */
+    Size stride = padded(columns) + (padded(columns) % 128 ? 0 : LINE);
+    return (Matrix){take(arena, rows * stride, sizeof(float)), stride};
+}
+
+static void lay_out_workspace(const Network *net, Capacity size, Arena *arena, Workspace *space) {
+    const Size width = padded(net->width), outputs = net->actor.outputs;
+    space->places = take(arena, size.samples, sizeof(Size));
+    space->parts = take(arena, net->num_parts, sizeof(PartActivations));
+    space->layers = take(arena, net->num_layers, sizeof(LayerActivations));
+    Size strip = 0;
+    for (Size k = 0; k < net->num_parts; k++) {
+        const Part *part = &net->parts[k];
+        PartActivations taken = {0};
+        if (part->kind == INPUT_VECTOR) {
+            taken.inputs = take_matrix(arena, size.samples, part->entries);
+        } else if (part->kind == INPUT_CATEGORY) {
+            taken.rows = take(arena, size.samples * part->entries, sizeof(int32_t));
+        } else {
+            Size cells = part->entries / part->channels;
+            taken.rows = take(arena, size.samples * cells, sizeof(int32_t));
+            taken.owners = take(arena, size.samples * cells, sizeof(int32_t));
+            taken.ends = take(arena, size.samples * cells, sizeof(int32_t));
+            strip = max_size(strip, min_size(cells, STRIP));
+        }
+        if (space->parts) space->parts[k] = taken;
+    }
+    space->embeddings = take_matrix(arena, strip * size.chunk, LINE);
+    space->products = take_matrix(arena, strip * size.chunk, width);
+    for (Size k = 0; k < net->num_layers; k++) {
+        LayerActivations taken;
+        taken.gates = take_matrix(arena, size.samples, 4 * width);
+        taken.tanh_c = take_matrix(arena, size.samples, width);
+        taken.h = take_matrix(arena, size.rows + size.samples, width);
+        taken.c = take_matrix(arena, size.rows + size.samples, width);
+        taken.h_before = take_matrix(arena, size.samples, width);
+        taken.d_h = take_matrix(arena, size.rows, width);
+        taken.d_c = take_matrix(arena, size.rows, width);
+        if (space->layers) space->layers[k] = taken;
+    }
+    space->encoded = take_matrix(arena, size.samples, width);
+    space->d_trunk = take_matrix(arena, size.samples, width);
+    space->trunk = take_matrix(arena, size.chunk, width);
+    space->d_layer = take_matrix(arena, size.chunk, width);
+    space->hidden = take_matrix(arena, size.chunk, 2 * width);
+    space->d_hidden = take_matrix(arena, size.chunk, 2 * width);
+    space->outputs = take_matrix(arena, size.chunk, outputs);
+    space->probabilities = take_matrix(arena, size.chunk, outputs);
+    space->d_outputs = take_matrix(arena, size.chunk, outputs);
+    space->value = take_matrix(arena, size.chunk, 1);
+    space->d_value = take_matrix(arena, size.chunk, 1);
+}
+
+bool reserve_workspaces(Network *net, Capacity wanted) {
+    Capacity had = net->capacity;
+    if (wanted.rows <= had.rows && wanted.samples <= had.samples && wanted.chunk <= had.chunk) {
+        return true;
+    }
+    wanted = (Capacity){max_size(wanted.rows, had.rows), max_size(wanted.samples, had.samples),
+                        max_size(wanted.chunk, had.chunk)};
+    net->capacity = (Capacity){0, 0, 0};
+    for (Workspace *space = net->workspaces; space < net->workspaces + net->threads; space++) {
+        Arena arena = {0};
+        free(space->memory);
+        lay_out_workspace(net, wanted, &arena, space);
+        if (!(space->memory = allocate(&arena))) return false;
+        lay_out_workspace(net, wanted, &arena, space);
+    }
+    net->capacity = wanted;
+    return true;
+}

@@ -1,0 +1,85 @@
+/* SpaceEncoder of model/encoders.py: the ReLU of the sum of each part's output. */
+#include "network.h"
+
+#include <string.h>
+
+static const char *input_of(const Tile *tile, Size index, Size sample) {
+    const Part *part = &tile->net->parts[index];
+    const Size bytes = part->entries * part->item_bytes;
+    return (const char *)tile->samples->inputs[index] + tile->space->places[sample] * bytes;
+}
+
+/* A category's table is as wide as the network, and its rows are not padded. */
+static Lookup lookup_of(const Tile *tile, Size index, float *table, Matrix sums) {
+    const Size entries = tile->net->parts[index].entries;
+    return (Lookup){.samples = tile->count,
+                    .count = entries,
+                    .width = tile->net->width,
+                    .rows = tile->space->parts[index].rows + tile->start * entries,
+                    .rows_stride = entries,
+                    .table = {table, tile->net->width},
+                    .sums = sums};
+}
+
+static void category_forward(const Tile *tile, Size index, Matrix sums) {
+    const Part *part = &tile->net->parts[index];
+    int32_t *rows = tile->space->parts[index].rows + tile->start * part->entries;
+    for (Size s = tile->start; s < tile->start + tile->count; s++) {
+        const char *ids = input_of(tile, index, s);
+        for (Size k = 0; k < part->entries; k++) *rows++ = table_row(part, ids, k);
+    }
+    Lookup lookup = lookup_of(tile, index, tile->net->weights + part->table.flat, sums);
+    tile->net->kernels->embed(&lookup);
+}
+
+static void vector_forward(const Tile *tile, Size index, Matrix addend, Matrix sums) {
+    const Part *part = &tile->net->parts[index];
+    const Matrix inputs = from_row(tile->space->parts[index].inputs, tile->start);
+    for (Size s = 0; s < tile->count; s++) {
+        memcpy(row_of(inputs, s), input_of(tile, index, tile->start + s),
+               part->entries * sizeof(float));
+    }
+    linear_forward(tile->net, &part->linear, tile->count, inputs, addend, sums);
+}
+
+void encoder_forward(const Tile *tile) {
+    const Network *net = tile->net;
+    const Matrix sums = from_row(tile->space->encoded, tile->start);
+    for (Size k = 0; k < net->num_parts; k++) {
+        const Part *part = &net->parts[k];
+        if (k == 0 && part->kind == INPUT_VECTOR) { /* its product can start the sum */
+            vector_forward(tile, k, bias_of(&part->linear), sums);
+            continue;
+        }
+        if (k == 0) clear_rows(sums, tile->count);
+        for (Size s = 0; part->kind != INPUT_CATEGORY && s < tile->count; s++) {
+            float *sum = row_of(sums, s);
+            net->kernels->add(padded(net->width), sum, part->linear.padded_bias, sum);
+        }
+        switch (part->kind) {
+        case INPUT_VECTOR: vector_forward(tile, k, sums, sums); break;
+        case INPUT_CATEGORY: category_forward(tile, k, sums); break;
+        default: grid_forward(tile, k, sums);
+        }
+    }
+    net->kernels->relu(tile->count * sums.stride, sums.data);
+}
+
+void encoder_backward(const Tile *tile) {
+    const Network *net = tile->net;
+    const Matrix d_sums = from_row(tile->space->d_trunk, tile->start);
+    net->kernels->relu_backward(tile->count * d_sums.stride,
+                                row_of(tile->space->encoded, tile->start), d_sums.data);
+    for (Size k = 0; k < net->num_parts; k++) {
+        const Part *part = &net->parts[k];
+        if (part->kind == INPUT_VECTOR) {
+            Matrix inputs = from_row(tile->space->parts[k].inputs, tile->start);
+            linear_gradient(tile, &part->linear, inputs, d_sums);
+        } else if (part->kind == INPUT_CATEGORY) {
+            Lookup lookup = lookup_of(tile, k, tile->gradient + part->table.shard, d_sums);
+            net->kernels->embed_backward(&lookup);
+        } else {
+            grid_backward(tile, k, d_sums);
+        }
+    }
+}

@@ -1,0 +1,255 @@
+/* The network of vecenv/train/model/, which is its definition. Only binding.c knows of Python.
+ *
+ * Samples pass through in tiles that stay in a core's cache. A tile is some rows (segments) by all
+ * their steps, stored time-major: sample `step * rows + row`. It is walked in chunks of whole
+ * steps, forward and then back. Acting is the forward pass of a tile with one step.
+ *
+ * A minibatch is cut into shards by its shape alone. Each shard sums its own gradient, and these
+ * are added in order, so results do not depend on the number of threads.
+ */
+#ifndef VECENV_NETWORK_H
+#define VECENV_NETWORK_H
+
+#include "threads.h"
+
+#include <string.h>
+
+enum { MAX_LAYERS = 64, MAX_SHARDS = 16 };
+enum { CELL_WIDTH = 8 }; /* of a grid cell's or a word's embedding */
+enum { STRIP = 64 };     /* the cells of a grid that are worked on together */
+
+static inline Size min_size(Size a, Size b) {
+    return a < b ? a : b;
+}
+static inline Size max_size(Size a, Size b) {
+    return a > b ? a : b;
+}
+static inline Size ceil_divide(Size a, Size b) {
+    return (a + b - 1) / b;
+}
+static inline Size padded(Size count) {
+    return ceil_divide(count, LINE) * LINE;
+}
+static inline float *row_of(Matrix matrix, Size row) {
+    return matrix.data + row * matrix.stride;
+}
+static inline Matrix from_row(Matrix matrix, Size row) {
+    return (Matrix){row_of(matrix, row), matrix.stride};
+}
+static inline void clear_rows(Matrix matrix, Size rows) {
+    memset(matrix.data, 0, rows * matrix.stride * sizeof(float));
+}
+
+/* Where a parameter begins: in the flat weights, and in a shard's gradient, which is padded. */
+typedef struct {
+    Size flat, shard;
+} Place;
+
+/* A matrix cut into panels of columns, each contiguous: the order in which a product reads it. */
+typedef struct {
+    float *data;
+    Size depth, panel, panel_floats;
+} Panels;
+
+/* Its outputs are `blocks` side by side, such as an LSTM's gates, each padded with zeros. */
+typedef struct {
+    Size inputs, outputs, blocks;
+    Place weight, bias;
+    Size gradient_stride;     /* of the weight's rows in a shard */
+    Panels forward, backward; /* copies of the weights: transposed, and as they are */
+    float *padded_bias;
+} Linear;
+
+typedef enum { INPUT_VECTOR, INPUT_CATEGORY, INPUT_GRID, INPUT_TEXT } InputKind;
+
+/* The encoder of one leaf of the observation. */
+typedef struct {
+    InputKind kind;
+    Size entries, item_bytes; /* of one sample: floats, or ids of 1, 2 or 4 bytes */
+    /* All but a vector: ids come in groups of `channels`, each channel with rows of its own. */
+    Size channels, table_rows, table_width;
+    int32_t *first_rows; /* of each channel */
+    Place table;
+    Linear linear; /* all but a category */
+} Part;
+
+/* Features has checked the ids. The limit only keeps any others inside the table. */
+static inline int32_t table_row(const Part *part, const void *group, Size channel) {
+    Size id = part->item_bytes == 1   ? ((const uint8_t *)group)[channel]
+              : part->item_bytes == 2 ? ((const uint16_t *)group)[channel]
+                                      : ((const uint32_t *)group)[channel];
+    return (int32_t)min_size(part->first_rows[channel] + id, part->table_rows - 1);
+}
+
+typedef struct {
+    Linear input, recurrent;
+} Layer;
+
+/* A run of one parameter that is summed, stepped and copied as one task. */
+typedef struct {
+    Place place;
+    Size rows, columns;
+    Linear *linear; /* whose copies hold it, if any */
+    bool is_bias;
+    Size first_output; /* its place among the linear's padded outputs */
+    double sum_squares;
+} Slice;
+
+/* One thread's activations. Those of a "chunk" are reused by the next; the rest span the tile. */
+typedef struct {
+    Matrix gates, tanh_c;
+    Matrix h, c;     /* with the initial state in front; c is cleared where an episode begins */
+    Matrix h_before; /* h, cleared likewise */
+    Matrix d_h, d_c; /* a row each: what the later steps pass back */
+} LayerActivations;
+
+typedef struct {
+    Matrix inputs; /* of a vector */
+    int32_t *rows; /* what each sample looks up: in a category's table, or a grid's entries */
+    int32_t *owners, *ends; /* see Strip in grid.c */
+} PartActivations;
+
+typedef struct {
+    void *memory;
+    Size *places; /* each sample's index in the arrays of Samples */
+    PartActivations *parts;
+    LayerActivations *layers;
+    Matrix encoded, d_trunk;
+    Matrix embeddings, products; /* of the entries of one strip in grid.c, or their gradients */
+    /* A chunk each. `outputs` has the logits, which become log-probabilities, then the means. */
+    Matrix trunk, d_layer, hidden, d_hidden, outputs, probabilities, d_outputs, value, d_value;
+} Workspace;
+
+typedef struct {
+    Size rows, samples, chunk;
+} Capacity;
+
+typedef enum { POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION, NUM_TERMS } Term;
+
+typedef struct {
+    /* Set before network_build. The arrays are freed with the network, but for the last two. */
+    const Kernels *kernels;
+    int threads;
+    Size width, num_parts, num_layers, num_discrete, num_continuous;
+    Part *parts;
+    int32_t *choices; /* of each discrete action */
+    float *weights, *gradient;
+
+    float value_mean, value_std;
+
+    Size num_logits;
+    Layer layers[MAX_LAYERS];
+    Linear hidden, actor, critic;
+    Place log_std;
+    Place size; /* of all the parameters */
+    Size work;  /* multiply-adds in one sample's forward pass */
+    void *copies;
+    Slice *slices;
+    Size num_slices;
+    float *shards[MAX_SHARDS];
+    Capacity capacity;
+    Workspace workspaces[MAX_THREADS];
+    Team *team;
+} Network;
+
+/* Arrays of (segments, steps, ...), as in Segments of storage.py. */
+typedef struct {
+    Size steps;
+    const void **inputs;
+    const float *state;                 /* (segments, layers, 2, width) */
+    const uint8_t *first, *action_mask; /* either may be NULL */
+    /* For the loss only. */
+    const uint8_t *live;
+    const int64_t *discrete;
+    const float *continuous, *log_probs, *advantages, *returns;
+} Samples;
+
+/* An entry a row. Without noise, the likeliest actions are taken. */
+typedef struct {
+    const float *uniform, *normal;
+    int64_t *discrete;
+    float *continuous, *log_probs, *values, *next_state;
+} Decisions;
+
+typedef struct {
+    float clip_coef, vf_coef, ent_coef;
+    float sample_weight; /* 1 over the minibatch's live samples */
+} Objective;
+
+typedef struct {
+    const Network *net;
+    const Samples *samples;
+    Workspace *space;
+    Size rows;
+    Size start, count; /* the chunk's samples */
+    float *gradient;   /* the shard's */
+} Tile;
+
+/* ---- build.c. False means that memory is short. ---- */
+
+bool network_build(Network *net);
+void network_free(Network *net);
+bool reserve_workspaces(Network *net, Capacity wanted);
+bool reserve_shards(Network *net, Size count);
+
+/* ---- linear.c ---- */
+
+/* y = x W' + addend */
+void linear_forward(const Network *net, const Linear *linear, Size rows, Matrix x, Matrix addend,
+                    Matrix y);
+/* d_x = d_y W + addend */
+void linear_backward(const Network *net, const Linear *linear, Size rows, Matrix d_y, Matrix addend,
+                     Matrix d_x);
+/* Add the chunk's share to the gradients of the weight and the bias. */
+void linear_gradient(const Tile *tile, const Linear *linear, Matrix x, Matrix d_y);
+/* Its two halves. */
+void weight_gradient(const Tile *tile, const Linear *linear, Size rows, Matrix x, Matrix d_y);
+void bias_gradient(const Tile *tile, const Linear *linear, Matrix d_y);
+/* The layer on only some of its inputs. Going backward, they must be whole lines. */
+Linear linear_window(const Linear *linear, Size first, Size inputs);
+/* Bring the copies of a slice up to date with the weights. */
+void copy_slice(const Network *net, const Slice *slice);
+
+static const Matrix NO_ADDEND = {NULL, 0};
+static inline Matrix bias_of(const Linear *linear) {
+    return (Matrix){linear->padded_bias, 0};
+}
+
+/* ---- encoder.c, grid.c, lstm.c and heads.c: each for the tile's present chunk ---- */
+
+void encoder_forward(const Tile *tile);
+void encoder_backward(const Tile *tile); /* from d_trunk */
+
+void grid_forward(const Tile *tile, Size part, Matrix sums); /* adds all but the bias */
+void grid_backward(const Tile *tile, Size part, Matrix d_sums);
+
+void lstm_load_state(const Tile *tile);
+void lstm_save_state(const Tile *tile, float *next_state); /* after one step */
+Matrix lstm_forward(const Tile *tile); /* gives the trunk: the encoder's output plus its own */
+void lstm_backward(const Tile *tile);  /* adds its input's gradient to d_trunk */
+
+void heads_forward(const Tile *tile, Matrix trunk);
+void heads_decide(const Tile *tile, const Decisions *decisions);
+/* Adds to `terms`, and passes the loss's gradient back to d_trunk. */
+void heads_learn(const Tile *tile, Matrix trunk, const Objective *objective, double *terms);
+
+/* ---- passes.c ---- */
+
+typedef enum { DONE, NO_MEMORY, INTERRUPTED } Status;
+
+typedef struct {
+    const int64_t *segments;
+    Size count;
+    Objective objective;
+    bool (*interrupted)(void *argument);
+    void *argument;
+    double terms[NUM_TERMS], norm; /* the results, beside net->gradient */
+} Minibatch;
+
+void network_load(Network *net); /* after the weights were changed from outside */
+Status network_act(Network *net, const Samples *samples, Size rows, const Decisions *decisions,
+                   int threads);
+Status network_gradient(Network *net, const Samples *samples, Minibatch *minibatch);
+void network_step(Network *net, const AdamStep *step, float *mean, float *square);
+
+#endif

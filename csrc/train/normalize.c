@@ -1,0 +1,104 @@
+/* The arithmetic of Normalizer in vecenv/train/model/features.py. */
+#include "core.h"
+
+#include <math.h>
+
+#define CLIP 10.0f
+#define EPSILON 1e-8
+
+/* Columns are taken a few at a time, so that their sums stay in registers. */
+enum { STRIP = 4 };
+
+/* Some columns of `values`, and of each row of the moments. */
+typedef struct {
+    npy_intp rows, stride;
+    const double *values;
+    double *count, *mean, *variance;
+} Strip;
+
+static inline void update(Strip s, int width, const npy_bool *live, npy_intp added) {
+    double mean[STRIP], new_mean[STRIP], sums[STRIP] = {0}, squares[STRIP] = {0};
+    for (int k = 0; k < width; k++) mean[k] = s.mean[k];
+    for (npy_intp row = 0; row < s.rows; row++) {
+        if (!live[row]) continue;
+        for (int k = 0; k < width; k++) sums[k] += s.values[row * s.stride + k] - mean[k];
+    }
+    for (int k = 0; k < width; k++) new_mean[k] = mean[k] + sums[k] / (s.count[k] + added);
+    for (npy_intp row = 0; row < s.rows; row++) {
+        if (!live[row]) continue;
+        const double *x = s.values + row * s.stride;
+        for (int k = 0; k < width; k++) squares[k] += (x[k] - mean[k]) * (x[k] - new_mean[k]);
+    }
+    for (int k = 0; k < width; k++) {
+        s.variance[k] = fmax((s.count[k] * s.variance[k] + squares[k]) / (s.count[k] + added), 0);
+        s.mean[k] = new_mean[k];
+        s.count[k] += added;
+    }
+}
+
+static inline void apply(Strip s, int width, float *out) {
+    double mean[STRIP], scale[STRIP];
+    for (int k = 0; k < width; k++) {
+        mean[k] = s.mean[k];
+        scale[k] = 1 / sqrt(s.variance[k] + EPSILON);
+    }
+    for (npy_intp at = 0; at < s.rows * s.stride; at += s.stride) {
+        for (int k = 0; k < width; k++) out[at + k] = (s.values[at + k] - mean[k]) * scale[k];
+    }
+}
+
+static void normalize_all(Strip s, const npy_bool *live, float *out) {
+    npy_intp added = 0, size = s.stride;
+    for (npy_intp row = 0; live && row < s.rows; row++) added += live[row] != 0;
+    for (npy_intp k = 0; k < size;) {
+        Strip part = {s.rows, size, s.values + k, s.count + k, s.mean + k, s.variance + k};
+        if (size - k >= STRIP) {
+            if (added) update(part, STRIP, live, added);
+            apply(part, STRIP, out + k);
+            k += STRIP;
+        } else {
+            if (added) update(part, 1, live, added);
+            apply(part, 1, out + k++);
+        }
+    }
+    for (npy_intp k = 0; k < s.rows * size; k++) {
+        float x = out[k] < -CLIP ? -CLIP : out[k];
+        out[k] = x > CLIP ? CLIP : x;
+    }
+}
+
+static bool all_finite(const double *values, npy_intp count) {
+    uint64_t overflow = 0; /* an exponent of all ones carries into the sign bit */
+    for (npy_intp k = 0; k < count; k++) {
+        uint64_t bits;
+        memcpy(&bits, values + k, sizeof bits);
+        overflow |= (bits & 0x7ff0000000000000) + 0x0010000000000000;
+    }
+    return !(overflow >> 63);
+}
+
+static bool is_plain(PyArrayObject *array, int type, int ndim) {
+    return PyArray_Check(array) && PyArray_ISCARRAY_RO(array) && PyArray_TYPE(array) == type &&
+           PyArray_NDIM(array) == ndim;
+}
+
+PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs) {
+    if (check_nargs(nargs, 3) < 0) return NULL;
+    PyArrayObject *moments = (PyArrayObject *)args[0], *values = (PyArrayObject *)args[1];
+    PyArrayObject *live = args[2] == Py_None ? NULL : (PyArrayObject *)args[2];
+    if (!is_plain(moments, NPY_DOUBLE, 2) || !is_plain(values, NPY_DOUBLE, 2) ||
+        !PyArray_ISWRITEABLE(moments) || PyArray_DIM(moments, 0) != 3 ||
+        PyArray_DIM(moments, 1) != PyArray_DIM(values, 1) ||
+        (live &&
+         (!is_plain(live, NPY_BOOL, 1) || PyArray_DIM(live, 0) != PyArray_DIM(values, 0)))) {
+        return PyErr_Format(PyExc_ValueError, "normalize's arrays do not agree");
+    }
+    if (!all_finite(PyArray_DATA(values), PyArray_SIZE(values))) Py_RETURN_NONE;
+    PyArrayObject *out = (PyArrayObject *)PyArray_SimpleNew(2, PyArray_DIMS(values), NPY_FLOAT);
+    if (!out) return NULL;
+    const npy_intp rows = PyArray_DIM(values, 0), size = PyArray_DIM(values, 1);
+    double *count = PyArray_DATA(moments);
+    normalize_all((Strip){rows, size, PyArray_DATA(values), count, count + size, count + 2 * size},
+                  live ? PyArray_DATA(live) : NULL, PyArray_DATA(out));
+    return (PyObject *)out;
+}

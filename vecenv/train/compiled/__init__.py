@@ -1,0 +1,1 @@
+"""The built-in network on a CPU, in C. It computes what model/ and ppo.py define."""
