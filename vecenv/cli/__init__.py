@@ -1,5 +1,7 @@
 """The command line: `python demo.py` and the installed `vecenv` command."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -14,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # As `python script.py` would, so that module:factory finds a file in the current folder.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+    atexit.register(gc.freeze)  # or the exit spends a third of a second scanning torch's objects
     try:
         command, settings = parse(sys.argv[1:] if argv is None else argv)
         # By name, so that checking an env does not wait for torch to load.

@@ -5,7 +5,7 @@ from typing import Any
 from vecenv.adapters.factories import Factory
 from vecenv.config.presets import factory_for
 from vecenv.config.settings import Config
-from vecenv.engine.make import make
+from vecenv.engine.make import factories_of, start
 from vecenv.engine.vec_env import VecEnv
 from vecenv.rows.spaces import Path
 
@@ -35,7 +35,8 @@ def engine_arguments(config: Config) -> dict[str, Any]:
 def make_envs(
     config: Config, env: Factory | list[Factory] | None = None, **overrides: Any
 ) -> VecEnv:
-    """`env` stands in for `config.env` where the env has no name to be found by."""
-    return make(
-        factory_for(config.env) if env is None else env, **engine_arguments(config) | overrides
-    )
+    """`env` stands in for `config.env` where it has no name; `overrides` are those of `start`."""
+    arguments: dict[str, Any] = {"copy": True} | engine_arguments(config) | overrides
+    choice = (arguments.pop(name) for name in ("num_envs", "env_kwargs", "native"))
+    factories = factories_of(factory_for(config.env) if env is None else env, *choice)
+    return VecEnv(start(factories, **arguments))

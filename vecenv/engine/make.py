@@ -68,9 +68,8 @@ def make(
         InputError: An argument or a space cannot be used, or the envs' spaces differ.
         WorkerError: An env's constructor raised, or a worker died while starting.
     """
-    resolver = (lambda entry: port_of(resolve(entry))) if native else resolve
     engine = start(
-        env_factories(env, num_envs, env_kwargs, resolver),
+        factories_of(env, num_envs, env_kwargs, native),
         backend=backend,
         num_workers=num_workers,
         batch_size=batch_size,
@@ -82,6 +81,14 @@ def make(
         max_restarts=max_restarts,
     )
     return VecEnv(engine)
+
+
+def factories_of(
+    env: Any, num_envs: int | None, env_kwargs: Any, native: bool
+) -> list[Callable[[], Any]]:
+    """One factory for each env, from these arguments of `make`."""
+    resolver = (lambda entry: port_of(resolve(entry))) if native else resolve
+    return env_factories(env, num_envs, env_kwargs, resolver)
 
 
 def start(
@@ -97,8 +104,12 @@ def start(
     info_keys: Iterable[Hashable] | None = None,
     max_restarts: int = 0,
     drop_in: DropIn | None = None,
+    meanwhile: Callable[[], object] | None = None,
 ) -> Engine:
-    """`make`, from one factory for each env to the inner interface."""
+    """`make`, from one factory for each env to the inner interface.
+
+    `meanwhile` is called while the workers start and build their envs.
+    """
     if backend not in BACKENDS:
         raise InputError(
             f"backend must be one of {BACKENDS}, got {backend!r}.{suggest(backend, BACKENDS)}"
@@ -124,20 +135,24 @@ def start(
     else:
         runner = Serial(settings) if backend == "serial" else Multiprocessing(settings, timeout)
     try:
-        return _start_workers(runner, factories, copy, max_restarts)
+        return _start_workers(runner, factories, copy, max_restarts, meanwhile)
     except BaseException:
         runner.close()
         raise
 
 
 def _start_workers(
-    backend: Backend, factories: Sequence[Callable[[], Any]], copy: bool, max_restarts: int
+    backend: Backend,
+    factories: Sequence[Callable[[], Any]],
+    copy: bool,
+    max_restarts: int,
+    meanwhile: Callable[[], object] | None,
 ) -> Engine:
     """The parent builds no env: workers report their spaces, and then get the block."""
     plan = backend.settings.plan
     workers = range(plan.num_workers)
     builds = [backend.build_command([factories[env] for env in plan.envs_of(w)]) for w in workers]
-    built: list[Built] = ask(backend, [[command] for command in builds])
+    built: list[Built] = ask(backend, [[command] for command in builds], meanwhile=meanwhile)
     _require_distinct(built)
     spec = built[0].spec
     block = backend.allocate(spec)

@@ -40,14 +40,18 @@ def ask(
     requests: Sequence[Sequence[Command]],
     seconds: float | None = None,
     replace: Callable[[int, WorkerError], list[Command]] | None = None,
+    meanwhile: Callable[[], object] | None = None,
 ) -> list[Any]:
     """Give each worker, all idle, its commands and return the answers.
 
     A WorkerError is raised at once. Any other waits for the rest, so that all are idle again.
     `replace` starts a worker in a dead one's place, and returns the commands that set it up.
+    `meanwhile` is called before the wait begins.
     """
     for worker, commands in enumerate(requests):
         backend.request(worker, commands)
+    if meanwhile:
+        meanwhile()
     answers: list[Any] = [None] * len(requests)
     errors: dict[int, VecEnvError] = {}
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)

@@ -1,13 +1,14 @@
 """Where each update's metrics are written: metrics.jsonl with its curve, and TensorBoard."""
 
-import io
 import itertools
 import json
+import math
 from pathlib import Path
 
 from vecenv.errors import InputError
 from vecenv.train.checkpoint import write_atomically
 from vecenv.train.ppo import Metrics
+from vecenv.train.run.curve import draw_curve
 from vecenv.train.run.folder import lock
 
 
@@ -44,18 +45,8 @@ class MetricsLog:
         self.curve.append(_point(metrics))
 
     def draw_curve(self, title: str) -> None:
-        from matplotlib.figure import Figure  # slow to import, and needed only at the end
-
-        points = [(step, value) for step, value in self.curve if value is not None]
-        figure = Figure(figsize=(6, 3.4), dpi=110, layout="constrained")
-        axes = figure.subplots()
-        axes.plot([step for step, _ in points], [value for _, value in points])
-        axes.set_title(title, parse_math=False)
-        axes.set(xlabel="agent steps", ylabel="mean return, last 200 episodes")
-        axes.grid(alpha=0.3)
-        image = io.BytesIO()
-        figure.savefig(image, format="png")
-        write_atomically(self.path.with_name("curve.png"), image.getvalue())
+        points = [(step, y) for step, y in self.curve if y is not None and math.isfinite(y)]
+        write_atomically(self.path.with_name("curve.png"), draw_curve(title, points))
 
     def close(self) -> None:
         self.file.close()

@@ -1,14 +1,19 @@
-"""`train`: from its arguments to a finished run."""
+"""`train`: from its arguments to a finished run.
 
+Importing torch takes seconds, so this module does it late, while the workers are starting.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib
 import importlib.util
 import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from torch import nn
+from typing import TYPE_CHECKING, Any
 
 from vecenv.adapters.factories import Factory
 from vecenv.config.launch import make_envs
@@ -16,12 +21,13 @@ from vecenv.config.presets import factory_for
 from vecenv.config.settings import Config, configure
 from vecenv.errors import InputError
 from vecenv.native import has_port
-from vecenv.train import checkpoint
-from vecenv.train.agent import Agent, pick_device
-from vecenv.train.ppo import Metrics
-from vecenv.train.run.display import Display, choose_display
 from vecenv.train.run.folder import new_folder, require_unused
-from vecenv.train.run.session import Session
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from vecenv.train.agent import Agent
+    from vecenv.train.ppo import Metrics
 
 # What a resumed run cannot change, since the saved weights depend on it.
 _FIXED = ("hidden_size", "lstm_layers", "encoders", "drop_keys", "text_bytes")
@@ -80,6 +86,9 @@ def train(
     if resume:
         if run_dir is None:
             raise InputError("resuming needs the run's folder: --resume FOLDER, or run_dir=")
+        _import_trainer()
+        from vecenv.train import checkpoint
+
         saved = checkpoint.load(run_dir)
         config = _resumed_config(saved.config, settings)
     else:
@@ -89,15 +98,34 @@ def train(
     config.to_toml()  # refuse what cannot be saved before any work is done
     if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise InputError("--tensorboard needs a package: pip install tensorboard")
-    device = pick_device(config.device)
-    with make_envs(config, factory) as envs:
-        session = Session(config, envs, device, encoder, saved)
+    with make_envs(config, factory, meanwhile=_import_trainer) as envs:
+        from vecenv.train.agent import Agent, pick_device
+        from vecenv.train.run.display import Display, choose_display
+        from vecenv.train.run.session import Session
+
+        session = Session(config, envs, pick_device(config.device), encoder, saved)
         if factory is None and not config.native and has_port(factory_for(config.env)):
             session.notes.append("this env has a faster C port that plays the same: add --native")
         folder = saved.path.parent if saved else new_folder(config.env, run_dir)
         display = Display() if quiet else choose_display(config)
         session.run(folder, display, [on_update] if on_update else [])
     return Result(folder, Agent(config, session.policy), session.progress.episode_return)
+
+
+def _import_trainer() -> None:
+    """The garbage collector would scan torch's objects again and again as they are made."""
+    if "vecenv.train.run.session" in sys.modules:
+        return
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        importlib.import_module("vecenv.train.run.session")
+        if not gc.get_freeze_count():
+            gc.freeze()  # these two move them to the oldest generation, unscanned
+            gc.unfreeze()
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _name_of(factory: object) -> str:

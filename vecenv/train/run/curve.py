@@ -1,0 +1,64 @@
+"""Draws a run's learning curve. Importing matplotlib would take longer than many runs do."""
+
+import io
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from PIL import Image, ImageDraw, ImageFont
+
+_SCALE = 2  # it is drawn at this size and reduced, which smooths the line
+_WIDTH, _HEIGHT = 660 * _SCALE, 374 * _SCALE
+_LEFT, _TOP = 84 * _SCALE, 32 * _SCALE
+_RIGHT, _BOTTOM = _WIDTH - 36 * _SCALE, _HEIGHT - 48 * _SCALE
+_GAP = 6 * _SCALE
+_MOST_POINTS = 4000
+
+
+class _Axis(NamedTuple):
+    ticks: list[float]  # round numbers, of which the outer two enclose the data
+    start: int  # the pixels of those two
+    end: int
+
+    def pixel(self, value: float) -> float:
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return self.start + share * (self.end - self.start)
+
+
+def ticks(values: Sequence[float]) -> list[float]:
+    low, high = min(values, default=0), max(values, default=1)
+    if high - low <= 1e-5 * abs(high):
+        low, high = low - (abs(high) or 1) / 2, high + (abs(high) or 1) / 2
+    rough = (high - low) / 6
+    unit = 10.0 ** math.floor(math.log10(rough))
+    step = next(n * unit for n in (1, 2, 5, 10, 20) if n * unit >= rough)
+    return [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
+
+
+def draw_curve(title: str, points: Sequence[tuple[int, float]]) -> bytes:
+    """A PNG of the mean return against the step."""
+    points = points[:: -math.ceil(len(points) / _MOST_POINTS) or 1]  # the last is always kept
+    x = _Axis(ticks([0, *(step for step, _ in points)]), _LEFT, _RIGHT)
+    y = _Axis(ticks([value for _, value in points]), _BOTTOM, _TOP)
+    image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
+    draw = ImageDraw.Draw(image)
+    font = ImageFont.load_default(13 * _SCALE)
+
+    for tick in x.ticks:
+        draw.line([(x.pixel(tick), _TOP), (x.pixel(tick), _BOTTOM)], "gainsboro", _SCALE)
+        label = f"{tick / 1e6:g}M" if tick >= 1e6 else f"{tick:,g}"
+        draw.text((x.pixel(tick), _BOTTOM + _GAP), label, "black", font, "mt")
+    for tick in y.ticks:
+        draw.line([(_LEFT, y.pixel(tick)), (_RIGHT, y.pixel(tick))], "gainsboro", _SCALE)
+        draw.text((_LEFT - _GAP, y.pixel(tick)), f"{tick:,.7g}", "black", font, "rm")
+    draw.rectangle([_LEFT, _TOP, _RIGHT, _BOTTOM], outline="black", width=_SCALE)
+    line = [(x.pixel(step), y.pixel(value)) for step, value in points]
+    draw.line(line, "steelblue", 2 * _SCALE)
+
+    middle = (_LEFT + _RIGHT) / 2
+    heading = f"{' '.join(title.split())[:60]}: mean return of the last 200 episodes"
+    draw.text((middle, _TOP / 2), heading, "black", font, "mm")
+    draw.text((middle, _HEIGHT - _GAP), "agent steps", "black", font, "md")
+    file = io.BytesIO()
+    image.reduce(_SCALE).save(file, "PNG", compress_level=3)
+    return file.getvalue()
