@@ -110,10 +110,16 @@ PyObject *load_port(PyObject *module, PyObject *args);
 /* The port behind a handle from load_port, or NULL with an error set. */
 const vecenv_port *as_port(PyObject *handle);
 
+/* ---- batch/ ---- */
+
+/* The methods `write` of an ActionWriter, which gives 1, 0 or -1, and `make` of a Gatherer. */
+int write_actions(PyObject *writer, PyObject *values, PyObject *workers);
+PyObject *make_batch(PyObject *gatherer, PyObject *workers, bool copy);
+
 /* ---- the rest ---- */
 
 extern PyTypeObject EpisodesType, StepperType, NativeStepperType, ActionWriterType, GathererType,
-    ParentChannelType, WorkerChannelType, NetworkType;
+    ParentChannelType, WorkerChannelType, ExchangeType, NetworkType;
 
 PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);

@@ -27,7 +27,7 @@ PyMODINIT_FUNC PyInit__C(void) {
     PyTypeObject *types[] = {&CodecType,    &EpisodesType,      &InfoWriterType,
                              &StepperType,  &NativeStepperType, &ActionWriterType,
                              &GathererType, &ParentChannelType, &WorkerChannelType,
-                             &NetworkType};
+                             &ExchangeType, &NetworkType};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++) {
         if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);

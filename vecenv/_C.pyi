@@ -97,14 +97,33 @@ class Gatherer(Generic[_Batch]):
         batch_type: type[_Batch],
         arrays: dict[str, NDArray[Any]],
         only_where_done: tuple[str, ...],
+        by_worker: dict[str, NDArray[Any]],
+        has_action_mask: NDArray[np.bool_],
         rows: int,
         rows_per_worker: int,
         /,
     ) -> None: ...
-    def gather(self, workers: tuple[int, ...], /) -> _Batch:
-        """A batch with an attribute for each of `arrays`: a copy of these workers' rows."""
-    def wrap(self, views: dict[str, NDArray[Any]], /) -> _Batch:
-        """A batch with these attributes. It is much faster than passing them as keywords."""
+    def make(self, workers: tuple[int, ...], copy: bool, /) -> _Batch:
+        """The rows of these sorted workers, with no infos yet. Scattered rows are always copied."""
+
+class Exchange(Generic[_Batch]):
+    def __init__(
+        self,
+        channel: ParentChannel,
+        message_fds: tuple[int, ...],
+        gatherer: Gatherer[_Batch],
+        ready: list[int],
+        infos: dict[int, list[bytes]],
+        workers_per_batch: int,
+        copy: bool,
+        /,
+    ) -> None: ...
+    def send(
+        self, writer: ActionWriter | None, actions: object, workers: tuple[int, ...], /
+    ) -> bool:
+        """Write the actions and start the workers, unless there is no writer or it declines."""
+    def recv(self, seconds: float, /) -> tuple[_Batch, tuple[int, ...]] | None:
+        """The next batch and its workers. None if time runs out or a message is not infos."""
 
 class ParentChannel:
     def __init__(

@@ -65,19 +65,20 @@ static const char *batch_data(ActionWriter *self, PyObject *values, Py_ssize_t r
                : NULL;
 }
 
-static PyObject *writer_write(ActionWriter *self, PyObject *const *args, Py_ssize_t nargs) {
-    Py_ssize_t rows;
-    if (check_nargs(nargs, 2) < 0 || (rows = split_total(self->split, args[1])) < 0) return NULL;
-    const char *action = batch_data(self, args[0], rows);
-    if (!action) Py_RETURN_FALSE;
+int write_actions(PyObject *writer, PyObject *values, PyObject *workers) {
+    ActionWriter *self = (ActionWriter *)writer;
+    Py_ssize_t rows = split_total(self->split, workers);
+    if (rows < 0) return -1;
+    const char *action = batch_data(self, values, rows);
+    if (!action) return false;
     const Node *leaf = &self->leaf->root;
     const npy_bool *live = self->mask.buf;
-    for (Py_ssize_t w = 0; w < PyTuple_GET_SIZE(args[1]); w++) {
-        Span span = split_span(self->split, args[1], w);
+    for (Py_ssize_t w = 0; w < PyTuple_GET_SIZE(workers); w++) {
+        Span span = split_span(self->split, workers, w);
         char *dst = (char *)self->rows.buf + span.start * self->leaf->nbytes + leaf->offset;
         for (Py_ssize_t row = 0, slot = 0; row < span.count; row++) {
             if (live[span.start + row]) {
-                if (!is_valid(self, action, slot)) Py_RETURN_FALSE;
+                if (!is_valid(self, action, slot)) return false;
                 if (leaf->nbytes == 8) {
                     memcpy(dst, action, 8); /* a constant size is one move, not a call */
                 } else {
@@ -89,7 +90,12 @@ static PyObject *writer_write(ActionWriter *self, PyObject *const *args, Py_ssiz
             if (++slot == self->slots) slot = 0;
         }
     }
-    Py_RETURN_TRUE;
+    return true;
+}
+
+static PyObject *writer_write(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
+    int written = check_nargs(nargs, 2) < 0 ? -1 : write_actions(self, args[0], args[1]);
+    return written < 0 ? NULL : PyBool_FromLong(written);
 }
 
 static int writer_prepare(ActionWriter *self, PyObject *rows, PyObject *mask, PyObject *bounds) {

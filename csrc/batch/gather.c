@@ -3,7 +3,10 @@
 
 typedef struct {
     PyObject *name;
+    PyObject *array;
     Py_buffer source;
+    Py_buffer by_worker; /* for a one-byte field: what the workers write, a padded row each */
+    bool is_action_mask;
     PyArray_Descr *dtype;
     int ndim;
     npy_intp shape[NPY_MAXDIMS];
@@ -17,7 +20,9 @@ typedef struct {
     Split split;
     Py_ssize_t num_fields;
     Field *fields;
-    Py_buffer terminated, truncated;
+    Py_buffer terminated, truncated, has_action_mask;
+    PyObject *views; /* for a tuple of workers, a tuple with a view of each field */
+    PyObject *infos_name, *final_infos_name;
 } Gatherer;
 
 static void copy_done_rows(Gatherer *self, const Field *field, Span span, char *dst) {
@@ -51,24 +56,76 @@ static PyObject *gather_field(Gatherer *self, Field *field, PyObject *workers, P
     return array;
 }
 
-static PyObject *gatherer_gather(Gatherer *self, PyObject *workers) {
-    Py_ssize_t rows = split_total(self->split, workers);
-    PyObject *batch = rows < 0 ? NULL : self->batch_type->tp_alloc(self->batch_type, 0);
-    for (Py_ssize_t f = 0; batch && f < self->num_fields; f++) {
-        PyObject *array = gather_field(self, &self->fields[f], workers, rows);
-        if (!array || PyObject_SetAttr(batch, self->fields[f].name, array) < 0) Py_CLEAR(batch);
-        Py_XDECREF(array);
+/* Bring the workers' one-byte fields together in the arrays that span all the rows. */
+static void collect_bytes(Gatherer *self, Py_ssize_t worker, Span span) {
+    const Py_ssize_t workers = (self->split.rows - 1) / self->split.per_worker + 1;
+    for (const Field *field = self->fields; field < self->fields + self->num_fields; field++) {
+        if (!field->by_worker.buf) continue;
+        const char *own = (char *)field->by_worker.buf + worker * (field->by_worker.len / workers);
+        memcpy((char *)field->source.buf + span.start, own, span.count);
     }
+}
+
+/* A borrowed reference. */
+static PyObject *views_of(Gatherer *self, PyObject *workers, Span span) {
+    PyObject *views = PyDict_GetItemWithError(self->views, workers);
+    if (views || PyErr_Occurred() || !(views = PyTuple_New(self->num_fields))) return views;
+    int status = 0;
+    for (Py_ssize_t f = 0; status == 0 && f < self->num_fields; f++) {
+        PyObject *view =
+            PySequence_GetSlice(self->fields[f].array, span.start, span.start + span.count);
+        PyTuple_SET_ITEM(views, f, view);
+        if (!view) status = -1;
+    }
+    if (status == 0) status = PyDict_SetItem(self->views, workers, views);
+    Py_DECREF(views);
+    return status < 0 ? NULL : views;
+}
+
+/* Steals `value`, which may be NULL. On failure `batch` is cleared. */
+static void set_field(PyObject **batch, PyObject *name, PyObject *value) {
+    if (!value || PyObject_SetAttr(*batch, name, value) < 0) Py_CLEAR(*batch);
+    Py_XDECREF(value);
+}
+
+PyObject *make_batch(PyObject *gatherer, PyObject *workers, bool copy) {
+    Gatherer *self = (Gatherer *)gatherer;
+    Span all = {0, split_total(self->split, workers)};
+    if (all.count < 0) return NULL;
+    for (Py_ssize_t w = 0; w < PyTuple_GET_SIZE(workers); w++) {
+        Span span = split_span(self->split, workers, w);
+        collect_bytes(self, span.start / self->split.per_worker, span);
+        if (w == 0) all.start = span.start;
+        copy |= span.start != all.start + w * self->split.per_worker;
+    }
+    PyObject *views = copy ? NULL : views_of(self, workers, all);
+    PyObject *batch = copy || views ? self->batch_type->tp_alloc(self->batch_type, 0) : NULL;
+    const bool masked = *(npy_bool *)self->has_action_mask.buf;
+    for (Py_ssize_t f = 0; batch && f < self->num_fields; f++) {
+        Field *field = &self->fields[f];
+        PyObject *value = field->is_action_mask && !masked ? Py_NewRef(Py_None)
+                          : views ? Py_NewRef(PyTuple_GET_ITEM(views, f))
+                                  : gather_field(self, field, workers, all.count);
+        set_field(&batch, field->name, value);
+    }
+    if (batch) set_field(&batch, self->infos_name, PyDict_New());
+    if (batch) set_field(&batch, self->final_infos_name, PyDict_New());
     return batch;
 }
 
-static PyObject *gatherer_wrap(Gatherer *self, PyObject *views) {
-    if (!PyDict_Check(views)) return PyErr_Format(PyExc_TypeError, "views must be a dict");
-    PyObject *batch = self->batch_type->tp_alloc(self->batch_type, 0), *name, *view;
-    for (Py_ssize_t at = 0; batch && PyDict_Next(views, &at, &name, &view);) {
-        if (PyObject_SetAttr(batch, name, view) < 0) Py_CLEAR(batch);
-    }
-    return batch;
+static PyObject *gatherer_make(PyObject *self, PyObject *const *args, Py_ssize_t nargs) {
+    int copy = check_nargs(nargs, 2) < 0 ? -1 : PyObject_IsTrue(args[1]);
+    return copy < 0 ? NULL : make_batch(self, args[0], copy);
+}
+
+static int pin_by_worker(Gatherer *self, Field *field, PyObject *by_worker) {
+    PyObject *own = PyDict_GetItemWithError(by_worker, field->name);
+    if (!own) return PyErr_Occurred() ? -1 : 0;
+    if (pin(own, -1, &field->by_worker) < 0) return -1;
+    const Py_ssize_t workers = (self->split.rows - 1) / self->split.per_worker + 1;
+    if (field->row_bytes == 1 && field->by_worker.len / workers >= self->split.per_worker) return 0;
+    PyErr_Format(PyExc_ValueError, "%R does not have a byte for each worker's row", field->name);
+    return -1;
 }
 
 static int add_field(Gatherer *self, PyObject *name, PyObject *source, PyObject *sparse_names) {
@@ -81,6 +138,9 @@ static int add_field(Gatherer *self, PyObject *name, PyObject *source, PyObject 
     int sparse = PySequence_Contains(sparse_names, name);
     Field *field = &self->fields[self->num_fields++];
     field->name = Py_NewRef(name);
+    field->array = Py_NewRef(source);
+    field->is_action_mask =
+        PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "action_mask");
     field->sparse = sparse;
     field->dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR(array));
     field->ndim = PyArray_NDIM(array);
@@ -97,11 +157,14 @@ static int pin_flags(Gatherer *self, PyObject *sources, const char *name, Py_buf
 }
 
 static int prepare(Gatherer *self, PyObject *args) {
-    PyObject *batch_type, *sources, *sparse_names, *name, *source;
-    if (!PyArg_ParseTuple(args, "O!O!O!nn", &PyType_Type, &batch_type, &PyDict_Type, &sources,
-                          &PyTuple_Type, &sparse_names, &self->split.rows,
-                          &self->split.per_worker) ||
-        split_check(self->split) < 0 ||
+    PyObject *batch_type, *sources, *sparse_names, *by_worker, *has_action_mask, *name, *source;
+    if (!PyArg_ParseTuple(args, "O!O!O!O!Onn", &PyType_Type, &batch_type, &PyDict_Type, &sources,
+                          &PyTuple_Type, &sparse_names, &PyDict_Type, &by_worker, &has_action_mask,
+                          &self->split.rows, &self->split.per_worker) ||
+        split_check(self->split) < 0 || pin(has_action_mask, 1, &self->has_action_mask) < 0 ||
+        !(self->views = PyDict_New()) ||
+        !(self->infos_name = PyUnicode_InternFromString("infos")) ||
+        !(self->final_infos_name = PyUnicode_InternFromString("final_infos")) ||
         pin_flags(self, sources, "terminated", &self->terminated) < 0 ||
         pin_flags(self, sources, "truncated", &self->truncated) < 0) {
         return -1;
@@ -112,7 +175,10 @@ static int prepare(Gatherer *self, PyObject *args) {
         return -1;
     }
     for (Py_ssize_t at = 0; PyDict_Next(sources, &at, &name, &source);) {
-        if (add_field(self, name, source, sparse_names) < 0) return -1;
+        if (add_field(self, name, source, sparse_names) < 0 ||
+            pin_by_worker(self, &self->fields[self->num_fields - 1], by_worker) < 0) {
+            return -1;
+        }
     }
     return 0;
 }
@@ -126,19 +192,24 @@ static PyObject *gatherer_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
 static void gatherer_dealloc(Gatherer *self) {
     for (Py_ssize_t f = 0; f < self->num_fields; f++) {
         PyBuffer_Release(&self->fields[f].source);
+        PyBuffer_Release(&self->fields[f].by_worker);
+        Py_DECREF(self->fields[f].array);
         Py_DECREF(self->fields[f].name);
         Py_DECREF(self->fields[f].dtype);
     }
     PyBuffer_Release(&self->terminated);
     PyBuffer_Release(&self->truncated);
+    PyBuffer_Release(&self->has_action_mask);
+    Py_XDECREF(self->views);
+    Py_XDECREF(self->infos_name);
+    Py_XDECREF(self->final_infos_name);
     Py_XDECREF(self->batch_type);
     PyMem_Free(self->fields);
     Py_TYPE(self)->tp_free(self);
 }
 
 static PyMethodDef gatherer_methods[] = {
-    {"gather", METHOD(gatherer_gather), METH_O, NULL},
-    {"wrap", METHOD(gatherer_wrap), METH_O, NULL},
+    {"make", METHOD(gatherer_make), METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };
 

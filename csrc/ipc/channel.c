@@ -9,7 +9,7 @@
  * stores one word and loads the other's, all sequentially consistent, so at least one of them sees
  * the other's store and no wake-up is lost. A byte that comes too late only causes an extra check.
  */
-#include "core.h"
+#include "ipc/channel.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -109,12 +109,7 @@ typedef struct {
     int64_t since; /* when the parent first waited for this reply; 0 before that */
 } Peer;
 
-typedef struct {
-    uint64_t ticket;
-    Py_ssize_t worker;
-} Arrival;
-
-typedef struct {
+struct ParentChannel {
     PyObject_HEAD
     Py_buffer memory;
     Control *control;
@@ -123,8 +118,8 @@ typedef struct {
     Spin spin;
     int64_t last_wait;
     Peer *peers;
-    Arrival *arrivals;
-} ParentChannel;
+    Reply *replies;
+};
 
 static bool has_replied(ParentChannel *self, Py_ssize_t w) {
     Slot *slot = &self->control->slots[w];
@@ -166,34 +161,40 @@ static void await_replies(ParentChannel *self, Py_ssize_t need, int64_t start, i
 }
 
 static int by_ticket(const void *a, const void *b) {
-    uint64_t x = ((const Arrival *)a)->ticket, y = ((const Arrival *)b)->ticket;
+    uint64_t x = ((const Reply *)a)->ticket, y = ((const Reply *)b)->ticket;
     return (x > y) - (x < y);
 }
 
-/* Append the workers that have replied to `ready`, earliest first; return (worker, bytes) of
- * those with a message. */
-static PyObject *collect(ParentChannel *self, PyObject *ready) {
+Py_ssize_t channel_wait(ParentChannel *self, Py_ssize_t need, int milliseconds,
+                        const Reply **replies) {
+    int64_t start = now();
+    for (Py_ssize_t w = 0; w < self->num_workers; w++) {
+        if (!self->peers[w].since) self->peers[w].since = start;
+    }
+    if (missing(self, need)) {
+        Py_BEGIN_ALLOW_THREADS
+        await_replies(self, need, start, milliseconds);
+        self->last_wait = now() - start;
+        Py_END_ALLOW_THREADS
+    }
+    if (PyErr_CheckSignals() < 0) return -1;
     Py_ssize_t count = 0;
     for (Py_ssize_t w = 0; w < self->num_workers; w++) {
+        const Slot *slot = &self->control->slots[w];
         if (has_replied(self, w))
-            self->arrivals[count++] = (Arrival){self->control->slots[w].ticket, w};
+            self->replies[count++] = (Reply){slot->ticket, w, slot->reply_bytes};
     }
-    qsort(self->arrivals, count, sizeof(Arrival), by_ticket);
-    PyObject *messages = PyList_New(0);
-    for (Py_ssize_t i = 0; messages && i < count; i++) {
-        Py_ssize_t w = self->arrivals[i].worker;
-        long long length = self->control->slots[w].reply_bytes;
-        self->peers[w].pending = false;
-        PyObject *worker = PyLong_FromSsize_t(w);
-        PyObject *item = worker && length ? Py_BuildValue("OL", worker, length) : NULL;
-        if (!worker || PyList_Append(ready, worker) < 0 ||
-            (length && (!item || PyList_Append(messages, item) < 0))) {
-            Py_CLEAR(messages);
-        }
-        Py_XDECREF(worker);
-        Py_XDECREF(item);
-    }
-    return messages;
+    if (count > 1) qsort(self->replies, count, sizeof(Reply), by_ticket);
+    *replies = self->replies;
+    return count;
+}
+
+int channel_accept(ParentChannel *self, Py_ssize_t w, PyObject *ready) {
+    self->peers[w].pending = false;
+    PyObject *worker = PyLong_FromSsize_t(w);
+    int status = worker ? PyList_Append(ready, worker) : -1;
+    Py_XDECREF(worker);
+    return status;
 }
 
 static PyObject *parent_wait(ParentChannel *self, PyObject *const *args, Py_ssize_t nargs) {
@@ -203,27 +204,29 @@ static PyObject *parent_wait(ParentChannel *self, PyObject *const *args, Py_ssiz
         return NULL;
     }
     if (!PyList_Check(args[1])) return PyErr_Format(PyExc_TypeError, "ready must be a list");
-    int64_t start = now();
-    for (Py_ssize_t w = 0; w < self->num_workers; w++) {
-        if (!self->peers[w].since) self->peers[w].since = start;
+    const Reply *replies;
+    Py_ssize_t count = channel_wait(self, need, (int)milliseconds, &replies);
+    PyObject *messages = count < 0 ? NULL : PyList_New(0);
+    for (Py_ssize_t k = 0; messages && k < count; k++) {
+        long long length = replies[k].message_bytes;
+        PyObject *item = length ? Py_BuildValue("nL", replies[k].worker, length) : NULL;
+        if (channel_accept(self, replies[k].worker, args[1]) < 0 ||
+            (length && (!item || PyList_Append(messages, item) < 0))) {
+            Py_CLEAR(messages);
+        }
+        Py_XDECREF(item);
     }
-    if (missing(self, need)) {
-        Py_BEGIN_ALLOW_THREADS
-        await_replies(self, need, start, (int)milliseconds);
-        self->last_wait = now() - start;
-        Py_END_ALLOW_THREADS
-    }
-    return PyErr_CheckSignals() < 0 ? NULL : collect(self, args[1]);
+    return messages;
 }
 
-static PyObject *parent_post(ParentChannel *self, PyObject *const *args, Py_ssize_t nargs) {
-    Py_ssize_t message_bytes;
-    if (check_nargs(nargs, 2) < 0 || (message_bytes = as_index(args[1], PY_SSIZE_T_MAX)) < 0)
-        return NULL;
-    if (!PyTuple_Check(args[0])) return PyErr_Format(PyExc_TypeError, "workers must be a tuple");
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args[0]); i++) {
-        Py_ssize_t w = as_index(PyTuple_GET_ITEM(args[0], i), self->num_workers);
-        if (w < 0) return NULL;
+int channel_post(ParentChannel *self, PyObject *workers, Py_ssize_t message_bytes) {
+    if (!PyTuple_Check(workers)) {
+        PyErr_SetString(PyExc_TypeError, "workers must be a tuple");
+        return -1;
+    }
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(workers); i++) {
+        Py_ssize_t w = as_index(PyTuple_GET_ITEM(workers, i), self->num_workers);
+        if (w < 0) return -1;
         Slot *slot = &self->control->slots[w];
         self->peers[w].pending = true;
         self->peers[w].since = 0;
@@ -231,6 +234,15 @@ static PyObject *parent_post(ParentChannel *self, PyObject *const *args, Py_ssiz
         slot->request_bytes = message_bytes;
         slot->requests++;
         if (slot->sleeping) wake(self->peers[w].wake_fd);
+    }
+    return 0;
+}
+
+static PyObject *parent_post(ParentChannel *self, PyObject *const *args, Py_ssize_t nargs) {
+    Py_ssize_t message_bytes;
+    if (check_nargs(nargs, 2) < 0 || (message_bytes = as_index(args[1], PY_SSIZE_T_MAX)) < 0 ||
+        channel_post(self, args[0], message_bytes) < 0) {
+        return NULL;
     }
     Py_RETURN_NONE;
 }
@@ -271,8 +283,8 @@ static int parent_prepare(ParentChannel *self, PyObject *memory, PyObject *wake_
     self->control = self->memory.buf;
     self->control->wake_at = AWAKE;
     self->peers = PyMem_Calloc(count, sizeof(Peer));
-    self->arrivals = PyMem_Calloc(count, sizeof(Arrival));
-    if (!self->peers || !self->arrivals) {
+    self->replies = PyMem_Calloc(count, sizeof(Reply));
+    if (!self->peers || !self->replies) {
         PyErr_NoMemory();
         return -1;
     }
@@ -303,7 +315,7 @@ static PyObject *parent_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 static void parent_dealloc(ParentChannel *self) {
     PyBuffer_Release(&self->memory);
     PyMem_Free(self->peers);
-    PyMem_Free(self->arrivals);
+    PyMem_Free(self->replies);
     Py_TYPE(self)->tp_free(self);
 }
 

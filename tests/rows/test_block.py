@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from vecenv import _C, Batch
 from vecenv.backends.ray.actor import pack_rows, unpack_rows
-from vecenv.engine.batches import BatchMaker
+from vecenv.engine.batches import batch_maker
 from vecenv.rows.block import Block, block_bytes
 from vecenv.rows.plan import Plan
 from vecenv.rows.spec import build_spec
@@ -23,10 +23,10 @@ def new_block():
 
 def random_block(seed):
     block, rng = new_block(), np.random.default_rng(seed)
-    rows = block.rows
-    for array in vars(rows).values():
-        array[...] = rng.integers(2 if array.dtype == bool else 99, size=array.shape)
-    rows.final_obs[~(rows.terminated | rows.truncated)] = 0
+    for rows in map(block.rows_of, range(3)):
+        for array in vars(rows).values():
+            array[...] = rng.integers(2 if array.dtype == bool else 99, size=array.shape)
+        rows.final_obs[~(rows.terminated | rows.truncated)] = 0
     rows.has_action_mask[0] = True
     return block
 
@@ -35,17 +35,28 @@ def random_block(seed):
 @pytest.mark.parametrize(("workers", "ids"), [((1, 2), [2, 3, 4]), ((0, 2), [0, 1, 4])])
 def test_each_field_of_a_batch_is_the_blocks_of_that_name(copy, workers, ids):
     block = random_block(0)
-    batch = BatchMaker(block).make(workers, copy)
-    expected = {name: array[ids] for name, array in vars(block.rows).items() if len(array) == 5}
+    written = [vars(block.rows_of(worker)) for worker in workers]
+    expected = {name: np.concatenate([rows[name] for rows in written]) for name in written[0]}
+    batch = batch_maker(block).make(workers, copy)
     expected |= {"ids": ids, "restarted": [False] * 3, "infos": {}, "final_infos": {}}
     for field in fields(Batch):
         np.testing.assert_equal(getattr(batch, field.name), expected[field.name], field.name)
     assert np.shares_memory(batch.obs, block.obs) == (not copy and workers == (1, 2))
 
 
+def test_no_two_workers_have_one_byte_fields_in_one_cache_line():
+    block = new_block()
+    lines = [
+        {(address - block.obs.ctypes.data) // 64 for address in (x.ctypes.data, x[-1:].ctypes.data)}
+        for rows in map(block.rows_of, range(3))
+        for x in (rows.terminated, rows.truncated, rows.mask, rows.first)
+    ]
+    assert len(set.union(*lines)) == sum(map(len, lines)) == 12
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_packed_rows_carry_every_field_but_the_actions(seed):
-    sent, received = random_block(seed).rows, random_block(seed + 10).rows
+    sent, received = random_block(seed).rows_of(1), random_block(seed + 10).rows_of(1)
     expected = vars(sent) | {"actions": received.actions.copy()}
     unpack_rows(pack_rows(sent), received)
     np.testing.assert_equal(vars(received), expected)

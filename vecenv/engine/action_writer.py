@@ -1,7 +1,7 @@
 """Checks a batch of actions and writes it into the block, before any worker moves."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,21 +16,26 @@ from vecenv.rows.spec import SpaceSpec
 from vecenv.validation import as_numbers, cast, describe, require_shape
 
 
-def action_writer(spec: SpaceSpec, rows: Rows, per_worker: int) -> Callable[[Any, Workers], None]:
-    """A function that writes the actions for the rows of some workers, or raises InputError."""
+class Writers(NamedTuple):
+    write: Callable[[Any, Workers], None]  # the actions of some workers' rows, or raises InputError
+    in_c: _C.ActionWriter | None  # what `write` tries first, if an action is one array of numbers
+
+
+def action_writers(spec: SpaceSpec, rows: Rows, per_worker: int) -> Writers:
     layout = spec.actions
     writers = [
         (_TextWriter if isinstance(leaf, TextLeaf) else _NumberWriter)(leaf, spec, rows, per_worker)
         for leaf in layout.leaves
     ]
     if isinstance(layout.root, Leaf):
-        return writers[0].write
+        (only,) = writers
+        return Writers(only.write, only.in_c if isinstance(only, _NumberWriter) else None)
 
     def write_nested(actions: Any, workers: Workers) -> None:
         for writer, values in zip(writers, layout.flatten(actions), strict=True):
             writer.write(values, workers)
 
-    return write_nested
+    return Writers(write_nested, None)
 
 
 class _LeafWriter:
@@ -71,9 +76,10 @@ class _NumberWriter(_LeafWriter):
         own = [action for _, action in spec.unpadded] if padded else [leaf.space]
         ranges = [np.stack(found, axis=-1) for space in own if (found := discrete_range(space))]
         self.bounds = np.array(ranges, np.int64)
-        self.fast = _C.ActionWriter(
+        self.in_c = _C.ActionWriter(
             self.codec, rows.actions, rows.mask, self.bounds, len(rows.mask), per_worker, len(own)
-        ).write
+        )
+        self.fast = self.in_c.write
 
     def write(self, values: Any, workers: Workers) -> None:
         if self.fast(values, workers):

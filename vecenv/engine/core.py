@@ -14,7 +14,7 @@ import numpy as np
 
 from vecenv.adapters import attributes
 from vecenv.backends.protocol import Backend, Command
-from vecenv.engine.action_writer import action_writer
+from vecenv.engine.action_writer import action_writers
 from vecenv.engine.batches import Workers
 from vecenv.engine.pool import DeadlineError, Pool
 from vecenv.errors import CallError, InputError, StateError, WorkerError
@@ -65,7 +65,8 @@ class Engine:
         self.plan = pool.plan
         self.pool = pool
         self.state = State.NEW
-        self.write_actions = action_writer(spec, pool.block.rows, pool.block.rows_per_worker)
+        block = pool.block
+        self.write_actions, self.c_writer = action_writers(spec, block.rows, block.rows_per_worker)
         self._workers: Workers = ()  # those of the last batch
         self._failure: WorkerError | None = None
         self._finalizer = weakref.finalize(self, _close_backend, pool.backend, os.getpid())
@@ -86,6 +87,12 @@ class Engine:
     def send(self, actions: Any) -> None:
         if self.state is not _DELIVERED:
             raise self.refusal("send or step")
+        if exchange := self.pool.exchange:
+            self.state = _INTERRUPTED
+            if exchange.send(self.c_writer, actions, self._workers):
+                self.state = _IN_FLIGHT
+                return
+            self.state = _DELIVERED
         self.write_actions(actions, self._workers)
         self.state = _INTERRUPTED
         self.pool.step(self._workers)
@@ -148,7 +155,7 @@ class Engine:
 
     def close(self) -> None:
         self.state = State.CLOSED
-        for holds_the_block in ("pool", "write_actions"):
+        for holds_the_block in ("pool", "write_actions", "c_writer"):
             vars(self).pop(holds_the_block, None)
         self._finalizer()
 

@@ -15,7 +15,7 @@ from vecenv.backends.protocol import Backend, Command, Settings
 from vecenv.backends.serial import Serial
 from vecenv.backends.worker import Built, shared_instance
 from vecenv.engine.core import Engine
-from vecenv.engine.pool import Pool, ask
+from vecenv.engine.pool import Pool, ProcessPool, ask
 from vecenv.engine.restarts import RestartingPool
 from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import InputError, suggest
@@ -161,6 +161,8 @@ def _start_workers(
     if max_restarts and backend.remote:
         setup = [(build, bind) for build in builds]
         return Engine(RestartingPool(backend, block, copy, setup, max_restarts), spec)
+    if isinstance(backend, Multiprocessing):
+        return Engine(ProcessPool(backend, block, copy), spec)
     return Engine(Pool(backend, block, copy), spec)
 
 

@@ -13,8 +13,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from vecenv import _C
+from vecenv.backends.process.backend import Multiprocessing
 from vecenv.backends.protocol import Answer, Backend, Command, DeadWorker, Failure, Message
-from vecenv.engine.batches import BatchMaker, Workers
+from vecenv.engine.batches import Workers, batch_maker
 from vecenv.errors import CallError, VecEnvError, WorkerError
 from vecenv.rows.batch import Batch
 from vecenv.rows.block import Block
@@ -78,7 +80,7 @@ class Pool:
         self.plan = plan = backend.settings.plan
         self.block = block
         self.copy = copy
-        self.batches = BatchMaker(block)
+        self.batches = batch_maker(block)
         self.all_workers = tuple(range(plan.num_workers))
         self.worker_rows = [block.rows_of(worker) for worker in self.all_workers]
         self.per_batch = plan.workers_per_batch
@@ -86,6 +88,7 @@ class Pool:
         self.ready: list[int] = []  # workers whose results no batch has had, longest-ready first
         self.infos: dict[int, list[bytes]] = {}  # the ready workers' encoded infos
         self.step: Callable[[Workers], None] = backend.step
+        self.exchange: _C.Exchange[Batch] | None = None
 
     def recv(self) -> tuple[Batch, Workers]:
         """The rows of the longest-ready workers, in row order."""
@@ -187,3 +190,26 @@ class Pool:
                         f"an info from worker {worker} cannot be unpickled here ({error!r}). "
                         "Remove it, or pass info_keys without it"
                     ) from error
+
+
+class ProcessPool(Pool):
+    """A pool of processes, whose usual step is one call of csrc/ipc/exchange.c each way."""
+
+    backend: Multiprocessing
+    exchange: "_C.Exchange[Batch]"
+
+    def __init__(self, backend: Multiprocessing, block: Block, copy: bool) -> None:
+        super().__init__(backend, block, copy)
+        ends = backend.channel, tuple(backend.message_fds)
+        self.exchange = _C.Exchange(
+            *ends, self.batches, self.ready, self.infos, self.per_batch, copy
+        )
+
+    def recv(self) -> tuple[Batch, Workers]:
+        # Only until the backend is due to check that its workers are alive.
+        result = self.exchange.recv(self.backend.next_poll - time.monotonic())
+        if result is None:
+            return super().recv()
+        if self.infos:
+            self._deliver_infos(*result)
+        return result

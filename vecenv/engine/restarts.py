@@ -150,7 +150,7 @@ class RestartingPool(Pool):
 
     def _with_truncations(self, original: Batch, workers: Workers) -> Batch:
         """To RUNNING. Marks restarted workers' rows in a copy, as `original` may view the block."""
-        batch = self.batches.make(workers, copy=True)
+        batch = self.batches.make(workers, True)
         batch.infos, batch.final_infos = original.infos, original.final_infos
         for place, worker in enumerate(workers):
             if self.states[worker] is WorkerState.RESET:

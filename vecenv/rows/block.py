@@ -7,7 +7,7 @@ bytes that a Ray worker sends all derive from it.
 import enum
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class Role(enum.Enum):
 def _field(role: Role, entry: type | Callable[[SpaceSpec], Entry]) -> Any:
     """`entry` is a scalar's type, or a function for an entry that depends on the env's spaces."""
     entry_for = (lambda _: (entry, ())) if isinstance(entry, type) else entry
-    return field(metadata={"role": role, "entry": entry_for})
+    return field(metadata={"role": role, "entry": entry_for, "one_byte": entry is np.bool_})
 
 
 def _observation(spec: SpaceSpec) -> Entry:
@@ -80,24 +80,34 @@ def field_names(*roles: Role) -> tuple[str, ...]:
 
 
 _FLAGS = field_names(Role.FLAG)
+_ONE_BYTE = tuple(f.name for f in fields(Rows) if f.metadata["one_byte"] and f.name not in _FLAGS)
 _OUTCOMES = field_names(Role.OUTCOME, Role.FINAL)
 
 
 class Block:
-    """The fields of every worker's rows, as views of `memory`."""
+    """The fields of every worker's rows, as views of `memory`.
+
+    A one-byte field of several workers would fit in one cache line, which their cores would then
+    pass back and forth at each env's step. So each worker writes those in lines of its own,
+    `by_worker`, and in `rows` they are the parent's copy, as of the worker's last batch.
+    """
 
     def __init__(self, memory: NDArray[np.uint8], spec: SpaceSpec, plan: Plan) -> None:
         arrays = {
             name: memory[span].view(dtype).reshape(shape)
             for name, (span, dtype, shape) in _places(spec, plan).items()
         }
+        self.by_worker = {name: arrays.pop(f"{name} by worker") for name in _ONE_BYTE}
         self.rows_per_worker = plan.envs_per_worker * spec.agents_per_env
         self.obs = arrays["obs"].reshape(plan.num_workers, self.rows_per_worker, *spec.obs.shape)
         # Without the padding after a last worker that has fewer envs than the others.
         self.rows = Rows(**arrays)[: plan.num_envs * spec.agents_per_env]
 
     def rows_of(self, worker: int) -> Rows:
-        return self.rows[worker * self.rows_per_worker : (worker + 1) * self.rows_per_worker]
+        """The rows as that worker reads and writes them."""
+        rows = self.rows[worker * self.rows_per_worker : (worker + 1) * self.rows_per_worker]
+        own = {name: array[worker, : len(rows.mask)] for name, array in self.by_worker.items()}
+        return replace(rows, **own)
 
 
 def block_bytes(spec: SpaceSpec, plan: Plan) -> int:
@@ -114,12 +124,21 @@ def block_bytes(spec: SpaceSpec, plan: Plan) -> int:
 
 def _places(spec: SpaceSpec, plan: Plan) -> dict[str, tuple[slice, DTypeLike, tuple[int, ...]]]:
     """Each field's bytes in the block, which begin on a cache line, with its dtype and shape."""
-    rows = plan.num_workers * plan.envs_per_worker * spec.agents_per_env
-    places, start = {}, 0
+    per_worker = plan.envs_per_worker * spec.agents_per_env
+    arrays: dict[str, Entry] = {}
     for column in fields(Rows):
         dtype, entry_shape = column.metadata["entry"](spec)
-        shape = (1 if column.name in _FLAGS else rows, *entry_shape)
+        rows = 1 if column.name in _FLAGS else plan.num_workers * per_worker
+        arrays[column.name] = dtype, (rows, *entry_shape)
+    for name in _ONE_BYTE:
+        arrays[f"{name} by worker"] = np.bool_, (plan.num_workers, _in_whole_lines(per_worker))
+    places, start = {}, 0
+    for name, (dtype, shape) in arrays.items():
         stop = start + math.prod(shape) * np.dtype(dtype).itemsize
-        places[column.name] = (slice(start, stop), dtype, shape)
-        start = stop + -stop % _CACHE_LINE
+        places[name] = (slice(start, stop), dtype, shape)
+        start = _in_whole_lines(stop)
     return places
+
+
+def _in_whole_lines(count: int) -> int:
+    return count + -count % _CACHE_LINE
