@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-bench
+JAX := .venv-jax
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 C_FILES := $(shell find csrc vecenv/include -name '*.[ch]')
@@ -18,8 +19,8 @@ demo: $(VENV)/.installed
 test: lint pytest ray sanitize
 
 # Every part runs, whether or not an earlier one missed a target.
-bench: $(PEERS)/.installed
-	@status=0; for part in throughput scaling breakdown native dropins training; do \
+bench: $(PEERS)/.installed $(JAX)/.installed
+	@status=0; for part in throughput scaling breakdown native dropins learners training commands; do \
 		$(PEERS)/bin/python -m bench.$$part || status=1; \
 	done; exit $$status
 
@@ -89,6 +90,12 @@ $(PEERS)/.installed: pyproject.toml bench/requirements.txt $(C_SOURCES)
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install $(TORCH) -e ".[atari,multiagent]" -r bench/requirements.txt
 	$(call install_pufferlib,$(PEERS))
+	$(PEERS)/bin/python -m bench.build_pufferlib
+	touch $@
+
+$(JAX)/.installed: bench/requirements-jax.txt
+	test -x $(JAX)/bin/python || $(PYTHON) -m venv $(JAX)
+	$(JAX)/bin/pip install -r $<
 	touch $@
 
 $(VENV)/.strict: $(C_SOURCES) | $(VENV)/.dev

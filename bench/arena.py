@@ -40,7 +40,8 @@ class Score:
         return statistics.median(self.rates)
 
     def __str__(self) -> str:
-        return f"{self.median:,.0f} ({min(self.rates):,.0f} to {max(self.rates):,.0f})"
+        style = ",.0f" if self.median >= 100 else ".3g"
+        return f"{self.median:{style}} ({min(self.rates):{style}} to {max(self.rates):{style}})"
 
 
 class Seat:
@@ -52,12 +53,12 @@ class Seat:
         self.log = Path(self.folder.name, "log")
         path = [package, ROOT, Path.cwd(), os.environ.get("PYTHONPATH")]
         environment = {
-            "OMP_NUM_THREADS": "1",
+            "OMP_NUM_THREADS": str(contender.threads),
             "PYTHONPATH": os.pathsep.join(str(p) for p in path if p),
         }
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "bench.arena"],
+                [contender.python or sys.executable, "-m", "bench.arena"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -10,6 +10,7 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -27,6 +28,8 @@ class Contender(NamedTuple):
     family: str
     setting: str
     open: Callable[[], Timer]
+    threads: int = 1  # for its maths libraries
+    python: Path | None = None  # if not the one that runs the race
 
 
 def timed(step: Callable[[], float]) -> Timer:

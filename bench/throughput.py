@@ -33,7 +33,7 @@ def judge(report: Report, name: str, scores: list[Score]) -> None:
         found = ratio(processes, peer)
         report.aim(f"{name}: multiprocessing over the best peer", found, at_least=on_processes)
     if name in NEAR_THE_LIMIT:
-        report.aim(f"{name}: over the limit", ratio(top, best(scores, LIMIT)), at_least=0.85)
+        report.aim(f"{name}: over the limit", ratio(top, best(scores, LIMIT)), at_least=0.90)
     if name == "MiniGrid":
         in_step = [s for s in scores if s.setting.startswith("multi") and "batch" not in s.setting]
         found = ratio(best(in_step, OURS), best(scores, "Gymnasium"))
