@@ -11,12 +11,12 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 # The tests start hundreds of interpreters, which should not each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest ray sanitize portable bench
+.PHONY: demo test lint pytest ray sanitize races portable bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python demo.py --env minigrid --mode train --vec multiprocessing
 
-test: lint pytest ray sanitize
+test: lint pytest ray sanitize races
 
 # Every part runs, whether or not an earlier one missed a target.
 bench: $(PEERS)/.installed $(JAX)/.installed
@@ -39,7 +39,8 @@ ray: $(VENV)/.dev $(VENV)/.strict
 		tests/backends/ray tests/engine/test_conformance.py
 
 C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/native \
-	tests/train/kernels tests/engine/test_conformance.py tests/engine/test_data_faults.py
+	tests/train/kernels tests/train/compiled/test_twin.py tests/engine/test_conformance.py \
+	tests/engine/test_data_faults.py
 
 # The extension's tests again, on a separate build under AddressSanitizer and UBSan.
 sanitize: $(VENV)/.dev
@@ -51,11 +52,21 @@ sanitize: $(VENV)/.dev
 		$(BIN)/pytest -n 2 -o pythonpath="build/sanitized/lib ." --sanitized \
 		$(C_TESTS)
 
+# The compiled network's threads under ThreadSanitizer. Torch's own are not built for it, so it gets
+# none. Older sanitizers cannot start in a widely randomised address space.
+races: $(VENV)/.dev
+	rm -rf build/thread-sanitized
+	CFLAGS="-Werror -g -fsanitize=thread" LDFLAGS="-fsanitize=thread" $(BIN)/python setup.py -q \
+		build --build-base build/thread-sanitized --build-lib build/thread-sanitized/lib
+	setarch -R env LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so)" OMP_NUM_THREADS=1 \
+		TSAN_OPTIONS=halt_on_error=1 $(BIN)/pytest --capture=sys --sanitized \
+		-o pythonpath="build/thread-sanitized/lib ." tests/train/compiled -k "no_bit or long_pass"
+
 # What a user gets: a wheel built from the sdist, tested away from the checkout's own package.
 PINS ?= numpy==1.26.0 gymnasium==0.29.1 msgspec==0.19.0
 SUITES ?= tests/rows tests/adapters/test_leaks.py tests/native tests/backends/test_channel.py \
 	tests/backends/test_process_faults.py tests/engine tests/tools tests/config tests/train/kernels \
-	tests/train/test_ppo.py tests/train/test_runs.py
+	tests/train/compiled tests/train/test_ppo.py tests/train/test_runs.py
 portable:
 	rm -rf build/portable
 	$(PYTHON) -m venv build/portable/venv

@@ -10,16 +10,19 @@ import torch
 from tests.processes import ROOT
 from tests.releases.record import RUNS, encoder_for
 from vecenv.train import checkpoint, ppo
+from vecenv.train.compiled.network import CompiledNetwork, obstacle
 from vecenv.train.storage import Segments
 
 
+@pytest.mark.parametrize("in_c", [False, True])
 @pytest.mark.parametrize("name", RUNS)
-def test_the_same_weights_and_samples_give_the_same_losses_and_new_weights(name):
+def test_the_same_weights_and_samples_give_the_same_losses_and_new_weights(name, in_c):
     folder = ROOT / "tests/fixtures/release-1/runs" / name
     saved, recorded = checkpoint.load(folder), torch.load(folder / "update.pt")
     policy = saved.policy(encoder_for(name))
     segments = Segments(**recorded["segments"])
-    learner = ppo.Learner(policy, saved.config, len(segments.live), seed=0)
+    compiled = CompiledNetwork(policy, 2, 2) if in_c and not obstacle(policy) else None
+    learner = ppo.Learner(policy, saved.config, len(segments.live), 0, compiled)
     learner.optimizer.load_state_dict(saved.training["optimizer"])
     metrics = learner.update(segments.map(torch.Tensor.numpy), learning_rate=0.01)
     assert metrics == pytest.approx(recorded["metrics"], rel=1e-4, abs=1e-6)

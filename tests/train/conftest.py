@@ -33,13 +33,15 @@ def fit():
     return run
 
 
-@pytest.fixture
-def session():
-    """A run's parts, for tests that drive the loop themselves."""
+@pytest.fixture(params=["compiled", "torch"])
+def session(request):
+    """A run's parts on each path, for tests that drive the loop themselves."""
     engines = []
 
     def build(env, **settings):
-        config = configure(SMALL | {"env": "unnamed"} | settings)
+        config = configure(
+            SMALL | {"env": "unnamed", "compiled": request.param == "compiled"} | settings
+        )
         engines.append(make_envs(config, env))
         return Session(config, engines[-1], torch.device("cpu"))
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +47,8 @@ class Session:
             # Envs cannot be saved. They begin new episodes, from seeds that the run has not used.
             seed = _derived_seed(seed, self.progress.update)
         else:
-            with torch.random.fork_rng(devices=[]):
+            # On one thread, as their number changes the rounding of orthogonal weights.
+            with torch.random.fork_rng(devices=[]), _torch_threads(1):
                 torch.default_generator.manual_seed(seed)
                 self.policy = Policy(config, spec.obs, spec.actions, encoder)
             self.progress = Progress()
@@ -77,7 +78,7 @@ class Session:
                 board = TensorBoardLog(folder, self.progress.step)
                 recorders.append(stack.enter_context(contextlib.closing(board)).add)
             interrupts = stack.enter_context(Interrupts())
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            stack.enter_context(_torch_threads(1 if self.compiled else self.rollout_threads))
             stack.callback(display.stop)
 
             # Ctrl-C waits from the start of an update until that update has been recorded.
@@ -93,7 +94,6 @@ class Session:
 
             saver.save()
             display.start(self._summary(folder))
-            torch.set_num_threads(1 if self.compiled else self.rollout_threads)
             after_update = [*recorders, after_recording, display.show, *hooks]
             try:
                 ppo.loop(config, self.collector, self.learner, before_update, after_update)
@@ -193,6 +193,16 @@ class _Saver:
             self.saved_at = time.perf_counter()
             training = {"optimizer": self.learner.optimizer.state_dict(), "progress": self.counters}
             checkpoint.save(self.path, self.config, self.learner.policy, training)
+
+
+@contextlib.contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _derived_seed(*numbers: int) -> int:
