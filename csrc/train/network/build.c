@@ -44,7 +44,7 @@ static Place add_array(Network *net, Size count) {
 }
 
 static Panels take_panels(const Network *net, Arena *arena, Size depth, Size columns) {
-    Size panel = min_size(net->kernels->panel, columns);
+    Size panel = min_size(net->kernels->panel, max_size(columns, LINE));
     Size floats = ceil_divide(columns, panel) * panel * depth;
     return (Panels){take(arena, floats, sizeof(float)), depth, panel, depth * panel};
 }

@@ -8,13 +8,14 @@ import time
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from gymnasium import spaces
 
 import vecenv
 from tests.envs import Constant, Sampler
-from tests.processes import finish, script
+from tests.processes import eventually, finish, script
 from tests.train.compiled.test_twin import compiled_copy, compiled_gradient, random_case
 from tests.train.test_runs import untimed
 from vecenv.train import checkpoint
@@ -34,6 +35,20 @@ IMAGES = partial(Sampler, spaces.Box(0, 255, (32, 32, 3), np.uint8), spaces.Disc
 def test_the_first_lines_say_which_path_runs_and_why(fit, capsys, env, settings, line):
     fit(env, quiet=False, **settings)
     assert line in capsys.readouterr().out.splitlines()[2]
+
+
+def test_a_network_too_large_to_copy_takes_the_torch_path(fit, capsys, monkeypatch):
+    monkeypatch.setattr("vecenv.train.compiled.network.usable_memory", lambda: 10_000)
+    fit("cartpole", quiet=False)
+    assert "because its extra copies of the weights would not fit" in capsys.readouterr().out
+
+
+def test_a_finished_run_leaves_no_helper_threads(fit, monkeypatch):
+    monkeypatch.setattr("vecenv.train.run.session.usable_cores", lambda: 8)
+    torch.set_num_threads(8)
+    during = []
+    fit("cartpole", on_update=lambda _: during.append(psutil.Process().num_threads()))
+    assert eventually(lambda: psutil.Process().num_threads() == during[-1] - 7)
 
 
 @pytest.mark.parametrize("env", ["cartpole", "pendulum", "BabyAI-GoToLocal-v0", "Taxi-v4"])

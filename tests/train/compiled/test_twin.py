@@ -19,6 +19,7 @@ from vecenv.train.model.policy import Policy
 from vecenv.train.storage import Segments
 
 each_instruction_set = pytest.mark.parametrize("instruction_set", _C.instruction_sets())
+pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
 each_case = pytest.mark.parametrize("seed", range(24))
 
 
@@ -32,7 +33,7 @@ class Case(NamedTuple):
 
 def random_leaf(rng, kind):
     if kind == 0:
-        return spaces.Box(-1, 1, (int(rng.choice([1, 4, 17, 130])),))
+        return spaces.Box(-1, 1, (int(rng.choice([0, 1, 4, 17, 130])),))
     if kind == 1:
         return spaces.MultiDiscrete(rng.choice([1, 3, 300], rng.integers(1, 4)))
     if kind == 2:

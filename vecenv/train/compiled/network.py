@@ -10,11 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vecenv import _C
+from vecenv.machine import usable_memory
 from vecenv.train.model.encoders import SpaceEncoder, grid_counts
 from vecenv.train.model.features import VOCABULARY, Feature, Ids, Vector, Words, leaf_key
 from vecenv.train.model.policy import Decision, Policy
 
 Floats = NDArray[np.float32]
+
+# The weight, its two copies, Adam's two averages, the gradient and two shards of it; then a save.
+_BYTES_PER_PARAMETER = 4 * (8 + 3)
 
 
 def obstacle(policy: Policy) -> str | None:
@@ -28,6 +32,8 @@ def obstacle(policy: Policy) -> str | None:
             return f"{leaf_key(part.leaf)} is an image"
     if (dtype := policy.hidden.weight.dtype) != torch.float32:
         return f"the weights are {dtype}"
+    if policy.num_parameters * _BYTES_PER_PARAMETER > usable_memory():
+        return "its extra copies of the weights would not fit in memory"
     return None
 
 
