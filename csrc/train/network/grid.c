@@ -92,11 +92,6 @@ static void find_entries(const Strip *strip) {
     }
 }
 
-/* Where in the table an entry's id for one channel is embedded. */
-static Size table_offset(const Strip *strip, Size entry, Size cell, Size channel) {
-    return CELL_WIDTH * table_row(strip->part, ids_of(strip, strip->owners[entry], cell), channel);
-}
-
 /* An entry's row of embeddings has its cell's half of a line, and zeros in the other. */
 static Size half_of(Size cell) {
     return cell % 2 * CELL_WIDTH;
@@ -112,8 +107,9 @@ static void embed_entries(const Strip *strip) {
     memset(embeddings.data, 0, first_entry(strip, strip->count) * LINE * sizeof(float));
     for (Size cell = 0, entry = 0; cell < strip->count; cell++) {
         for (; entry < strip->ends[cell]; entry++) {
+            const uint8_t *ids = ids_of(strip, strip->owners[entry], cell);
             for (Size c = 0; c < strip->part->channels; c++) {
-                add_embedding(table + table_offset(strip, entry, cell, c),
+                add_embedding(table + CELL_WIDTH * table_row(strip->part, ids, c),
                               row_of(embeddings, entry) + half_of(cell));
             }
         }
@@ -167,9 +163,10 @@ static void entries_backward(const Strip *strip) {
     float *d_table = tile->gradient + strip->part->table.shard;
     for (Size cell = 0, entry = 0; cell < strip->count; cell++) {
         for (; entry < strip->ends[cell]; entry++) {
+            const uint8_t *ids = ids_of(strip, strip->owners[entry], cell);
             for (Size c = 0; c < strip->part->channels; c++) {
                 add_embedding(row_of(space->embeddings, entry) + half_of(cell),
-                              d_table + table_offset(strip, entry, cell, c));
+                              d_table + CELL_WIDTH * table_row(strip->part, ids, c));
             }
         }
     }
