@@ -16,8 +16,8 @@ from bench.report import machine
 from vecenv.machine import usable_cores
 from vecenv.train import evaluate, train
 
-# Presets are tuned on seeds 1 to 22, and judged on these.
-SEEDS = (101, 102, 103, 104, 105)
+# Presets are tuned on seeds 1 to 99, and judged on these.
+SEEDS = (201, 202, 203, 204, 205)
 EPISODES = 200
 NATIVE = {"native": True}
 

@@ -52,32 +52,36 @@ PRESETS = {
         {
             "drop_keys": ("mission",),  # the same sentence in every episode
             "num_envs": 48,
-            "total_timesteps": 200_000,
+            "total_timesteps": 100_000,
             "segment_length": 16,
-            "minibatch_size": 256,
-            "update_epochs": 2,
+            "minibatch_size": 192,
+            "update_epochs": 4,
             "hidden_size": 64,
-            "learning_rate": 2e-3,
-            "gamma": 0.95,
-            "ent_coef": 0.02,
+            "learning_rate": 4e-3,
+            "gamma": 0.85,
+            "gae_lambda": 0.85,
+            "clip_coef": 0.3,
+            "ent_coef": 0.06,
         },
         native_settings=_NATIVE
         | {
-            "total_timesteps": 500_000,
+            "total_timesteps": 450_000,
             "segment_length": 8,
             "minibatch_size": 512,
-            "learning_rate": 8e-3,
+            "learning_rate": 6e-3,
+            "ent_coef": 0.05,
         },
     ),
     "doorkey": Preset(
         "MiniGrid-DoorKey-8x8-v0",
         _MAZE
         | {
-            "total_timesteps": 3_000_000,
+            "total_timesteps": 2_000_000,
             "hidden_size": 64,
-            "learning_rate": 1e-3,
-            "gamma": 0.98,
-            "ent_coef": 0.002,
+            "learning_rate": 3.5e-3,
+            "gamma": 0.99,
+            "gae_lambda": 0.9,
+            "ent_coef": 0.004,
         },
         native_settings=_NATIVE,
     ),
@@ -125,12 +129,12 @@ PRESETS = {
     ),
     "spread": Preset(
         "mpe2.simple_spread_v4:parallel_env",
-        {"total_timesteps": 400_000, "segment_length": 25, "minibatch_size": 400, "gamma": 0.9},
+        {"total_timesteps": 150_000, "segment_length": 25, "minibatch_size": 400, "gamma": 0.9},
         ("mpe2", "mpe2"),
     ),
     "memory": Preset(
         "popgym-RepeatPreviousEasy-v0",
-        {"total_timesteps": 200_000, "hidden_size": 64, "gamma": 0.5, "learning_rate": 3e-3},
+        {"total_timesteps": 80_000, "hidden_size": 64, "gamma": 0.5, "learning_rate": 3e-3},
         ("popgym", "popgym"),
     ),
 }
