@@ -19,11 +19,16 @@ from bench.report import ratio
 from bench.workloads import WORKLOADS, Workload
 
 TOLERANCE = 0.9
+# Stated here, so that both commits do the same work even if a preset has been tuned between them.
+LAVA = {"env": "minigrid", "hidden_size": 64, "segment_length": 16, "minibatch_size": 256}
+POLE = {"env": "CartPole-v1", "vec": "serial", "hidden_size": 64, "total_timesteps": 4_000}
 TRAININGS = {
-    "minigrid, native": {"env": "minigrid", "native": True, "total_timesteps": 20_000},
-    "minigrid": {"env": "minigrid", "total_timesteps": 3_000},
-    "cartpole": {"env": "cartpole", "vec": "serial", "total_timesteps": 4_000},
-    "pendulum": {"env": "pendulum", "native": True, "vec": "serial", "total_timesteps": 6_000},
+    "minigrid, native": LAVA
+    | {"native": True, "num_envs": 256, "update_epochs": 1, "total_timesteps": 20_000},
+    "minigrid": LAVA | {"num_envs": 48, "update_epochs": 2, "total_timesteps": 3_000},
+    "cartpole": POLE,
+    "cartpole, own encoder": POLE | {"encoder": (4, 64)},  # which keeps it on the torch path
+    "pendulum": POLE | {"env": "Pendulum-v1", "native": True, "total_timesteps": 6_000},
 }
 
 
@@ -67,8 +72,12 @@ def training() -> Iterator[tuple[str, Contender]]:
 
 def training_rate(settings: dict[str, Any], _seconds: float) -> float:
     """Steps a second of one short run, its first update aside."""
+    from torch import nn
+
     from vecenv.train import train
 
+    if "encoder" in settings:
+        settings = settings | {"encoder": nn.Sequential(nn.Linear(*settings["encoder"]), nn.Tanh())}
     log: list[dict[str, Any]] = []
     train(quiet=True, on_update=log.append, device="cpu", **settings)
     return statistics.harmonic_mean(metrics["sps"] for metrics in log[1:])

@@ -87,7 +87,7 @@ def speed(report: Report, args: Namespace) -> None:
         for score, run in zip(scores, runs.values(), strict=True):
             score.rates.append(run())
     _, pooled, peer, native, plain = report.add("training, steps/s", scores)
-    report.aim("training: steps/s over RecurrentPPO's", ratio(pooled, peer), at_least=4)
+    report.aim("training: steps/s over RecurrentPPO's", ratio(pooled, peer), at_least=6)
     report.aim("training: time with the LSTM over without", ratio(plain, pooled), at_most=1.6)
     name = "training: --native over RecurrentPPO on the Python env (not like for like)"
     report.aim(name, ratio(native, peer), at_least=30)
