@@ -31,6 +31,9 @@ typedef struct {
     Size b_panel, b_depth;
     Matrix addend; /* none if its data is NULL; a bias if its stride is 0; may be c */
     Matrix c;
+    bool relu; /* c is the ReLU of the result */
+    const float
+        *relu_out; /* or it is a gradient, which goes back through the ReLU that gave this */
 } Product;
 
 /* One time step of one LSTM layer, after its matrix products. */
@@ -63,6 +66,9 @@ typedef struct {
     Size panel; /* the columns of b that `multiply` reads together */
 
     void (*multiply)(const Product *product);
+    /* For a few columns, which are not padded; the depth is. It takes b's transpose, a bias as the
+     * addend, a_depth 1 and no ReLU. */
+    void (*multiply_narrow)(const Product *product);
     /* Turns the gates into their activations. */
     void (*cell_forward)(const Cell *cell, const float *bias, float *c, float *h);
     /* Turns the activations into the gates' gradients, and d_c into that of c_before. The gradient

@@ -14,6 +14,7 @@
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define PANEL (BLOCK_VECTORS * LANES)
+#define DOT_ROWS (LANES / 2) /* which makes eight vectors of sums */
 #define UNROLL _Pragma("GCC unroll 8")
 
 /* With any further attribute on this type, GCC keeps a product's sums on the stack. */
@@ -28,6 +29,14 @@ INLINE Vector splat(float x) {
 
 INLINE Vector choose(Bits condition, Vector yes, Vector no) {
     return (Vector)((condition & (Bits)yes) | (~condition & (Bits)no));
+}
+
+INLINE Vector rectified(Vector x) {
+    return choose((Bits)(x < 0), splat(0), x);
+}
+
+INLINE Vector before_relu(Vector y, Vector d_y) {
+    return choose((Bits)(y <= 0), splat(0), d_y);
 }
 
 /* ---- matrix products ---- */
@@ -51,9 +60,18 @@ INLINE void multiply_block(const Product *p, Size row, Size column, int rows, in
             }
         }
     }
+    const bool relu = p->relu;
+    const float *relu_out = p->relu_out;
     UNROLL for (int i = 0; i < rows; i++) {
+        const Size at = (row + i) * c.stride + column;
         UNROLL for (int v = 0; v < vectors; v++) {
-            AT(c.data + (row + i) * c.stride + column + v * LANES) = sums[i][v];
+            Vector sum = sums[i][v];
+            if (relu) {
+                sum = rectified(sum);
+            } else if (relu_out) {
+                sum = before_relu(AT(relu_out + at + v * LANES), sum);
+            }
+            AT(c.data + at + v * LANES) = sum;
         }
     }
 }
@@ -81,6 +99,41 @@ static TARGET void multiply(const Product *p) {
         UNROLL for (int constant = 1; constant < BLOCK_VECTORS; constant++) {
             if (vectors == constant) multiply_panel(p, column, constant);
         }
+    }
+}
+
+typedef float Quad __attribute__((vector_size(16)));
+
+INLINE float sum_line(const Vector *line) {
+    Quad quads[4];
+    memcpy(quads, line, sizeof quads);
+    Quad sum = (quads[0] + quads[2]) + (quads[1] + quads[3]);
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+INLINE void dot_rows(const Product *p, Size row, Size column, int rows) {
+    const float *a = p->a + row * p->a_row, *b = p->b + column * p->b_depth;
+    Vector sums[DOT_ROWS][LINE / LANES] = {{{0}}};
+    for (size_t line = 0; line < (size_t)p->depth; line += LINE) {
+        UNROLL for (int v = 0; v < LINE / LANES; v++) {
+            const size_t k = line + v * LANES;
+            Vector weights = AT(b + k / PANEL * p->b_panel + k % PANEL);
+            UNROLL for (int i = 0; i < rows; i++) {
+                sums[i][v] = FMA(AT(a + i * p->a_row + k), weights, sums[i][v]);
+            }
+        }
+    }
+    UNROLL for (int i = 0; i < rows; i++) {
+        p->c.data[(row + i) * p->c.stride + column] = sum_line(sums[i]) + p->addend.data[column];
+    }
+}
+
+static TARGET void multiply_narrow(const Product *given) {
+    const Product p = *given;
+    for (Size column = 0; column < p.columns; column++) {
+        Size row = 0;
+        for (; row + DOT_ROWS <= p.rows; row += DOT_ROWS) dot_rows(&p, row, column, DOT_ROWS);
+        for (; row < p.rows; row++) dot_rows(&p, row, column, 1);
     }
 }
 
@@ -129,13 +182,13 @@ static TARGET void exp_all(Size count, const float *x, float *y) {
 
 static TARGET void relu(Size count, float *x) {
     for (Size k = 0; k < count; k += LANES) {
-        AT(x + k) = choose((Bits)(AT(x + k) < 0), splat(0), AT(x + k));
+        AT(x + k) = rectified(AT(x + k));
     }
 }
 
 static TARGET void relu_backward(Size count, const float *y, float *d) {
     for (Size k = 0; k < count; k += LANES) {
-        AT(d + k) = choose((Bits)(AT(y + k) <= 0), splat(0), AT(d + k));
+        AT(d + k) = before_relu(AT(y + k), AT(d + k));
     }
 }
 
@@ -287,7 +340,7 @@ static TARGET void adam(const AdamStep *given, Size count, const float *gradient
 }
 
 #define KERNELS                                                                                    \
-    .panel = PANEL, .multiply = multiply, .cell_forward = cell_forward,                            \
-    .cell_backward = cell_backward, .embed = embed, .embed_backward = embed_backward, .add = add,  \
-    .add_rows = add_rows, .relu = relu, .relu_backward = relu_backward, .exp = exp_all,            \
-    .sum_squares = sum_squares, .adam = adam
+    .panel = PANEL, .multiply = multiply, .multiply_narrow = multiply_narrow,                      \
+    .cell_forward = cell_forward, .cell_backward = cell_backward, .embed = embed,                  \
+    .embed_backward = embed_backward, .add = add, .add_rows = add_rows, .relu = relu,              \
+    .relu_backward = relu_backward, .exp = exp_all, .sum_squares = sum_squares, .adam = adam

@@ -60,11 +60,9 @@ void heads_forward(const Tile *tile, Matrix trunk) {
     const Network *net = tile->net;
     const Workspace *space = tile->space;
     const Size count = tile->count;
-    linear_forward(net, &net->hidden, count, trunk, bias_of(&net->hidden), space->hidden);
-    net->kernels->relu(count * space->hidden.stride, space->hidden.data);
-    linear_forward(net, &net->actor, count, space->hidden, bias_of(&net->actor), space->outputs);
-    linear_forward(net, &net->critic, count, critic_half(net, space->hidden), bias_of(&net->critic),
-                   space->value);
+    linear_relu(net, &net->hidden, count, trunk, space->hidden);
+    linear_head(net, &net->actor, count, space->hidden, space->outputs);
+    linear_head(net, &net->critic, count, critic_half(net, space->hidden), space->value);
     if (net->num_discrete) log_softmax(tile);
 }
 
@@ -200,11 +198,9 @@ void heads_learn(const Tile *tile, Matrix trunk, const Objective *objective, dou
     }
     linear_gradient(tile, &net->actor, space->hidden, space->d_outputs);
     linear_gradient(tile, &net->critic, critic_half(net, space->hidden), space->d_value);
-    linear_backward(net, &net->actor, count, space->d_outputs, NO_ADDEND, space->d_hidden);
-    linear_backward(net, &net->critic, count, space->d_value, NO_ADDEND,
-                    critic_half(net, space->d_hidden));
-    net->kernels->relu_backward(count * space->hidden.stride, space->hidden.data,
-                                space->d_hidden.data);
+    linear_backward_relu(net, &net->actor, count, space->d_outputs, space->hidden, space->d_hidden);
+    linear_backward_relu(net, &net->critic, count, space->d_value, critic_half(net, space->hidden),
+                         critic_half(net, space->d_hidden));
     linear_gradient(tile, &net->hidden, trunk, space->d_hidden);
     linear_backward(net, &net->hidden, count, space->d_hidden, NO_ADDEND,
                     from_row(space->d_trunk, tile->start));

@@ -3,29 +3,62 @@
 
 #include <string.h>
 
-static void multiply_by(const Network *net, Panels b, Size columns, Size rows, Matrix a,
-                        Matrix addend, Matrix c) {
-    net->kernels->multiply(&(Product){.rows = rows,
-                                      .columns = columns,
-                                      .depth = b.depth,
-                                      .a = a.data,
-                                      .a_row = a.stride,
-                                      .a_depth = 1,
-                                      .b = b.data,
-                                      .b_panel = b.panel_floats,
-                                      .b_depth = b.panel,
-                                      .addend = addend,
-                                      .c = c});
+#define NARROW_OUTPUTS                                                                             \
+    3 /* up to this many, a dot product for each is less work than a padded line */
+
+static Product product_of(Panels b, Size columns, Size rows, Matrix a, Matrix addend, Matrix c) {
+    return (Product){.rows = rows,
+                     .columns = columns,
+                     .depth = b.depth,
+                     .a = a.data,
+                     .a_row = a.stride,
+                     .a_depth = 1,
+                     .b = b.data,
+                     .b_panel = b.panel_floats,
+                     .b_depth = b.panel,
+                     .addend = addend,
+                     .c = c};
+}
+
+static Size padded_outputs(const Linear *linear) {
+    return linear->blocks * padded(linear->outputs);
 }
 
 void linear_forward(const Network *net, const Linear *linear, Size rows, Matrix x, Matrix addend,
                     Matrix y) {
-    multiply_by(net, linear->forward, linear->blocks * padded(linear->outputs), rows, x, addend, y);
+    Product product = product_of(linear->forward, padded_outputs(linear), rows, x, addend, y);
+    net->kernels->multiply(&product);
+}
+
+void linear_relu(const Network *net, const Linear *linear, Size rows, Matrix x, Matrix y) {
+    Product product =
+        product_of(linear->forward, padded_outputs(linear), rows, x, bias_of(linear), y);
+    product.relu = true;
+    net->kernels->multiply(&product);
+}
+
+void linear_head(const Network *net, const Linear *linear, Size rows, Matrix x, Matrix y) {
+    if (linear->outputs > NARROW_OUTPUTS) {
+        linear_forward(net, linear, rows, x, bias_of(linear), y);
+        return;
+    }
+    Product product = product_of(linear->backward, linear->outputs, rows, x, bias_of(linear), y);
+    product.depth = padded(linear->inputs);
+    net->kernels->multiply_narrow(&product);
 }
 
 void linear_backward(const Network *net, const Linear *linear, Size rows, Matrix d_y, Matrix addend,
                      Matrix d_x) {
-    multiply_by(net, linear->backward, padded(linear->inputs), rows, d_y, addend, d_x);
+    Product product = product_of(linear->backward, padded(linear->inputs), rows, d_y, addend, d_x);
+    net->kernels->multiply(&product);
+}
+
+void linear_backward_relu(const Network *net, const Linear *linear, Size rows, Matrix d_y, Matrix x,
+                          Matrix d_x) {
+    Product product =
+        product_of(linear->backward, padded(linear->inputs), rows, d_y, NO_ADDEND, d_x);
+    product.relu_out = x.data;
+    net->kernels->multiply(&product);
 }
 
 void weight_gradient(const Tile *tile, const Linear *linear, Size rows, Matrix x, Matrix d_y) {
@@ -45,7 +78,7 @@ void weight_gradient(const Tile *tile, const Linear *linear, Size rows, Matrix x
 }
 
 void bias_gradient(const Tile *tile, const Linear *linear, Matrix d_y) {
-    tile->net->kernels->add_rows(tile->count, linear->blocks * padded(linear->outputs), d_y,
+    tile->net->kernels->add_rows(tile->count, padded_outputs(linear), d_y,
                                  tile->gradient + linear->bias.shard);
 }
 
