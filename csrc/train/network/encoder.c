@@ -32,32 +32,34 @@ static void category_forward(const Tile *tile, Size index, Matrix sums) {
     tile->net->kernels->embed(&lookup);
 }
 
-static void vector_forward(const Tile *tile, Size index, Matrix addend, Matrix sums) {
+static Matrix gather_vectors(const Tile *tile, Size index) {
     const Part *part = &tile->net->parts[index];
     const Matrix inputs = from_row(tile->space->parts[index].inputs, tile->start);
     for (Size s = 0; s < tile->count; s++) {
         memcpy(row_of(inputs, s), input_of(tile, index, tile->start + s),
                part->entries * sizeof(float));
     }
-    linear_forward(tile->net, &part->linear, tile->count, inputs, addend, sums);
+    return inputs;
 }
 
 void encoder_forward(const Tile *tile) {
     const Network *net = tile->net;
     const Matrix sums = from_row(tile->space->encoded, tile->start);
+    if (net->num_parts == 1 && net->parts->kind == INPUT_VECTOR) {
+        linear_relu(net, &net->parts->linear, tile->count, gather_vectors(tile, 0), sums);
+        return;
+    }
+    clear_rows(sums, tile->count);
     for (Size k = 0; k < net->num_parts; k++) {
         const Part *part = &net->parts[k];
-        if (k == 0 && part->kind == INPUT_VECTOR) { /* its product can start the sum */
-            vector_forward(tile, k, bias_of(&part->linear), sums);
-            continue;
-        }
-        if (k == 0) clear_rows(sums, tile->count);
         for (Size s = 0; part->kind != INPUT_CATEGORY && s < tile->count; s++) {
             float *sum = row_of(sums, s);
             net->kernels->add(padded(net->width), sum, part->linear.padded_bias, sum);
         }
         switch (part->kind) {
-        case INPUT_VECTOR: vector_forward(tile, k, sums, sums); break;
+        case INPUT_VECTOR:
+            linear_forward(net, &part->linear, tile->count, gather_vectors(tile, k), sums, sums);
+            break;
         case INPUT_CATEGORY: category_forward(tile, k, sums); break;
         default: grid_forward(tile, k, sums);
         }
