@@ -125,7 +125,9 @@ PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);
 PyObject *compute_gae(PyObject *module, PyObject *args);
 PyObject *normalize(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
-PyObject *scatter(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+PyObject *mean_and_variance(PyObject *module, PyObject *args);
+PyObject *append_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+PyObject *amend_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *instruction_sets(PyObject *module, PyObject *ignored);
 
 #endif

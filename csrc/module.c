@@ -9,8 +9,10 @@ static PyMethodDef functions[] = {
     {"start_watchdog", start_watchdog, METH_VARARGS, NULL},
     {"load_port", load_port, METH_VARARGS, NULL},
     {"gae", compute_gae, METH_VARARGS, NULL},
+    {"mean_and_variance", mean_and_variance, METH_VARARGS, NULL},
     {"normalize", METHOD(normalize), METH_FASTCALL, NULL},
-    {"scatter", METHOD(scatter), METH_FASTCALL, NULL},
+    {"append_step", METHOD(append_step), METH_FASTCALL, NULL},
+    {"amend_step", METHOD(amend_step), METH_FASTCALL, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

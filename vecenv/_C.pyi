@@ -196,10 +196,32 @@ def normalize(
 ) -> _Floats | None:
     """Add the `live` rows to the moments, then standardise and clip all. None if not finite."""
 
-def scatter(
-    places: NDArray[np.int64], stored: tuple[NDArray[Any], ...], values: tuple[NDArray[Any], ...], /
-) -> None:
-    """Write each array of values to one of (segments, steps, ...), at `segment * steps + step`."""
+def mean_and_variance(samples: _Floats, live: NDArray[np.bool_], /) -> tuple[float, float]:
+    """Of the live ones among (segments, steps) samples, summed in float64."""
+
+def append_step(
+    starts: NDArray[np.int64],
+    filled: NDArray[np.int64],
+    ids: NDArray[np.int64],
+    stored: tuple[NDArray[Any], ...],
+    values: tuple[NDArray[Any], ...],
+    /,
+) -> int:
+    """Write each array of values to one of (segments, steps, ...), and add 1 to `filled[ids]`.
+
+    A row's place, counted through all the steps, is its `starts + filled`. Returns the largest of
+    `filled[ids]`.
+    """
+
+def amend_step(
+    starts: NDArray[np.int64],
+    filled: NDArray[np.int64],
+    ids: NDArray[np.int64],
+    stored: tuple[NDArray[Any], ...],
+    values: tuple[NDArray[Any], ...],
+    /,
+) -> int:
+    """The same, at each row's last step, or at its start if it has none. It keeps `filled`."""
 
 def instruction_sets() -> list[str]:
     """Those of the compiled network that this machine can run, the fastest first."""

@@ -1,4 +1,5 @@
-/* The arithmetic of Normalizer in vecenv/train/model/features.py. */
+/* Means and variances: the arithmetic of Normalizer in vecenv/train/model/features.py, and the
+ * statistics by which ppo.py scales returns and advantages. */
 #include "core.h"
 
 #include <math.h>
@@ -101,4 +102,32 @@ PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize
     normalize_all((Strip){rows, size, PyArray_DATA(values), count, count + size, count + 2 * size},
                   live ? PyArray_DATA(live) : NULL, PyArray_DATA(out));
     return (PyObject *)out;
+}
+
+/* Of (x - centre), or of its square, over the live samples. */
+static inline double live_sum(const float *x, const npy_bool *live, npy_intp count, double centre,
+                              bool squared) {
+    double sums[STRIP] = {0}, total = 0;
+    for (npy_intp at = 0; at < count; at += STRIP) {
+        for (int k = 0; k < STRIP && at + k < count; k++) {
+            double deviation = live[at + k] ? x[at + k] - centre : 0;
+            sums[k] += squared ? deviation * deviation : deviation;
+        }
+    }
+    for (int k = 0; k < STRIP; k++) total += sums[k];
+    return total;
+}
+
+PyObject *mean_and_variance(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyArrayObject *samples, *mask;
+    if (!PyArg_ParseTuple(args, "OO", &samples, &mask)) return NULL;
+    if (!is_plain(samples, NPY_FLOAT, 2) || !is_plain(mask, NPY_BOOL, 2) ||
+        !PyArray_SAMESHAPE(samples, mask)) {
+        return PyErr_Format(PyExc_ValueError, "mean_and_variance's arrays do not agree");
+    }
+    const float *x = PyArray_DATA(samples);
+    const npy_bool *live = PyArray_DATA(mask);
+    const npy_intp size = PyArray_SIZE(samples), count = PyArray_CountNonzero(mask);
+    const double mean = live_sum(x, live, size, 0, false) / count;
+    return Py_BuildValue("dd", mean, live_sum(x, live, size, mean, true) / count);
 }

@@ -102,9 +102,9 @@ class Learner:
         config = self.config
         advantages = estimate_advantages(segments, config.gamma, config.gae_lambda)
         returns = advantages + segments.values
-        return_mean, return_variance = _mean_and_variance(returns[segments.live])
+        return_mean, return_variance = _C.mean_and_variance(returns, segments.live)
         return_std = self.policy.critic.rescale(return_mean, return_variance)
-        mean, variance = _mean_and_variance(advantages[segments.live])
+        mean, variance = _C.mean_and_variance(advantages, segments.live)
         advantages -= mean
         advantages /= max(math.sqrt(variance), _MIN_ADVANTAGE_STD * return_std)
 
@@ -181,13 +181,6 @@ class Learner:
 def _require_finite(gradient_norm: float) -> None:
     if not math.isfinite(gradient_norm):
         raise NotFiniteError("training stopped: the loss is not finite; lower learning_rate")
-
-
-def _mean_and_variance(samples: Floats) -> tuple[float, float]:
-    values = samples.astype(np.float64)
-    mean = float(values.sum()) / len(values)
-    values -= mean
-    return mean, float(np.square(values, out=values).sum()) / len(values)
 
 
 def estimate_advantages(

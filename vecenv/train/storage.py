@@ -7,6 +7,7 @@ different rates, and an update never waits for the slowest worker of a pool.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -121,8 +122,7 @@ class Storage:
         # A place counts steps through all the segments: segment * length + step.
         self.starts = np.arange(rows) * self.length  # of each row's open segment
         self.filled = np.zeros(rows, np.int64)  # how many actions are in that segment
-        # The place of each row's last action. Before its first, a place that it will write again.
-        self.last = self.starts.copy()
+        self._amend = partial(_C.amend_step, self.starts, self.filled)
         self.complete = np.arange(0)  # segments, the oldest first
         self.free = np.arange(rows, capacity)
         self.version = 0
@@ -132,20 +132,17 @@ class Storage:
         self, batch: Batch, inputs: Sequence[NDArray[Any]], state: Any, decision: Decision
     ) -> None:
         """Begin a step for a batch's rows. `state` is the recurrent state before it."""
-        rows = self._index(batch.ids)
-        filled = self.filled[rows]
-        self.last[rows] = places = self.starts[rows] + filled
-        if self.data.state.size and np.count_nonzero(filled) < len(filled):
+        ids = batch.ids
+        if self.data.state.size and np.count_nonzero(filled := self.filled[ids]) < len(ids):
             opening = filled == 0
             state = state if opening.all() else state[opening]
-            self.data.state[places[opening] // self.length] = (
+            self.data.state[self.starts[ids[opening]] // self.length] = (
                 state if isinstance(state, np.ndarray) else state.cpu().numpy()
             )
-        values = (batch.first, batch.mask, self.versions[: len(places)], *decision[:4], *inputs)
-        _C.scatter(places, self.action_fields, values)
+        values = (batch.first, batch.mask, self.versions[: len(ids)], *decision[:4], *inputs)
+        _C.append_step(self.starts, self.filled, ids, self.action_fields, values)
         if batch.action_mask is not None:
-            _C.scatter(places, (self.data.action_mask,), (batch.action_mask,))
-        self.filled[rows] += 1
+            self._amend(ids, (self.data.action_mask,), (batch.action_mask,))
 
     def add_outcomes(
         self,
@@ -156,13 +153,12 @@ class Storage:
         lost: NDArray[np.bool_],
     ) -> None:
         """Finish the step that these rows began. A `lost` one never had its result."""
-        rows = self._index(ids)
-        places = self.last[rows]
-        _C.scatter(places, self.outcome_fields, (rewards, dones, next_values))
+        most_filled = self._amend(ids, self.outcome_fields, (rewards, dones, next_values))
         if np.count_nonzero(lost):
-            self.data.live.flat[places[lost]] = False
-        if count := np.count_nonzero(full := self.filled[rows] == self.length):
-            ids = ids[full]
+            self._amend(ids[lost], (self.data.live,), (~lost[lost],))
+        if most_filled == self.length:
+            ids = ids[self.filled[ids] == self.length]
+            count = len(ids)
             self.complete = np.concatenate([self.complete, self.starts[ids] // self.length])
             self.starts[ids], self.free = self.free[-count:] * self.length, self.free[:-count]
             self.filled[ids] = 0
@@ -192,7 +188,3 @@ class Storage:
     def lag(self, taken: Segments[NDArray[Any]]) -> int:
         """How many updates before the last `take` its oldest live sample was drawn."""
         return self.version - 1 - int(taken.version[taken.live].min())
-
-    def _index(self, ids: Indices) -> Indices | slice:
-        """A batch's ids are sorted, so those of all the rows are a slice, which is faster."""
-        return slice(None) if len(ids) == len(self.filled) else ids

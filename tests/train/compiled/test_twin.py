@@ -153,6 +153,23 @@ def test_acting_equals_torchs(seed, instruction_set, sample):
         assert_close(got, wanted, 5e-6)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_noise_that_is_drawn_ahead_is_still_torchs(seed, monkeypatch):
+    monkeypatch.setattr("vecenv.train.compiled.network._NOISE_AHEAD", 37)
+    _, policy, segments, *_ = random_case(seed)
+    inputs, state, first, _ = first_step(segments)
+    network = compiled_copy(policy, None)
+    for generator_seed in range(2):
+        mine, its = (torch.Generator().manual_seed(generator_seed) for _ in range(2))
+        for rows in np.random.default_rng(seed).integers(1, len(state) + 1, 20):
+            some = [part[:rows] for part in inputs]
+            actual = network.act(some, state[:rows], first[:rows], None, mine)
+            with torch.no_grad():
+                expected = policy.act(some, torch.from_numpy(state[:rows]), first[:rows], None, its)
+            assert np.array_equal(actual.discrete, expected.discrete)
+            assert_close(actual.continuous, expected.continuous, 5e-6)
+
+
 @each_instruction_set
 @each_case
 def test_the_loss_and_its_gradient_equal_torchs(seed, instruction_set):

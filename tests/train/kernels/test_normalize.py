@@ -32,3 +32,14 @@ def test_arrays_that_do_not_agree_are_refused():
         for wrong in (array[..., 1:].copy(), array.astype(np.float32), array[::-1], "text"):
             with pytest.raises(ValueError, match="do not agree"):
                 _C.normalize(*right[:at], wrong, *right[at + 1 :])
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (64, 16)])
+def test_the_mean_and_variance_are_those_of_the_live_samples(shape):
+    rng = np.random.default_rng(0)
+    samples, live = rng.normal(1e4, 2, shape).astype(np.float32), rng.random(shape) < 0.7
+    samples[~live] = np.nan
+    chosen = samples[live].astype(np.float64)
+    assert _C.mean_and_variance(samples, live) == pytest.approx((chosen.mean(), chosen.var()), 1e-9)
+    with pytest.raises(ValueError, match="do not agree"):
+        _C.mean_and_variance(samples, live[1:])

@@ -19,6 +19,7 @@ Floats = NDArray[np.float32]
 
 # The weight, its two copies, Adam's two averages, the gradient and two shards of it; then a save.
 _BYTES_PER_PARAMETER = 4 * (8 + 3)
+_NOISE_AHEAD = 4096  # a call of torch costs as much as drawing a thousand numbers
 
 
 def obstacle(policy: Policy) -> str | None:
@@ -74,7 +75,9 @@ class CompiledNetwork:
             self.instruction_set,
             threads,
         )
-        self.uniform = _Noise(actor.num_discrete, Tensor.uniform_)
+        # Uniform numbers are the same however many are drawn at once, unless normal ones intervene.
+        ahead = 0 if actor.num_continuous else _NOISE_AHEAD
+        self.uniform = _Noise(actor.num_discrete, Tensor.uniform_, ahead)
         self.normal = _Noise(actor.num_continuous, Tensor.normal_)
         self.load()
 
@@ -108,22 +111,24 @@ class CompiledNetwork:
 
 
 class _Noise:
-    """A tensor that is filled anew for each step, and the same memory as an array."""
+    """A stream of torch's random numbers, drawn at least `ahead` at a time."""
 
-    def __init__(self, columns: int, fill: Callable[..., Tensor]) -> None:
-        self.columns, self.fill = columns, fill
-        self.tensor = torch.empty(0)
-        self.array = self.tensor.numpy()
+    def __init__(self, columns: int, fill: Callable[..., Tensor], ahead: int = 0) -> None:
+        self.columns, self.fill, self.ahead = columns, fill, ahead
+        self.generator: torch.Generator | None = None
+        self.left = np.empty((0, columns), np.float32)
 
     def draw(self, rows: int, generator: torch.Generator | None) -> Floats | None:
         if generator is None or not self.columns:
             return None
-        if len(self.array) != rows:
-            self.array = np.empty((rows, self.columns), np.float32)
-            with torch.inference_mode(False):
-                self.tensor = torch.from_numpy(self.array)
-        self.fill(self.tensor, generator=generator)
-        return self.array
+        left = self.left if generator is self.generator else self.left[:0]
+        if len(left) < rows:
+            kept = left
+            left = np.empty((max(rows, self.ahead // self.columns), self.columns), np.float32)
+            left[: len(kept)] = kept
+            self.fill(torch.from_numpy(left[len(kept) :]), generator=generator)
+        self.generator, self.left = generator, left[rows:]
+        return left[:rows]
 
 
 def _in_flat_order(policy: Policy) -> Iterator[nn.Parameter]:

@@ -5,6 +5,8 @@ import json
 import math
 from pathlib import Path
 
+import msgspec
+
 from vecenv.errors import InputError
 from vecenv.train.checkpoint import write_atomically
 from vecenv.train.ppo import Metrics
@@ -40,7 +42,7 @@ class MetricsLog:
         return curve
 
     def add(self, metrics: Metrics) -> None:
-        self.file.write(json.dumps(metrics).encode() + b"\n")
+        self.file.write(msgspec.json.encode(metrics) + b"\n")
         self.file.flush()
         self.curve.append(_point(metrics))
 
