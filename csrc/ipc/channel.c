@@ -24,7 +24,7 @@
 /* The longest that a waiter holds its core. Whatever else is running, the scheduler may have put
  * the other side on this same core. */
 #define HOLD_NS 10000
-#define SHORT_NS 25000
+#define SHORT_NS 100000
 
 /* Each line has one writer, so that a spinning reader does not slow the other words down. */
 typedef struct {
