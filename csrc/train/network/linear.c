@@ -3,8 +3,8 @@
 
 #include <string.h>
 
-#define NARROW_OUTPUTS                                                                             \
-    3 /* up to this many, a dot product for each is less work than a padded line */
+/* Up to this many, a dot product for each is less work than a padded line. */
+#define NARROW_OUTPUTS 3
 
 static Product product_of(Panels b, Size columns, Size rows, Matrix a, Matrix addend, Matrix c) {
     return (Product){.rows = rows,

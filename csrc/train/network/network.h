@@ -197,13 +197,13 @@ bool reserve_shards(Network *net, Size count);
 /* y = x W' + addend */
 void linear_forward(const Network *net, const Linear *linear, Size rows, Matrix x, Matrix addend,
                     Matrix y);
-/* d_x = d_y W + addend */
 /* These two add the bias. A head leaves the padding of y as it was. */
 void linear_relu(const Network *net, const Linear *linear, Size rows, Matrix x, Matrix y);
 void linear_head(const Network *net, const Linear *linear, Size rows, Matrix x, Matrix y);
 /* The gradient before the ReLU that gave x, which has the stride of d_x. */
 void linear_backward_relu(const Network *net, const Linear *linear, Size rows, Matrix d_y, Matrix x,
                           Matrix d_x);
+/* d_x = d_y W + addend */
 void linear_backward(const Network *net, const Linear *linear, Size rows, Matrix d_y, Matrix addend,
                      Matrix d_x);
 /* Add the chunk's share to the gradients of the weight and the bias. */
