@@ -13,7 +13,8 @@ from tests.processes import ROOT, finish, script
 
 # Each module may import only from its own entry and those before it.
 LAYERS = [
-    *("_C", "errors", "validation", "machine", "rows", "adapters", "native", "backends", "engine"),
+    *("_C", "errors", "validation", "machine", "lazy"),
+    *("rows", "adapters", "native", "backends", "engine"),
     *(
         "compat",
         "tools",

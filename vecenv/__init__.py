@@ -3,7 +3,6 @@
 The names in `__all__` here, in `vecenv.compat` and in `vecenv.train` are public, and no others.
 """
 
-import importlib as _importlib
 import importlib.util as _util
 import pkgutil as _pkgutil
 from typing import TYPE_CHECKING
@@ -29,6 +28,7 @@ from vecenv.errors import (
     WorkerError,
     WorkerTimeoutError,
 )
+from vecenv.lazy import exports as _exports
 from vecenv.rows.batch import Batch
 
 if TYPE_CHECKING:
@@ -68,14 +68,4 @@ _LAZY = {
     "autotune": "tools.autotune",
     "check_port": "tools.check_port",
 }
-
-
-def __getattr__(name: str) -> object:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(_importlib.import_module(f"vecenv.{_LAZY[name]}"), name)
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = _exports(globals(), _LAZY)

@@ -1,8 +1,8 @@
 """Recurrent PPO on top of the engine. The only part of vecenv that imports torch."""
 
-import importlib as _importlib
 from typing import TYPE_CHECKING
 
+from vecenv.lazy import exports as _exports
 from vecenv.train.run.start import Result, train
 
 if TYPE_CHECKING:
@@ -18,14 +18,4 @@ _LAZY = {
     "Evaluation": "evaluation",
     "evaluate": "evaluation",
 }
-
-
-def __getattr__(name: str) -> object:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = _exports(globals(), _LAZY)
