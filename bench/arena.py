@@ -128,14 +128,16 @@ def race(
     Rounds are then shorter, so that the runs which are compared lie closer together.
     """
     with contextlib.ExitStack() as stack:
-        seats = []
+        seats, starting = [], []
         for contender, package in zip(
             contenders, packages or [None] * len(contenders), strict=True
         ):
             seats.append(stack.enter_context(contextlib.closing(Seat(contender, package))))
-            if len(seats) > 1:  # two start at a time
-                seats[-2].ready()
-        seats[-1].ready()
+            starting.append(seats[-1])
+            if len(starting) >= psutil.cpu_count():
+                starting.pop(0).ready()
+        for seat in starting:
+            seat.ready()
         running = list(seats)
         for round_ in range(repeats):
             for seat in running[:: -1 if round_ % 2 else 1]:

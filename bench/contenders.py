@@ -218,7 +218,8 @@ def _words(settings: dict[str, Any]) -> str:
 
 def _splits(count: int, cores: int) -> list[dict[str, int]]:
     """Synchronous and pooled settings, tried alike for vecenv and PufferLib."""
-    workers = [w for w in dict.fromkeys((max(1, cores - 1), cores, 2 * cores)) if count % w == 0]
+    limits = (max(1, cores // 2), max(1, cores - 1), cores, 2 * cores)
+    workers = sorted({max(w for w in range(1, most + 1) if count % w == 0) for most in limits})
     return [{"num_workers": w} for w in workers if w <= cores] + [
         {"num_workers": w, "batch_size": count // 2} for w in workers if w % 2 == 0
     ]
