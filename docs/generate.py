@@ -7,7 +7,7 @@ from pathlib import Path
 
 import vecenv
 import vecenv.train
-from vecenv.cli.arguments import MODES_OF, Command, flag
+from vecenv.cli.arguments import MODES_OF, Options, flag
 from vecenv.config.fields import field_type
 from vecenv.config.settings import Config
 
@@ -91,7 +91,7 @@ def settings():
         "changes these defaults, and `--env PRESET --help` shows its own.",
         table(Config, "values", values_of),
         "## Options of the command line alone",
-        table(Command, "modes", lambda field: ", ".join(MODES_OF.get(field.name, ["all"]))),
+        table(Options, "modes", lambda field: ", ".join(MODES_OF.get(field.name, ["all"]))),
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -15,17 +15,10 @@ from tests.processes import ROOT, finish, script
 LAYERS = [
     *("_C", "errors", "validation", "machine", "lazy"),
     *("rows", "adapters", "native", "backends", "engine"),
-    *(
-        "compat",
-        "tools",
-        "config",
-        "train.model",
-        "train.compiled",
-        "train.storage",
-        "train.rollout",
-        "train.ppo",
-    ),
-    *("train.saved_spaces", "train.checkpoint", "train.agent", "train.evaluation", "train.run"),
+    *("compat", "tools", "config", "train.folder", "train.isolation", "train.model"),
+    *("train.compiled", "train.storage", "train.memory", "train.progress", "train.rollout"),
+    *("train.ppo", "train.saved_spaces", "train.checkpoint", "train.agent", "train.film"),
+    *("train.evaluation", "train.run"),
     *("train.sweep", "train", "cli", ""),
 ]
 

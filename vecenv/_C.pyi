@@ -97,6 +97,7 @@ class Gatherer(Generic[_Batch]):
         batch_type: type[_Batch],
         arrays: dict[str, NDArray[Any]],
         only_where_done: tuple[str, ...],
+        writable_as_views: tuple[str, ...],
         by_worker: dict[str, NDArray[Any]],
         has_action_mask: NDArray[np.bool_],
         rows: int,
@@ -169,7 +170,7 @@ def load_port(library: str, symbol: str, /) -> tuple[Any, ...]:
 
 def map_file(fd: int, /) -> NDArray[np.uint8]: ...
 def control_bytes(num_workers: int, /) -> int: ...
-def start_watchdog(parent_pid: int, /) -> None: ...
+def start_watchdog(parent: int, closing: NDArray[np.int64], close_timeout: float, /) -> None: ...
 def read_infos(
     message: bytes,
     offset: int,

@@ -1,7 +1,10 @@
 """vecenv's error classes. Each is a VecEnvError and the built-in that fits it."""
 
 import difflib
-from collections.abc import Iterable
+import functools
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 
 class VecEnvError(Exception):
@@ -70,6 +73,44 @@ class ObservationError(InputError):
 
 class NotFiniteError(VecEnvError, FloatingPointError):
     """Training stopped, because an env or the loss gave a value that cannot be learnt from."""
+
+
+_Error = TypeVar("_Error", bound=VecEnvError)
+
+
+def also(error: _Error, kind: type[BaseException]) -> _Error:
+    """`error` as an instance of `kind` too, or of as much of it as the catching process has."""
+    names = [(base.__module__, base.__qualname__) for base in kind.__mro__]
+    return _blend(type(error), names, error.args, vars(error))
+
+
+def _blend(
+    own: type[_Error], names: Sequence[tuple[str, str]], args: tuple[Any, ...], state: Any
+) -> _Error:
+    error = None
+    for module, name in names:
+        try:
+            other = functools.reduce(getattr, name.split("."), sys.modules[module])
+            if isinstance(other, type) and not issubclass(other, VecEnvError):
+                kind = _both(own, other)
+                error = kind.__new__(kind)
+                break
+        except (AttributeError, KeyError, TypeError):
+            continue
+    assert error is not None, "every error is a BaseException"
+    error.args = args
+    vars(error).update(state, _recipe=(own, names))
+    return error
+
+
+@functools.cache
+def _both(own: type, other: type) -> Any:
+    def reduce(error: Any) -> tuple[Any, ...]:
+        return _blend, (*vars(error)["_recipe"], error.args, vars(error))
+
+    members = {"__module__": own.__module__, "__str__": Exception.__str__, "__reduce__": reduce}
+    bases = (own,) if issubclass(own, other) else (own, other)
+    return type(own.__name__, bases, members)
 
 
 def suggest(word: object, known: Iterable[object]) -> str:

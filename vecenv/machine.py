@@ -1,30 +1,58 @@
-"""How many cores and how much memory this process may use, container limits included."""
+"""What this process has: its cores and memory, container limits included, and its streams."""
 
 import math
 import os
 from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers(
-        "cpu/cpu.cfs_period_us"
-    )
-    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
+    for group in _groups("cpu"):
+        quota = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(quota) == 2:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return cores
 
 
 def usable_memory() -> int:
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *_numbers("memory.max"), *_numbers("memory/memory.limit_in_bytes")])
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _groups("memory"):
+        limits += _numbers(group, "memory.max", "memory.limit_in_bytes")
+    return min(limits)
 
 
-def _numbers(name: str) -> list[int]:
-    """The positive numbers in a cgroup file; "max" and -1, which mean no limit, are left out."""
+def reserve_standard_streams() -> None:
+    """Put /dev/null on any of descriptors 0 to 2 that is closed.
+
+    The next file to be opened would take its place, and receive whatever is printed.
+    """
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def _groups(controller: str) -> list[Path]:
+    """This process's cgroups, of version 1 and 2, and all above them: any may set the limit."""
+    groups = [_CGROUPS, _CGROUPS / controller]
+    for line in _read(_MEMBERSHIP).splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            root, own = _CGROUPS / (controllers and controller), Path(path.lstrip("/"))
+            groups += [root / folder for folder in (own, *own.parents)]
+    return list(dict.fromkeys(groups))
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    """The numbers in these files; "max" and -1, which mean no limit, are left out."""
+    return [int(word) for name in names for word in _read(group / name).split() if word.isdigit()]
+
+
+def _read(path: Path) -> str:
     try:
-        return [int(word) for word in (_CGROUP / name).read_text().split() if word.isdigit()]
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""

@@ -7,6 +7,7 @@ typedef struct {
     Py_buffer source;
     Py_buffer by_worker; /* for a one-byte field: what the workers write, a padded row each */
     bool is_action_mask;
+    bool writable; /* as a view */
     PyArray_Descr *dtype;
     int ndim;
     npy_intp shape[NPY_MAXDIMS];
@@ -76,6 +77,8 @@ static PyObject *views_of(Gatherer *self, PyObject *workers, Span span) {
             PySequence_GetSlice(self->fields[f].array, span.start, span.start + span.count);
         PyTuple_SET_ITEM(views, f, view);
         if (!view) status = -1;
+        if (view && !self->fields[f].writable)
+            PyArray_CLEARFLAGS((PyArrayObject *)view, NPY_ARRAY_WRITEABLE);
     }
     if (status == 0) status = PyDict_SetItem(self->views, workers, views);
     Py_DECREF(views);
@@ -128,25 +131,28 @@ static int pin_by_worker(Gatherer *self, Field *field, PyObject *by_worker) {
     return -1;
 }
 
-static int add_field(Gatherer *self, PyObject *name, PyObject *source, PyObject *sparse_names) {
+static int add_field(Gatherer *self, PyObject *name, PyObject *source, PyObject *sparse_names,
+                     PyObject *writable_names) {
     PyArrayObject *array = (PyArrayObject *)source;
-    if (!PyArray_Check(source) || !PyArray_ISNUMBER(array) || PyArray_NDIM(array) < 1 ||
+    if (!PyArray_CheckExact(source) || !PyArray_ISNUMBER(array) || PyArray_NDIM(array) < 1 ||
         PyArray_DIM(array, 0) != self->split.rows) {
         PyErr_Format(PyExc_ValueError, "%R is not an array with one entry a row", name);
         return -1;
     }
     int sparse = PySequence_Contains(sparse_names, name);
+    int writable = sparse < 0 ? -1 : PySequence_Contains(writable_names, name);
     Field *field = &self->fields[self->num_fields++];
     field->name = Py_NewRef(name);
     field->array = Py_NewRef(source);
     field->is_action_mask =
         PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "action_mask");
     field->sparse = sparse;
+    field->writable = writable;
     field->dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR(array));
     field->ndim = PyArray_NDIM(array);
     memcpy(field->shape, PyArray_DIMS(array), field->ndim * sizeof(npy_intp));
     field->row_bytes = PyArray_NBYTES(array) / self->split.rows;
-    return sparse < 0 ? -1 : pin(source, PyArray_NBYTES(array), &field->source);
+    return writable < 0 ? -1 : pin(source, PyArray_NBYTES(array), &field->source);
 }
 
 static int pin_flags(Gatherer *self, PyObject *sources, const char *name, Py_buffer *view) {
@@ -157,10 +163,12 @@ static int pin_flags(Gatherer *self, PyObject *sources, const char *name, Py_buf
 }
 
 static int prepare(Gatherer *self, PyObject *args) {
-    PyObject *batch_type, *sources, *sparse_names, *by_worker, *has_action_mask, *name, *source;
-    if (!PyArg_ParseTuple(args, "O!O!O!O!Onn", &PyType_Type, &batch_type, &PyDict_Type, &sources,
-                          &PyTuple_Type, &sparse_names, &PyDict_Type, &by_worker, &has_action_mask,
-                          &self->split.rows, &self->split.per_worker) ||
+    PyObject *batch_type, *sources, *sparse_names, *writable_names, *by_worker, *has_action_mask,
+        *name, *source;
+    if (!PyArg_ParseTuple(args, "O!O!O!O!O!Onn", &PyType_Type, &batch_type, &PyDict_Type, &sources,
+                          &PyTuple_Type, &sparse_names, &PyTuple_Type, &writable_names,
+                          &PyDict_Type, &by_worker, &has_action_mask, &self->split.rows,
+                          &self->split.per_worker) ||
         split_check(self->split) < 0 || pin(has_action_mask, 1, &self->has_action_mask) < 0 ||
         !(self->views = PyDict_New()) ||
         !(self->infos_name = PyUnicode_InternFromString("infos")) ||
@@ -175,7 +183,7 @@ static int prepare(Gatherer *self, PyObject *args) {
         return -1;
     }
     for (Py_ssize_t at = 0; PyDict_Next(sources, &at, &name, &source);) {
-        if (add_field(self, name, source, sparse_names) < 0 ||
+        if (add_field(self, name, source, sparse_names, writable_names) < 0 ||
             pin_by_worker(self, &self->fields[self->num_fields - 1], by_worker) < 0) {
             return -1;
         }

@@ -13,23 +13,44 @@
 #define POLL_MS 250
 #define GRACE_MS 1500
 
-static void *watch(void *parent) {
-    while (getppid() == (pid_t)(intptr_t)parent) poll(NULL, 0, POLL_MS);
+static struct {
+    pid_t parent;
+    Py_buffer closing; /* see `closing_env` in vecenv/backends/process/child.py */
+    double close_timeout;
+} watched;
+
+/* The worker writes a number past any env's once it has closed them all. */
+static double patience_ms(int64_t closing) {
+    return closing > 0 && closing < INT64_MAX ? 1000 * watched.close_timeout : GRACE_MS;
+}
+
+static void *watch(void *Py_UNUSED(ignored)) {
+    while (getppid() == watched.parent) poll(NULL, 0, POLL_MS);
     kill(getpid(), SIGTERM); /* lets the worker close its envs, if it can */
-    poll(NULL, 0, GRACE_MS);
+    int64_t closing = 0;
+    for (double waited = 0; waited < patience_ms(closing); waited += POLL_MS) {
+        poll(NULL, 0, POLL_MS);
+        int64_t now = __atomic_load_n((int64_t *)watched.closing.buf, __ATOMIC_RELAXED);
+        if (now != closing) closing = now, waited = -POLL_MS;
+    }
     kill(-getpid(), SIGKILL); /* the worker leads a process group, which its envs' children share */
     return NULL;
 }
 
 PyObject *start_watchdog(PyObject *Py_UNUSED(module), PyObject *args) {
     int parent;
-    if (!PyArg_ParseTuple(args, "i", &parent)) return NULL;
+    PyObject *closing;
+    if (!PyArg_ParseTuple(args, "iOd", &parent, &closing, &watched.close_timeout) ||
+        pin(closing, sizeof(int64_t), &watched.closing) < 0) {
+        return NULL;
+    }
+    watched.parent = parent;
     /* The thread inherits a full signal mask, so signals go to a thread that can act on them. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
-    int error = pthread_create(&thread, NULL, watch, (void *)(intptr_t)parent);
+    int error = pthread_create(&thread, NULL, watch, NULL);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error) {
         errno = error;

@@ -18,7 +18,7 @@ static inline bool is_done(const Rows *rows, Py_ssize_t row) {
 }
 
 /* Only the few rows that finished an episode need this. Their length marks them, rather than their
- * flags, which a user who has views of the block may have overwritten. */
+ * flags, which a BatchedEnv may have overwritten. */
 static inline void clear_ending(const Rows *rows, Py_ssize_t row) {
     if (!rows->episode_lengths[row]) return;
     rows->episode_returns[row] = rows->episode_lengths[row] = 0;

@@ -121,6 +121,7 @@ static int add_final_info(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject *
 static int handle_done(Stepper *self, Py_ssize_t i, PyObject *obs, PyObject *info) {
     if (self->autoreset != SAME_STEP) {
         self->states[i].reset_due = self->autoreset == NEXT_STEP;
+        self->rows.mask[i] = !self->states[i].reset_due; /* its next action is ignored */
         return observe(self, i, obs, info);
     }
     if (pack(self, OBS_CODEC, obs, obs_of(&self->rows, i)) < 0) return -1;

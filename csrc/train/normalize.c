@@ -68,12 +68,13 @@ static void normalize_all(Strip s, const npy_bool *live, float *out) {
     }
 }
 
-static bool all_finite(const double *values, npy_intp count) {
-    uint64_t overflow = 0; /* an exponent of all ones carries into the sign bit */
+/* Whether all are below 2^400, so that sums of their squares stay finite. */
+static bool all_moderate(const double *values, npy_intp count) {
+    uint64_t overflow = 0; /* any larger exponent carries into the sign bit */
     for (npy_intp k = 0; k < count; k++) {
         uint64_t bits;
         memcpy(&bits, values + k, sizeof bits);
-        overflow |= (bits & 0x7ff0000000000000) + 0x0010000000000000;
+        overflow |= (bits & 0x7ff0000000000000) + ((uint64_t)(2048 - 1023 - 400) << 52);
     }
     return !(overflow >> 63);
 }
@@ -94,7 +95,7 @@ PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize
          (!is_plain(live, NPY_BOOL, 1) || PyArray_DIM(live, 0) != PyArray_DIM(values, 0)))) {
         return PyErr_Format(PyExc_ValueError, "normalize's arrays do not agree");
     }
-    if (!all_finite(PyArray_DATA(values), PyArray_SIZE(values))) Py_RETURN_NONE;
+    if (!all_moderate(PyArray_DATA(values), PyArray_SIZE(values))) Py_RETURN_NONE;
     PyArrayObject *out = (PyArrayObject *)PyArray_SimpleNew(2, PyArray_DIMS(values), NPY_FLOAT);
     if (!out) return NULL;
     const npy_intp rows = PyArray_DIM(values, 0), size = PyArray_DIM(values, 1);

@@ -20,7 +20,7 @@ def test_a_count_that_does_not_fit_names_the_nearest_that_do():
 
 @pytest.mark.parametrize(("quota", "expected"), [("50000 100000", 1), ("max 100000", None)])
 def test_a_container_quota_limits_the_cores(tmp_path, monkeypatch, quota, expected):
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     unlimited = machine.usable_cores()
     (tmp_path / "cpu.max").write_text(quota)
     assert machine.usable_cores() == (expected or unlimited)

@@ -11,6 +11,7 @@ from pytest import approx
 from vecenv.config.settings import Config
 from vecenv.rows.layout import Layout
 from vecenv.train import ppo
+from vecenv.train.model.decoding import ActionDecoder
 from vecenv.train.model.heads import ActionHead, ValueHead
 from vecenv.train.model.policy import Policy
 from vecenv.train.storage import Segments
@@ -147,12 +148,15 @@ def test_the_learning_rate_falls_linearly_from_its_setting(fit, anneal, rates):
         (spaces.Box(2, 10, (4,)), [2, 4, 6.8, 10]),
         (spaces.Box(2, 10, (4,), np.int32), [2, 4, 7, 10]),
         (spaces.Box(-np.inf, np.inf, (4,)), [-3, -0.5, 0.2, 3]),
-        (spaces.Box(0, np.inf, (4,)), [0, 0, 0.2, 3]),
+        (spaces.Box(0, np.inf, (4,)), [0, 0.5, 1.2, 4]),
+        (spaces.Box(-np.inf, -10, (4,)), [-50, -25, -18, -10]),
+        (spaces.Box(1e6, 5e6, (4,)), [1e6, 2e6, 3.4e6, 5e6]),
+        (spaces.Box(-3e38, 3e38, (4,)), [-3, -0.5, 0.2, 3]),
     ],
 )
 def test_a_box_action_spans_its_bounds_from_minus_one_to_one(space, expected):
-    head = ActionHead(Layout(space, "action", 8), 4)
-    (action,) = head.for_env(np.zeros((1, 0), np.int64), np.float32([[-3, -0.5, 0.2, 3]]))
+    decode = ActionDecoder(Layout(space, "action", 8), (), joint_bounds=False)
+    (action,) = decode(np.zeros((1, 0), np.int64), np.float32([[-3, -0.5, 0.2, 3]]))
     assert action.dtype == space.dtype
     assert action.tolist() == approx(expected)
 

@@ -193,7 +193,7 @@ def test_only_send_and_recv_count_as_env_time(session, monkeypatch):
     taking(1, run.envs, "send")
     taking(10, run.envs, "recv")
     taking(1000, run.collector.storage, "add_actions")
-    taking(1000, run.policy.actor, "for_env")
+    taking(1000, run.collector, "decode")
     monkeypatch.setattr("vecenv.train.rollout.time", SimpleNamespace(perf_counter=lambda: now[0]))
     for receives in (9, 8):  # the first collection also receives the reset
         run.collector.collect()

@@ -28,7 +28,12 @@ def adapter_for(env: Any) -> type[Adapter]:
             f"{type(env).__name__} is a turn-based (AEC) PettingZoo env, and only parallel ones "
             "are supported. Use its module's parallel_env, or pettingzoo.utils.aec_to_parallel"
         )
-    if callable(getattr(env, "observation_space", None)) and hasattr(env, "possible_agents"):
+    if callable(getattr(env, "observation_space", None)):
+        if not hasattr(env, "possible_agents"):
+            raise InputError(
+                f"{type(env).__name__} is a PettingZoo env with no possible_agents. Each agent "
+                "needs a row, so set that to a list of all that can ever join"
+            )
         return PettingZooAdapter
     # Not hasattr, at which the wrappers of Gymnasium 0.29 warn.
     if has_attr(env, "single_observation_space") and has_attr(env, "num_envs"):

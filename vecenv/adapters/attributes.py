@@ -58,6 +58,24 @@ def set_attr(env: Any, name: str, value: Any) -> None:
     setattr(layers(env)[-1] if layer is None else layer, name, value)
 
 
+def read_in_layer(env: Any, depth: int, name: str) -> tuple[bool, bool, Any]:
+    """Whether the attribute is a layer, whether it is a method, and its depth or its value."""
+    value = get_attr(layers(env)[depth], name)
+    for at, layer in enumerate(layers(env)):
+        if value is layer:
+            return True, False, at
+    return (False, True, None) if inspect.isroutine(value) else (False, False, value)
+
+
+def call_in_layer(env: Any, depth: int, *how: Any) -> Any:
+    return call(layers(env)[depth], *how)
+
+
+def set_in_layer(env: Any, depth: int, name: str, value: Any) -> None:
+    """`set_attr`, from the wrapper at `depth` inwards."""
+    set_attr(layers(env)[depth], name, value)
+
+
 def has_attr(env: Any, name: str) -> bool:
     return owner(env, name) is not None or hasattr(layers(env)[-1], name)
 

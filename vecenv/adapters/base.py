@@ -2,7 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,13 +24,10 @@ class Autoreset(enum.IntEnum):
 
 
 class DropIn(NamedTuple):
-    """How an engine departs from its usual behaviour to serve vecenv.compat.
-
-    It takes only Gymnasium envs and reads no action masks. Each final info becomes
-    {"final_obs": ..., "final_info": ...}, with the observation in the env's own types.
-    """
+    """What an engine needs to know to serve vecenv.compat, through drop_in.py's adapter."""
 
     autoreset: Autoreset
+    reset_keywords: tuple[str, ...]  # passed to a user's reset even when they are None
     same_bounds: bool  # False lets the envs' observation spaces differ in all but their layout
 
 
@@ -57,6 +54,11 @@ class Adapter(ABC):
     @abstractmethod
     def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
         """Each agent's observation and action space, or one pair for all; and how many agents."""
+
+    @staticmethod
+    def sample_observations(env: Any) -> Iterator[Any]:
+        """Raw observations from random play, if they can hold keys that the space lacks."""
+        return iter(())
 
     @abstractmethod
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:

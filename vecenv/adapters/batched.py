@@ -142,12 +142,12 @@ class BatchedAdapter(ArrayAdapter):
         if episodes.record_all():
             done = rows.terminated | rows.truncated
             episodes.begin_where(done)
-            # The env's reset may zero these fields for the agents, which would lose the outcome.
-            agents, outcome = np.flatnonzero(done), (rows.rewards, rows.terminated, rows.truncated)
-            kept = [field[agents] for field in outcome]
-            env.reset(agents.copy(), None)
+            # The env's reset may zero these fields, for any agent, which would lose the outcome.
+            outcome = (rows.rewards, rows.terminated, rows.truncated)
+            kept = [field.copy() for field in outcome]
+            env.reset(np.flatnonzero(done), None)
             for field, values in zip(outcome, kept, strict=True):
-                field[agents] = values
+                field[:] = values
 
 
 def _copied(views: Any) -> Any:

@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+import importlib.util
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
 
+from vecenv.adapters.arguments import own_copy
 from vecenv.adapters.native import NativeEnv
 from vecenv.errors import InputError, suggest
 from vecenv.rows.plan import MAX_ENVS
@@ -55,7 +57,14 @@ def env_factories(
     for kwargs in each:
         if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
             raise InputError(f"env_kwargs must be a dict with str keys, or one an env: {kwargs!r}")
-    return [functools.partial(f, **kwargs) for f, kwargs in zip(factories, each, strict=True)]
+    return [
+        functools.partial(_build, factory, dict(kwargs))
+        for factory, kwargs in zip(factories, each, strict=True)
+    ]
+
+
+def _build(factory: Factory, kwargs: dict[str, Any]) -> Any:
+    return factory(**own_copy(kwargs))
 
 
 def resolve(env: Any) -> Factory:
@@ -82,18 +91,26 @@ def _resolve_name(text: str) -> Factory:
     for prefix, (registrar, package) in _REGISTERED_BY_IMPORT.items():
         if name.startswith(prefix) and _find_spec(name) is None:
             _import(registrar, text, f" Install it with: pip install {package}")
+    if name in gymnasium.registry:
+        return Registered(gymnasium.registry[name])
+    # A module's own class comes before an id without its version, which may be anybody's.
+    attribute = module and functools.reduce(
+        lambda x, y: getattr(x, y, None), name.split("."), module
+    )
+    if callable(attribute):
+        return resolve(attribute)
+    if attribute is None and not _find_spec(name) and importlib.util.find_spec("ale_py"):
+        _import("ale_py", text)  # its older ids, such as PongNoFrameskip-v4, have no prefix
     if spec := _find_spec(name):
         return Registered(spec)
     if module is None:
         raise InputError(f"no env is registered as {name!r}.{suggest(name, gymnasium.registry)}")
-    try:
-        return resolve(functools.reduce(getattr, name.split("."), module))
-    except AttributeError:
-        known = [*dir(module), *gymnasium.registry]
-        raise InputError(
-            f"{name!r} is neither a registered id nor an attribute of the module {module_name!r}."
-            + suggest(name, known)
-        ) from None
+    if attribute is not None:
+        return resolve(attribute)
+    raise InputError(
+        f"{name!r} is neither a registered id nor an attribute of the module {module_name!r}."
+        + suggest(name, [*dir(module), *gymnasium.registry])
+    )
 
 
 def _find_spec(name: str) -> Any:

@@ -1,6 +1,6 @@
 """Gymnasium envs. The loop itself is csrc/step/stepper.c."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from vecenv import _C
 from vecenv.adapters.attributes import mask_method
 from vecenv.adapters.base import Adapter, Autoreset, Binding
-from vecenv.adapters.results import conform_result, scalar_codec
+from vecenv.adapters.results import conform_result, reward_codec, scalar_codec
 from vecenv.rows.masks import mask_codec, mask_in_observation
 from vecenv.rows.spaces import Space
 
@@ -17,6 +17,7 @@ class GymnasiumAdapter(Adapter):
     def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
         super().__init__(envs, binding)
         choices = self.spec.mask_size
+        obs, action, reward = self.codecs()
         self.stepper = _C.Stepper(
             steps=tuple(env.step for env in envs),
             resets=tuple(env.reset for env in envs),
@@ -26,9 +27,9 @@ class GymnasiumAdapter(Adapter):
             current_env=self.current_env,
             infos=self.infos,
             conform_result=conform_result,
-            obs=self.spec.obs.codec(),
-            action=self.spec.actions.codec(),
-            reward=scalar_codec("reward", np.float64),
+            obs=obs,
+            action=action,
+            reward=reward,
             terminated=scalar_codec("terminated", np.bool_),
             truncated=scalar_codec("truncated", np.bool_),
             action_mask=mask_codec(self.spec.action_space, choices),
@@ -36,9 +37,23 @@ class GymnasiumAdapter(Adapter):
             autoreset=binding.drop_in.autoreset if binding.drop_in else Autoreset.SAME_STEP,
         )
 
+    def codecs(self) -> tuple[_C.Codec, _C.Codec, _C.Codec]:
+        """For observations, actions and rewards."""
+        return self.spec.obs.codec(), self.spec.actions.codec(), reward_codec()
+
     @staticmethod
     def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
         return {None: (env.observation_space, env.action_space)}, 1
+
+    @staticmethod
+    def sample_observations(env: Any) -> Iterator[Any]:
+        env.action_space.seed(0)
+        yield env.reset(seed=0)[0]
+        while True:
+            obs, _, terminated, truncated, _ = env.step(env.action_space.sample())
+            yield obs
+            if terminated or truncated:
+                yield env.reset()[0]
 
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:
         self.stepper.reset(index, kwargs)

@@ -1,6 +1,6 @@
 """PettingZoo parallel envs: a row for each possible agent, whether or not it is alive."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,15 @@ class PettingZooAdapter(Adapter):
             raise InputError(f"possible_agents must name each agent once, got {describe(agents)}")
         return {a: (env.observation_space(a), env.action_space(a)) for a in agents}, len(agents)
 
+    @staticmethod
+    def sample_observations(env: Any) -> Iterator[Any]:
+        for agent in env.possible_agents:
+            env.action_space(agent).seed(0)
+        yield from env.reset(seed=0)[0].values()
+        while True:
+            actions = {agent: env.action_space(agent).sample() for agent in env.agents}
+            yield from (env.step(actions) if actions else env.reset())[0].values()
+
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:
         env = self.envs[index]
         obs, infos = _dicts("reset", 2, env.reset(**kwargs))
@@ -96,6 +105,7 @@ class PettingZooAdapter(Adapter):
 
     def step(self) -> None:
         self.episodes.clear_outcomes()
+        self.rows.game_over.fill(False)
         for index in range(len(self.envs)):
             self.current_env[0] = index
             self._step_env(index)
@@ -132,6 +142,7 @@ class PettingZooAdapter(Adapter):
         for agent, row in live.items():
             self._observe(agent, row, obs, infos)
         if not live:
+            rows.game_over[index * len(slots) : (index + 1) * len(slots)] = True
             self.reset(index, {})
 
     def _observe(

@@ -3,6 +3,7 @@
 PufferLib's PettingZoo emulation needs nothing here: it is itself a parallel env.
 """
 
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +38,9 @@ class NativePufferAdapter(ArrayAdapter):
 
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:
         env, rows = self.envs[index], self.env_rows[index]
-        _, infos = env.reset(**_seed_only(kwargs))
+        # Its C envs take nothing but a C int.
+        seed = _seed_only(kwargs).get("seed", secrets.randbits(31))
+        _, infos = env.reset(seed=seed % 2**31)
         self._observe(index, infos)
         self.episodes[index].clear_outcomes()
         self.episodes[index].begin_where(rows.mask)
@@ -45,9 +48,10 @@ class NativePufferAdapter(ArrayAdapter):
 
     def step_env(self, index: int, rows: Rows, episodes: _C.Episodes) -> None:
         env, acted = self.envs[index], rows.mask.copy()
-        # Envs written in C read their own array and ignore the argument.
-        env.actions[...] = self.actions[index]
-        *_, infos = env.step(env.actions.copy())
+        # Envs written in C read their own array, which some keep flat, and ignore the argument.
+        actions = self.actions[index].astype(env.actions.dtype)
+        env.actions[...] = actions.reshape(env.actions.shape)
+        *_, infos = env.step(actions)
         assign(rows.rewards, env.rewards, "rewards")
         assign(rows.terminated, env.terminals, "terminals")
         assign(rows.truncated, env.truncations, "truncations")
@@ -104,3 +108,4 @@ class EmulatedPufferAdapter(GymnasiumAdapter):
         super().__init__([_Emulated(env) for env in envs], binding)
 
     spaces = staticmethod(NativePufferAdapter.spaces)
+    sample_observations = staticmethod(NativePufferAdapter.sample_observations)

@@ -1,9 +1,11 @@
 """Checks for the parts of an env's result that no space describes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from vecenv import _C
 from vecenv.errors import InputError
@@ -36,3 +38,29 @@ class _Scalar(Leaf):
 def scalar_codec(name: str, kind: type) -> _C.Codec:
     leaf = _Scalar(name, (), spaces.Space(), np.dtype(kind), (), 0)
     return _C.Codec(leaf.codec_spec(), leaf.nbytes)
+
+
+class _Reward(_Scalar):
+    def conform(self, value: Any) -> Any:
+        if as_numbers(value, self.name).size > 1:
+            raise InputError(
+                f"reward: expected shape (), got {describe(value)}. To learn from the sum of "
+                "several agents' rewards, have your factory return "
+                "gymnasium.wrappers.TransformReward(env, sum). To give each agent its own, make "
+                "it a PettingZoo parallel env"
+            )
+        return super().conform(value)
+
+
+def reward_codec(divert: Callable[[NDArray[Any]], None] | None = None) -> _C.Codec:
+    """`divert` takes any reward of several numbers, for which the row then gets 0."""
+    leaf = _Reward("reward", (), spaces.Space(), np.dtype(np.float64), (), 0)
+    kind, conform, *rest = leaf.codec_spec()
+
+    def diverting(value: Any) -> Any:
+        if divert and (array := as_numbers(value, "reward")).size > 1:
+            divert(array)
+            value = 0.0
+        return conform(value)
+
+    return _C.Codec((kind, diverting, *rest), leaf.nbytes)

@@ -25,6 +25,7 @@ class Settings:
     text_bytes: int
     info_keys: tuple[Any, ...] | None
     drop_in: DropIn | None
+    close_timeout: float
 
 
 class Command(NamedTuple):
@@ -65,8 +66,11 @@ class Backend(Protocol):
     def allocate(self, spec: SpaceSpec) -> Block:
         """Make the block, zeroed, for the workers to bind to."""
 
-    def serialize(self, command: Command) -> Command:
-        """The command as it will travel: later changes to its arguments do not reach it."""
+    def serialize(self, command: Command, lasting: bool = False) -> Command:
+        """The command as it will travel: later changes to its arguments do not reach it.
+
+        `lasting` says that the envs keep the arguments, so a copy of shared memory will not do.
+        """
 
     def step(self, workers: tuple[int, ...], /) -> None:
         """Ask idle workers for a step, and return at once."""

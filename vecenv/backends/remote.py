@@ -1,52 +1,92 @@
 """What the process and Ray backends share: their worker, and the encoding of its messages."""
 
+import bdb
 import gc
 import os
 import pickle
 import random
 import sys
+import termios
+import traceback
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from errno import EIO, ENOTTY
+from typing import Any, NoReturn
 
-import cloudpickle
 import numpy as np
 
+from vecenv.adapters.arguments import own_factory
 from vecenv.backends import shipping
+from vecenv.backends.inheritance import Inheritance
 from vecenv.backends.protocol import Answer, Command, Failure, Message
 from vecenv.backends.worker import Worker
 from vecenv.errors import CallError, InputError
-from vecenv.rows.infos import dumps
+from vecenv.rows.pickling import become_worker, dumps
 from vecenv.rows.plan import Plan
 
 _INFOS, _PICKLED = b"i", b"p"  # a reply's first byte
 _PARENT = 0
 # Added to `timeout` for each env's construction, since imports alone can take seconds.
 STARTUP_SECONDS = 5.0
-# How long a worker has to close its envs when asked, and then when sent SIGTERM.
+# How long a worker that is to close has to finish its request, and then to answer a signal.
 GRACE_SECONDS = (2.0, 1.0)
+
+
+class Stop(BaseException):
+    """Raised by a signal, so that it unwinds a stuck env and the others are still closed."""
 
 
 class RemoteBackend:
     remote = True
 
-    @cached_property
-    def registry(self) -> list[bytes]:
-        return shipping.pack_registry()
+    def __init__(self, same_machine: bool) -> None:
+        self.shipper = shipping.Shipper()
+        self.inheritance = Inheritance.of_this_process(with_authkey=same_machine)
 
     def build_command(self, factories: Sequence[Callable[[], Any]]) -> Command:
-        return Command("unpack_and_build", (shipping.pack_factories(factories), self.registry))
+        packed = self.shipper.pack_factories(factories)
+        return Command("unpack_and_build", (self.inheritance, packed, self.shipper.registry))
 
-    def serialize(self, command: Command) -> Command:
+    def serialize(self, command: Command, lasting: bool = False) -> Command:
         try:
-            return Command("deserialize_and_run", (cloudpickle.dumps(command),))
+            return Command("deserialize_and_run", (self.shipper.dumps(command, lasting),))
         except Exception as error:
             raise InputError(f"{command.method}: an argument cannot be pickled: {error}") from error
 
 
+class Pauses:
+    """The times when the parent was not watching its workers, as while the job was suspended.
+
+    A gap between two looks counts towards `timeout` for no more than a tenth of it.
+    """
+
+    def __init__(self, timeout: float | None) -> None:
+        self.counted = max(0.1, (timeout or 0) / 10)
+        self.last_look = 0.0
+        self.gaps: deque[tuple[float, float]] = deque(maxlen=64)
+
+    def note(self, now: float) -> None:
+        if now - self.last_look > self.counted:
+            self.gaps.append((self.last_look, now))
+        self.last_look = now
+
+    def since(self, start: float) -> float:
+        return sum(max(0.0, end - max(begin, start) - self.counted) for begin, end in self.gaps)
+
+
 class RemoteWorker(Worker):
     """The parts of a worker that only make sense in a process of its own."""
+
+    def is_envs_fault(self, error: BaseException) -> bool:
+        return not isinstance(error, Stop | SystemExit)  # Ctrl-C does not reach a worker
+
+    def remedy(self, error: BaseException) -> str:
+        terminal = isinstance(error, bdb.BdbQuit | EOFError | termios.error) or (
+            isinstance(error, OSError) and error.errno in (EIO, ENOTTY)
+        )
+        advice = "If it needs the terminal, as a debugger does, use backend='serial' (--vec serial)"
+        return f". A worker has no input. {advice}" if terminal else ""
 
     def deserialize_and_run(self, serialized: bytes) -> Message | None:
         try:
@@ -55,12 +95,20 @@ class RemoteWorker(Worker):
             return Failure(InputError(f"a worker could not load the arguments: {error!r}"))
         return self.run([command])
 
-    def unpack_and_build(self, factories: bytes, registry: Sequence[bytes]) -> Message | None:
+    def unpack_and_build(
+        self, inheritance: Inheritance, factories: bytes, registry: Sequence[bytes]
+    ) -> Message | None:
+        inheritance.adopt()
+        become_worker()
+        if not os.environ.get("PYTHONBREAKPOINT"):
+            sys.breakpointhook = _refuse_breakpoint
         # Importing an env's package registers again what the parent has sent.
         warnings.filterwarnings("ignore", message=".*Overriding environment")
         self.current_env[0] = 0
         built, self.inherited = shipping.unpack_factories(factories)
         shipping.install_registry(registry)
+        if self.settings.drop_in and len(built) > 1:
+            built = [own_factory(factory) for factory in built]
         answer = self.build(built)
         gc.freeze()  # what has been imported and built stays, so the collector need not scan it
         return answer
@@ -83,6 +131,33 @@ class RemoteWorker(Worker):
             if torch := sys.modules.get("torch"):
                 torch.manual_seed(words[2])
         return super().reset(seeds, options)
+
+
+def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
+    raise bdb.BdbQuit("breakpoint()")
+
+
+def exit_now(error: BaseException) -> NoReturn:
+    """End the process as `error` would, but without waiting for the threads that envs started."""
+    code = error.code if isinstance(error, SystemExit) else 1
+    try:
+        if not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+        elif not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+    finally:
+        os._exit(code % 256 if isinstance(code, int) else int(code is not None))
+
+
+def warn_unclosed(envs: Sequence[int], close_timeout: float) -> None:
+    if envs:
+        warnings.warn(
+            f"envs {list(envs)} were killed before they had closed, so what they save may be "
+            f"lost: a worker was stuck, or a close took over close_timeout={close_timeout:g}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def encode(message: Message) -> bytes:

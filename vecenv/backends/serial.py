@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.adapters.arguments import own_copy
 from vecenv.backends.protocol import Command, Failure, Message, Settings
 from vecenv.backends.worker import Worker
 from vecenv.rows.block import Block, block_bytes
@@ -33,8 +34,9 @@ class Serial:
         self.block = np.zeros(block_bytes(spec, self.settings.plan), np.uint8)
         return Block(self.block, spec, self.settings.plan)
 
-    def serialize(self, command: Command) -> Command:
-        return command
+    def serialize(self, command: Command, lasting: bool = False) -> Command:
+        # Any other command runs before the caller gets to change its arguments.
+        return Command("reset", own_copy(command.args)) if command.method == "reset" else command
 
     def step(self, workers: tuple[int, ...]) -> None:
         for worker in workers:

@@ -1,23 +1,40 @@
 """A worker: some envs, their adapter and their slice of the block. Every backend runs this."""
 
+import contextlib
 import copy
+import sys
 import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.adapters import adapter_for, attributes
+from vecenv.adapters.arguments import own_copy
 from vecenv.adapters.base import Adapter, Binding
+from vecenv.adapters.drop_in import DropInAdapter
 from vecenv.adapters.gymnasium import GymnasiumAdapter
 from vecenv.adapters.native import NativeEnv
 from vecenv.backends.protocol import Answer, Command, Failure, Message, Settings
-from vecenv.errors import CallError, InputError, MissingAttributeError, VecEnvError, WorkerError
+from vecenv.errors import (
+    CallError,
+    InputError,
+    MissingAttributeError,
+    VecEnvError,
+    WorkerError,
+    also,
+)
 from vecenv.rows.block import Block, block_bytes
+from vecenv.rows.dropping import paths_to_drop
 from vecenv.rows.infos import info_writer
+from vecenv.rows.spaces import Path
 from vecenv.rows.spec import SpaceSpec, build_spec
+
+
+class _SpacesDifferError(InputError):
+    """Gymnasium raises a RuntimeError for this."""
 
 
 class Built(NamedTuple):
@@ -54,37 +71,53 @@ class Worker:
     def step(self) -> Message | None:
         try:
             self.adapter.step()
-        except Exception as error:
-            return Failure(self._user_error("step", error))
+        except BaseException as error:
+            return self._failure("step", error)
         return self.infos.take()
 
     def run(self, commands: Sequence[Command]) -> Message | None:
+        """The last command's reply. The infos of several resets are joined."""
         message: Message | None = None
         for method, args in commands:
+            infos = message if isinstance(message, bytes) else b""
             try:
                 message = getattr(self, method)(*args)
-            except Exception as error:
-                message = Failure(
-                    self._user_error(args[0].__name__ if method == "apply" else method, error)
-                )
+            except BaseException as error:
+                message = self._failure(args[0].__name__ if method == "apply" else method, error)
             if isinstance(message, Failure):
                 break
+            if infos and not isinstance(message, Answer):
+                message = infos + (message if isinstance(message, bytes) else b"")
         return message
 
     def close(self) -> None:
-        vars(self).pop("adapter", None)
         while self.envs:
-            env = self.envs.pop(0)
-            try:
-                if hasattr(env, "close"):
-                    env.close()
-            except Exception as error:
-                warnings.warn(f"closing {type(env).__name__} raised {error!r}", stacklevel=2)
+            self.close_next()
+
+    def close_next(self) -> None:
+        vars(self).pop("adapter", None)
+        env = self.envs.pop(0)
+        try:
+            if hasattr(env, "close"):
+                env.close()
+        except BaseException as error:
+            if not self.is_envs_fault(error):
+                raise
+            warnings.warn(f"closing {type(env).__name__} raised {error!r}", stacklevel=2)
+
+    def is_envs_fault(self, error: BaseException) -> bool:
+        """In the user's own process, anything else may come from a signal's handler."""
+        cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", Exception)
+        return isinstance(error, (Exception, cancelled))
+
+    def remedy(self, error: BaseException) -> str:
+        return ""
 
     # The commands.
 
     def build(self, factories: Sequence[Callable[[], Any]]) -> Answer:
         identities: dict[tuple[int, int], int] = {}
+        dropped: tuple[Path, ...] = ()
         for index, factory in enumerate(factories):
             self.current_env[0] = index
             env = factory()
@@ -94,11 +127,21 @@ class Worker:
             identities[identity] = self.env_ids[index]
             self.envs.append(env)
             kind = adapter_for(env)
-            if self.settings.drop_in and kind is not GymnasiumAdapter:
-                raise InputError(f"{type(env).__name__} is not a Gymnasium env: use vecenv.make")
+            if self.settings.drop_in:
+                if kind is not GymnasiumAdapter:
+                    raise InputError(
+                        f"{type(env).__name__} is not a Gymnasium env: use vecenv.make"
+                    )
+                kind = DropInAdapter
             if index and kind is self.kind and _share_spaces(env, self.envs[0]):
                 continue
-            spec = build_spec(*kind.spaces(env), self.settings.drop_keys, self.settings.text_bytes)
+            agents, count = kind.spaces(env)
+            if index == 0 and self.settings.drop_keys:
+                spaces = [observation for observation, _ in agents.values()]
+                samples = _sample_observations(kind, factory)
+                with contextlib.closing(samples):
+                    dropped = paths_to_drop(self.settings.drop_keys, spaces, samples)
+            spec = build_spec(agents, count, dropped, self.settings.text_bytes)
             if index == 0:
                 block_bytes(spec, self.settings.plan)  # refuse before building the rest
                 # A copy, so that the user's sampling never draws from an env's own spaces.
@@ -130,16 +173,20 @@ class Worker:
             span = slice(index * count, (index + 1) * count)
             self.rows.clear_outcomes(span)
             self.rows.action_mask[span] = True
-            given = {"seed": seed, "options": copy.copy(options.get(env_id))}
+            given = {"seed": seed, "options": own_copy(options.get(env_id))}
             self.adapter.reset(index, {k: v for k, v in given.items() if v is not None})
         return self.infos.take()
+
+    def begin(self) -> None:
+        """Let envs be stepped that the engine has not reset, as their factories may have."""
+        self.rows.mask[:] = True
 
     def apply(self, function: Callable[..., Any], arguments: Mapping[int, Sequence[Any]]) -> Answer:
         """Call `function(env, *arguments[its number])` for the envs that have an entry."""
         results = []
         for env_id, args in arguments.items():
             self.current_env[0] = index = env_id - self.env_ids[0]
-            results.append(function(self.envs[index], *args))
+            results.append(function(self.envs[index], *own_copy(tuple(args))))
         return Answer(results)
 
     def _require_same(self, spec: SpaceSpec, kind: str, other_env: int) -> None:
@@ -147,10 +194,18 @@ class Worker:
             raise InputError(f"it is not the same kind of env as env {other_env}")
         loosely = self.settings.drop_in and not self.settings.drop_in.same_bounds
         if differs := self.spec.difference(spec, bounds=not loosely):
-            raise InputError(
+            raise _SpacesDifferError(
                 f"its spaces differ from those of env {other_env}: {differs}. "
                 "Make them equal in a wrapper, or use an engine for each"
             )
+
+    def _failure(self, method: str, error: BaseException) -> Failure:
+        if not self.is_envs_fault(error):
+            raise error
+        made = self._user_error(method, error)
+        # The drop-ins' originals let an env's own exception through.
+        kind = RuntimeError if isinstance(error, _SpacesDifferError) else type(error)
+        return Failure(also(made, kind) if self.settings.drop_in else made)
 
     def _user_error(self, method: str, error: BaseException) -> VecEnvError:
         """The error for the user. It keeps the original's text, which may not survive pickling."""
@@ -163,11 +218,23 @@ class Worker:
         if isinstance(error, InputError):
             message = f"env {env} gave a wrong value in {doing}: {error}"
         else:
-            summary = traceback.format_exception_only(error)[-1].strip()
+            summary = traceback.format_exception_only(error)[-1].strip() + self.remedy(error)
             trace = "".join(traceback.format_exception(error)).rstrip()
             message = f"env {env} raised in {doing}: {summary}\n\nIn worker {self.index}:\n{trace}"
         fatal = doing in ("construction", "reset", "step")
         return WorkerError(message, env) if fatal else CallError(message)
+
+
+def _sample_observations(
+    kind: type[Adapter], factory: Callable[[], Any]
+) -> Generator[Any, None, None]:
+    """From an env of their own, which is built only if they are asked for."""
+    env = factory()
+    try:
+        yield from kind.sample_observations(env)
+    finally:
+        if hasattr(env, "close"):
+            env.close()
 
 
 def _share_spaces(env: Any, other: Any) -> bool:

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 
 from vecenv.cli.arguments import parse
 from vecenv.errors import InputError, VecEnvError
+from vecenv.machine import reserve_standard_streams
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Exits with 0, with 1 for a fault in an env, with 2 for bad input, or with 130 on Ctrl-C."""
+    reserve_standard_streams()
     # As `python script.py` would, so that module:factory finds a file in the current folder.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

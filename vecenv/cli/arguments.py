@@ -10,11 +10,14 @@ from typing import Any, Literal, NoReturn
 from vecenv.config.fields import field_type, setting
 from vecenv.config.presets import PRESETS
 from vecenv.config.settings import Config, configure, read_toml
+from vecenv.config.trust import check_named_env
 from vecenv.errors import InputError, suggest
 
 
 @dataclass(frozen=True)
-class Command:
+class Options:
+    """The flags that are no settings of a run."""
+
     mode: Literal["train", "eval", "check", "autotune", "sweep"] = setting(
         "train",
         "Train an agent, evaluate one, check an env, tune the engine, or search hyperparameters.",
@@ -34,6 +37,11 @@ class Command:
     max_memory_mb: float | None = setting(
         None, "The most that the engine may take; None is four fifths of what is free."
     )
+
+
+@dataclass(frozen=True)
+class Command(Options):
+    set_by_file: frozenset[str] = frozenset()  # the settings that --config gave, and no flag did
 
 
 # The options that only some modes take.
@@ -60,9 +68,9 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
     wants_help = given.pop("help", False)
     if isinstance(given.get("resume"), Path):
         given |= {"resume": True, "run_dir": given["resume"]}
-    options = {f.name: given.pop(f.name) for f in fields(Command) if f.name in given}
-    command = Command(**options)
-    settings = (read_toml(command.config) if command.config else {}) | given
+    options = {f.name: given.pop(f.name) for f in fields(Options) if f.name in given}
+    settings = (read_toml(options["config"]) if options.get("config") else {}) | given
+    command = Command(**options, set_by_file=frozenset(settings.keys() - given.keys()))
     config = configure(settings)
     if wants_help:
         parser.print_help_with(vars(Command()) | vars(config))
@@ -70,6 +78,8 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
     for name in options:
         if command.mode not in MODES_OF.get(name, (command.mode,)):
             raise InputError(f"{flag(name)} is for --mode {' or '.join(MODES_OF[name])}")
+    if command.config and "env" in command.set_by_file:
+        check_named_env(config.env, command.config)
     return command, {name: getattr(config, name) for name in settings}
 
 
@@ -86,7 +96,7 @@ def _split(word: str) -> list[str]:
 
 
 class _Parser(argparse.ArgumentParser):
-    """A flag for each field of Command and Config. A flag that is not given sets nothing."""
+    """A flag for each field of Options and Config. A flag that is not given sets nothing."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -101,7 +111,7 @@ class _Parser(argparse.ArgumentParser):
         settings = self.add_argument_group("settings, with the defaults of the preset and --config")
         self.fields = [
             group.add_argument(flag(field.name), help=_help(field), **_syntax(field))
-            for group, owner in ((self, Command), (settings, Config))
+            for group, owner in ((self, Options), (settings, Config))
             for field in fields(owner)
         ]
         self.flags = [name for action in self.fields for name in action.option_strings]

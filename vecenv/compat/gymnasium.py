@@ -1,7 +1,8 @@
 """Stands in for Gymnasium's AsyncVectorEnv and SyncVectorEnv."""
 
+import copy
 import multiprocessing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
 import gymnasium
@@ -12,18 +13,24 @@ from numpy.typing import NDArray
 from vecenv.adapters import attributes
 from vecenv.adapters.base import Autoreset, DropIn
 from vecenv.adapters.factories import Factory
-from vecenv.compat.common import observations, start_engine
+from vecenv.compat.common import Driver
+from vecenv.engine.make import CLOSE_TIMEOUT
 from vecenv.engine.pool import DeadlineError
-from vecenv.engine.vec_env import engine_of
-from vecenv.errors import InputError, StateError
+from vecenv.errors import InputError, StateError, also
 from vecenv.machine import usable_cores
 from vecenv.rows.batch import Batch
-from vecenv.rows.spaces import Space
+from vecenv.rows.spaces import Space, children
 from vecenv.validation import describe, require_int
 
 try:
     from gymnasium.vector import AutoresetMode, VectorEnv
-    from gymnasium.vector.utils import batch_differing_spaces, batch_space
+    from gymnasium.vector.utils import (
+        batch_differing_spaces,
+        batch_space,
+        concatenate,
+        create_empty_array,
+        iterate,
+    )
 except ImportError:
     raise ImportError(
         f"GymnasiumVectorEnv needs Gymnasium 1.1 or later, and this is {gymnasium.__version__}: "
@@ -34,6 +41,16 @@ Infos = dict[str, Any]
 Seed = int | Sequence[int | None] | None
 
 
+class _Unasked(int):
+    """The default of `shared_memory`: true where the space allows, as SyncVectorEnv has none."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
+_UNASKED: Any = _Unasked(1)
+
+
 class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
     """A Gymnasium `VectorEnv` that takes the arguments of `AsyncVectorEnv`.
 
@@ -42,7 +59,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
 
     Args:
         env_fns: A factory for each env.
-        shared_memory: Has no effect.
+        shared_memory: Passing True refuses a custom observation space, which cannot use it.
         copy: False returns observations as views of the block, valid until the next call.
         context: Has no effect.
         daemon: Has no effect.
@@ -54,16 +71,18 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         num_workers: Likewise.
         timeout: Likewise.
         text_bytes: Likewise.
+        close_timeout: Likewise.
 
     Raises:
         InputError: An argument or a space cannot be used.
-        WorkerError: An env raised or its worker died, here or in any later call.
+        WorkerError: An env raised or its worker died, here or in any later call. It is also of
+            the type that the env raised.
     """
 
     def __init__(
         self,
         env_fns: Iterable[Factory],
-        shared_memory: bool = True,
+        shared_memory: bool = _UNASKED,
         copy: bool = True,
         context: str | None = None,
         daemon: bool = True,
@@ -76,6 +95,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         num_workers: int | None = None,
         timeout: float | None = None,
         text_bytes: int = 256,
+        close_timeout: float = CLOSE_TIMEOUT,
     ) -> None:
         if worker is not None:
             raise InputError("worker= cannot be honoured: move its logic into a wrapper of the env")
@@ -87,35 +107,52 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
             if custom
             else observation_mode in ("same", "different")
         ):
-            raise InputError(
+            error = InputError(
                 "observation_mode must be 'same', 'different', or the batch's and one env's "
                 f"spaces, got {observation_mode!r}"
             )
+            raise also(error, TypeError) if custom else error
+        multiprocessing.get_context(context)  # refuses an unknown one
         if max_concurrency is not None:
             most = require_int("max_concurrency", max_concurrency)
             num_workers = min(most, num_workers or usable_cores())
         self.copy, self.observation_mode = copy, observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
-        self._envs = envs = start_engine(
+        self.shared_memory, self.context, self.daemon = bool(shared_memory), context, daemon
+        self.worker, self.max_concurrency = worker, max_concurrency
+        self._driver = driver = Driver(
             env_fns,
-            DropIn(Autoreset[self.autoreset_mode.name], same_bounds=observation_mode == "same"),
+            DropIn(
+                Autoreset[self.autoreset_mode.name],
+                reset_keywords=("seed", "options"),
+                same_bounds=observation_mode == "same",
+            ),
             backend=backend,
             num_workers=num_workers,
             timeout=timeout,
             text_bytes=text_bytes,
+            close_timeout=close_timeout,
         )
-        self._engine = engine_of(envs)
+        self._envs = envs = driver.envs
+        self._engine = driver.engine
+        if shared_memory is True and not driver.obs_fits and _is_custom(driver.observation_space):
+            envs.close()
+            raise InputError(
+                f"the custom space {driver.observation_space} cannot be in shared memory: leave "
+                "shared_memory=True out"
+            )
+        self.env_fns, self.envs = driver.env_fns, driver.views()
         self.num_envs = envs.num_envs
         self._pending: str | None = None
         self._call: tuple[Any, ...] = ()
         self._ended = np.zeros(self.num_envs, np.bool_)  # kept only while autoreset is disabled
 
-        (metadata,) = self._engine.apply(getattr, {0: ("metadata", {})})
+        metadata = driver.first_attribute("metadata", {})
         self.metadata = {**metadata, "autoreset_mode": self.autoreset_mode}
-        (self.render_mode,) = self._engine.apply(getattr, {0: ("render_mode", None)})
-        self.single_action_space = envs.single_action_space
+        self.render_mode = driver.first_attribute("render_mode", None)
+        self.single_action_space = driver.action_space
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self.single_observation_space = envs.single_observation_space
+        self.single_observation_space = driver.observation_space
         if isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode
         elif observation_mode == "same":
@@ -160,6 +197,8 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
                     raise InputError(f"seed has {len(seed)} entries for {self.num_envs} envs")
                 seed = [seed[env] for env in chosen]
             chosen = None if len(chosen) == self.num_envs else chosen
+        if chosen:
+            self._driver.skip_reset_if_new()
         self._engine.async_reset(seed=seed, options=options, env_ids=chosen)
         self._ended[chosen or slice(None)] = False
         self._pending = "reset"
@@ -173,7 +212,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         Raises:
             multiprocessing.TimeoutError: `timeout` seconds have passed. Call this again.
         """
-        batch = self._receive("reset", timeout)
+        batch, _ = self._receive("reset", timeout)
         return self._observations(batch), self._infos(batch)
 
     def step(self, actions: Any) -> tuple[Any, NDArray[Any], NDArray[Any], NDArray[Any], Infos]:
@@ -193,11 +232,21 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         """
         self._require_idle("step_async")
         if self.autoreset_mode is AutoresetMode.DISABLED and self._ended.any():
-            raise StateError(
+            message = (
                 f"envs {np.flatnonzero(self._ended).tolist()} have ended and autoreset is "
                 "disabled: call reset(options={'reset_mask': mask}) first"
             )
-        self._engine.send(actions)
+            raise also(StateError(message), AssertionError)
+        self._driver.skip_reset_if_new()
+        if not self._driver.action_fits:
+            self._driver.send_each(list(iterate(self.action_space, actions)))
+        else:
+            try:
+                self._driver.send(actions)
+            except InputError as error:
+                if isinstance(actions, Sized) and getattr(actions, "shape", None) != ():
+                    raise
+                raise also(error, TypeError) from None
         self._pending = "step"
 
     def step_wait(
@@ -212,10 +261,10 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         Raises:
             multiprocessing.TimeoutError: `timeout` seconds have passed. Call this again.
         """
-        batch = self._receive("step", timeout)
+        batch, rewards = self._receive("step", timeout)
         if self.autoreset_mode is AutoresetMode.DISABLED:
             self._ended = batch.terminated | batch.truncated
-        outcome = (batch.rewards.copy(), batch.terminated.copy(), batch.truncated.copy())
+        outcome = (rewards.copy(), batch.terminated.copy(), batch.truncated.copy())
         return self._observations(batch), *outcome, self._infos(batch)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -258,19 +307,28 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         return self.call("render")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """End the workers. The arguments have no effect: a stuck one has a fixed grace period."""
+        """End the workers.
+
+        Args:
+            timeout: Has no effect: a step in flight is not waited for.
+            terminate: Has no effect: the envs are still closed, each within `close_timeout`.
+        """
         if hasattr(self, "_envs"):
             self._envs.close()
 
-    def _receive(self, what: str, timeout: float | None) -> Batch:
+    def _receive(self, what: str, timeout: float | None) -> tuple[Batch, NDArray[np.float64]]:
         self._require_pending(what)
         if timeout is not None:
             _in_time(f"{what}_wait", lambda: self._engine.wait_for_batch(timeout))
         self._pending = None
-        return self._engine.recv()
+        return self._driver.recv()
 
     def _observations(self, batch: Batch) -> Any:
-        return observations(self._engine.spec.obs, batch.obs, self.copy)
+        if self._driver.obs_fits:
+            return self._driver.observations(batch.obs, self.copy)
+        space, each = self.single_observation_space, copy.deepcopy(self._driver.raw_obs)
+        empty: Any = create_empty_array(space, self.num_envs, np.zeros)
+        return concatenate(space, each, empty)
 
     def _infos(self, batch: Batch) -> Infos:
         merged: Infos = {}
@@ -304,6 +362,13 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
     def _require_open(self) -> None:
         if self.closed:
             raise ClosedEnvironmentError("this GymnasiumVectorEnv is closed: make a new one")
+
+
+def _is_custom(space: Space) -> bool:
+    if (parts := children(space)) is not None:
+        return any(map(_is_custom, parts.values()))
+    kinds = set(type(space).__mro__) - {gymnasium.Space}
+    return not any(kind.__module__.startswith("gymnasium.") for kind in kinds)
 
 
 def _in_time(method: str, wait: Callable[[], Any]) -> Any:

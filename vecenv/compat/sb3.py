@@ -1,7 +1,8 @@
 """Stands in for Stable-Baselines3's SubprocVecEnv and DummyVecEnv."""
 
+import multiprocessing
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,12 @@ from numpy.typing import NDArray
 from vecenv.adapters import attributes
 from vecenv.adapters.base import Autoreset, DropIn
 from vecenv.adapters.factories import Factory
-from vecenv.compat.common import observations, start_engine
-from vecenv.engine.vec_env import engine_of
-from vecenv.validation import require_int
+from vecenv.compat.common import Driver
+from vecenv.engine.make import CLOSE_TIMEOUT
+from vecenv.errors import InputError
+from vecenv.rows.layout import Branch, Leaf
+from vecenv.rows.spaces import Space, children
+from vecenv.validation import describe, require_int
 
 try:
     from stable_baselines3.common.vec_env import VecEnv
@@ -37,10 +41,12 @@ class SB3VecEnv(VecEnv):
         num_workers: Likewise.
         timeout: Likewise.
         text_bytes: Likewise.
+        close_timeout: Likewise.
 
     Raises:
         InputError: An argument or a space cannot be used.
-        WorkerError: An env raised or its worker died, here or in any later call.
+        WorkerError: An env raised or its worker died, here or in any later call. It is also of
+            the type that the env raised.
     """
 
     def __init__(
@@ -52,17 +58,22 @@ class SB3VecEnv(VecEnv):
         num_workers: int | None = None,
         timeout: float | None = None,
         text_bytes: int = 256,
+        close_timeout: float = CLOSE_TIMEOUT,
     ) -> None:
-        self._envs = envs = start_engine(
+        multiprocessing.get_context(start_method)  # refuses an unknown one
+        self._driver = driver = Driver(
             env_fns,
-            DropIn(Autoreset.SAME_STEP, same_bounds=False),
+            DropIn(Autoreset.SAME_STEP, reset_keywords=("seed",), same_bounds=False),
             backend=backend,
             num_workers=num_workers,
             timeout=timeout,
             text_bytes=text_bytes,
+            close_timeout=close_timeout,
         )
-        self._engine = engine_of(envs)
-        super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
+        self._envs, self._engine = driver.envs, driver.engine
+        self.envs, self.closed = driver.views(), False
+        super().__init__(driver.envs.num_envs, driver.observation_space, driver.action_space)
+        self.metadata = self.metadata | dict(driver.first_attribute("metadata", {}))
 
     def reset(self) -> Any:
         """Reset every env, with any seeds and options that were set, and fill `reset_infos`.
@@ -71,22 +82,34 @@ class SB3VecEnv(VecEnv):
             The observations, (num_envs, *shape) for each leaf.
         """
         options = [given or None for given in self._options]
-        batch = self._envs.reset(seed=self._seeds, options=options)
+        self._engine.async_reset(self._seeds, options)
+        batch, _ = self._driver.recv()
         self.reset_infos = [batch.infos.get(env, {}) for env in range(self.num_envs)]
         self._reset_seeds()
         self._reset_options()
-        return observations(self._engine.spec.obs, batch.obs, copy=True)
+        return self._observations(batch.obs)
 
     def step_async(self, actions: Any) -> None:
         """Start a step.
 
         Args:
-            actions: (num_envs, *shape).
+            actions: One for each env: (num_envs, *shape), or a list of dicts or of tuples.
 
         Raises:
             InputError: An action has the wrong shape or value. No env has moved.
         """
-        self._engine.send(actions)
+        self._driver.skip_reset_if_new()
+        if not self._driver.action_fits:
+            self._driver.send_each(list(actions))
+            return
+        root, count = self._engine.spec.actions.root, self.num_envs
+        if isinstance(root, Branch) and not isinstance(actions, Mapping):
+            if not isinstance(actions, Sequence | np.ndarray) or len(actions) != count:
+                raise InputError(
+                    f"expected an action for each of {count} envs, got {describe(actions)}"
+                )
+            actions = _by_leaf(root, actions)
+        self._driver.send(actions)
 
     def step_wait(self) -> tuple[Any, NDArray[Any], NDArray[Any], list[dict[str, Any]]]:
         """Wait for the step. An env that ends is reset in it.
@@ -95,7 +118,7 @@ class SB3VecEnv(VecEnv):
             The observations; the float32 rewards and the dones, each (num_envs,); and an info for
             each env, with "terminal_observation" where it is done.
         """
-        batch = self._engine.recv()
+        batch, rewards = self._driver.recv()
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
         for env, ending in batch.final_infos.items():
             self.reset_infos[env] = batch.infos.pop(env, {})
@@ -105,12 +128,13 @@ class SB3VecEnv(VecEnv):
             }
         for env, info in batch.infos.items():
             infos[env] = info | infos[env]
-        obs = observations(self._engine.spec.obs, batch.obs, copy=True)
-        return obs, batch.rewards.astype(np.float32), batch.terminated | batch.truncated, infos
+        obs = self._observations(batch.obs)
+        return obs, rewards.astype(np.float32), batch.terminated | batch.truncated, infos
 
     def close(self) -> None:
         """Close every env and end the workers."""
         self._envs.close()
+        self.closed = True
 
     def get_images(self) -> Sequence[NDArray[Any] | None]:
         """Each env's frame; or, with a warning, Nones unless `render_mode` is "rgb_array"."""
@@ -146,6 +170,11 @@ class SB3VecEnv(VecEnv):
         name = (wrapper_class.__module__, wrapper_class.__qualname__)
         return self._apply(attributes.is_wrapped, indices, name)
 
+    def _observations(self, rows: NDArray[Any]) -> Any:
+        if self._driver.obs_fits:
+            return self._driver.observations(rows, copy=True)
+        return _stacked(self.observation_space, self._driver.raw_obs)
+
     def _apply(self, function: Callable[..., Any], indices: Indices, *args: Any) -> list[Any]:
         count = self.num_envs
         listed = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
@@ -153,3 +182,22 @@ class SB3VecEnv(VecEnv):
         each = dict.fromkeys(sorted(chosen), args)
         results = dict(zip(each, self._engine.apply(function, each), strict=True))
         return [results[env] for env in chosen]
+
+
+def _by_leaf(node: Leaf | Branch, each: Iterable[Any]) -> Any:
+    """From a value for each env to the space's nesting of lists."""
+    if isinstance(node, Leaf):
+        return list(each)
+    conformed = [node.conform(value) for value in each]
+    parts = {key: _by_leaf(part, (x[key] for x in conformed)) for key, part in node.parts.items()}
+    return parts if node.is_dict else tuple(parts.values())
+
+
+def _stacked(space: Space, each: Sequence[Any]) -> Any:
+    if (parts := children(space)) is not None:
+        stacked = {key: _stacked(part, [obs[key] for obs in each]) for key, part in parts.items()}
+        return stacked if isinstance(each[0], Mapping) else tuple(stacked.values())
+    try:
+        return np.stack(each)
+    except ValueError:  # they differ in size
+        return np.fromiter(each, object)

@@ -7,13 +7,7 @@ from vecenv.config.presets import factory_for
 from vecenv.config.settings import Config
 from vecenv.engine.make import factories_of, start
 from vecenv.engine.vec_env import VecEnv
-from vecenv.rows.spaces import Path
-
-
-def dropped_paths(config: Config) -> list[Path]:
-    """Each of `drop_keys` as a path; a number in one is a place in a Tuple."""
-    paths = (key.split(".") for key in config.drop_keys)
-    return [(*(int(p) if p.isdecimal() else p for p in outer), last) for *outer, last in paths]
+from vecenv.rows.dropping import Dotted
 
 
 def engine_arguments(config: Config) -> dict[str, Any]:
@@ -23,7 +17,7 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         "num_workers": config.num_workers,
         "batch_size": config.env_batch_size,
         "env_kwargs": config.env_kwargs or None,
-        "drop_keys": dropped_paths(config),
+        "drop_keys": list(map(Dotted, config.drop_keys)),
         "text_bytes": config.text_bytes,
         "info_keys": (),
         "timeout": config.timeout,

@@ -10,6 +10,9 @@ from vecenv.rows.block import Block, Role, field_names
 
 Workers = tuple[int, ...]
 
+# The engine reads the others again, so as views they are read-only.
+_WRITABLE = ("obs", "final_obs", "rewards")
+
 
 def batch_maker(block: Block) -> "_C.Gatherer[Batch]":
     """A Batch gets every field of the block that it has a field of the same name for."""
@@ -19,6 +22,7 @@ def batch_maker(block: Block) -> "_C.Gatherer[Batch]":
         Batch,
         {f.name: arrays[f.name] for f in fields(Batch) if f.name in arrays},
         field_names(Role.FINAL),
+        _WRITABLE,
         block.by_worker,
         block.rows.has_action_mask,
         count,

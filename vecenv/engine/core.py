@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vecenv.adapters import attributes
 from vecenv.backends.protocol import Backend, Command
 from vecenv.engine.action_writer import action_writers
 from vecenv.engine.batches import Workers
-from vecenv.engine.pool import DeadlineError, Pool
+from vecenv.engine.pool import DeadlineError, Pool, Reset
 from vecenv.errors import CallError, InputError, StateError, WorkerError
 from vecenv.rows.batch import Batch
 from vecenv.rows.spec import SpaceSpec
@@ -84,6 +85,17 @@ class Engine:
         with self._guard(then=State.IN_FLIGHT):
             self.pool.reset(resets)
 
+    def skip_reset(self) -> None:
+        """Let new envs be stepped as their factories left them."""
+        with self._guard(then=State.IN_FLIGHT):
+            self.pool.reset(dict.fromkeys(self.pool.all_workers, Reset({}, Command("begin"))))
+        self.recv()
+
+    def games_over(self) -> NDArray[np.bool_]:
+        """For each env of the last batch, whether its last step left no agent, so that it reset."""
+        flags = [self.pool.worker_rows[worker].game_over for worker in self._workers]
+        return np.concatenate(flags)[:: self.spec.agents_per_env]
+
     def send(self, actions: Any) -> None:
         if self.state is not _DELIVERED:
             raise self.refusal("send or step")
@@ -137,8 +149,9 @@ class Engine:
         state = self.state
         if state not in (State.NEW, State.IN_FLIGHT, State.DELIVERED):
             raise self.refusal(function.__name__)
+        lasting = function in (attributes.set_attr, attributes.set_in_layer)
         commands = [
-            self.pool.backend.serialize(Command("apply", (function, share)))
+            self.pool.backend.serialize(Command("apply", (function, share)), lasting)
             for share in self.plan.shares(arguments)
         ]
         try:

@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,13 +20,15 @@ from vecenv.engine.pool import Pool, ProcessPool, ask
 from vecenv.engine.restarts import RestartingPool
 from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import InputError, suggest
-from vecenv.machine import usable_cores
+from vecenv.machine import usable_cores, usable_memory
 from vecenv.native import port_of
-from vecenv.rows.plan import split
+from vecenv.rows.plan import Plan, split
 from vecenv.validation import describe, require_int
 
 BACKENDS = ("multiprocessing", "serial", "ray")
 MAX_TEXT_BYTES = 1 << 24
+CLOSE_TIMEOUT = 60
+_PROCESS_BYTES = 20 << 20  # the least that an interpreter with NumPy and Gymnasium keeps to itself
 
 
 def make(
@@ -43,6 +46,7 @@ def make(
     timeout: float | None = None,
     max_restarts: int = 0,
     native: bool = False,
+    close_timeout: float = CLOSE_TIMEOUT,
 ) -> VecEnv:
     """Start an engine. Close it when done, or use it in a `with` statement.
 
@@ -52,7 +56,8 @@ def make(
         backend: "multiprocessing", "serial" or "ray".
         num_workers: At most this many. By default fitted to the cores and to `batch_size`.
         batch_size: Envs in each batch. Fewer than `num_envs` makes a first-ready pool.
-        env_kwargs: Keyword arguments for the factory: one dict, or one for each env.
+        env_kwargs: Keyword arguments for the factory: one dict, or one for each env. Each env gets
+            its own copy of the values.
         drop_keys: Observation keys to leave out; a nested one as a tuple path.
         text_bytes: The width of a string whose space states no length.
         info_keys: Deliver only these keys of each info. None delivers all.
@@ -60,6 +65,7 @@ def make(
         timeout: Seconds that a worker may take to answer. The serial backend refuses it.
         max_restarts: How many dead or timed-out workers to replace, in all.
         native: Run the C port of this id in place of the Python env.
+        close_timeout: Seconds that each env's `close` may take before its worker is killed.
 
     Returns:
         The engine, with its envs built but not yet reset.
@@ -79,6 +85,7 @@ def make(
         copy=copy,
         timeout=timeout,
         max_restarts=max_restarts,
+        close_timeout=close_timeout,
     )
     return VecEnv(engine)
 
@@ -103,6 +110,7 @@ def start(
     drop_keys: Iterable[Hashable] = (),
     info_keys: Iterable[Hashable] | None = None,
     max_restarts: int = 0,
+    close_timeout: float = CLOSE_TIMEOUT,
     drop_in: DropIn | None = None,
     meanwhile: Callable[[], object] | None = None,
 ) -> Engine:
@@ -124,7 +132,10 @@ def start(
         text_bytes=require_int("text_bytes", text_bytes, high=MAX_TEXT_BYTES),
         info_keys=None if info_keys is None else _keys("info_keys", info_keys),
         drop_in=drop_in,
+        close_timeout=_seconds("close_timeout", close_timeout, ""),
     )
+    if backend == "multiprocessing":
+        _check_process_count(settings.plan, chosen=num_workers is not None)
     runner: Backend
     if backend == "ray":
         if importlib.util.find_spec("ray") is None:
@@ -187,9 +198,29 @@ def _keys(name: str, keys: Any) -> tuple[Hashable, ...]:
 def _check_timeout(timeout: Any, backend: str) -> None:
     if timeout is None:
         return
-    if not isinstance(timeout, numbers.Real) or not 0 < float(timeout) <= math.inf:
-        raise InputError(f"timeout must be a positive number of seconds or None, got {timeout!r}")
+    _seconds("timeout", timeout, " or None")
     if backend == "serial":
         raise InputError(
             "timeout needs backend='multiprocessing': the serial backend cannot interrupt an env"
         )
+
+
+def _seconds(name: str, value: Any, or_else: str) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) <= math.inf:
+        raise InputError(f"{name} must be a positive number of seconds{or_else}, got {value!r}")
+    return float(value)
+
+
+def _check_process_count(plan: Plan, chosen: bool) -> None:
+    """A pool's workers must be equal, so sizes with no common factor need a process an env."""
+    count, cores = plan.num_workers, usable_cores()
+    needed, memory = count * _PROCESS_BYTES, usable_memory()
+    cost = f"{count:,} worker processes, which take at least {needed / 2**30:,.1f} GiB"
+    remedy = "Use fewer workers"
+    if not chosen:
+        cost = f"num_envs={plan.num_envs} with batch_size={plan.batch_size} needs {cost}"
+        remedy = "Choose a batch_size that is a simple fraction of num_envs, such as a half"
+    if needed > memory:
+        raise InputError(f"{cost}, but there are {memory / 2**30:,.1f} GiB. {remedy}")
+    if not chosen and count > max(32, 4 * cores):
+        warnings.warn(f"{cost}, on {cores} cores. {remedy}", RuntimeWarning, stacklevel=4)

@@ -41,13 +41,13 @@ def ask(
     backend: Backend,
     requests: Sequence[Sequence[Command]],
     seconds: float | None = None,
-    replace: Callable[[int, WorkerError], list[Command]] | None = None,
+    replace: Callable[[int, WorkerError, Sequence[Command]], None] | None = None,
     meanwhile: Callable[[], object] | None = None,
 ) -> list[Any]:
     """Give each worker, all idle, its commands and return the answers.
 
     A WorkerError is raised at once. Any other waits for the rest, so that all are idle again.
-    `replace` starts a worker in a dead one's place, and returns the commands that set it up.
+    `replace` starts a worker in a dead one's place, and gives it the dead one's commands.
     `meanwhile` is called before the wait begins.
     """
     for worker, commands in enumerate(requests):
@@ -62,7 +62,7 @@ def ask(
             if isinstance(message, Answer):
                 answers[worker] = message.value
             elif isinstance(message, DeadWorker) and replace:
-                backend.request(worker, [*replace(worker, message.error), *requests[worker]])
+                replace(worker, message.error, requests[worker])
             elif isinstance(message, Failure | DeadWorker):
                 if isinstance(message.error, WorkerError):
                     raise message.error

@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.backends.protocol import Backend, Command, DeadWorker, Message
+from vecenv.backends.signals import signals_deferred
 from vecenv.engine.batches import Workers
 from vecenv.engine.pool import Pool, Reset, ask
 from vecenv.errors import WorkerError
@@ -87,6 +88,10 @@ class RestartingPool(Pool):
         replaced = [worker for worker in workers if self.states[worker] is WorkerState.REPLACED]
         self.backend.step(tuple(worker for worker in workers if worker not in replaced))
         for worker in replaced:
+            self._reset_now(worker)
+
+    def _reset_now(self, worker: int) -> None:
+        with signals_deferred():
             self.backend.request(worker, self._reset_replacement(worker))
 
     def _start_reset(self, worker: int, reset: Reset) -> None:
@@ -97,7 +102,7 @@ class RestartingPool(Pool):
         for snapshot in filter(None, (self.last_good[worker], self.truncations.get(worker))):
             snapshot.mask.reshape(len(envs), -1)[[env - envs[0] for env in reset.seeds]] = False
         if self.states[worker] is WorkerState.REPLACED:
-            self.backend.request(worker, self._reset_replacement(worker))
+            self._reset_now(worker)
         else:
             super()._start_reset(worker, reset)
 
@@ -112,24 +117,26 @@ class RestartingPool(Pool):
 
     def _handle(self, worker: int, message: Message) -> None:
         if isinstance(message, DeadWorker):
-            setup = self._replace(worker, message.error)
-            self.backend.request(worker, setup + self._reset_replacement(worker))
+            self._replace(worker, message.error)
         else:
             super()._handle(worker, message)
 
-    def _replace(self, worker: int, cause: WorkerError) -> list[Command]:
-        """To REPLACED. Returns the commands that prepare the new worker for a reset."""
+    def _replace(self, worker: int, cause: WorkerError, call: Sequence[Command] = ()) -> None:
+        """To REPLACED if it died in this `call`, which is repeated; or else on to RESET."""
         limit = self.max_restarts
         if self.restarts == limit:
             raise type(cause)(f"{cause}; max_restarts={limit} is used up", cause.env_index)
         self.restarts += 1
         message = f"{cause}; replacing it (restart {self.restarts} of {limit})"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self.backend.replace(worker)
-        if self.states[worker] is WorkerState.RUNNING:
-            self.truncations[worker] = copy.deepcopy(self.last_good[worker])
-        self.states[worker] = WorkerState.REPLACED
-        return [*self.setup[worker], *(commands[worker] for commands in self.attributes.values())]
+        attributes = (commands[worker] for commands in self.attributes.values())
+        setup = [*self.setup[worker], *attributes]
+        with signals_deferred():  # a worker that has had no setup can answer nothing
+            self.backend.replace(worker)
+            if self.states[worker] is WorkerState.RUNNING:
+                self.truncations[worker] = copy.deepcopy(self.last_good[worker])
+            self.states[worker] = WorkerState.REPLACED
+            self.backend.request(worker, [*setup, *(call or self._reset_replacement(worker))])
 
     def _reset_replacement(self, worker: int) -> list[Command]:
         """To RESET. Returns the commands that reset every env, ending with any of the user's."""

@@ -61,6 +61,8 @@ class Rows:
     truncated: NDArray[np.bool_] = _field(Role.OUTCOME, np.bool_)
     mask: NDArray[np.bool_] = _field(Role.STATE, np.bool_)
     first: NDArray[np.bool_] = _field(Role.STATE, np.bool_)
+    # No agent of this row's PettingZoo env was left, so it has been reset.
+    game_over: NDArray[np.bool_] = _field(Role.OUTCOME, np.bool_)
     # Some env has given an action mask.
     has_action_mask: NDArray[np.bool_] = _field(Role.FLAG, np.bool_)
 

@@ -4,10 +4,9 @@ import pickle
 from collections.abc import Hashable
 from typing import Any
 
-import cloudpickle
-
 from vecenv import _C
 from vecenv.errors import InputError
+from vecenv.rows.pickling import dumps
 
 Infos = dict[int, dict[Any, Any]]  # by row
 
@@ -39,11 +38,3 @@ def _pickle_info(key: Any, value: Any) -> bytes:
         raise InputError(
             f"info[{key!r}] cannot be pickled ({error}). Remove it, or pass info_keys without it"
         ) from None
-
-
-def dumps(value: Any) -> bytes:
-    """Pickle quickly, or else by value: classes from the user's script have no importable name."""
-    try:
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    except Exception:
-        return cloudpickle.dumps(value)  # type: ignore[no-any-return]

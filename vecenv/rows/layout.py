@@ -92,6 +92,7 @@ class Branch:
     """A Dict or a Tuple."""
 
     name: str
+    path: Path
     is_dict: bool
     parts: dict[Hashable, "Leaf | Branch"]
     dropped: tuple[Hashable, ...]
@@ -113,7 +114,13 @@ class Branch:
                 f"{self.name}: key {missing[0]!r} is missing: expected {keys}, got {list(value)}"
             )
         if extra := [key for key in value if key not in self.parts and key not in self.dropped]:
-            raise InputError(f"{self.name}: the key {extra[0]!r} is not among the space's {keys}")
+            remedy = "Add it to the space"
+            if self.name.startswith("observation"):
+                path = (*self.path, extra[0]) if self.path else extra[0]
+                remedy += f", or leave it out with drop_keys=[{path!r}]"
+            raise InputError(
+                f"{self.name}: the key {extra[0]!r} is not among the space's {keys}. {remedy}"
+            )
         return dict.fromkeys(self.dropped) | {key: value[key] for key in keys}
 
     def codec_spec(self) -> tuple[Any, ...]:
@@ -154,7 +161,7 @@ class Layout:
                 for key, part in parts.items()
             }
             gone = tuple(entry[-1] for entry in dropped if entry[:-1] == path)
-            return Branch(name, isinstance(space, spaces.Dict), nodes, gone)
+            return Branch(name, path, isinstance(space, spaces.Dict), nodes, gone)
         leaf: Leaf
         if is_text(space):
             dtype: np.dtype[Any] = np.dtype(f"S{text_width(space, text_bytes)}")

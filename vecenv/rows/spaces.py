@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
-from vecenv.errors import InputError, suggest
+from vecenv.errors import InputError
 
 Space: TypeAlias = spaces.Space[Any]
 Path: TypeAlias = tuple[Hashable, ...]
@@ -65,19 +66,6 @@ def _unsupported(space: object, role: str, path: Path) -> str:
         f"{label(role, path)} has the space {kind.__name__}, which is not supported. {remedy}. "
         "Supported: Box, Discrete, MultiDiscrete, MultiBinary, Text, and Dict or Tuple of those"
     )
-
-
-def check_droppable(space: Space, path: Path) -> None:
-    """Refuse a `drop_keys` entry that names no key of a Dict."""
-    for depth, key in enumerate(path):
-        parts = children(space) or {}
-        if key not in parts or (depth == len(path) - 1 and not isinstance(space, spaces.Dict)):
-            keys = list(parts) if isinstance(space, spaces.Dict) else []
-            raise InputError(
-                f"drop_keys: {label('observation', path[:depth])} has no key {key!r} "
-                f"(its keys are {keys}).{suggest(key, keys)}"
-            )
-        space = parts[key]
 
 
 def difference(a: Space, b: Space, role: str, path: Path = ()) -> str | None:
@@ -169,12 +157,15 @@ def discrete_range(space: Space) -> tuple[Any, Any] | None:
     return low, low + count.astype(np.int64) - 1
 
 
+def choice_counts(space: Space) -> list[NDArray[np.int64]]:
+    """For each discrete leaf of an action space, in order, how many choices each entry has."""
+    if (parts := children(space)) is not None:
+        return [counts for part in parts.values() for counts in choice_counts(part)]
+    found = discrete_range(space)
+    return [np.ravel(found[1] - found[0] + 1)] if found else []
+
+
 def mask_size(action_space: Space) -> int:
     """The width of this space's action mask; 0 if it cannot have one."""
-    if isinstance(action_space, spaces.Discrete):
-        choices = int(action_space.n)
-    elif isinstance(action_space, spaces.MultiDiscrete):
-        choices = int(action_space.nvec.sum(dtype=np.int64))
-    else:
-        return 0
-    return choices if choices <= MAX_MASK_SIZE else 0
+    choices = sum(counts.sum(dtype=np.float64) for counts in choice_counts(action_space))
+    return int(choices) if choices <= MAX_MASK_SIZE else 0

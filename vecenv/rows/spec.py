@@ -22,6 +22,7 @@ class SpaceSpec:
     unpadded: tuple[tuple[Space, Space], ...]
     drop_keys: tuple[Path, ...]
     text_bytes: int
+    agent_names: tuple[str, ...]  # each slot's, in a PettingZoo env; else empty
 
     def __getstate__(self) -> dict[str, Any]:
         # The cached layouts are cheaper to make again than to send.
@@ -69,8 +70,6 @@ def build_spec(
     """The spec of an env of `count` agents, given each one's spaces or one pair for all."""
     observations, actions = {}, {}
     for name, (observation, action) in agents.items():
-        for path in drop_keys:
-            spaces.check_droppable(observation, path)
         observations[name] = spaces.select(observation, "observation", drop_keys)
         actions[name] = spaces.select(action, "action")
     observation, action = spaces.pad(observations, "observation"), spaces.pad(actions, "action")
@@ -78,8 +77,9 @@ def build_spec(
     padded = len(own) > 1 and any(
         spaces.difference(o, observation, "") or spaces.difference(a, action, "") for o, a in own
     )
+    names = () if None in agents else tuple(map(str, agents))
     spec = SpaceSpec(
-        observation, action, count, own if padded else (), tuple(drop_keys), text_bytes
+        observation, action, count, own if padded else (), tuple(drop_keys), text_bytes, names
     )
     if not spec.obs.nbytes:
         raise InputError(f"the observation space {observation} holds nothing to observe")

@@ -19,6 +19,7 @@ from vecenv.engine.make import make
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
 from vecenv.machine import usable_cores, usable_memory
+from vecenv.rows.batch import Batch
 from vecenv.rows.plan import MAX_ENVS, split
 from vecenv.tools.random_actions import random_actions
 from vecenv.validation import require_int
@@ -126,8 +127,9 @@ class _Runner:
         self.envs: VecEnv | None = open_engine(**settings)
         try:
             self.batch = self.envs.reset(seed=0)
-            self.draw = partial(
-                random_actions, engine_of(self.envs).spec.actions, rng=np.random.default_rng(0)
+            spec, rng = engine_of(self.envs).spec, np.random.default_rng(0)
+            self.draw: Callable[[Batch], Any] = lambda batch: random_actions(
+                spec, len(batch.mask), batch.action_mask, rng
             )
             self.ready_made = itertools.cycle([self.draw(self.batch) for _ in range(16)])
             self.run(0)

@@ -1,15 +1,19 @@
 """Plays an env at random for a moment, and reports its layout, its costs and its faults."""
 
+import functools
+import random
 import statistics
+import sys
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from vecenv.adapters.attributes import has_attr
 from vecenv.adapters.factories import Factory
@@ -24,6 +28,7 @@ from vecenv.tools.random_actions import random_actions
 
 _SECONDS, _MOST_STEPS, _RESETS = 1.0, 2000, 3
 _TIMEOUT = 30.0
+_PAIRED_STEPS = 300
 
 
 @dataclass
@@ -51,16 +56,61 @@ def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any])
     In a worker process, an env that crashes or hangs is reported like any other fault.
     """
     report = Report(name)
-    factory = factory if arguments["native"] else _ResetRecorder(factory)
+    plain = factory if arguments["native"] else _ResetRecorder(factory)
     timeout = arguments["timeout"] or (None if arguments["backend"] == "serial" else _TIMEOUT)
+    own_workers = arguments["backend"] != "serial" and arguments["num_workers"]
+    apart = own_workers and own_workers >= arguments["num_envs"]
     arguments = arguments | {"num_envs": 1, "num_workers": 1, "batch_size": None}
     arguments |= {"max_restarts": 0, "info_keys": None, "timeout": timeout}
     try:
-        with make(factory, **arguments) as envs:
-            _examine(envs, seed, report)
+        with make(plain, **arguments) as envs:
+            checksums = _examine(envs, seed, report)
     except (WorkerError, InputError) as error:
         report.faults.append(str(error))
+        return report
+    comparable = report.seed_reproduces and not arguments["native"]
+    if comparable and (mixing := _mixing(factory, arguments, seed, checksums[:_PAIRED_STEPS])):
+        (report.notes if apart else report.faults).append(
+            "two envs in one process disturb each other, as when a simulator is global to the "
+            f"process: {mixing}. Use a worker for each env (--num-workers equal to --num-envs, "
+            "and not --vec serial), or give each its own simulator"
+        )
     return report
+
+
+def _mixing(factory: Factory, arguments: dict[str, Any], seed: int, alone: list[int]) -> str | None:
+    """How an env that has a neighbour in its worker departs from what it did alone."""
+    pair: list[Factory] = [factory, functools.partial(_neighbour, factory)]
+    arguments = arguments | {"num_envs": 2}
+    try:
+        with make(pair, **arguments) as envs:
+            played = zip(alone, _play(envs, seed), strict=False)
+            for step, (expected, (batch, _)) in enumerate(played):
+                if _checksum(batch, envs.num_agents // 2) != expected:
+                    return f"beside another, an env gave other results at step {step}"
+    except (WorkerError, InputError) as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
+def _neighbour(factory: Factory, /, **kwargs: Any) -> Any:
+    """An env that leaves the global generators as it found them: sharing those does no harm."""
+
+    def unnoticed(method: Callable[..., Any], /, *args: Any, **given: Any) -> Any:
+        torch = sys.modules.get("torch")
+        states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+        try:
+            return method(*args, **given)
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            if torch:
+                torch.set_rng_state(states[2])
+
+    env = factory(**kwargs)
+    for name in ("reset", "step"):
+        setattr(env, name, functools.partial(unnoticed, getattr(env, name)))
+    return env
 
 
 class _ResetRecorder:
@@ -82,7 +132,8 @@ class _ResetRecorder:
         return env
 
 
-def _examine(envs: VecEnv, seed: int, report: Report) -> None:
+def _examine(envs: VecEnv, seed: int, report: Report) -> list[int]:
+    """Returns the checksum of each batch."""
     layout = engine_of(envs).spec.obs
     report.agents_per_env = envs.num_agents
     report.observation_space = str(envs.single_observation_space)
@@ -93,7 +144,7 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> None:
         for leaf in layout.leaves
     ]
 
-    faults: dict[str, str] = {}
+    reported: set[tuple[str, bool]] = set()
     checksums, seconds, info_costs, episodes = [], [], [], 0
     deadline = time.perf_counter() + _SECONDS
     for batch, took in _play(envs, seed):
@@ -102,10 +153,11 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> None:
         info_costs.append(_info_cost(batch))
         episodes += int((batch.terminated | batch.truncated).sum())
         report.action_masks |= batch.action_mask is not None
-        for name, fault in _faults(layout, batch):
-            if name not in faults:
-                faults[name] = fault
-                report.faults.append(f"{fault}, at step {len(checksums) - 1}")
+        for name, is_fault, text in _findings(layout, batch):
+            if (name, is_fault) not in reported:
+                reported.add((name, is_fault))
+                said = report.faults if is_fault else report.notes
+                said.append(f"{text}, at step {len(checksums) - 1}")
         if len(checksums) > _MOST_STEPS or (len(checksums) > 2 and time.perf_counter() > deadline):
             break
 
@@ -126,23 +178,33 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> None:
     report.notes += _conversions(envs, layout)
     if not episodes:
         report.notes.append(f"no episode ended in {report.steps:,} steps")
+    return checksums
 
 
 def _play(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
     """The reset's batch and then each step's, with the seconds that it took."""
-    actions, rng = engine_of(envs).spec.actions, np.random.default_rng(seed)
+    spec = engine_of(envs).spec
+    count = spec.agents_per_env
+    # A generator for each env, so that env 0 acts alike with and without a neighbour.
+    rngs = [np.random.default_rng(seed + env) for env in range(envs.num_envs)]
     started = time.perf_counter()
     batch = envs.reset(seed=seed)
     while True:
         yield batch, time.perf_counter() - started
-        chosen = random_actions(actions, batch, rng)
+        each = []
+        for env, rng in enumerate(rngs):
+            masks = batch.action_mask
+            masks = np.ones((envs.num_agents, spec.mask_size), np.bool_) if masks is None else masks
+            own = masks[env * count : (env + 1) * count] if spec.mask_size else None
+            each.append(spec.actions.flatten(random_actions(spec, count, own, rng)))
+        chosen = spec.actions.nest(map(np.concatenate, zip(*each, strict=True)))
         started = time.perf_counter()
         batch = envs.step(chosen)
 
 
-def _checksum(batch: Batch) -> int:
+def _checksum(batch: Batch, rows: int | None = None) -> int:
     arrays = (batch.obs, batch.final_obs, batch.rewards, batch.terminated, batch.truncated)
-    return zlib.crc32(b"".join(array.tobytes() for array in arrays))
+    return zlib.crc32(b"".join(array[:rows].tobytes() for array in arrays))
 
 
 def _info_cost(batch: Batch) -> tuple[float, int]:
@@ -155,10 +217,10 @@ def _info_cost(batch: Batch) -> tuple[float, int]:
     return 1e6 * (time.perf_counter() - started), len(message)
 
 
-def _faults(layout: Layout, batch: Batch) -> Iterator[tuple[str, str]]:
-    """What the engine passes on, but a learner cannot use."""
+def _findings(layout: Layout, batch: Batch) -> Iterator[tuple[str, bool, str]]:
+    """Values outside their spaces: what each is about, whether it is a fault, and its text."""
     if not np.isfinite(batch.rewards).all():
-        yield "reward", f"a reward is {batch.rewards[~np.isfinite(batch.rewards)][0]}"
+        yield "reward", True, f"a reward is {batch.rewards[~np.isfinite(batch.rewards)][0]}"
     rows = np.concatenate(
         [batch.obs[batch.mask], batch.final_obs[batch.terminated | batch.truncated]]
     )
@@ -169,7 +231,28 @@ def _faults(layout: Layout, batch: Batch) -> Iterator[tuple[str, str]]:
         bounds = (space.low, space.high) if isinstance(space, spaces.Box) else discrete_range(space)
         assert bounds
         if (wrong := ~((values >= bounds[0]) & (values <= bounds[1]) & np.isfinite(values))).any():
-            yield leaf.name, f"{leaf.name} holds {values[wrong][0]}, outside its space {space}"
+            far = wrong & ~_within_rounding(values, *bounds)
+            if far.any():
+                yield (
+                    leaf.name,
+                    True,
+                    f"{leaf.name} holds {values[far][0]}, outside its space {space}",
+                )
+            else:
+                text = f"{leaf.name} holds {values[wrong][0]}, a rounding error past its bound"
+                yield leaf.name, False, text
+
+
+@np.errstate(all="ignore")
+def _within_rounding(values: NDArray[Any], low: Any, high: Any) -> NDArray[np.bool_]:
+    """By float32's precision at least, as a float64 is often made from one."""
+    if values.dtype.kind != "f":
+        return np.zeros(values.shape, np.bool_)
+    precision = float(max(np.finfo(values.dtype).eps, np.finfo(np.float32).eps))
+    low, high = low.astype(np.float64), high.astype(np.float64)
+    width = np.minimum(high - low, 1)  # the scale of a bound that is 0
+    below, above = (2 * precision * np.maximum(np.abs(bound), width) for bound in (low, high))
+    return (values >= low - below) & (values <= high + above) & np.isfinite(values)  # type: ignore[no-any-return]
 
 
 def _conversions(envs: VecEnv, layout: Layout) -> list[str]:

@@ -82,7 +82,7 @@ def check_port(
                 actions = (
                     _stacked(spec.actions, map(policy, instances))
                     if policy
-                    else random_actions(spec.actions, expected, rng)
+                    else random_actions(spec, len(expected.mask), expected.action_mask, rng)
                 )
                 expected, got = plain.step(actions), ported.step(actions)
     return episodes

@@ -3,24 +3,36 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from vecenv.rows.batch import Batch
-from vecenv.rows.layout import Layout, Leaf
-from vecenv.rows.spaces import discrete_range
-
-
-def random_actions(layout: Layout, batch: Batch, rng: np.random.Generator) -> Any:
-    return layout.nest(_for_leaf(leaf, batch, rng) for leaf in layout.leaves)
+from vecenv.rows.spaces import Space, choice_counts, discrete_range
+from vecenv.rows.spec import SpaceSpec
 
 
-def _for_leaf(leaf: Leaf, batch: Batch, rng: np.random.Generator) -> Any:
-    rows = len(batch.mask)
-    if (found := discrete_range(leaf.space)) is None:
-        leaf.space.seed(int(rng.integers(2**31)))
-        return [leaf.space.sample() for _ in range(rows)]
-    low, high = found
-    if batch.action_mask is None:
-        return rng.integers(low, high + 1, (rows, *leaf.shape))
-    scores = rng.random(batch.action_mask.shape) + batch.action_mask
-    parts = np.split(scores, np.cumsum(high - low + 1)[:-1], axis=1)
-    return np.stack([part.argmax(1) for part in parts], 1).reshape(rows, *leaf.shape) + low
+def random_actions(
+    spec: SpaceSpec, rows: int, action_mask: NDArray[np.bool_] | None, rng: np.random.Generator
+) -> Any:
+    leaves, column = [], 0
+    for leaf in spec.actions.leaves:
+        if (found := discrete_range(leaf.space)) is None:
+            own = [action for _, action in spec.unpadded if not spec.actions.packed] or [leaf.space]
+            leaves.append(_samples(own, leaf.shape, rows, rng))
+        elif action_mask is None:
+            leaves.append(rng.integers(found[0], found[1] + 1, (rows, *leaf.shape)))
+        else:
+            (counts,) = choice_counts(leaf.space)
+            mask = action_mask[:, column : (column := column + counts.sum())]
+            parts = np.split(rng.random(mask.shape) + mask, np.cumsum(counts)[:-1], axis=1)
+            chosen = np.stack([part.argmax(1) for part in parts], 1)
+            leaves.append(chosen.reshape(rows, *leaf.shape) + found[0])
+    return spec.actions.nest(leaves)
+
+
+def _samples(own: list[Space], shape: tuple[int, ...], rows: int, rng: np.random.Generator) -> Any:
+    """From each slot's own space, padded to `shape`."""
+    for space in own:
+        space.seed(int(rng.integers(2**31)))
+    samples = [own[row % len(own)].sample() for row in range(rows)]
+    if len(own) == 1 or not shape:
+        return samples
+    return [np.pad(x, [(0, n - m) for n, m in zip(shape, x.shape, strict=True)]) for x in samples]

@@ -14,23 +14,17 @@ from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import Space
-from vecenv.train.model.policy import Policy
+from vecenv.train.folder import write_atomically
+from vecenv.train.isolation import initialising
+from vecenv.train.memory import require_room_to_load
+from vecenv.train.model.features import Features
+from vecenv.train.model.policy import Policy, Slot
 from vecenv.train.saved_spaces import decode_space, encode_space
 
-FORMAT = 2
+FORMAT = 3
 # The network of model/policy.py. A change to what its weights mean needs a new name.
 ARCHITECTURE = "residual-lstm"
 FILE_NAME = "checkpoint.pt"
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """After a crash at any moment, `path` is whole: the old file or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def save(path: Path, config: Config, policy: Policy, training: dict[str, Any]) -> None:
@@ -42,6 +36,8 @@ def save(path: Path, config: Config, policy: Policy, training: dict[str, Any]) -
         "config": asdict(config),
         "observation_space": encode_space(features.layout.space),
         "action_space": encode_space(policy.actor.layout.space),
+        "slots": [[name, *map(encode_space, own)] for name, *own in policy.slots],
+        "joint_bounds": policy.joint_bounds,
         "encoders": features.kinds,
         "weights": policy.state_dict(),
         "training": training,
@@ -58,6 +54,8 @@ class Checkpoint:
     config: Config
     observation_space: Space
     action_space: Space
+    slots: list[Slot]
+    joint_bounds: bool
     encoders: dict[str, str]
     weights: dict[str, torch.Tensor]
     training: dict[str, Any]
@@ -78,8 +76,9 @@ class Checkpoint:
         config = self.config.updated({"encoders": self.encoders})
         observations = Layout(self.observation_space, "observation", config.text_bytes)
         actions = Layout(self.action_space, "action", config.text_bytes)
-        with torch.random.fork_rng(devices=[]):
-            policy = Policy(config, observations, actions, encoder)
+        require_room_to_load(config, Features.choose(observations, self.encoders, own), actions)
+        with initialising(config.seed, own):
+            policy = Policy(config, observations, actions, encoder, self.slots, self.joint_bounds)
         try:
             policy.load_state_dict(self.weights)
         except RuntimeError as error:
@@ -89,11 +88,17 @@ class Checkpoint:
         return policy
 
 
-def load(path: str | os.PathLike[str]) -> Checkpoint:
-    """Read a checkpoint file, or the one in a run folder. An older format is migrated in memory."""
+def find(path: str | os.PathLike[str]) -> Path:
+    """A checkpoint file, or the one in a run folder."""
     file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     if not file.is_file():
         raise InputError(f"there is no checkpoint at {file}")
+    return file
+
+
+def load(path: str | os.PathLike[str]) -> Checkpoint:
+    """Read what `find` finds. An older format is migrated in memory."""
+    file = find(path)
     try:
         with zipfile.ZipFile(file) as archive:  # torch does not verify the checksums
             intact = archive.testzip() is None
@@ -123,6 +128,7 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
         contents["config"] = Config().updated(contents["config"])
         for name in ("observation_space", "action_space"):
             contents[name] = decode_space(contents[name])
+        contents["slots"] = [Slot(x, *map(decode_space, own)) for x, *own in contents["slots"]]
         return Checkpoint(file, **contents)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{file} is not a whole checkpoint: {error!r}") from error
@@ -139,5 +145,10 @@ def _from_format_1(contents: dict[str, Any]) -> None:
     del contents["training"]["progress"]["env_seconds"]
 
 
+def _from_format_2(contents: dict[str, Any]) -> None:
+    """Format 2 knew only the padded spaces, and its agents learnt to act within those."""
+    contents.update(slots=[], joint_bounds=True)
+
+
 # Each changes the contents of a checkpoint of this format into those of the next.
-_MIGRATIONS = {1: _from_format_1}
+_MIGRATIONS = {1: _from_format_1, 2: _from_format_2}

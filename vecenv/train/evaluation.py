@@ -1,26 +1,32 @@
-"""Measures an agent's return, and films it."""
+"""Measures an agent's return."""
 
+import math
 import os
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
+from numpy.typing import NDArray
 
 from vecenv.adapters.factories import Factory
 from vecenv.config.launch import make_envs
 from vecenv.config.settings import Config
+from vecenv.config.trust import check_named_env
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
 from vecenv.rows.batch import Batch
-from vecenv.train.agent import Agent, parts_of
-from vecenv.validation import describe, require_int
+from vecenv.train.agent import Agent, file_of, parts_of, play
+from vecenv.train.film import film
+from vecenv.train.isolation import torch_threads
+from vecenv.train.progress import Games
+from vecenv.validation import require_int
 
 MAX_EPISODE_STEPS = 200_000
-GIF_EPISODES, GIF_FRAMES, GIF_SIDE = 5, 500, 400
+REPORT_SECONDS = 5.0  # before the first line of progress; the gaps then grow
 
 # A run's own way of splitting its envs need not fit another number of them.
 _UNPOOLED = {"env_batch_size": None, "num_workers": None}
@@ -37,7 +43,7 @@ class Evaluation:
     """What `evaluate` returns.
 
     Attributes:
-        episodes: How many were played. Fewer than asked if some agent never joined.
+        episodes: How many were played, by all the agents. Whole games can make it more than asked.
         mean_return: The mean of their sums of raw rewards.
         std_return: The sample standard deviation of those sums; 0 for one episode.
         min_return: The lowest.
@@ -64,7 +70,8 @@ def evaluate(
 ) -> Evaluation:
     """Play `episodes` episodes, by default in the env that the agent was trained on.
 
-    Each agent plays a number fixed beforehand, so short episodes are not over-counted.
+    Each env plays a share fixed beforehand, so short episodes are not over-counted. An env with
+    several agents plays whole games. A long evaluation prints its progress to standard error.
 
     Args:
         agent: From `train` or `load_agent`.
@@ -83,36 +90,48 @@ def evaluate(
             does not end.
         WorkerError: An env raised, or its worker died.
     """
+    return evaluate_and_report(agent, env, episodes, deterministic, gif, settings, lambda _: None)
+
+
+def evaluate_and_report(
+    agent: Agent,
+    env: Any,
+    episodes: int,
+    deterministic: bool,
+    gif: str | os.PathLike[str] | None,
+    settings: dict[str, Any],
+    report: Callable[[Evaluation], None],
+) -> Evaluation:
+    """`evaluate`, which calls `report` before it films, since that may fail."""
     episodes = require_int("episodes", episodes)
-    factory: Any = None if isinstance(env, str) else env
+    factory = None if isinstance(env, str) else env
     config = _config(parts_of(agent)[0], episodes, env, settings)
     if gif is not None and not Path(gif).parent.is_dir():
         raise InputError(f"cannot save {gif}: there is no folder {Path(gif).parent}")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # the workers need the cores
-    try:
+    gif_path = None if gif is None else Path(gif).absolute()
+    if env is None and (file := file_of(agent)):
+        check_named_env(config.env, file)
+    with torch_threads(1):  # the workers need the cores
         with make_envs(config, factory, copy=False) as envs:
-            returns, lengths = _count(
-                envs, _play(agent, envs, config.seed, deterministic), episodes
+            batches = play(agent, envs, config.seed, deterministic)
+            returns, lengths = _play_episodes(envs, batches, episodes)
+            result = Evaluation(
+                episodes=len(returns),
+                mean_return=float(np.mean(returns)),
+                std_return=float(np.std(returns, ddof=1)) if len(returns) > 1 else 0.0,
+                min_return=min(returns),
+                max_return=max(returns),
+                mean_length=float(np.mean(lengths)),
             )
-        if gif is not None:
-            _film(
-                agent,
-                config,
-                factory[0] if isinstance(factory, list) else factory,
-                deterministic,
-                Path(gif),
-            )
-    finally:
-        torch.set_num_threads(threads)
-    return Evaluation(
-        episodes=len(returns),
-        mean_return=float(np.mean(returns)),
-        std_return=float(np.std(returns, ddof=1)) if len(returns) > 1 else 0.0,
-        min_return=min(returns),
-        max_return=max(returns),
-        mean_length=float(np.mean(lengths)),
-    )
+        report(result)
+        if gif_path:
+            try:
+                first = factory[0] if isinstance(factory, list) else factory
+                film(agent, config, first, deterministic, gif_path)
+            except Exception as error:
+                error.add_note(f"Only the GIF failed. The result was {result}")
+                raise
+    return result
 
 
 def _config(trained: Config, episodes: int, env: Any, settings: dict[str, Any]) -> Config:
@@ -134,70 +153,87 @@ def _config(trained: Config, episodes: int, env: Any, settings: dict[str, Any]) 
     return config
 
 
-@torch.no_grad()
-def _play(agent: Agent, envs: VecEnv, seed: int, deterministic: bool) -> Iterator[Batch]:
-    policy, spec = parts_of(agent)[1], engine_of(envs).spec
-    policy.require_spaces(spec)
-    features = policy.features.for_layout(spec.obs)
-    generator = None if deterministic else torch.Generator(policy.device).manual_seed(seed)
-    states = policy.initial_state(envs.num_agents)
-    batch = envs.reset(seed=seed)
-    while True:
-        yield batch
-        ids, inputs = policy.tensor(batch.ids), features(batch.obs, batch.mask)
-        decision = policy.act(inputs, states[ids], batch.first, batch.action_mask, generator)
-        states[ids] = decision.next_state
-        batch = envs.step(policy.actor.for_env(decision.discrete, decision.continuous))
-
-
-def _count(envs: VecEnv, batches: Iterator[Batch], episodes: int) -> tuple[list[float], list[int]]:
-    """The returns and lengths of each row's first few episodes."""
-    returns: list[float] = []
-    lengths: list[int] = []
-    rows = envs.num_agents
-    remaining = episodes // rows + (np.arange(rows) < episodes % rows)
-    live, age = np.ones(rows, np.bool_), np.zeros(rows, np.int64)
-    for batch in batches:
-        ended = batch.terminated | batch.truncated
-        counted = ended & ~batch.restarted & (remaining[batch.ids] > 0)
-        returns += batch.episode_returns[counted].tolist()
-        lengths += batch.episode_lengths[counted].tolist()
-        remaining[batch.ids] -= counted
-        live[batch.ids] = batch.mask
-        age[batch.ids] = (age[batch.ids] + 1) * ~ended
-        # An agent that is absent may never join, so only those in play are waited for.
-        if returns and not remaining[live].any():
+def _play_episodes(
+    envs: VecEnv, batches: Iterator[Batch], episodes: int
+) -> tuple[list[float], list[int]]:
+    spec = engine_of(envs).spec
+    rounds = math.ceil(episodes / spec.agents_per_env)  # in each of which every agent plays once
+    shares = rounds // envs.num_envs + (np.arange(envs.num_envs) < rounds % envs.num_envs)
+    tally = (
+        _GameTally(envs, np.ceil(shares * episodes / rounds), episodes)
+        if spec.agent_names
+        else _RowTally(np.repeat(shares, spec.agents_per_env))
+    )
+    started, next_report = time.monotonic(), REPORT_SECONDS
+    for steps, batch in enumerate(batches):
+        if tally.add(batch, (batch.terminated | batch.truncated) > batch.restarted):
             break
-        if age[remaining > 0].min(initial=rows * MAX_EPISODE_STEPS) > MAX_EPISODE_STEPS:
-            raise InputError(f"no episode ended in {MAX_EPISODE_STEPS:,} steps: add a time limit")
-    return returns, lengths
+        if (seconds := time.monotonic() - started) > next_report:
+            next_report = seconds + min(seconds, 30)
+            print(
+                f"evaluating: {len(tally.returns):,} of {episodes:,} episodes have ended, after "
+                f"{steps:,} steps and {seconds:.0f} s",
+                file=sys.stderr,
+                flush=True,
+            )
+    return tally.returns, tally.lengths
 
 
-def _film(
-    agent: Agent, config: Config, env: Factory | None, deterministic: bool, path: Path
-) -> None:
-    one = {"num_envs": 1, "env_kwargs": config.env_kwargs | {"render_mode": "rgb_array"}}
-    frames: list[Image.Image] = []
-    with make_envs(config.updated(_UNPOOLED | one), env) as envs:
-        starts = 0
-        for batch in _play(agent, envs, config.seed, deterministic):
-            starts += bool(batch.first[0])
-            if starts > GIF_EPISODES or len(frames) == GIF_FRAMES:
-                break
-            (pixels,) = envs.render()
-            if not isinstance(pixels, np.ndarray) or pixels.ndim not in (2, 3):
-                raise InputError(f"a GIF needs render() to return an image, got {describe(pixels)}")
-            frames.append(Image.fromarray(pixels.astype(np.uint8)))
-            frames[-1].thumbnail((GIF_SIDE, GIF_SIDE))
-        try:
-            rate = envs.get_attr("metadata")[0].get("render_fps") or 10
-        except AttributeError:
-            rate = 10
-    try:
-        # Viewers slow down a GIF whose frames last under 20 ms.
-        duration = max(20, 1000 / rate)
-        frames[0].save(
-            path, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0
-        )
-    except OSError as error:
-        raise InputError(f"cannot save {path}: {error}") from None
+class _RowTally:
+    """Counts each row's first few episodes."""
+
+    def __init__(self, shares: NDArray[np.int64]) -> None:
+        self.remaining = shares
+        self.live, self.ages = np.ones(len(shares), np.bool_), np.zeros(len(shares), np.int64)
+        self.returns: list[float] = []
+        self.lengths: list[int] = []
+
+    def add(self, batch: Batch, ended: NDArray[np.bool_]) -> bool:
+        """Whether that was enough."""
+        counted = ended & (self.remaining[batch.ids] > 0)
+        self.returns += batch.episode_returns[counted].tolist()
+        self.lengths += batch.episode_lengths[counted].tolist()
+        self.remaining[batch.ids] -= counted
+        self.live[batch.ids] = batch.mask
+        self.ages[batch.ids] = (self.ages[batch.ids] + 1) * ~ended
+        # An agent that is absent may never join, so only those in play are waited for.
+        if self.returns and not self.remaining[self.live].any():
+            return True
+        waiting = self.ages[self.remaining > 0]
+        if waiting.min() > MAX_EPISODE_STEPS:
+            raise _endless()
+        return False
+
+
+class _GameTally:
+    """Counts each env's first few games, until they hold its share of the episodes."""
+
+    def __init__(self, envs: VecEnv, shares: NDArray[np.float64], episodes: int) -> None:
+        self.remaining = shares
+        count = envs.num_agents // envs.num_envs
+        self.games = Games(engine_of(envs), limit=max(episodes, 100) * count)
+        self.ages = np.zeros(envs.num_envs, np.int64)
+        self.returns: list[float] = []
+        self.lengths: list[int] = []
+
+    def add(self, batch: Batch, ended: NDArray[np.bool_]) -> bool:
+        count = self.games.agents_per_env
+        self.ages[batch.ids[::count] // count] += 1
+        games = list(self.games.finished(batch, ended))
+        for env in np.flatnonzero((self.ages > MAX_EPISODE_STEPS) & (self.remaining > 0)).tolist():
+            if all(game.env != env for game in games):
+                if env not in self.games.unfinished:
+                    raise _endless()
+                games.append(self.games.unfinished.pop(env))
+                self.remaining[env] = 1  # a game that does not end is not waited for twice
+        for game in games:
+            self.ages[game.env] = 0
+            if self.remaining[game.env] > 0:
+                self.remaining[game.env] -= len(game.returns)
+                self.returns += game.returns
+                self.lengths += game.lengths
+        return not (self.remaining > 0).any()
+
+
+def _endless() -> InputError:
+    return InputError(f"no episode ended in {MAX_EPISODE_STEPS:,} steps: add a time limit")

@@ -50,7 +50,10 @@ def loop(
         collected = time.perf_counter()
 
         before_update()
-        loss_terms = learner.update(segments, learning_rate)
+        try:
+            loss_terms = learner.update(segments, learning_rate)
+        except NotFiniteError:
+            raise collector.not_finite("the loss is", segments) from None
         ended = time.perf_counter()
 
         progress.update += 1
@@ -62,6 +65,7 @@ def loop(
             "sps": (progress.step - first_step) / (ended - started),
             "episodes": progress.episodes,
             "episode_return": progress.episode_return,
+            "recent_return": progress.recent_return,
             "episode_length": progress.episode_length,
             **loss_terms,
             "learning_rate": learning_rate,
@@ -180,7 +184,7 @@ class Learner:
 
 def _require_finite(gradient_norm: float) -> None:
     if not math.isfinite(gradient_norm):
-        raise NotFiniteError("training stopped: the loss is not finite; lower learning_rate")
+        raise NotFiniteError("the loss is not finite")
 
 
 def estimate_advantages(

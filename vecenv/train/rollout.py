@@ -1,10 +1,7 @@
 """The Collector: it acts on each batch from the envs, and turns the steps into segments."""
 
-import statistics
 import time
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,46 +13,14 @@ from vecenv.errors import InputError, NotFiniteError, ObservationError
 from vecenv.rows.batch import Batch
 from vecenv.train.compiled.network import CompiledNetwork
 from vecenv.train.model.features import first_row
-from vecenv.train.model.policy import Decision, Policy
+from vecenv.train.model.policy import Decision, Policy, slots_of
+from vecenv.train.progress import Games, Progress
 from vecenv.train.storage import Segments, Storage
-
-RECENT_EPISODES = 200
 
 Inputs = Sequence[NDArray[Any]]
 
-
-@dataclass
-class Progress:
-    """A run's counters. Checkpoints hold them by these names."""
-
-    step: int = 0
-    update: int = 0
-    seconds: float = 0.0
-    episodes: int = 0
-    returns: deque[float] = field(default_factory=deque)
-    lengths: deque[int] = field(default_factory=deque)
-
-    def __post_init__(self) -> None:
-        self.returns = deque(self.returns, RECENT_EPISODES)
-        self.lengths = deque(self.lengths, RECENT_EPISODES)
-
-    @property
-    def episode_return(self) -> float | None:
-        return statistics.fmean(self.returns) if self.returns else None
-
-    @property
-    def episode_length(self) -> float | None:
-        return statistics.fmean(self.lengths) if self.lengths else None
-
-    def add_episodes(self, batch: Batch, ended: NDArray[np.bool_]) -> None:
-        if count := int(np.count_nonzero(ended)):
-            self.episodes += count
-            self.returns.extend(batch.episode_returns[ended].tolist())
-            self.lengths.extend(batch.episode_lengths[ended].tolist())
-
-    def to_dict(self) -> dict[str, Any]:
-        """A copy in plain types, from which `Progress(**values)` is made again."""
-        return vars(self) | {"returns": list(self.returns), "lengths": list(self.lengths)}
+_LARGEST_REWARD = 1e30  # returns are sums of these in float32
+_HUGE_INPUT = 1e6
 
 
 class _Received(NamedTuple):
@@ -88,6 +53,10 @@ class Collector:
         self.compiled = compiled
         self.act = (compiled or policy).act
         self.features = policy.features.for_layout(self.spec.obs)
+        self.decode = policy.decoder(slots_of(self.spec))
+        # Where agents return again and again, the mean must not wait long for a game to end.
+        count = self.spec.agents_per_env
+        self.games = Games(engine_of(envs), limit=10 * count) if count > 1 else None
         self.storage = storage
         self.progress = progress
         self.generator = torch.Generator(policy.device).manual_seed(seed)
@@ -132,8 +101,32 @@ class Collector:
             final = self.act(final_inputs, state[truncated], None, None, None)
             next_values[truncated] = final.values
         self.storage.add_outcomes(batch.ids, batch.rewards, dones, next_values, batch.restarted)
-        self.progress.add_episodes(batch, dones > batch.restarted)
+        self._count_episodes(batch, dones > batch.restarted)
         return decision
+
+    def _count_episodes(self, batch: Batch, ended: NDArray[np.bool_]) -> None:
+        if self.games:
+            for game in self.games.finished(batch, ended):
+                self.progress.add_game(game.returns, game.lengths)
+        elif np.count_nonzero(ended):
+            returns, lengths = batch.episode_returns[ended], batch.episode_lengths[ended]
+            self.progress.add_episodes(returns.tolist(), lengths.tolist())
+
+    def not_finite(self, what: str, segments: Segments[NDArray[Any]] | None) -> NotFiniteError:
+        """The error for a loss over `segments`, or for the last actions, with its likely cause."""
+        assert self.received
+        inputs, rows = self.received.inputs, self.received.batch.ids
+        if segments:
+            inputs, rows = segments.inputs, self.storage.owners[self.storage.taken]
+        for part, values in zip(self.features.parts, inputs, strict=True):
+            sizes = np.abs(values, dtype=np.float64).reshape(len(values), -1).max(1, initial=0)
+            if part.kind != "category" and sizes.max() > _HUGE_INPUT:
+                env = rows[sizes.argmax()] // self.spec.agents_per_env
+                return NotFiniteError(
+                    f"training stopped: {what} not finite, after {part.leaf.name} held a number as "
+                    f"large as {sizes.max():.3g} in env {env}; scale or clip it in a wrapper"
+                )
+        return NotFiniteError(f"training stopped: {what} not finite; lower learning_rate")
 
     def _decide(self, received: _Received) -> Decision:
         batch, inputs, state = received
@@ -141,16 +134,14 @@ class Collector:
 
     def _send(self, decision: Decision) -> None:
         """Send the actions, and store them while the envs work."""
-        actions = self.policy.actor.for_env(decision.discrete, decision.continuous)
+        actions = self.decode(decision.discrete, decision.continuous)
         started = time.perf_counter()
         try:
             self.envs.send(actions)
         except InputError:
             if np.isfinite(decision.continuous).all():
                 raise
-            raise NotFiniteError(
-                "training stopped: the policy's actions are not finite; lower learning_rate"
-            ) from None
+            raise self.not_finite("the policy's actions are", None) from None
         self.env_seconds += time.perf_counter() - started
 
         assert self.received
@@ -166,9 +157,10 @@ class Collector:
         """The network's inputs for `obs`, and for the `truncated` rows' `final_obs`, if any."""
         ids, final_inputs = batch.ids, []
         try:
-            if np.count_nonzero(finite := np.isfinite(batch.rewards)) < len(ids):
-                message = f"the reward is {batch.rewards[~finite][0]}"
-                raise ObservationError(message, first_row(~finite))
+            if np.count_nonzero(usable := np.abs(batch.rewards) <= _LARGEST_REWARD) < len(ids):
+                reward = batch.rewards[~usable][0]
+                limit = f", past the limit of {_LARGEST_REWARD:g}" if np.isfinite(reward) else ""
+                raise ObservationError(f"the reward is {reward}{limit}", first_row(~usable))
             inputs = self.features(batch.obs, batch.mask, learn=True)
             if np.count_nonzero(truncated):
                 ids = ids[truncated]

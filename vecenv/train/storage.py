@@ -16,7 +16,6 @@ from numpy.typing import DTypeLike, NDArray
 from vecenv import _C
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
-from vecenv.machine import usable_memory
 from vecenv.rows.batch import Batch
 from vecenv.train.model.policy import Decision, Policy
 
@@ -87,13 +86,6 @@ class Storage:
         # An open segment for each row, and a batch of complete ones plus one step's overshoot.
         capacity = 2 * rows + batch
         inputs = policy.features.blank(1)
-        needed = (capacity + batch) * self.length * (sum(part.nbytes for part in inputs) + 40)
-        if needed > usable_memory():
-            raise InputError(
-                f"batches of {batch * self.length:,} samples need {needed / 2**30:,.1f} GiB, but "
-                f"there are {usable_memory() / 2**30:,.1f}. "
-                "Lower batch_size, segment_length or num_envs"
-            )
 
         def steps(dtype: DTypeLike, *shape: int) -> NDArray[Any]:
             return np.zeros((capacity, self.length, *shape), dtype)
@@ -123,6 +115,8 @@ class Storage:
         self.starts = np.arange(rows) * self.length  # of each row's open segment
         self.filled = np.zeros(rows, np.int64)  # how many actions are in that segment
         self._amend = partial(_C.amend_step, self.starts, self.filled)
+        self.owners = np.zeros(capacity, np.int64)  # the row that filled each complete segment
+        self.taken = np.arange(0)
         self.complete = np.arange(0)  # segments, the oldest first
         self.free = np.arange(rows, capacity)
         self.version = 0
@@ -159,7 +153,8 @@ class Storage:
         if most_filled == self.length:
             ids = ids[self.filled[ids] == self.length]
             count = len(ids)
-            self.complete = np.concatenate([self.complete, self.starts[ids] // self.length])
+            self.owners[segments := self.starts[ids] // self.length] = ids
+            self.complete = np.concatenate([self.complete, segments])
             self.starts[ids], self.free = self.free[-count:] * self.length, self.free[:-count]
             self.filled[ids] = 0
 
@@ -180,7 +175,7 @@ class Storage:
     def take(self) -> Segments[NDArray[Any]]:
         """The oldest complete segments. What is added from now on belongs to the next policy."""
         taken, self.complete = self.complete[: self.batch], self.complete[self.batch :]
-        self.free = np.concatenate([self.free, taken])
+        self.taken, self.free = taken, np.concatenate([self.free, taken])
         self.version += 1
         self.versions[:] = self.version
         return self.data.map(np.ndarray.take, taken, 0)

@@ -4,14 +4,23 @@ import math
 import os
 import pickle
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from vecenv import _C
 from vecenv.backends.process import child, files, spawn
 from vecenv.backends.protocol import Command, DeadWorker, Message, Settings
-from vecenv.backends.remote import STARTUP_SECONDS, RemoteBackend, decode, worker_name
+from vecenv.backends.remote import (
+    GRACE_SECONDS,
+    STARTUP_SECONDS,
+    Pauses,
+    RemoteBackend,
+    decode,
+    warn_unclosed,
+    worker_name,
+)
+from vecenv.backends.signals import signals_deferred
 from vecenv.errors import InputError, WorkerError, WorkerTimeoutError
-from vecenv.machine import usable_cores
+from vecenv.machine import reserve_standard_streams, usable_cores
 from vecenv.rows.block import Block, block_bytes
 from vecenv.rows.spec import SpaceSpec
 
@@ -23,8 +32,11 @@ _SPIN_NS = 2_000_000
 
 class Multiprocessing(RemoteBackend):
     def __init__(self, settings: Settings, timeout: float | None) -> None:
+        super().__init__(same_machine=True)
         self.settings = settings
         self.timeout = timeout
+        self.pauses = Pauses(timeout)
+        self.launcher = spawn.Launcher()
         count, cores = settings.plan.num_workers, usable_cores()
         self.cores, self.crowded = cores, count >= cores  # the parent needs a core too
         self.startup_seconds = STARTUP_SECONDS * math.ceil(count / cores)
@@ -32,9 +44,11 @@ class Multiprocessing(RemoteBackend):
         self.processes: dict[int, spawn.Process] = {}
         # For a worker that is building envs: the last one it was seen in, and since when.
         self.starting: dict[int, tuple[int, float]] = {}
+        self.leaving: dict[int, float] = {}  # since when it has been closing its envs unasked
         self.next_poll = 0.0
         self.channel: _C.ParentChannel
         try:
+            reserve_standard_streams()
             self._open_channel(count)
             for worker in range(count):
                 self.replace(worker)
@@ -102,27 +116,36 @@ class Multiprocessing(RemoteBackend):
 
     def _dead_workers(self, now: float) -> list[tuple[int, Message]]:
         dead: list[tuple[int, Message]] = []
+        self.pauses.note(now)
         for worker, waited in self.channel.pending().items():
             if waited and (error := self._death_or_timeout(worker, waited, now)):
-                spawn.end([self.processes[worker]], asked=False)
+                # An env that is stuck may be stuck in `close` too, and the error must not wait.
+                self._end([worker], min(self.settings.close_timeout, GRACE_SECONDS[0]), grace=0)
                 self.channel.forget(worker)
                 dead.append((worker, DeadWorker(error)))
         return dead
 
     def _death_or_timeout(self, worker: int, waited: float, now: float) -> WorkerError | None:
-        current = int(child.current_env(self.control, worker)[0])
+        current = self._current(worker)
         envs = self.settings.plan.envs_of(worker)
         env = None if current == child.STARTING else envs[0] + current
         who = worker_name(self.settings.plan, worker)
-        if reason := self.processes[worker].exit_reason():
+        process = self.processes[worker]
+        if reason := process.exit_reason():
             where = "while starting" if env is None else f"in or after env {env}"
             return WorkerError(f"{who} {reason}, {where}", env)
-        if self.timeout is None:
+        if process.closing is None:
+            self.leaving.pop(worker, None)
+        elif now - self.leaving.setdefault(worker, now) > GRACE_SECONDS[0]:
+            return WorkerError(f"{who} is exiting, after sys.exit or SIGTERM in env {env}", env)
+        if self.timeout is None or worker in self.leaving:
             return None
+        allowance = 0.0
         if worker in self.starting:
             if self.starting[worker][0] != current:
                 self.starting[worker] = (current, now)
-            waited = min(waited, now - self.starting[worker][1]) - self.startup_seconds
+            waited, allowance = min(waited, now - self.starting[worker][1]), self.startup_seconds
+        waited -= self.pauses.since(now - waited) + allowance
         if waited <= self.timeout:
             return None
         where = "starting" if env is None else f"in env {env}"
@@ -130,6 +153,9 @@ class Multiprocessing(RemoteBackend):
 
     def replace(self, worker: int) -> None:
         child.current_env(self.control, worker)[0] = child.STARTING
+        closing = child.closing_env(self.control, worker)
+        closing[0] = 0
+        self.leaving.pop(worker, None)
         self.starting[worker] = (child.STARTING, time.monotonic())
         arguments = child.WorkerArguments(
             control=self.control_fd,
@@ -142,17 +168,38 @@ class Multiprocessing(RemoteBackend):
             spin_ns=_SPIN_NS,
             cores=self.cores,
             crowded=self.crowded,
+            close_timeout=self.settings.close_timeout,
         )
-        self.processes[worker] = spawn.Process(arguments)
+        with signals_deferred():
+            self.processes[worker] = spawn.Process(self.launcher.launch(arguments), closing)
+
+    def _end(self, workers: Iterable[int], close_timeout: float, grace: float) -> list[int]:
+        """Returns the envs whose `close` was cut short or never called."""
+        envs_of = self.settings.plan.envs_of
+        endings = {
+            w: spawn.Ending(self.processes[w], len(envs_of(w)), close_timeout, grace)
+            for w in workers
+        }
+        spawn.end(endings.values())
+        return [envs_of(w)[at] for w, ending in endings.items() for at in sorted(ending.unclosed)]
 
     def close(self) -> None:
+        unclosed, seconds = [], self.settings.close_timeout
         try:
             if self.processes:
                 self.channel.stop()
-                spawn.end(self.processes.values(), asked=True)
+                # One that is still starting has built no env.
+                unbuilt = [w for w in self.processes if self._current(w) == child.STARTING]
+                unclosed = self._end(self.processes, seconds, GRACE_SECONDS[0])
+                per_worker = self.settings.plan.envs_per_worker
+                unclosed = [env for env in unclosed if env // per_worker not in unbuilt]
         finally:
             self.processes = {}
             while self.descriptors:
                 os.close(self.descriptors.pop())
             for mapped in ("channel", "control"):
                 vars(self).pop(mapped, None)
+        warn_unclosed(unclosed, seconds)
+
+    def _current(self, worker: int) -> int:
+        return int(child.current_env(self.control, worker)[0])

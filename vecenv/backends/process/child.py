@@ -1,10 +1,12 @@
 """A worker process: the worker, plus a loop that waits."""
 
+import contextlib
 import os
 import pickle
 import signal
-from collections.abc import Sequence
+import sys
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from typing import NoReturn
 
 import numpy as np
@@ -12,12 +14,14 @@ from numpy.typing import NDArray
 
 from vecenv import _C
 from vecenv.backends.process import files
-from vecenv.backends.protocol import Command, Failure, Settings
-from vecenv.backends.remote import RemoteWorker, encode
-from vecenv.backends.worker import Worker
+from vecenv.backends.protocol import Failure, Message
+from vecenv.backends.remote import RemoteWorker, Stop, encode, exit_now
+from vecenv.machine import reserve_standard_streams
 
 STARTING = -1  # a worker's current env before it has begun to build any
 _CACHE_LINE = 64
+_ALL_CLOSED = 2**63 - 1
+_KEPT_MESSAGE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class WorkerArguments:
     spin_ns: int
     cores: int
     crowded: bool
+    close_timeout: float
 
     @property
     def descriptors(self) -> tuple[int, ...]:
@@ -50,16 +55,20 @@ def current_env(control: NDArray[np.uint8], worker: int) -> NDArray[np.int64]:
     return control[start : start + 8].view(np.int64)
 
 
-class _Terminated(BaseException):
-    """SIGTERM, raised so that it unwinds a stuck env and the others are still closed."""
+def closing_env(control: NDArray[np.uint8], worker: int) -> NDArray[np.int64]:
+    """Where it says how far it is with closing: 0 before, then each env's place counted from 1."""
+    start = len(control) - (worker + 1) * _CACHE_LINE + 8
+    return control[start : start + 8].view(np.int64)
 
 
 def main(*values: int) -> None:
     arguments = WorkerArguments(*values)  # type: ignore[arg-type]
-    _C.start_watchdog(arguments.parent_pid)
+    control = _C.map_file(arguments.control)
+    closing = closing_env(control, arguments.index)
+    _C.start_watchdog(arguments.parent_pid, closing, arguments.close_timeout)
     for fd in arguments.descriptors:
         os.set_inheritable(fd, False)
-    control = _C.map_file(arguments.control)
+    _prepare_process()
     channel = _C.WorkerChannel(
         control,
         arguments.index,
@@ -71,48 +80,86 @@ def main(*values: int) -> None:
     )
     if (length := channel.wait()) < 0:
         return
-    settings: Settings
-    settings, commands = pickle.loads(files.read(arguments.message_fd, length))
     worker = RemoteWorker(
         arguments.index,
-        settings,
+        pickle.loads(files.read(arguments.message_fd, length))[0],
         lambda: _C.map_file(arguments.block),
         current_env(control, arguments.index),
     )
     pid = os.getpid()
-    signal.signal(signal.SIGTERM, _terminate)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    terminated = False
+    ending: BaseException | None = None
     try:
-        _serve(worker, channel, arguments.message_fd, commands)
-    except _Terminated:
-        terminated = True
-    finally:
-        if os.getpid() == pid:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            worker.close()
+        signal.signal(signal.SIGTERM, _stop_once)
+        _serve(worker, channel, arguments.message_fd, length)
+        signal.signal(signal.SIGTERM, _ignore)
+    except BaseException as error:
+        if os.getpid() != pid:  # a process that an env forked
+            raise
+        signal.signal(signal.SIGTERM, _ignore)
+        ending = error
+    _close_envs(worker, closing)
     if os.getppid() != arguments.parent_pid:
         os.killpg(pid, signal.SIGKILL)  # nobody else is left to end the envs' children
-    if terminated:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if isinstance(ending, Stop):
         signal.raise_signal(signal.SIGTERM)
+    if ending:
+        exit_now(ending)
 
 
-def _serve(
-    worker: Worker, channel: _C.WorkerChannel, message_fd: int, commands: Sequence[Command]
-) -> None:
+def _prepare_process() -> None:
+    reserve_standard_streams()
+    if sys.stdout:
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    # Outside the terminal's foreground group, these would stop a worker that touches the terminal.
+    for number in (signal.SIGTTIN, signal.SIGTTOU):
+        signal.signal(number, signal.SIG_IGN)
+    # A tracker of the worker's own would unlink any SharedMemory that an env had only attached to.
+    for name in ("register", "unregister"):
+        track = getattr(resource_tracker, name)
+        setattr(resource_tracker, name, lambda n, k, f=track: k == "shared_memory" or f(n, k))
+
+
+def _serve(worker: RemoteWorker, channel: _C.WorkerChannel, message_fd: int, length: int) -> None:
     wait, reply, step = channel.wait, channel.reply, worker.step
-    message = worker.run(commands)
-    while True:
-        if message is None:
+
+    def run(length: int) -> Message | None:
+        commands = pickle.loads(files.read(message_fd, length))[1]
+        os.ftruncate(message_fd, 0)
+        return worker.run(commands)
+
+    large = False  # the file holds a message whose memory is worth giving back
+    while length >= 0:
+        message = run(length) if length else step()
+        if message is None and not large:
             reply(0, False)
         else:
-            reply(files.write(message_fd, encode(message)), type(message) is Failure)
+            size = 0 if message is None else files.write(message_fd, encode(message))
+            if large:
+                os.ftruncate(message_fd, size)
+            large = size > _KEPT_MESSAGE_BYTES
+            reply(size, type(message) is Failure)
+        del message
         length = wait()
-        if length < 0:
-            return
-        message = worker.run(pickle.loads(files.read(message_fd, length))[1]) if length else step()
 
 
-def _terminate(*_: object) -> NoReturn:
-    raise _Terminated
+def _close_envs(worker: RemoteWorker, closing: NDArray[np.int64]) -> None:
+    """The parent sends SIGALRM when an env takes too long, so that the rest are still closed."""
+    while worker.envs:
+        with contextlib.suppress(Stop, SystemExit):
+            signal.signal(signal.SIGALRM, _stop_once)
+            closing[0] += 1
+            worker.close_next()
+            signal.signal(signal.SIGALRM, _ignore)
+    signal.signal(signal.SIGALRM, _ignore)
+    closing[0] = _ALL_CLOSED
+
+
+def _stop_once(number: int, _frame: object) -> NoReturn:
+    signal.signal(number, _ignore)
+    raise Stop
+
+
+def _ignore(*_: object) -> None:
+    """Unlike SIG_IGN, this is not passed on to the programs that an env's `close` starts."""

@@ -11,6 +11,9 @@ from collections.abc import Iterable
 from dataclasses import astuple
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vecenv.backends.process.child import WorkerArguments
 from vecenv.backends.remote import GRACE_SECONDS, import_path
 
@@ -20,6 +23,9 @@ _THREAD_CAPS = (
     "NUMEXPR_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
 )
+# With these, importing mpi4py in a worker would try to join the parent's MPI job.
+_MPI_PREFIXES = ("OMPI_", "PMI_")
+_LONGEST_TICK = 0.1
 
 # Loads the very package that the parent runs, wherever sys.path would find another first.
 _BOOT = """\
@@ -32,78 +38,126 @@ main(*arguments)
 """
 
 
-class Process:
-    """A fresh interpreter. It leads a process group, which Ctrl-C at a terminal does not reach."""
+class Launcher:
+    """Notes the program's surroundings once, so that a replacement starts as the first did."""
 
-    def __init__(self, arguments: WorkerArguments) -> None:
-        root = str(Path(__file__).parents[3])
-        path = import_path()
-        self._popen = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT, json.dumps([root, path, astuple(arguments)])],
+    def __init__(self) -> None:
+        self.folder = os.getcwd()
+        self.path = import_path()
+        self.environment = _environment()
+        # What multiprocessing passes on: -O, -W, -X and the like.
+        self.flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # noqa: SLF001
+        if getattr(sys.__stdout__, "write_through", False):
+            self.flags.append("-u")
+
+    def launch(self, arguments: WorkerArguments) -> "subprocess.Popen[bytes]":
+        """A fresh interpreter. It leads a process group, which Ctrl-C at a terminal misses."""
+        boot = json.dumps([str(Path(__file__).parents[3]), self.path, astuple(arguments)])
+        return subprocess.Popen(
+            [sys.executable, *self.flags, "-P", "-c", _BOOT, boot],
             stdin=subprocess.DEVNULL,
             pass_fds=arguments.descriptors,
-            env=_environment(),
+            cwd=self.folder if os.path.isdir(self.folder) else None,
+            env=self.environment,
             process_group=0,
         )
-        self.pid = self._popen.pid
+
+
+class Process:
+    def __init__(self, popen: "subprocess.Popen[bytes]", closing: NDArray[np.int64]) -> None:
+        self._popen = popen
+        self._closing = closing
+
+    @property
+    def closing(self) -> int | None:
+        """Which of its envs it is closing."""
+        return int(self._closing[0]) - 1 if self._closing[0] else None
 
     def exit_reason(self) -> str | None:
-        """How it ended, or None while it runs. It is not reaped, so its group's id stays ours."""
-        if self._popen.returncode is not None:
-            return "ended"
-        try:
-            status = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return "ended"  # the program ignores SIGCHLD or reaps children itself
-        if status is None:
+        """How it ended, or None while it runs."""
+        if self._popen.returncode is None and self._popen.poll() is not None:
+            self._kill_group()  # at once, while the id can still be no other group's
+        if (code := self._popen.returncode) is None:
             return None
-        if status.si_code == os.CLD_EXITED:
-            return f"exited with code {status.si_status}"
-        number = status.si_status
-        name = signal.Signals(number).name if number in set(signal.Signals) else "unnamed"
-        hint = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
-        return f"was killed by signal {number} ({name}){hint}"
+        if code >= 0:
+            return f"exited with code {code}"
+        name = signal.Signals(-code).name if -code in set(signal.Signals) else "unnamed"
+        hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+        return f"was killed by signal {-code} ({name}){hint}"
 
-    def terminate(self) -> None:
+    def send_signal(self, number: int) -> None:
         if self.exit_reason() is None:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGTERM)
+                os.kill(self._popen.pid, number)
 
     def kill(self) -> None:
         """End it, and every process that its envs started."""
         if self._popen.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
+            self._kill_group()
             self._popen.wait()
 
+    def _kill_group(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._popen.pid, signal.SIGKILL)
 
-def end(processes: Iterable[Process], *, asked: bool) -> None:
-    """End processes: after a grace period if they were `asked` to stop, by SIGTERM, by SIGKILL."""
-    processes = list(processes)
+
+class Ending:
+    """Sees one process out. Each of its phases has a time limit, then a signal, then SIGKILL.
+
+    The phases are finishing a request, closing each env, and the interpreter's exit.
+    """
+
+    def __init__(self, process: Process, num_envs: int, close_timeout: float, grace: float) -> None:
+        self.process = process
+        self.num_envs = num_envs
+        self.close_timeout, self.grace = close_timeout, grace
+        self.env: int | None = None
+        self.waited = 0.0
+        self.signalled = False
+        self.unclosed: set[int] = set()
+
+    def advance(self, seconds: float) -> bool:
+        """Whether the process still runs."""
+        if self.process.exit_reason() is not None:
+            return False
+        if (closing := self.process.closing) != self.env:
+            self.env, self.waited, self.signalled = closing, 0.0, False
+        self.waited += seconds
+        env = self.env if self.env is not None and self.env < self.num_envs else None
+        if self.signalled and self.waited > GRACE_SECONDS[1]:
+            self.unclosed.update(range(self.env or 0, self.num_envs))
+            self.process.kill()
+            return False
+        if not self.signalled and self.waited > (self.grace if env is None else self.close_timeout):
+            self.process.send_signal(signal.SIGTERM if env is None else signal.SIGALRM)
+            self.unclosed.update(() if env is None else (env,))
+            self.waited, self.signalled = 0.0, True
+        return True
+
+
+def end(endings: Iterable[Ending]) -> None:
+    """Wait until every process has ended, by itself or by force."""
+    running = everyone = list(endings)
     try:
-        if asked:
-            _wait_for_exits(processes, GRACE_SECONDS[0])
-        for process in processes:
-            process.terminate()
-        _wait_for_exits(processes, GRACE_SECONDS[1])
-    finally:
-        for process in processes:
-            process.kill()
-
-
-def _wait_for_exits(processes: list[Process], seconds: float) -> None:
-    """Wait until all have ended, or `seconds` have passed without one more doing so."""
-    deadline = time.monotonic() + seconds
-    while processes and time.monotonic() < deadline:
-        running = [process for process in processes if process.exit_reason() is None]
-        if len(running) < len(processes):
-            processes, deadline = running, time.monotonic() + seconds
-        else:
+        before = time.monotonic()
+        while running:
             time.sleep(0.002)
+            # A long tick means that the job was suspended, or that workers are queuing for a core.
+            tick, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
+            still = [ending for ending in running if ending.advance(tick)]
+            if len(still) < len(running):
+                for ending in still:  # with many to a core, an exit shows that the rest are coming
+                    if ending.env is None or ending.env >= ending.num_envs:
+                        ending.waited = 0.0
+            running = still
+    finally:
+        for ending in everyone:
+            ending.process.kill()
 
 
 def _environment() -> dict[str, str]:
     """One maths thread a worker, unless the user has set a number."""
     threads = os.environ.get("OMP_NUM_THREADS", "1")
     defaults = dict.fromkeys(("OMP_NUM_THREADS", *_THREAD_CAPS), threads)
-    return defaults | {"PYGAME_HIDE_SUPPORT_PROMPT": "1"} | dict(os.environ)
+    kept = {name: text for name, text in os.environ.items() if not name.startswith(_MPI_PREFIXES)}
+    return defaults | {"PYGAME_HIDE_SUPPORT_PROMPT": "1"} | kept

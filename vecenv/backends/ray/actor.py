@@ -1,13 +1,14 @@
 """A worker on another machine. It has a block of its own, and rows travel with its replies."""
 
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.backends.protocol import Answer, Failure, Message
-from vecenv.backends.remote import RemoteWorker, encode
+from vecenv.backends.remote import RemoteWorker, encode, exit_now
 from vecenv.rows.block import Role, Rows, block_bytes, field_names
 
 # Its message, and its rows; each None if there is nothing to send.
@@ -61,18 +62,26 @@ class Host:
 
     def step(self, actions: bytes) -> Reply:
         self.worker.rows.actions.ravel()[:] = np.frombuffer(actions, np.uint8)
-        return self._reply(self.worker.step())
+        return self._reply(self.worker.step)
 
     def run(self, commands: bytes, cleared: bool) -> Reply:
         """`cleared` says that the parent's copy of the rows holds no outcome, so nor must ours."""
         if cleared and hasattr(self.worker, "rows"):
             self.worker.rows.clear_outcomes()
-        return self._reply(self.worker.run(pickle.loads(commands)))
+        return self._reply(lambda: self.worker.run(pickle.loads(commands)))
 
-    def close(self) -> None:
-        self.worker.close()
+    def count_open(self) -> int:
+        return len(self.worker.envs)
 
-    def _reply(self, message: Message | None) -> Reply:
+    def close_next(self) -> int:
+        self.worker.close_next()
+        return self.count_open()
+
+    def _reply(self, job: Callable[[], Message | None]) -> Reply:
+        try:
+            message = job()
+        except SystemExit as error:
+            exit_now(error)
         # After a call the parent keeps its rows: a replacement's are blank until it is reset.
         rows = None if isinstance(message, Answer | Failure) else pack_rows(self.worker.rows)
         return None if message is None else encode(message), rows

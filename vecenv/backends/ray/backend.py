@@ -17,9 +17,11 @@ from vecenv.backends.ray.actor import unpack_rows
 from vecenv.backends.remote import (
     GRACE_SECONDS,
     STARTUP_SECONDS,
+    Pauses,
     RemoteBackend,
     decode,
     import_path,
+    warn_unclosed,
     worker_name,
 )
 from vecenv.errors import WorkerError, WorkerTimeoutError
@@ -61,7 +63,10 @@ class _Request:
 class Ray(RemoteBackend):
     def __init__(self, settings_for: Callable[[int], Settings], timeout: float | None) -> None:
         """`settings_for` takes the number of cores, which only the cluster knows."""
+        super().__init__(same_machine=False)
         self.timeout = timeout
+        self.pauses = Pauses(timeout)
+        self.path = import_path()
         self.actors: dict[int, Any] = {}
         self.places: dict[int, cluster.Node] = {}
         self.starting: set[int] = set()
@@ -113,9 +118,11 @@ class Ray(RemoteBackend):
             done += ray.wait(references, num_returns=len(references), timeout=0)[0]
         messages = [item for reference in done for item in self._collect(reference, ready)]
         if self.timeout is not None:
+            self.pauses.note(now := time.monotonic())
             for reference, request in list(self.requests.items()):
                 request.since = request.since or started
-                if time.monotonic() - request.since > self.timeout + request.allowance:
+                waited = now - request.since - self.pauses.since(request.since)
+                if waited > self.timeout + request.allowance:
                     reason = f"timed out, with timeout={self.timeout:g}"
                     messages.append(self._remove_dead(reference, WorkerTimeoutError, reason))
         return messages
@@ -150,19 +157,43 @@ class Ray(RemoteBackend):
         node = self.places[worker] = cluster.least_loaded(nodes, list(self.places.values()))
         strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, soft=True)
         self.actors[worker] = self.actor_class.options(scheduling_strategy=strategy).remote(
-            import_path(), worker, pickle.dumps(self.settings)
+            self.path, worker, pickle.dumps(self.settings)
         )
         self.starting.add(worker)
 
     def close(self) -> None:
-        actors, self.actors, self.requests, self.rows = list(self.actors.values()), {}, {}, []
+        actors, self.actors, self.requests, self.rows = self.actors, {}, {}, []
         with contextlib.closing(self.connection):
             if actors and ray.is_initialized():
                 try:
-                    closing = [actor.do.remote("close") for actor in actors]
-                    # The grace period begins again whenever one more has finished.
-                    while closing and (found := ray.wait(closing, timeout=sum(GRACE_SECONDS)))[0]:
-                        closing = found[1]
+                    unclosed = self._close_envs(actors)
                 finally:
-                    for actor in actors:
+                    for actor in actors.values():
                         ray.kill(actor)
+                warn_unclosed(unclosed, self.settings.close_timeout)
+
+    def _close_envs(self, actors: dict[int, Any]) -> list[int]:
+        """One env of each actor at a time. Returns those that were not closed."""
+        envs_of = self.settings.plan.envs_of
+        unclosed: list[int] = []
+        deadline = time.monotonic() + sum(GRACE_SECONDS)
+        # By Ray's reference: the worker, how many of its envs are open, and the deadline.
+        waits = {
+            actor.do.remote("count_open"): (worker, len(envs_of(worker)), deadline)
+            for worker, actor in actors.items()
+        }
+        while waits:
+            for reference in ray.wait(list(waits), timeout=_POLL_SECONDS)[0]:
+                worker, *_ = waits.pop(reference)
+                with contextlib.suppress(ray.exceptions.RayError):
+                    if still_open := ray.get(reference):
+                        deadline = time.monotonic() + self.settings.close_timeout
+                        task = actors[worker].do.remote("close_next")
+                        waits[task] = (worker, still_open, deadline)
+                break
+            else:
+                for reference, (worker, still_open, deadline) in list(waits.items()):
+                    if time.monotonic() > deadline:
+                        del waits[reference]
+                        unclosed += envs_of(worker)[-still_open:]
+        return sorted(unclosed)

@@ -97,6 +97,21 @@ class _Image(nn.Module):
         return self.layers(self._pixels(images))  # type: ignore[no-any-return]
 
 
+def first_layer_inputs(feature: Feature) -> int:
+    """About how many weights this part's encoder has for each unit of the network's width."""
+    if isinstance(feature, Words):
+        return feature.size * _CELL_SIZE
+    entries = math.prod(feature.leaf.shape)
+    if isinstance(feature, Ids):
+        grid = feature.kind == "grid"
+        return (
+            entries // len(grid_counts(feature)) * _CELL_SIZE if grid else int(feature.counts.sum())
+        )
+    if feature.kind.startswith("image"):  # the convolutions leave about one number a pixel
+        return math.prod(sorted(feature.leaf.shape)[-2:])
+    return 0 if feature.kind == "own" else entries
+
+
 def _encoder_for(feature: Feature, size: int) -> nn.Module:
     if isinstance(feature, Vector):
         layer = linear(feature.size, size)

@@ -27,6 +27,7 @@ MAX_GRID_IDS = 256
 MAX_CATEGORIES = 1 << 20
 VOCABULARY = 2048
 MAX_WORDS = 64
+LARGEST_NUMBER = 2.0**400  # past this, a variance could overflow; normalize.c refuses it too
 
 
 def first_row(wrong: NDArray[np.bool_]) -> int:
@@ -53,7 +54,7 @@ class Feature:
         return values.copy()
 
     def not_finite(self, values: NDArray[Any]) -> ObservationError:
-        wrong = ~np.isfinite(values)
+        wrong = ~(np.abs(values, dtype=np.float64) < LARGEST_NUMBER)
         return ObservationError(f"{self.leaf.name} holds {values[wrong][0]}", first_row(wrong))
 
 
@@ -74,8 +75,8 @@ class Normalizer(nn.Module):
     ) -> NDArray[np.float32] | None:
         """`(values - mean) / sqrt(variance + 1e-8)`, clipped to 10 either way.
 
-        The rows in `learn_from` join the statistics first. If any value is not finite, nothing
-        changes and the result is None.
+        The rows in `learn_from` join the statistics first. If any value is not finite or is past
+        `LARGEST_NUMBER`, nothing changes and the result is None.
         """
         return _C.normalize(self.moments, values, learn_from)
 
@@ -207,6 +208,12 @@ class Features:
         ]
         self.sources = layout.leaves
         self.all_ids = all(isinstance(part, Ids | Words) for part in self.parts)
+
+    @classmethod
+    def choose(cls, layout: Layout, overrides: Mapping[str, Any], own_encoder: bool) -> "Features":
+        if own_encoder:
+            return cls(layout, dict.fromkeys(map(leaf_key, layout.leaves), "own"))
+        return cls(layout, choose_kinds(layout, overrides))
 
     def for_layout(self, layout: Layout) -> "Features":
         """These features, read from rows of an equal space with its Dict keys in any order."""

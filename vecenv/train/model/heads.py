@@ -1,7 +1,7 @@
 """The heads: a value, and categorical and normal distributions over the parts of an action.
 
 An action is kept in two parts: `discrete` (rows, K), counted from 0, and `continuous` (rows, D), in
-which a bounded Box spans -1 to 1. Only the env's copy is shifted, scaled and clipped.
+which a bounded Box spans -1 to 1. decoding.py shifts, scales and clips the env's copy.
 """
 
 import math
@@ -10,19 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vecenv.errors import InputError
-from vecenv.rows.layout import Layout, Leaf, TextLeaf
+from vecenv.rows.layout import Layout, TextLeaf
 from vecenv.rows.spaces import discrete_range
 from vecenv.train.model.encoders import linear
 from vecenv.train.model.features import MAX_CATEGORIES
 
 # Finite, so that an agent with no legal action still has a distribution; padding is lower still.
 _ILLEGAL, _PADDING = -1e9, -1e30
-_WIDEST_BOUND = 1e6  # a bound past this stands for none
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _RETURN_MEMORY = 0.9  # how much of the return statistics each update keeps
 _MIN_RETURN_STD = 0.1
@@ -78,17 +75,14 @@ class ActionHead(nn.Module):
     def __init__(self, layout: Layout, size: int) -> None:
         super().__init__()
         self.layout = layout
-        self.decoders: list[_DiscreteDecoder | _ContinuousDecoder] = []
         counts: list[int] = []
         self.num_continuous = 0
         for leaf in layout.leaves:
             if isinstance(leaf, TextLeaf):
                 raise InputError(f"{leaf.name} is a string, which the trainer cannot choose")
             if found := discrete_range(leaf.space):
-                self.decoders.append(_DiscreteDecoder(leaf, len(counts), found[0]))
                 counts += np.ravel(found[1] - found[0] + 1).tolist()
             else:
-                self.decoders.append(_ContinuousDecoder(leaf, self.num_continuous))
                 self.num_continuous += math.prod(leaf.shape)
         self.choices = tuple(counts)
         self.num_discrete, self.num_logits, most = len(counts), sum(counts), max(counts, default=0)
@@ -111,44 +105,6 @@ class ActionHead(nn.Module):
         if self.num_logits < self.exists.numel():
             logits = logits.new_full(shape, _PADDING).masked_scatter(self.exists, logits)
         return Distribution(logits.reshape(shape).log_softmax(-1), mean, self.log_std)
-
-    def for_env(self, discrete: NDArray[np.int64], continuous: NDArray[np.float32]) -> Any:
-        """A batch of actions, nested like the space and within its bounds."""
-        if isinstance(self.layout.root, Leaf):
-            return self.decoders[0](discrete, continuous)
-        return self.layout.nest(decode(discrete, continuous) for decode in self.decoders)
-
-
-class _DiscreteDecoder:
-    def __init__(self, leaf: Leaf, start: int, low: NDArray[np.int64]) -> None:
-        self.leaf, self.low, self.shifted = leaf, low, bool(low.any())
-        self.columns = slice(start, start + low.size)
-
-    def __call__(
-        self, discrete: NDArray[np.int64], continuous: NDArray[np.float32]
-    ) -> NDArray[Any]:
-        values = discrete[:, self.columns].reshape(len(discrete), *self.leaf.shape)
-        return np.asarray(values + self.low if self.shifted else values, self.leaf.dtype)
-
-
-class _ContinuousDecoder:
-    def __init__(self, leaf: Leaf, start: int) -> None:
-        assert isinstance(leaf.space, spaces.Box)
-        self.leaf = leaf
-        self.columns = slice(start, start + math.prod(leaf.shape))
-        self.low, self.high = leaf.space.low.astype(np.float64), leaf.space.high.astype(np.float64)
-        bounded = np.maximum(np.abs(self.low), np.abs(self.high)) <= _WIDEST_BOUND
-        low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
-        self.centre, self.radius = (high + low) / 2, (high - low) / 2
-
-    def __call__(
-        self, discrete: NDArray[np.int64], continuous: NDArray[np.float32]
-    ) -> NDArray[Any]:
-        values = continuous[:, self.columns].reshape(len(continuous), *self.leaf.shape)
-        values = (self.centre + self.radius * values).clip(self.low, self.high)
-        return np.asarray(
-            values if self.leaf.dtype.kind == "f" else values.round(), self.leaf.dtype
-        )
 
 
 class ValueHead(nn.Module):

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.rows.layout import Layout
-from vecenv.rows.spaces import difference
+from vecenv.rows.spaces import Space, difference
 from vecenv.rows.spec import SpaceSpec
 from vecenv.train.model.cores import ResettingLSTM
+from vecenv.train.model.decoding import ActionDecoder
 from vecenv.train.model.encoders import (
     OwnEncoder,
     SpaceEncoder,
@@ -25,18 +26,30 @@ from vecenv.train.model.encoders import (
     with_repeats,
     without_repeats,
 )
-from vecenv.train.model.features import Features, Vector, choose_kinds, leaf_key
+from vecenv.train.model.features import Features, Vector
 from vecenv.train.model.heads import ActionHead, Distribution, ValueHead
 
 
 class Decision(NamedTuple):
-    """One entry a row in each field. `ActionHead.for_env` turns the first two into the env's."""
+    """One entry a row in each field. An ActionDecoder turns the first two into the env's."""
 
     discrete: NDArray[np.int64]
     continuous: NDArray[np.float32]
     log_probs: NDArray[np.float32]
     values: NDArray[np.float32]
     next_state: Any  # of the type that `initial_state` gives
+
+
+class Slot(NamedTuple):
+    """One agent's own spaces, before they are padded to fit a row."""
+
+    name: str
+    observation_space: Space
+    action_space: Space
+
+
+def slots_of(spec: SpaceSpec) -> list[Slot]:
+    return [Slot(name, *own) for name, own in zip(spec.agent_names, spec.unpadded, strict=False)]
 
 
 class Policy(nn.Module):
@@ -46,17 +59,18 @@ class Policy(nn.Module):
         observations: Layout,
         actions: Layout,
         encoder: nn.Module | None = None,
+        slots: Sequence[Slot] = (),
+        joint_bounds: bool = False,
     ) -> None:
+        """`slots` are the env's agents, if their spaces differ. ActionDecoder has the last."""
         super().__init__()
         size = config.hidden_size
+        self.slots, self.joint_bounds = tuple(slots), joint_bounds
+        self.features = Features.choose(observations, config.encoders, encoder is not None)
         self.encoder: nn.Module
         if encoder is None:
-            self.features = Features(observations, choose_kinds(observations, config.encoders))
             self.encoder = SpaceEncoder(self.features, size)
         else:
-            self.features = Features(
-                observations, dict.fromkeys(map(leaf_key, observations.leaves), "own")
-            )
             self.encoder = OwnEncoder(encoder, self.features, size)
         self.core = ResettingLSTM(size, config.lstm_layers)
         self.hidden = linear(size, 2 * size)  # a layer for the actor beside one for the critic
@@ -81,6 +95,10 @@ class Policy(nn.Module):
         differs = difference(self.features.layout.space, spec.observation_space, "observation")
         if differs := differs or difference(self.actor.layout.space, spec.action_space, "action"):
             raise InputError(f"the checkpoint and the env have different spaces: {differs}")
+
+    def decoder(self, slots: Sequence[Slot]) -> ActionDecoder:
+        own = [slot.action_space for slot in slots]
+        return ActionDecoder(self.actor.layout, own, self.joint_bounds)
 
     def initial_state(self, rows: int) -> Tensor:
         return self.core.initial_state(rows)

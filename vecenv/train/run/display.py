@@ -29,14 +29,16 @@ class Display:
 
     def finish(self, folder: Path, complete: bool) -> None: ...
 
+    def finish_at_once(self, folder: Path, step: int) -> None: ...
+
     def stop(self) -> None: ...
 
 
 class PlainDisplay(Display):
     interval = 5.0
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Config, own_encoder: bool, films: bool) -> None:
+        self.config, self.own_encoder, self.films = config, own_encoder, films
         self.recent: deque[Metrics] = deque(maxlen=20)
         self.drawn_at = -self.interval
         self.stale = False
@@ -58,7 +60,7 @@ class PlainDisplay(Display):
         seconds = sum(spent.values())
         rate = sum(m["sps"] * m[key] for m in self.recent for key in _PHASES.values()) / seconds
         left = max(0, self.config.total_timesteps - latest["step"]) / max(rate, 1e-3)
-        episode_return = latest["episode_return"]
+        episode_return = latest["recent_return"]
         return {
             "step": f"{latest['step']:,}/{self.config.total_timesteps:,}",
             "left": str(datetime.timedelta(seconds=round(min(left, 1e9)))),
@@ -78,24 +80,44 @@ class PlainDisplay(Display):
         if self.stale:
             self.draw(self.figures())
         self.stop()
-        script = Path(sys.argv[0])
-        program = f"python {shlex.quote(str(script))}" if script.name == "demo.py" else "vecenv"
-        where = shlex.quote(str(folder))
         outcome = "Finished" if complete else "Stopped"
         if self.recent:
             outcome += f" with a mean return of {self.figures()['return']}"
         print(f"{outcome}. The run is in {folder}")
+        resume, evaluate = self._commands(folder)
         if not complete:
-            print(f"  continue it:  {program} --resume {where}")
-        print(f"  evaluate it:  {program} --mode eval --checkpoint {where} --gif agent.gif")
+            print(f"  continue it:  {resume}")
+        print(f"  evaluate it:  {evaluate}")
         print(f"  see it learn: {folder / 'curve.png'}", flush=True)
+
+    def finish_at_once(self, folder: Path, step: int) -> None:
+        print(
+            f"{folder} is at step {step:,} of {self.config.total_timesteps:,}, so nothing was "
+            "trained or changed. To go on, raise --total-timesteps",
+            flush=True,
+        )
+
+    def _commands(self, folder: Path) -> tuple[str, str]:
+        """How to resume and to evaluate: in Python, if the command line cannot rebuild the run."""
+        unnamed = self.config.env.startswith("<")
+        if unnamed or self.own_encoder:
+            env, encoder = "env=..., " * unnamed, ", encoder=..." * self.own_encoder
+            return (
+                f"train({env}run_dir={str(folder)!r}, resume=True{encoder})",
+                f"evaluate(load_agent({str(folder)!r}{encoder}){', env=...' * unnamed})",
+            )
+        script = Path(sys.argv[0])
+        program = f"python {shlex.quote(str(script))}" if script.name == "demo.py" else "vecenv"
+        where = shlex.quote(str(folder))
+        gif = " --gif agent.gif" if self.films else ""
+        return f"{program} --resume {where}", f"{program} --mode eval --checkpoint {where}{gif}"
 
 
 class LiveDisplay(PlainDisplay):
     interval = 0.25
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, own_encoder: bool, films: bool) -> None:
+        super().__init__(config, own_encoder, films)
         # Drawn from the training thread: a thread of its own would compete for the GIL.
         self.live = Live(console=Console(), auto_refresh=False)
 
@@ -127,5 +149,7 @@ def _table(title: str, names: tuple[str, ...], figures: dict[str, str]) -> Table
     return table
 
 
-def choose_display(config: Config) -> Display:
-    return LiveDisplay(config) if sys.stdout.isatty() else PlainDisplay(config)
+def choose_display(config: Config, own_encoder: bool, films: bool) -> Display:
+    """`films` says that the env can draw itself."""
+    kind = LiveDisplay if sys.stdout and sys.stdout.isatty() else PlainDisplay
+    return kind(config, own_encoder, films)

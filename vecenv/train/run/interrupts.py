@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as exceptions that wait for an update or a save to finish."""
+"""Ctrl-C, SIGTERM and a hang-up as exceptions that wait for an update or a save to finish."""
 
 import signal
 import threading
@@ -14,7 +14,10 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup
+                numbers.append(signal.SIGHUP)
+            for number in numbers:
                 self.previous[number] = signal.signal(number, self._handle)
         return self
 

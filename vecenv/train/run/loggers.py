@@ -4,58 +4,47 @@ import itertools
 import json
 import math
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
 from vecenv.errors import InputError
-from vecenv.train.checkpoint import write_atomically
+from vecenv.train.folder import LOG_NAME, naming, write_atomically
 from vecenv.train.ppo import Metrics
 from vecenv.train.run.curve import draw_curve
-from vecenv.train.run.folder import lock
 
 
 class MetricsLog:
-    """Holds the folder's lock while it is open, so that two processes never write one run."""
+    """Updates logged after the checkpoint are done again, and then replace their lines."""
 
-    def __init__(self, folder: Path, updates_done: int) -> None:
-        self.path = folder / "metrics.jsonl"
+    def __init__(self, folder: Path, file: IO[bytes], updates_done: int) -> None:
+        self.path, self.file = folder / LOG_NAME, file
+        with self.path.open("rb") as lines:
+            kept = [line for line in itertools.islice(lines, updates_done) if line.endswith(b"\n")]
         try:
-            self.file = self.path.open("a+b")
-        except OSError as error:
-            raise InputError(f"cannot write to the run folder: {error}") from None
-        try:
-            lock(self.file, folder)
-            self.curve = self._keep_first(updates_done)
-        except BaseException:
-            self.file.close()
-            raise
-
-    def _keep_first(self, updates: int) -> list[tuple[int, float | None]]:
-        """Drop the updates logged after the checkpoint was saved: they are done again."""
-        self.file.seek(0)
-        kept = [line for line in itertools.islice(self.file, updates) if line.endswith(b"\n")]
-        try:
-            curve = [_point(json.loads(line)) for line in kept]
-        except (ValueError, KeyError, TypeError) as error:
+            self.curve = [_point(json.loads(line)) for line in kept]
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise InputError(f"{self.path} is damaged: {error!r}") from None
-        self.file.truncate(sum(map(len, kept)))
-        return curve
+        self.kept_bytes: int | None = sum(map(len, kept))
 
     def add(self, metrics: Metrics) -> None:
-        self.file.write(msgspec.json.encode(metrics) + b"\n")
-        self.file.flush()
+        line = msgspec.json.encode(metrics) + b"\n"  # which writes null for NaN
+        with naming(self.path):
+            if self.kept_bytes is not None:
+                self.file.truncate(self.kept_bytes)
+                self.kept_bytes = None
+            while line:
+                line = line[self.file.write(line) :]
         self.curve.append(_point(metrics))
 
     def draw_curve(self, title: str) -> None:
         points = [(step, y) for step, y in self.curve if y is not None and math.isfinite(y)]
         write_atomically(self.path.with_name("curve.png"), draw_curve(title, points))
 
-    def close(self) -> None:
-        self.file.close()
-
 
 def _point(metrics: Metrics) -> tuple[int, float | None]:
-    return metrics["step"], metrics["episode_return"]
+    mean = metrics["episode_return"]
+    return int(metrics["step"]), None if mean is None else float(mean)
 
 
 class TensorBoardLog:

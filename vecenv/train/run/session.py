@@ -1,9 +1,11 @@
 """One run: its policy, collector and learner, and what hangs on the hooks of ppo.py's loop."""
 
 import contextlib
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -14,8 +16,13 @@ from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.machine import usable_cores
 from vecenv.train import checkpoint, ppo
 from vecenv.train.compiled.network import CompiledNetwork, obstacle
-from vecenv.train.model.policy import Policy
-from vecenv.train.rollout import Collector, Progress
+from vecenv.train.folder import shown, write_atomically
+from vecenv.train.isolation import initialising, program_threads, torch_threads
+from vecenv.train.memory import require_room_to_train
+from vecenv.train.model.features import Features
+from vecenv.train.model.policy import Policy, slots_of
+from vecenv.train.progress import Progress
+from vecenv.train.rollout import Collector
 from vecenv.train.run.display import Display
 from vecenv.train.run.interrupts import Interrupts
 from vecenv.train.run.loggers import MetricsLog, TensorBoardLog
@@ -40,17 +47,20 @@ class Session:
         self.shape, note = batch_shape(config, envs.num_agents)
         self.notes = [note]
         spec, seed = engine_of(envs).spec, config.seed
+        self.resumed, own_encoder = saved is not None, encoder is not None
+        features = Features.choose(spec.obs, config.encoders, own_encoder)
+        on_cpu = device.type == "cpu"
+        require_room_to_train(config, features, spec.actions, envs.num_agents, self.shape, on_cpu)
         if saved:
             self.policy = saved.policy(encoder)
             self.policy.require_spaces(spec)
+            self.policy.slots = tuple(slots_of(spec))
             self.progress = Progress(**saved.training["progress"])
             # Envs cannot be saved. They begin new episodes, from seeds that the run has not used.
             seed = _derived_seed(seed, self.progress.update)
         else:
-            # On one thread, as their number changes the rounding of orthogonal weights.
-            with torch.random.fork_rng(devices=[]), _torch_threads(1):
-                torch.default_generator.manual_seed(seed)
-                self.policy = Policy(config, spec.obs, spec.actions, encoder)
+            with initialising(seed, own_encoder):
+                self.policy = Policy(config, spec.obs, spec.actions, encoder, slots_of(spec))
             self.progress = Progress()
         self.policy.to(device)
         self.obstacle = obstacle(self.policy) if config.compiled else "--no-compiled was given"
@@ -66,19 +76,28 @@ class Session:
         storage = Storage(self.policy, config, envs.num_agents, self.shape.batch)
         self.collector = Collector(envs, self.policy, storage, self.progress, seed, self.compiled)
 
-    def run(self, folder: Path, display: Display, hooks: Sequence[ppo.Hook]) -> None:
-        """Train to the end. The user's `hooks` come after the run's own."""
+    def run(
+        self, folder: Path, log_file: IO[bytes], display: Display, hooks: Sequence[ppo.Hook]
+    ) -> None:
+        """Train to the end, in a folder that is locked. The user's `hooks` follow the run's own.
+
+        A resumed run writes nothing until it has made an update.
+        """
         config = self.config
+        if self.progress.step >= config.total_timesteps:
+            display.finish_at_once(shown(folder), self.progress.step)
+            return
         with contextlib.ExitStack() as stack:
-            log = stack.enter_context(contextlib.closing(MetricsLog(folder, self.progress.update)))
-            checkpoint.write_atomically(folder / "config.toml", config.to_toml().encode())
+            log = MetricsLog(folder, log_file, self.progress.update)
             saver = _Saver(folder, config, self.learner, self.progress)
             recorders = [saver.after_update, log.add, saver.save_if_due]
+            interrupts = stack.enter_context(Interrupts())
+            if not self.resumed:
+                saver.save_first()
             if config.tensorboard:
                 board = TensorBoardLog(folder, self.progress.step)
                 recorders.append(stack.enter_context(contextlib.closing(board)).add)
-            interrupts = stack.enter_context(Interrupts())
-            stack.enter_context(_torch_threads(1 if self.compiled else self.rollout_threads))
+            stack.enter_context(torch_threads(1 if self.compiled else self.rollout_threads))
             stack.callback(display.stop)
 
             # Ctrl-C waits from the start of an update until that update has been recorded.
@@ -92,8 +111,7 @@ class Session:
                 interrupts.release()
                 interrupts.raise_if_swallowed()
 
-            saver.save()
-            display.start(self._summary(folder))
+            display.start(self._summary(shown(folder)))
             after_update = [*recorders, after_recording, display.show, *hooks]
             try:
                 ppo.loop(config, self.collector, self.learner, before_update, after_update)
@@ -101,7 +119,7 @@ class Session:
                 interrupts.hold()
                 saver.save()
                 log.draw_curve(config.env)
-                display.finish(folder, saver.step >= config.total_timesteps)
+                display.finish(shown(folder), saver.step >= config.total_timesteps)
                 interrupts.release()
 
     def _set_torch_threads(self, count: int) -> None:
@@ -110,7 +128,7 @@ class Session:
 
     def _thread_counts(self) -> tuple[int, int]:
         """The most threads for (rollout, update)."""
-        most = min(torch.get_num_threads(), usable_cores())
+        most = min(program_threads(), usable_cores())
         if self.obstacle:
             return self._torch_thread_counts(most)
         # While the policy acts, the rest of a pool is stepping. During an update all workers wait.
@@ -171,7 +189,9 @@ class _Saver:
         self.progress = progress
         self.counters = progress.to_dict()  # `progress` moves on while the next batch is collected
         self.mid_update = False
-        self.saved_at = 0.0
+        self.saved_update = progress.update
+        self.saved_at = -math.inf
+        self.wrote_config = False
 
     @property
     def step(self) -> int:
@@ -187,22 +207,27 @@ class _Saver:
         if time.perf_counter() - self.saved_at >= self.config.checkpoint_seconds:
             self.save()
 
+    def save_first(self) -> None:
+        """If this fails, it leaves the folder fit for another try."""
+        try:
+            self._write()
+        except OSError:
+            self.path.unlink(missing_ok=True)
+            raise
+
     def save(self) -> None:
         """An update that was cut short has spoilt the weights, so the last checkpoint is kept."""
-        if not self.mid_update:
-            self.saved_at = time.perf_counter()
-            training = {"optimizer": self.learner.optimizer.state_dict(), "progress": self.counters}
-            checkpoint.save(self.path, self.config, self.learner.policy, training)
+        if not self.mid_update and self.counters["update"] > self.saved_update:
+            self._write()
 
-
-@contextlib.contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+    def _write(self) -> None:
+        self.saved_at = time.perf_counter()
+        training = {"optimizer": self.learner.optimizer.state_dict(), "progress": self.counters}
+        checkpoint.save(self.path, self.config, self.learner.policy, training)
+        self.saved_update = self.counters["update"]
+        if not self.wrote_config:
+            write_atomically(self.path.with_name("config.toml"), self.config.to_toml().encode())
+            self.wrote_config = True
 
 
 def _derived_seed(*numbers: int) -> int:

@@ -1,0 +1,123 @@
+"""Gives each env its own copy of an argument, as a process for each would, and shares the rest."""
+
+import ctypes
+import functools
+import io
+import mmap
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+
+
+def own_copy(value: Any) -> Any:
+    """A deep copy, but for code, envs, what is read-only or shared, and what cannot be copied."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    plain = kind in (tuple, list, dict)
+    if plain and _IMMUTABLE.issuperset(map(type, value.values() if kind is dict else value)):
+        return kind(value)
+    try:
+        pickler = _Pickler(file := io.BytesIO())
+        pickler.dump(value)
+        return _Unpickler(io.BytesIO(file.getvalue()), pickler.kept).load()
+    except RecursionError:
+        return value
+    except Exception:
+        if kind is dict:
+            return {key: own_copy(item) for key, item in value.items()}
+        return kind(map(own_copy, value)) if plain else value
+
+
+def own_factory(factory: Callable[[], Any]) -> Callable[[], Any]:
+    """A factory with its own copy of what it holds. A function's globals are not its own."""
+    if type(factory) is functools.partial:
+        args, keywords = own_copy((factory.args, factory.keywords))
+        return functools.partial(own_factory(factory.func), *args, **keywords)
+    if type(factory) is not types.FunctionType:
+        return own_copy(factory)  # type: ignore[no-any-return]
+    try:
+        held = [cell.cell_contents for cell in factory.__closure__ or ()]
+    except ValueError:  # a variable that has not been assigned yet
+        return factory
+    held, defaults, keywords = own_copy((held, factory.__defaults__, factory.__kwdefaults__))
+    cells = tuple(map(types.CellType, held))
+    twin = types.FunctionType(factory.__code__, factory.__globals__, None, defaults, cells)
+    twin.__kwdefaults__ = keywords
+    return twin
+
+
+def is_env(value: Any) -> bool:
+    kind = type(value)
+    stepped = hasattr(kind, "step") and hasattr(kind, "reset")
+    return stepped and any("observation_space" in name for name in dir(value))
+
+
+def shared_owner(value: Any) -> Any:
+    """What owns the mapped or shared memory that an array or tensor lies in; else None.
+
+    For a map of NumPy's own making, this is the np.memmap that opened the file.
+    """
+    torch = sys.modules.get("torch")
+    while value is not None:
+        if isinstance(value, np.memmap) and isinstance(value.base, mmap.mmap):
+            return value
+        if isinstance(value, np.ndarray):
+            value = value.base
+        elif isinstance(value, memoryview):
+            value = value.obj
+        elif torch and isinstance(value, torch.Tensor):
+            dense = value.is_cpu and value.layout is torch.strided
+            return value if dense and value.is_shared() else None
+        else:
+            # multiprocessing's RawArray and RawValue are ctypes objects that borrow their memory.
+            raw = isinstance(value, ctypes.Array | ctypes.Structure | ctypes._SimpleCData)  # noqa: SLF001
+            borrowed = raw and not value._b_needsfree_
+            return value if borrowed or isinstance(value, mmap.mmap) else None
+    return None
+
+
+def _is_kept(value: Any) -> bool:
+    return (
+        isinstance(value, _CODE)
+        or (isinstance(value, np.ndarray) and not value.flags.writeable)
+        or any(kind.__module__.startswith("multiprocessing.") for kind in type(value).__mro__)
+        or shared_owner(value) is not None
+        or is_env(value)
+    )
+
+
+class _Pickler(pickle.Pickler):
+    """Pickle rather than deepcopy, which has no hook for leaving a nested object as it is."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.kept: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is _kept or not _is_kept(value):
+            return NotImplemented
+        self.kept.append(value)
+        return _kept, (len(self.kept) - 1,)
+
+
+def _kept(index: int) -> Any:
+    raise AssertionError("_Unpickler stands in for this")
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, kept: list[Any]) -> None:
+        super().__init__(file)
+        self.kept = kept
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _kept.__name__):
+            return self.kept.__getitem__
+        return super().find_class(module, name)

@@ -1,0 +1,23 @@
+"""An env resets in the step that ends it, so its last frame must be taken in its worker."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+
+def filming_its_endings(factory: Callable[..., Any], /, **kwargs: Any) -> Any:
+    """The factory's env, whose `vecenv_endings()` hands over a frame from before each reset."""
+    env, frames, started = factory(**kwargs), [], False
+    reset = getattr(env, "reset", None)  # a native env has none
+
+    def filmed_reset(*args: Any, **given: Any) -> Any:
+        nonlocal started
+        if started:
+            frames.append(copy.copy(env.render()))
+        started = True
+        return reset(*args, **given)  # type: ignore[misc]
+
+    env.vecenv_endings = lambda: [frames.pop(0) for _ in list(frames)]
+    if reset:
+        env.reset = filmed_reset
+    return env

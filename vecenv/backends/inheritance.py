@@ -1,0 +1,70 @@
+"""What a worker takes over from the parent's interpreter, beside its environment and flags."""
+
+import logging
+import multiprocessing
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+
+class _Handler(NamedTuple):
+    """One of the root logger's: to a file if `path` is given, or else to a standard stream."""
+
+    path: str | None
+    stream: str
+    level: int
+    formatter: logging.Formatter | None
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    argv: list[str]
+    authkey: bytes | None  # which a multiprocessing.Manager asks of its proxies
+    log_levels: dict[str, int]
+    logging_disabled_up_to: int
+    handlers: list[_Handler]
+
+    @classmethod
+    def of_this_process(cls, with_authkey: bool) -> Self:
+        root = logging.getLogger()
+        loggers = (root, *root.manager.loggerDict.copy().values())
+        return cls(
+            list(sys.argv),
+            bytes(multiprocessing.current_process().authkey) if with_authkey else None,
+            {
+                logger.name: logger.level
+                for logger in loggers
+                if isinstance(logger, logging.Logger) and (logger.level or logger is root)
+            },
+            root.manager.disable,
+            [found for handler in root.handlers if (found := _described(handler))],
+        )
+
+    def adopt(self) -> None:
+        sys.argv = self.argv
+        if self.authkey:
+            multiprocessing.current_process().authkey = self.authkey
+        for name, level in self.log_levels.items():
+            logging.getLogger(name).setLevel(level)
+        logging.disable(self.logging_disabled_up_to)
+        for path, stream, level, formatter in self.handlers:
+            handler = (
+                logging.FileHandler(path, encoding="utf-8", delay=True)
+                if path
+                else logging.StreamHandler(getattr(sys, stream))
+            )
+            handler.setLevel(level)
+            handler.setFormatter(formatter)
+            logging.getLogger().addHandler(handler)
+        if logging.lastResort:
+            logging.lastResort.setLevel(logging.NOTSET)  # it stands in for any other handler
+
+
+def _described(handler: logging.Handler) -> _Handler | None:
+    formatter = handler.formatter if type(handler.formatter) is logging.Formatter else None
+    if type(handler) is logging.FileHandler:
+        return _Handler(handler.baseFilename, "", handler.level, formatter)
+    if type(handler) is logging.StreamHandler:
+        stream = "stdout" if handler.stream is sys.stdout else "stderr"
+        return _Handler(None, stream, handler.level, formatter)
+    return None

@@ -1,0 +1,96 @@
+"""Making a run's folder, and keeping other runs out of it."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from vecenv.errors import InputError
+
+LOG_NAME = "metrics.jsonl"
+
+
+def new_folder(env: str, wanted: Path | None, start: Path) -> Path:
+    """A folder for a new run: the one `wanted`, or one under `start` named for the env and time."""
+    try:
+        if wanted is not None:
+            require_unused(wanted)
+            wanted.mkdir(parents=True, exist_ok=True)
+            return wanted
+        stem = re.sub(r"[^\w-]+", "-", env).strip("-")[:60] + time.strftime("-%Y%m%d-%H%M%S")
+        for attempt in itertools.count(1):
+            path = start / "runs" / (stem if attempt == 1 else f"{stem}-{attempt}")
+            path.parent.mkdir(exist_ok=True)
+            try:
+                path.mkdir()
+            except FileExistsError:
+                continue
+            break
+    except OSError as error:
+        raise InputError(f"cannot make the run folder: {error}") from None
+    return path
+
+
+def require_unused(folder: Path) -> None:
+    """An empty log is only the lock of a run that never saved."""
+    log = folder / LOG_NAME
+    names = ("config.toml", "checkpoint.pt", "sweep.toml")
+    if any((folder / name).exists() for name in names) or (log.exists() and log.stat().st_size):
+        raise InputError(
+            f"{shown(folder)} already holds a run. Continue it with --resume, or choose another "
+            "folder"
+        )
+
+
+def shown(path: Path) -> Path:
+    """Paths are kept absolute, as an env may change directory, and shown as the user would type."""
+    with contextlib.suppress(ValueError, OSError):
+        return path.relative_to(Path.cwd())
+    return path
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file for appending, and with it lock its folder against other processes."""
+    try:
+        file = path.open("a+b", buffering=0)
+    except OSError as error:
+        raise InputError(f"cannot write to the run folder: {error}") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"{shown(path.parent)} is in use by a run that is still going"
+            ) from None
+        except OSError:
+            pass  # some network file systems have no locks
+        yield file
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write, as on a full disk, does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """After a crash at any moment, `path` is whole: the old file or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with naming(path), partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,74 @@
+"""Keeps runs in different threads out of each other's torch state."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_LOCK = threading.RLock()
+
+
+class _Threads:
+    """Torch's count is each thread's own, but setting it also sets that of threads to come."""
+
+    users = 0
+    program = 0  # the count before the first of the present users changed it
+    mine = threading.local()
+
+
+def program_threads() -> int:
+    """The number of torch threads that this thread would have if no other run were going."""
+    with _LOCK:
+        own = torch.get_num_threads()
+        return _Threads.program if _Threads.users > getattr(_Threads.mine, "depth", 0) == 0 else own
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    mine = _Threads.mine
+    with _LOCK:
+        before = program_threads()
+        if not _Threads.users:
+            _Threads.program = before
+        _Threads.users += 1
+        mine.depth = getattr(mine, "depth", 0) + 1
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        with _LOCK:
+            torch.set_num_threads(before)
+            _Threads.users -= 1
+            mine.depth -= 1
+
+
+class _OwnGenerator(TorchFunctionMode):
+    """Torch's layers take no generator, but the functions that fill them do."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("generator", self) is None or func is torch.randn:
+            kwargs = kwargs | {"generator": self.generator}
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def initialising(seed: int, own_encoder: bool) -> Iterator[None]:
+    """While a network is built, so that its weights depend on `seed` and on nothing else."""
+    with contextlib.ExitStack() as stack:
+        if own_encoder:  # which may draw in any way from the global generator
+            stack.enter_context(_LOCK)
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            torch.default_generator.manual_seed(seed)
+        stack.enter_context(torch_threads(1))  # their number changes orthogonal weights' rounding
+        stack.enter_context(_OwnGenerator(seed))
+        yield

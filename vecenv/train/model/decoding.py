@@ -1,0 +1,97 @@
+"""From the policy's actions to the env's.
+
+The policy counts discrete choices from 0, and its continuous actions span about -1 to 1.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from vecenv.rows.layout import Layout, Leaf
+from vecenv.rows.spaces import Space, discrete_range
+
+Floats = NDArray[np.float64]
+
+_NO_BOUND = 1e15  # envs write a dtype's limit, or a number like it, where they mean none
+_JOINT_NO_BOUND = 1e6
+
+
+class ActionDecoder:
+    """Gives a batch of actions, nested like the space and within its bounds.
+
+    `own` has each slot's action space, if they differ. With `joint_bounds`, which is how runs of
+    format 2 and before learnt, those are ignored, and a Box with a far bound is not scaled.
+    """
+
+    def __init__(self, layout: Layout, own: Sequence[Space], joint_bounds: bool) -> None:
+        self.layout = layout
+        self.leaves: list[_DiscreteLeaf | _BoxLeaf] = []
+        discrete = continuous = 0
+        for leaf in layout.leaves:
+            size = math.prod(leaf.shape)
+            if found := discrete_range(leaf.space):
+                self.leaves.append(_DiscreteLeaf(leaf, slice(discrete, discrete + size), found[0]))
+                discrete += size
+            else:
+                boxes = own if own and not (layout.packed or joint_bounds) else [leaf.space]
+                columns = slice(continuous, continuous + size)
+                self.leaves.append(_BoxLeaf(leaf, columns, boxes, joint_bounds))
+                continuous += size
+
+    def __call__(self, discrete: NDArray[np.int64], continuous: NDArray[np.float32]) -> Any:
+        """The rows must be those of whole envs, in order."""
+        if isinstance(self.layout.root, Leaf):
+            return self.leaves[0](discrete, continuous)
+        return self.layout.nest(decode(discrete, continuous) for decode in self.leaves)
+
+
+class _DiscreteLeaf:
+    def __init__(self, leaf: Leaf, columns: slice, low: NDArray[np.int64]) -> None:
+        self.leaf, self.columns, self.low, self.shifted = leaf, columns, low, bool(low.any())
+
+    def __call__(self, discrete: NDArray[np.int64], _: NDArray[np.float32]) -> NDArray[Any]:
+        values = discrete[:, self.columns].reshape(len(discrete), *self.leaf.shape)
+        return np.asarray(values + self.low if self.shifted else values, self.leaf.dtype)
+
+
+class _BoxLeaf:
+    def __init__(self, leaf: Leaf, columns: slice, boxes: Sequence[Space], joint: bool) -> None:
+        self.leaf, self.columns = leaf, columns
+        low, high = np.zeros((2, len(boxes), *leaf.shape))
+        for slot, box in enumerate(boxes):
+            assert isinstance(box, spaces.Box)
+            corner = (slot, *map(slice, box.shape))
+            low[corner], high[corner] = box.low, box.high
+        if joint:
+            near = np.maximum(np.abs(low), np.abs(high)) <= _JOINT_NO_BOUND
+            bottom, top = np.where(near, low, -1), np.where(near, high, 1)
+        else:
+            bottom, top = _span(low, high, leaf.dtype)
+        self.centre, self.radius = top / 2 + bottom / 2, top / 2 - bottom / 2
+        largest = float(np.finfo(leaf.dtype).max) if leaf.dtype.kind == "f" else 2.0**63 - 1024
+        self.low, self.high = low.clip(-largest, largest), high.clip(-largest, largest)
+
+    def __call__(self, _: NDArray[np.int64], continuous: NDArray[np.float32]) -> NDArray[Any]:
+        rows, slots = len(continuous), len(self.low)
+        values = continuous[:, self.columns].reshape(rows // slots, *self.low.shape)
+        values = (self.centre + self.radius * values).clip(self.low, self.high)
+        values = values.reshape(rows, *self.leaf.shape)
+        return np.asarray(
+            values if self.leaf.dtype.kind == "f" else values.round(), self.leaf.dtype
+        )
+
+
+def _span(low: Floats, high: Floats, dtype: np.dtype[Any]) -> tuple[Floats, Floats]:
+    """What -1 and 1 stand for. Beside a lone bound they lie twice its size apart, or 2."""
+    far = min(_NO_BOUND, np.iinfo(dtype).max) if dtype.name in ("int32", "uint32") else _NO_BOUND
+    no_low = np.isinf(low) | ((low <= -far) & (high > 1e-6 * low))
+    no_high = np.isinf(high) | ((high >= far) & (low < 1e-6 * high))
+    low, high = np.where(no_low, -1, low), np.where(no_high, 1, high)
+    return (
+        np.where(no_low & ~no_high, high - 2 * np.maximum(1, np.abs(high)), low),
+        np.where(no_high & ~no_low, low + 2 * np.maximum(1, np.abs(low)), high),
+    )

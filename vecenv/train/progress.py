@@ -1,0 +1,110 @@
+"""A run's counters, and the finished episodes that its mean returns are taken from.
+
+The agents of one game are counted together or not at all: in a game with sides, any part of them
+has another mean than the whole.
+"""
+
+import bisect
+import itertools
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vecenv.engine.core import Engine
+from vecenv.rows.batch import Batch
+
+KEPT_EPISODES = 200
+# Recent episodes are those of this last share of the run's steps, and at least this many.
+_RECENT_SHARE, _FEWEST_RECENT = 0.05, 10
+
+
+@dataclass
+class Progress:
+    """Checkpoints hold these by name."""
+
+    step: int = 0
+    update: int = 0
+    seconds: float = 0.0
+    episodes: int = 0
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    games: list[int] = field(default_factory=list)  # the episodes in each; empty if always one
+
+    @property
+    def episode_return(self) -> float | None:
+        return statistics.fmean(self.returns) if self.returns else None
+
+    @property
+    def episode_length(self) -> float | None:
+        return statistics.fmean(self.lengths) if self.lengths else None
+
+    @property
+    def recent_return(self) -> float | None:
+        """Where episodes are long, the last 200 can reach back through most of a run."""
+        if not self.returns:
+            return None
+        steps = list(itertools.accumulate(reversed(self.lengths)))
+        count = max(_FEWEST_RECENT, bisect.bisect_left(steps, _RECENT_SHARE * self.step) + 1)
+        whole = (total for total in itertools.accumulate(reversed(self.games)) if total >= count)
+        return statistics.fmean(self.returns[-next(whole, count) :])
+
+    def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
+        self.episodes += len(returns)
+        self.returns += returns
+        self.lengths += lengths
+        del self.returns[:-KEPT_EPISODES], self.lengths[:-KEPT_EPISODES]
+
+    def add_game(self, returns: list[float], lengths: list[int]) -> None:
+        self.games = self.games or [1] * len(self.returns)
+        self.episodes += len(returns)
+        self.returns += returns
+        self.lengths += lengths
+        self.games.append(len(returns))
+        while len(self.returns) - self.games[0] >= KEPT_EPISODES:
+            oldest = self.games.pop(0)
+            del self.returns[:oldest], self.lengths[:oldest]
+
+    def to_dict(self) -> dict[str, Any]:
+        """A copy, from which `Progress(**values)` is made again."""
+        return {k: v.copy() if isinstance(v, list) else v for k, v in vars(self).items()}
+
+
+@dataclass
+class Game:
+    env: int
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+
+
+class Games:
+    """Gathers the episodes of envs with several agents into games.
+
+    A PettingZoo game lasts until no agent is left, or as it may never end, until it holds `limit`
+    episodes. Other envs have no such notion, so the episodes that end together count as one.
+    """
+
+    def __init__(self, engine: Engine, limit: int) -> None:
+        self.engine, self.limit = engine, limit
+        self.agents_per_env = engine.spec.agents_per_env
+        self.unfinished: dict[int, Game] = {}
+
+    def finished(self, batch: Batch, ended: NDArray[np.bool_]) -> Iterator[Game]:
+        """Call this on each batch before its actions are sent."""
+        count = self.agents_per_env
+        if np.count_nonzero(batch.restarted):
+            for env in (batch.ids[batch.restarted] // count).tolist():
+                self.unfinished.pop(env, None)
+        if not np.count_nonzero(ended):
+            return
+        over = self.engine.games_over() if self.engine.spec.agent_names else None
+        for place in np.flatnonzero(ended.reshape(-1, count).any(1)).tolist():
+            rows, env = slice(place * count, (place + 1) * count), batch.ids[place * count] // count
+            game = self.unfinished.setdefault(int(env), Game(int(env)))
+            game.returns += batch.episode_returns[rows][ended[rows]].tolist()
+            game.lengths += batch.episode_lengths[rows][ended[rows]].tolist()
+            if over is None or over[place] or len(game.returns) >= self.limit:
+                yield self.unfinished.pop(game.env)
