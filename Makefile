@@ -11,7 +11,7 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 # The tests start hundreds of interpreters, which should not each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest ray sanitize races portable bench
+.PHONY: demo test lint pytest ray sanitize races fuzz portable bench
 
 demo: $(VENV)/.installed
 	$(BIN)/python demo.py --env minigrid --mode train --vec multiprocessing
@@ -40,7 +40,7 @@ ray: $(VENV)/.dev $(VENV)/.strict
 
 C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/native \
 	tests/train/kernels tests/train/compiled/test_twin.py tests/engine/test_conformance.py \
-	tests/engine/test_data_faults.py
+	tests/engine/test_data_faults.py tests/fuzz
 
 # The extension's tests again, on a separate build under AddressSanitizer and UBSan.
 sanitize: $(VENV)/.dev
@@ -61,6 +61,24 @@ races: $(VENV)/.dev
 	setarch -R env LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so)" OMP_NUM_THREADS=1 \
 		TSAN_OPTIONS=halt_on_error=1 $(BIN)/pytest --capture=sys --sanitized \
 		-o pythonpath="build/thread-sanitized/lib ." tests/train/compiled -k "no_bit or long_pass"
+
+# Each parser of our own under libFuzzer and both sanitizers, for FUZZ_SECONDS. It needs clang.
+FUZZ_SECONDS ?= 600
+FUZZ ?= info_message observation row_bytes action_mask ray_rows saved_space config_file \
+	command_line dotted_key
+fuzz: $(FUZZ:%=fuzz-%)
+fuzz-%: build/fuzz/.built
+	LD_PRELOAD="$$($(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
+		PYTHONPATH=build/fuzz/lib:. $(BIN)/python tests/fuzz/guided.py $* \
+		-max_total_time=$(FUZZ_SECONDS) -timeout=20 -rss_limit_mb=4096 -artifact_prefix=build/fuzz/
+
+build/fuzz/.built: $(VENV)/.dev $(C_SOURCES) $(shell find vecenv -name '*.py')
+	$(BIN)/pip install atheris
+	CC=clang LDSHARED="clang -shared" CFLAGS="-g -fsanitize=address,undefined,fuzzer-no-link \
+		-fsanitize-trap=undefined" $(BIN)/python setup.py -q build --build-base build/fuzz \
+		--build-lib build/fuzz/lib
+	touch $@
 
 # What a user gets: a wheel built from the sdist, tested away from the checkout's own package.
 PINS ?= numpy==1.26.0 gymnasium==0.29.1 msgspec==0.19.0

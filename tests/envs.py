@@ -61,6 +61,32 @@ class Counter(gymnasium.Env):
                 log.write(f"{os.getpid()}-{id(self)}\n")
 
 
+class Holder(Counter):
+    """Keeps whatever it is given."""
+
+    def __init__(self, held=None):
+        super().__init__()
+        self.held = held
+
+    def read(self, key):
+        return self.held[key]
+
+    def apply(self, function):
+        return function(self.held)
+
+
+class Saver(Counter):
+    """Takes its time to close, and then leaves a file."""
+
+    def __init__(self, path, seconds):
+        super().__init__()
+        self.path, self.seconds = path, seconds
+
+    def close(self):
+        time.sleep(self.seconds)
+        Path(self.path).touch()
+
+
 def on(event, action, step=None):
     """A hook for Counter that calls `action` at an event, or at only one of its steps."""
     return lambda env, now: action() if now == event and step in (None, env.steps) else None
@@ -141,6 +167,60 @@ class Village:
             {a: events.get(a) == "truncate" for a in seen},
             {a: {} for a in seen},
         )
+
+
+class Sides:
+    """A zero-sum parallel env. Each blue loses 1 and leaves at step 1; each red wins 1 at `length`.
+
+    Agents called "absent" never join, and with `endless` the blues keep coming back.
+    """
+
+    def __init__(self, size=81, length=1, absent=0, endless=False):
+        self.players = [f"{side}_{n}" for side in ("red", "blue") for n in range(size)]
+        self.possible_agents = self.players + [f"absent_{n}" for n in range(absent)]
+        self.length, self.endless = length, endless
+
+    def observation_space(self, agent):
+        return spaces.Discrete(2)
+
+    action_space = observation_space
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.t = list(self.players), 0
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        self.t += 1
+        over = self.t == self.length and not self.endless
+        rewards = {a: -1.0 if "blue" in a else 1.0 for a in actions if over or "blue" in a}
+        self.agents = [a for a in (self.players if self.endless else actions) if a not in rewards]
+        return dict.fromkeys(self.players, 0), rewards, dict.fromkeys(rewards, True), {}, {}
+
+
+class Unequal:
+    """A parallel env of two agents, which raises on an action outside an agent's own space."""
+
+    possible_agents = ("small", "large")
+
+    def __init__(self, action_spaces, widths=(2, 3)):
+        self.actions = dict(zip(self.possible_agents, action_spaces, strict=True))
+        self.widths = dict(zip(self.possible_agents, widths, strict=True))
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 1, (self.widths[agent],))
+
+    def action_space(self, agent):
+        return self.actions[agent]
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return {a: np.ones(width, np.float32) for a, width in self.widths.items()}, {}
+
+    def step(self, actions):
+        assert all(self.actions[agent].contains(x) for agent, x in actions.items()), actions
+        rewards = {agent: float(np.ravel(x)[0]) for agent, x in actions.items()}
+        obs, self.agents = self.reset()[0], []
+        return obs, rewards, dict.fromkeys(actions, True), {}, {}
 
 
 class Constant(gymnasium.Env):

@@ -44,6 +44,6 @@ def test_the_suite_runs_on_a_users_env_and_writes_its_results():
 
 
 def test_a_short_soak_passes():
-    code, out, err = finish(launch("-m", "bench.soak", "--steps", 300_000, "--kills", 3))
+    code, out, err = finish(launch("-m", "bench.soak", "--steps", 300_000, "--kills", 6))
     assert code == 0, err
-    assert "0 of 7 processes left" in out
+    assert "'close': 1" in out

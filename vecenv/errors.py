@@ -92,8 +92,7 @@ def _blend(
         try:
             other = functools.reduce(getattr, name.split("."), sys.modules[module])
             if isinstance(other, type) and not issubclass(other, VecEnvError):
-                kind = _both(own, other)
-                error = kind.__new__(kind)
+                error = _both(own, other)()
                 break
         except (AttributeError, KeyError, TypeError):
             continue
@@ -108,7 +107,12 @@ def _both(own: type, other: type) -> Any:
     def reduce(error: Any) -> tuple[Any, ...]:
         return _blend, (*vars(error)["_recipe"], error.args, vars(error))
 
-    members = {"__module__": own.__module__, "__str__": Exception.__str__, "__reduce__": reduce}
+    members = {
+        "__module__": own.__module__,
+        "__init__": lambda _: None,  # the other's may need anything
+        "__str__": Exception.__str__,
+        "__reduce__": reduce,
+    }
     bases = (own,) if issubclass(own, other) else (own, other)
     return type(own.__name__, bases, members)
 

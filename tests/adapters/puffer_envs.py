@@ -50,3 +50,25 @@ def emulated_dict():
 
 def emulated_spread():
     return pufferlib.emulation.PettingZooPufferEnv(simple_spread_v4.parallel_env(max_cycles=8))
+
+
+class LikeOcean(pufferlib.PufferEnv):
+    """Like some of PufferLib's C envs, it keeps its actions flat and takes only an int seed."""
+
+    def __init__(self):
+        self.single_observation_space = self.single_action_space = gymnasium.spaces.Box(-1, 1, (2,))
+        self.num_agents = 3
+        super().__init__()
+        self.actions = np.zeros(6, np.float32)
+
+    def reset(self, seed=None):
+        np.int32(seed + 0)
+        return self.observations, []
+
+    def step(self, actions):
+        assert actions.shape == (3, 2)
+        self.observations[:] = self.actions.reshape(3, 2)
+        return self.observations, self.rewards, self.terminals, self.truncations, []
+
+    def close(self):
+        pass

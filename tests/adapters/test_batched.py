@@ -69,3 +69,21 @@ class Eager(Tally):
 def test_the_views_do_not_exist_in_the_constructor(make):
     with pytest.raises(vecenv.WorkerError, match="from the first reset on"):
         make(Eager)
+
+
+class Wiping(vecenv.BatchedEnv):
+    num_agents = 3
+    single_observation_space = single_action_space = spaces.Discrete(2)
+
+    def reset(self, agents, options):
+        self.rewards[:] = self.terminated[:] = 0
+
+    def step(self, actions):
+        self.rewards, self.terminated = [1, 2, 3], actions
+
+
+def test_a_reset_that_clears_every_reward_wipes_none(start):
+    envs = start(Wiping, backend="serial")
+    envs.reset()
+    batch = envs.step([0, 1, 0])
+    assert (batch.rewards.tolist(), batch.terminated.tolist()) == ([1, 2, 3], [0, 1, 0])

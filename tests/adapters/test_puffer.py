@@ -61,3 +61,11 @@ def test_an_emulated_pettingzoo_env_matches_the_env_inside_it(make, puffer):
 def test_reset_options_are_refused_not_dropped(make, puffer):
     with pytest.raises(vecenv.WorkerError, match="takes no options"):
         make(puffer.Walk).reset(options={"hard": True})
+
+
+def test_an_env_with_flat_actions_that_needs_an_integer_seed(start):
+    envs = start("tests.adapters.puffer_envs:LikeOcean", 2, backend="serial")
+    actions = np.linspace(-1, 1, 12, dtype=np.float32).reshape(6, 2)
+    for seed in (None, 2**32 - 1):
+        envs.reset(seed=seed)
+        assert np.array_equal(envs.step(actions).obs, actions)

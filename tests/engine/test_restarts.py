@@ -114,3 +114,19 @@ def test_an_exception_is_not_restarted(start):
     envs.reset()
     with pytest.raises(vecenv.WorkerError, match="ZeroDivisionError"):
         envs.step([0])
+
+
+def test_a_crash_during_a_partial_reset_keeps_the_other_envs_reset_infos(start, tmp_path):
+    def crash_once():
+        if (tmp_path / "armed").exists():
+            (tmp_path / "armed").unlink()
+            os._exit(1)
+
+    envs = start(partial(Counter, hook=on("reset", crash_once)), 3, num_workers=1, max_restarts=1)
+    envs.reset(seed=0)
+    (tmp_path / "armed").touch()
+    with pytest.warns(RuntimeWarning, match="replacing it"):
+        batch = envs.reset(seed=[7], env_ids=[1])
+    assert {row: info["tag"] for row, info in batch.infos.items()} == dict(
+        enumerate(batch.obs[:, 0])
+    )

@@ -24,3 +24,26 @@ def test_a_container_quota_limits_the_cores(tmp_path, monkeypatch, quota, expect
     unlimited = machine.usable_cores()
     (tmp_path / "cpu.max").write_text(quota)
     assert machine.usable_cores() == (expected or unlimited)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/slurm/job/step", {"slurm/job/memory.max": "1024", "slurm/cpu.max": "1000 1000"}),
+        (
+            "4:memory:/job/step\n3:cpu,cpuacct:/job",
+            {
+                "memory/job/memory.limit_in_bytes": "1024",
+                "cpu/job/cpu.cfs_quota_us": "1000",
+                "cpu/job/cpu.cfs_period_us": "1000",
+            },
+        ),
+    ],
+)
+def test_the_limits_of_a_nested_cgroup_count(tmp_path, monkeypatch, membership, files):
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "mine")
+    for name, text in (files | {"mine": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (machine.usable_memory(), machine.usable_cores()) == (1024, 1)

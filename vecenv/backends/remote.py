@@ -100,7 +100,8 @@ class RemoteWorker(Worker):
     ) -> Message | None:
         inheritance.adopt()
         become_worker()
-        if not os.environ.get("PYTHONBREAKPOINT"):
+        # Ray sets this to a debugger of its own, which would wait for a connection.
+        if os.environ.get("PYTHONBREAKPOINT", "").partition(".")[0] in ("", "ray"):
             sys.breakpointhook = _refuse_breakpoint
         # Importing an env's package registers again what the parent has sent.
         warnings.filterwarnings("ignore", message=".*Overriding environment")

@@ -1,12 +1,16 @@
 """Gymnasium spaces as plain values, for checkpoints."""
 
+import math
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from vecenv.errors import InputError
-from vecenv.rows.spaces import Space, children, is_text, text_width
+from vecenv.rows.spaces import MAX_DEPTH, Space, children, is_text, text_width
+from vecenv.validation import require_int
+
+_MOST_ENTRIES = 1 << 27  # in one leaf; a few bytes of a file must not ask for all the memory
 
 
 class _AnyText(spaces.Space[str]):
@@ -45,15 +49,35 @@ def _compact(bound: Any) -> Any:
     return bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() else bound.tolist()
 
 
-def decode_space(saved: dict[str, Any]) -> Space:
+def decode_space(saved: Any) -> Space:
+    """The file may be anybody's, so this trusts none of it."""
+    try:
+        return _decode(saved, 0)
+    except (
+        ArithmeticError,
+        AssertionError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise InputError(f"a saved space is damaged: {error!r}") from None
+
+
+def _decode(saved: dict[str, Any], depth: int) -> Space:
     kind = saved["kind"]
+    require_int("its depth", depth, 0, MAX_DEPTH)
     if kind in ("Dict", "Tuple"):
-        parts = [decode_space(part) for part in saved["parts"]]
+        parts = [_decode(part, depth + 1) for part in saved["parts"]]
+        if not all(type(key) in (str, int) for key in saved["keys"]):
+            raise TypeError("a key is neither a str nor an int")
         named = list(zip(saved["keys"], parts, strict=True))
         return spaces.Dict(named) if kind == "Dict" else spaces.Tuple(parts)
     if kind == "Text":
-        return spaces.Text(saved["bytes"], min_length=0) if saved["bytes"] else _AnyText()
+        width = require_int("its bytes", saved["bytes"], 0, _MOST_ENTRIES)
+        return spaces.Text(width, min_length=0) if width else _AnyText()
     shape, dtype = tuple(saved["shape"]), np.dtype(saved["dtype"]).type
+    require_int("its size", math.prod(require_int("a side", n, 0) for n in shape), 0, _MOST_ENTRIES)
     if kind == "Box":
         low, high = (np.full(shape, saved[name], dtype) for name in ("low", "high"))
         return spaces.Box(low, high, shape, dtype)
@@ -62,4 +86,6 @@ def decode_space(saved: dict[str, Any]) -> Space:
         return spaces.Discrete(saved["n"], start=saved["start"], **typed)
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(saved["n"], dtype, start=saved["start"])
-    return spaces.MultiBinary(shape)
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(shape)
+    raise ValueError(f"there is no space of the kind {kind!r}")

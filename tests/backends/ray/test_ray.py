@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+import threading
 import time
 from dataclasses import asdict
 from functools import partial
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 
 import vecenv
-from tests.envs import Counter, Village, on
+from tests.envs import Counter, Holder, Saver, Village, on
 from tests.oracle import assert_identical
 from tests.processes import ROOT, alive, eventually, finish, launch, script
 
@@ -139,3 +141,30 @@ def test_a_cluster_that_engines_started_ends_with_the_last_of_them(monkeypatch):
     assert code == 0, err
     assert len(out.split()) > 2
     assert eventually(lambda: not any(alive(int(pid)) for pid in out.split()))
+
+
+def test_each_env_has_close_timeout_to_close(make, tmp_path):
+    slow = [partial(Saver, tmp_path / name, seconds) for name, seconds in (("a", 4), ("b", 99))]
+    envs = make(slow, num_workers=1, close_timeout=6)
+    with pytest.warns(RuntimeWarning, match=r"envs \[1\] were killed"):
+        envs.close()
+    assert [(tmp_path / name).exists() for name in "ab"] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [(sys.exit, "was lost"), (lambda: breakpoint(), "backend='serial'")]
+)
+def test_an_env_that_exits_or_stops_at_a_breakpoint_is_an_error(make, fault, message):
+    def factory():
+        threading.Thread(target=time.sleep, args=(1000,)).start()
+        return Counter(hook=on("reset", fault))
+
+    with pytest.raises(vecenv.WorkerError, match=message):
+        make(factory).reset()
+
+
+def test_each_env_gets_its_own_arguments_and_a_map_stays_a_map(make):
+    mapped = np.memmap("data", np.uint8, "w+", shape=1)
+    envs = make(Holder, 2, num_workers=1, env_kwargs={"held": ([], mapped)})
+    mapped[0] = 7
+    assert envs.call("apply", lambda x: (x[0].append(1), len(x[0]), x[1][0])) == ((None, 1, 7),) * 2
