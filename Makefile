@@ -81,14 +81,15 @@ build/fuzz/.built: $(VENV)/.dev $(C_SOURCES) $(shell find vecenv -name '*.py')
 	touch $@
 
 # What a user gets: a wheel built from the sdist, tested away from the checkout's own package.
-PINS ?= numpy==1.26.0 gymnasium==0.29.1 msgspec==0.19.0
+# By default beside the oldest version of each dependency that pyproject.toml allows.
+PINS ?= $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 SUITES ?= tests/rows tests/adapters/test_leaks.py tests/native tests/backends/test_channel.py \
 	tests/backends/test_process_faults.py tests/engine tests/tools tests/config tests/train/kernels \
 	tests/train/compiled tests/train/test_ppo.py tests/train/test_runs.py
 portable:
 	rm -rf build/portable
 	$(PYTHON) -m venv build/portable/venv
-	build/portable/venv/bin/pip install build pytest pytest-timeout tensorboard $(TORCH) $(PINS)
+	build/portable/venv/bin/pip install build pytest pytest-timeout tensorboard $(PINS)
 	build/portable/venv/bin/python -m build --outdir build/portable
 	build/portable/venv/bin/pip install build/portable/*.whl $(PINS)
 	cp -r tests examples pyproject.toml build/portable

@@ -152,7 +152,10 @@ TARGETS = {
         b'{"a.b": [[1, 0, 1], null], "c": {"d.e": [[1, 1], [0, 0, 1]], "f": [true, false]}}'
     ],
     ray_rows: [pack_rows(blank_rows())],
-    saved_space: [json.dumps(encode_space(SPACE)).encode()],
+    saved_space: [
+        json.dumps(encode_space(SPACE)).encode(),
+        b'{"kind": "Box", "shape": [], "dtype": ",i"}',
+    ],
     config_file: [Config(env_kwargs={"a": [1, {"b": 2.5}]}).to_toml().encode()],
     command_line: [b'--mode eval --num_envs=4 --env-kwargs {"a":1} --drop-keys a.b --no-native'],
     dotted_key: [b"c.d.e", b"a.b.0"],

@@ -1,5 +1,6 @@
 """Turns the `env` argument of `make` into one factory for each env."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -100,7 +101,8 @@ def _resolve_name(text: str) -> Factory:
     if callable(attribute):
         return resolve(attribute)
     if attribute is None and not _find_spec(name) and importlib.util.find_spec("ale_py"):
-        _import("ale_py", text)  # its older ids, such as PongNoFrameskip-v4, have no prefix
+        with contextlib.suppress(InputError):
+            _import("ale_py", text)  # its older ids, such as PongNoFrameskip-v4, have no prefix
     if spec := _find_spec(name):
         return Registered(spec)
     if module is None:

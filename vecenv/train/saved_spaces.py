@@ -53,14 +53,7 @@ def decode_space(saved: Any) -> Space:
     """The file may be anybody's, so this trusts none of it."""
     try:
         return _decode(saved, 0)
-    except (
-        ArithmeticError,
-        AssertionError,
-        AttributeError,
-        LookupError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except Exception as error:  # NumPy's own parser of dtypes raises even SyntaxError
         raise InputError(f"a saved space is damaged: {error!r}") from None
 
 
