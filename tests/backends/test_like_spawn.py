@@ -246,6 +246,13 @@ def test_envs_get_their_time_to_close_when_the_parent_is_killed():
     assert (code, saved()) == (-9, [0])
 
 
+def test_a_timeout_does_not_wait_for_envs_that_hang_in_close(start):
+    envs = start(savers(*[1000] * 200), num_workers=1, timeout=0.3)
+    envs.set_attr("hook", on("reset", partial(time.sleep, 1000)))
+    with pytest.raises(vecenv.WorkerTimeoutError):
+        envs.reset()
+
+
 def cancel():
     raise asyncio.CancelledError
 

@@ -27,6 +27,16 @@ class GlobalGenerators(Counter):
         return obs, np.random.random() + random.random(), *rest
 
 
+class BuiltAtRandom(Counter):
+    def __init__(self):
+        super().__init__()
+        self.bonus = random.random()
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.bonus, *rest
+
+
 def unequal():
     return Unequal([spaces.Box(0, 1, (1,)), spaces.Box(5, 6, (2,))])
 

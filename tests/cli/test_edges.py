@@ -18,7 +18,12 @@ def test_check_finds_a_simulator_that_is_global_to_the_process(capfd):
     assert code == 1
     assert "Use a worker for each env" in out
     apart = f"--mode check --env {HERE}:GlobalSimulator --num-envs 4 --num-workers 4"
-    assert run(capfd, apart)[0] == run(capfd, f"--mode check --env {HERE}:GlobalGenerators")[0] == 0
+    assert run(capfd, apart)[0] == 0
+
+
+@pytest.mark.parametrize("name", ["GlobalGenerators", "BuiltAtRandom"])
+def test_check_takes_no_other_difference_for_that(capfd, name):
+    assert run(capfd, f"--mode check --env {HERE}:{name}")[0] == 0
 
 
 @pytest.mark.parametrize(("value", "code"), [(np.nextafter(1, 2), 0), (-1e-17, 0), (1.0001, 1)])

@@ -1,5 +1,6 @@
 """Gives each env its own copy of an argument, as a process for each would, and shares the rest."""
 
+import copy
 import ctypes
 import functools
 import io
@@ -18,12 +19,11 @@ _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, 
 
 def own_copy(value: Any) -> Any:
     """A deep copy, but for code, envs, what is read-only or shared, and what cannot be copied."""
-    kind = type(value)
-    if kind in _IMMUTABLE:
+    kind, plain = type(value), type(value) in (tuple, list, dict)
+    if _is_constant(value):
         return value
-    plain = kind in (tuple, list, dict)
-    if plain and _IMMUTABLE.issuperset(map(type, value.values() if kind is dict else value)):
-        return kind(value)
+    if plain and all(map(_is_flat, value.values() if kind is dict else value)):
+        return _by_item(value, copy.copy)  # as most calls' arguments are: pickle costs far more
     try:
         pickler = _Pickler(file := io.BytesIO())
         pickler.dump(value)
@@ -31,9 +31,24 @@ def own_copy(value: Any) -> Any:
     except RecursionError:
         return value
     except Exception:
-        if kind is dict:
-            return {key: own_copy(item) for key, item in value.items()}
-        return kind(map(own_copy, value)) if plain else value
+        return _by_item(value, own_copy) if plain else value
+
+
+def _is_constant(value: Any) -> bool:
+    return type(value) in _IMMUTABLE
+
+
+def _is_flat(value: Any) -> bool:
+    kind = type(value)
+    if kind in (tuple, dict):
+        return all(map(_is_constant, value.values() if kind is dict else value))
+    return kind in _IMMUTABLE
+
+
+def _by_item(container: Any, copier: Callable[[Any], Any]) -> Any:
+    if type(container) is dict:
+        return {key: copier(item) for key, item in container.items()}
+    return type(container)(map(copier, container))
 
 
 def own_factory(factory: Callable[[], Any]) -> Callable[[], Any]:
@@ -87,6 +102,7 @@ def shared_owner(value: Any) -> Any:
 def _is_kept(value: Any) -> bool:
     return (
         isinstance(value, _CODE)
+        or type(value) is object  # a sentinel
         or (isinstance(value, np.ndarray) and not value.flags.writeable)
         or any(kind.__module__.startswith("multiprocessing.") for kind in type(value).__mro__)
         or shared_owner(value) is not None

@@ -25,19 +25,20 @@ class Inheritance:
     handlers: list[_Handler]
 
     @classmethod
-    def of_this_process(cls, with_authkey: bool) -> Self:
+    def of_this_process(cls, same_machine: bool) -> Self:
         root = logging.getLogger()
         loggers = (root, *root.manager.loggerDict.copy().values())
+        handlers = map(_described, root.handlers)
         return cls(
             list(sys.argv),
-            bytes(multiprocessing.current_process().authkey) if with_authkey else None,
+            bytes(multiprocessing.current_process().authkey) if same_machine else None,
             {
                 logger.name: logger.level
                 for logger in loggers
                 if isinstance(logger, logging.Logger) and (logger.level or logger is root)
             },
             root.manager.disable,
-            [found for handler in root.handlers if (found := _described(handler))],
+            [handler for handler in handlers if handler and (same_machine or not handler.path)],
         )
 
     def adopt(self) -> None:

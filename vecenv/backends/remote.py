@@ -42,7 +42,7 @@ class RemoteBackend:
 
     def __init__(self, same_machine: bool) -> None:
         self.shipper = shipping.Shipper()
-        self.inheritance = Inheritance.of_this_process(with_authkey=same_machine)
+        self.inheritance = Inheritance.of_this_process(same_machine)
 
     def build_command(self, factories: Sequence[Callable[[], Any]]) -> Command:
         packed = self.shipper.pack_factories(factories)

@@ -81,12 +81,20 @@ def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any])
 def _mixing(factory: Factory, arguments: dict[str, Any], seed: int, alone: list[int]) -> str | None:
     """How an env that has a neighbour in its worker departs from what it did alone."""
     pair: list[Factory] = [factory, functools.partial(_neighbour, factory)]
-    arguments = arguments | {"num_envs": 2}
+    found = _departure(pair, arguments, seed, alone)
+    # An env whose constructor draws at random departs with no neighbour too.
+    return found if found and not _departure([factory], arguments, seed, alone) else None
+
+
+def _departure(
+    factories: list[Factory], arguments: dict[str, Any], seed: int, expected: list[int]
+) -> str | None:
+    arguments = arguments | {"num_envs": len(factories)}
     try:
-        with make(pair, **arguments) as envs:
-            played = zip(alone, _play(envs, seed), strict=False)
-            for step, (expected, (batch, _)) in enumerate(played):
-                if _checksum(batch, envs.num_agents // 2) != expected:
+        with make(factories, **arguments) as envs:
+            played = zip(expected, _play(envs, seed), strict=False)
+            for step, (checksum, (batch, _)) in enumerate(played):
+                if _checksum(batch, envs.num_agents // envs.num_envs) != checksum:
                     return f"beside another, an env gave other results at step {step}"
     except (WorkerError, InputError) as error:
         return str(error).partition("\n")[0]
@@ -109,7 +117,8 @@ def _neighbour(factory: Factory, /, **kwargs: Any) -> Any:
 
     env = factory(**kwargs)
     for name in ("reset", "step"):
-        setattr(env, name, functools.partial(unnoticed, getattr(env, name)))
+        if hasattr(env, name):  # a native env has neither
+            setattr(env, name, functools.partial(unnoticed, getattr(env, name)))
     return env
 
 

@@ -120,7 +120,7 @@ class Multiprocessing(RemoteBackend):
         for worker, waited in self.channel.pending().items():
             if waited and (error := self._death_or_timeout(worker, waited, now)):
                 # An env that is stuck may be stuck in `close` too, and the error must not wait.
-                self._end([worker], min(self.settings.close_timeout, GRACE_SECONDS[0]), grace=0)
+                self._end([worker], grace=0, seconds=GRACE_SECONDS[1])
                 self.channel.forget(worker)
                 dead.append((worker, DeadWorker(error)))
         return dead
@@ -173,14 +173,14 @@ class Multiprocessing(RemoteBackend):
         with signals_deferred():
             self.processes[worker] = spawn.Process(self.launcher.launch(arguments), closing)
 
-    def _end(self, workers: Iterable[int], close_timeout: float, grace: float) -> list[int]:
+    def _end(self, workers: Iterable[int], grace: float, seconds: float) -> list[int]:
         """Returns the envs whose `close` was cut short or never called."""
-        envs_of = self.settings.plan.envs_of
+        envs_of, close_timeout = self.settings.plan.envs_of, self.settings.close_timeout
         endings = {
             w: spawn.Ending(self.processes[w], len(envs_of(w)), close_timeout, grace)
             for w in workers
         }
-        spawn.end(endings.values())
+        spawn.end(endings.values(), seconds)
         return [envs_of(w)[at] for w, ending in endings.items() for at in sorted(ending.unclosed)]
 
     def close(self) -> None:
@@ -190,7 +190,7 @@ class Multiprocessing(RemoteBackend):
                 self.channel.stop()
                 # One that is still starting has built no env.
                 unbuilt = [w for w in self.processes if self._current(w) == child.STARTING]
-                unclosed = self._end(self.processes, seconds, GRACE_SECONDS[0])
+                unclosed = self._end(self.processes, GRACE_SECONDS[0], math.inf)
                 per_worker = self.settings.plan.envs_per_worker
                 unclosed = [env for env in unclosed if env // per_worker not in unbuilt]
         finally:

@@ -135,12 +135,13 @@ class Ending:
         return True
 
 
-def end(endings: Iterable[Ending]) -> None:
-    """Wait until every process has ended, by itself or by force."""
+def end(endings: Iterable[Ending], seconds: float) -> None:
+    """Wait until every process has ended, by itself or by force, for at most `seconds`."""
     running = everyone = list(endings)
     try:
         before = time.monotonic()
-        while running:
+        deadline = before + seconds
+        while running and before < deadline:
             time.sleep(0.002)
             # A long tick means that the job was suspended, or that workers are queuing for a core.
             tick, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
