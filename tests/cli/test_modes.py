@@ -151,7 +151,7 @@ def test_a_sweep_prunes_resumes_and_writes_its_best_config(capfd, monkeypatch):
     assert best.items() >= (study.best_params | {"gamma": 0.9}).items()
     assert run(capfd, "--config sweep/best.toml --run-dir best")[0] == 0
     last = json.loads(Path("best/metrics.jsonl").read_text().splitlines()[-1])
-    assert last["episode_return"] == study.best_value
+    assert last["recent_return"] == study.best_value
 
 
 @pytest.mark.parametrize(

@@ -62,12 +62,14 @@ def _is_env_class(factory: object) -> bool:
 def _is_everyones(package: str) -> bool:
     if not package or package in ("vecenv", "__main__", *sys.stdlib_module_names):
         return True
+    if package in _dependency_packages():
+        return True
     spec = None if package in sys.modules else importlib.util.find_spec(package)
     origin = spec.origin if spec else getattr(sys.modules.get(package), "__file__", None)
     # The list of names leaves out the standard library's own tests.
-    if origin and Path(sysconfig.get_path("stdlib")) in Path(origin).parents[:2]:
-        return Path(origin).parent.name not in ("site-packages", "dist-packages")
-    return package in _dependency_packages()
+    stdlib = Path(sysconfig.get_path("stdlib"))
+    folders = Path(origin or "").parents[:2]
+    return stdlib in folders and folders[0].name not in ("site-packages", "dist-packages")
 
 
 @functools.cache
