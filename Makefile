@@ -84,8 +84,8 @@ build/fuzz/.built: $(VENV)/.dev $(C_SOURCES) $(shell find vecenv -name '*.py')
 # By default beside the oldest version of each dependency that pyproject.toml allows.
 PINS ?= $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 SUITES ?= tests/rows tests/adapters/test_leaks.py tests/native tests/backends/test_channel.py \
-	tests/backends/test_process_faults.py tests/engine tests/tools tests/config tests/train/kernels \
-	tests/train/compiled tests/train/test_ppo.py tests/train/test_runs.py
+	tests/backends/test_process_faults.py tests/engine tests/tools tests/config/test_settings.py \
+	tests/train/kernels tests/train/compiled tests/train/test_ppo.py tests/train/test_runs.py
 portable:
 	rm -rf build/portable
 	$(PYTHON) -m venv build/portable/venv

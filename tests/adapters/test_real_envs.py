@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.oracle import compare
+from tests.processes import finish, script
 from vecenv.adapters.factories import resolve
 
 MPE = {"max_cycles": 12}
@@ -54,3 +55,12 @@ def test_taxis_mask_is_carried_but_not_enforced(make):
     batch = envs.reset(seed=0)
     assert batch.action_mask.tolist() == [batch.infos[i]["action_mask"].tolist() for i in (0, 1)]
     assert envs.step(batch.action_mask.argmin(1)).rewards.max() < 0
+
+
+def test_ales_ids_without_a_prefix_are_found():
+    code, out, err = finish(script("""
+        import vecenv
+        with vecenv.make("PongNoFrameskip-v4") as envs:
+            print(envs.reset().obs.shape)
+    """))  # fmt: skip
+    assert (code, out) == (0, "(1, 210, 160, 3)\n"), err

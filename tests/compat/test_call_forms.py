@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import vecenv
-from tests.envs import Counter, Sampler, Scripted, on
+from tests.envs import Counter, Holder, Sampler, Scripted, on
 from vecenv.compat import GymnasiumVectorEnv, SB3VecEnv
 
 TWO, BOX = spaces.Discrete(2), spaces.Box(0, 1, (2,))
@@ -186,3 +186,16 @@ def test_misuse_raises_the_originals_types(ours):
         ours([Counter]).step(0)
     with pytest.raises(ValueError, match="cannot find context"):
         ours([Counter], SB3VecEnv, start_method="teleport")
+
+
+@pytest.mark.parametrize("form", ["partial", "closure", "default"])
+def test_a_drop_ins_factories_share_nothing_as_under_async_vector_env(form):
+    given = []
+    factories = {
+        "partial": partial(Holder, given),
+        "closure": lambda: Holder(given),
+        "default": lambda held=given: Holder(held),
+    }
+    envs = GymnasiumVectorEnv([factories[form]] * 3, num_workers=1)
+    assert envs.call("apply", lambda held: held.append(1) or len(held)) == (1, 1, 1)
+    envs.close()

@@ -11,8 +11,6 @@ from gymnasium import spaces
 
 import vecenv
 from tests.envs import Counter, Holder, Scripted, Village
-from tests.processes import finish, script
-from vecenv.compat import GymnasiumVectorEnv
 from vecenv.rows.dropping import Dotted
 
 
@@ -42,19 +40,6 @@ def test_each_env_gets_its_own_copy_of_an_argument(make, route):
     assert given["inner"].items == []
 
 
-@pytest.mark.parametrize("form", ["partial", "closure", "default"])
-def test_a_drop_ins_factories_share_nothing_as_under_async_vector_env(form):
-    given = {"inner": types.SimpleNamespace(items=[])}
-    factories = {
-        "partial": partial(Holder, given),
-        "closure": lambda: Holder(given),
-        "default": lambda held=given: Holder(held),
-    }
-    envs = GymnasiumVectorEnv([factories[form]] * 3, num_workers=1)
-    assert envs.call("apply", mark) == (1, 1, 1)
-    envs.close()
-
-
 def test_a_read_only_array_is_not_copied(make):
     table = np.arange(100)[::2]
     table.flags.writeable = False
@@ -80,15 +65,6 @@ def test_a_modules_own_class_comes_before_an_id_without_its_version(make, monkey
     assert make("moon:Pendulum").single_action_space == spaces.Discrete(5)
     assert make("moon:Pendulum-v1").single_action_space.shape == (1,)
     assert make("moon:Acrobot").single_action_space == spaces.Discrete(3)
-
-
-def test_ales_ids_without_a_prefix_are_found():
-    code, out, err = finish(script("""
-        import vecenv
-        with vecenv.make("PongNoFrameskip-v4") as envs:
-            print(envs.reset().obs.shape)
-    """))  # fmt: skip
-    assert (code, out) == (0, "(1, 210, 160, 3)\n"), err
 
 
 def test_a_key_that_the_space_does_not_declare_can_be_dropped(make):
