@@ -105,3 +105,14 @@ def test_a_port_built_on_an_old_header_plays_as_it_did(release, make):
     assert sum(batch.terminated for batch in batches).tolist() == [2, 2, 1, 4]
     assert sum(batch.truncated for batch in batches).tolist() == [2, 2, 3, 1]
     assert batches[-1].obs.tolist() == [1, 4, 8, 1]
+
+
+def test_format_3_keeps_each_agents_own_spaces():
+    folder = shutil.copytree(FIXTURES / "run-format-3/unequal", Path("run"))
+    agent = load_agent(folder)
+    for width, action in zip(
+        (2, 3), json.loads((folder / "expected.json").read_text()), strict=True
+    ):
+        np.testing.assert_allclose(agent.act(np.ones(width), deterministic=True)[0], action, 1e-5)
+    train(run_dir=folder, resume=True, total_timesteps=192, quiet=True)
+    assert len((folder / "metrics.jsonl").read_text().splitlines()) == 3
