@@ -199,3 +199,10 @@ def test_a_drop_ins_factories_share_nothing_as_under_async_vector_env(form):
     envs = GymnasiumVectorEnv([factories[form]] * 3, num_workers=1)
     assert envs.call("apply", lambda held: held.append(1) or len(held)) == (1, 1, 1)
     envs.close()
+
+
+def test_closing_with_a_step_in_flight_warns(ours):
+    envs = ours([Counter])
+    envs.step_async([0])
+    with pytest.warns(UserWarning, match=r"without step_wait\(\)"):
+        envs.close()

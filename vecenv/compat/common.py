@@ -44,6 +44,7 @@ class Driver:
         self.obs_fits = fits_a_row(self.observation_space)
         self.action_fits = fits_a_row(self.action_space)
         self.scalar_action = is_scalar_box(self.action_space)
+        self.direct = False  # the engine has been reset, and takes actions as they come
         self.raw_obs: list[Any] = [None] * envs.num_envs  # each env's last, if they do not fit
 
     def _own_space(self, role: str, all_equal: bool) -> Space:
@@ -66,6 +67,9 @@ class Driver:
     def skip_reset_if_new(self) -> None:
         if self.engine.state is State.NEW:
             self.engine.skip_reset()
+        self.direct = self.action_fits and not (
+            self.scalar_action or self.engine.spec.actions.packed
+        )
 
     def send(self, actions: Any) -> None:
         """Start a step with actions that fit a row."""

@@ -2,6 +2,7 @@
 
 import copy
 import multiprocessing
+import warnings
 from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
@@ -237,16 +238,12 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
                 "disabled: call reset(options={'reset_mask': mask}) first"
             )
             raise also(StateError(message), AssertionError)
-        self._driver.skip_reset_if_new()
-        if not self._driver.action_fits:
-            self._driver.send_each(list(iterate(self.action_space, actions)))
-        else:
-            try:
-                self._driver.send(actions)
-            except InputError as error:
-                if isinstance(actions, Sized) and getattr(actions, "shape", None) != ():
-                    raise
-                raise also(error, TypeError) from None
+        try:
+            (self._engine.send if self._driver.direct else self._send)(actions)
+        except InputError as error:
+            if isinstance(actions, Sized) and getattr(actions, "shape", None) != ():
+                raise
+            raise also(error, TypeError) from None
         self._pending = "step"
 
     def step_wait(
@@ -315,6 +312,15 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         """
         if hasattr(self, "_envs"):
             self._envs.close()
+        if pending := getattr(self, "_pending", None):
+            warnings.warn(f"closed without {pending}_wait(), so its result is lost", stacklevel=3)
+
+    def _send(self, actions: Any) -> None:
+        self._driver.skip_reset_if_new()
+        if self._driver.action_fits:
+            self._driver.send(actions)
+        else:
+            self._driver.send_each(list(iterate(self.action_space, actions)))
 
     def _receive(self, what: str, timeout: float | None) -> tuple[Batch, NDArray[np.float64]]:
         self._require_pending(what)

@@ -98,6 +98,9 @@ class SB3VecEnv(VecEnv):
         Raises:
             InputError: An action has the wrong shape or value. No env has moved.
         """
+        if self._driver.direct:
+            self._engine.send(actions)
+            return
         self._driver.skip_reset_if_new()
         if not self._driver.action_fits:
             self._driver.send_each(list(actions))
