@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import operator
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -95,9 +96,7 @@ def _resolve_name(text: str) -> Factory:
     if name in gymnasium.registry:
         return Registered(gymnasium.registry[name])
     # A module's own class comes before an id without its version, which may be anybody's.
-    attribute = module and functools.reduce(
-        lambda x, y: getattr(x, y, None), name.split("."), module
-    )
+    attribute = module and attribute_at(module, name)
     if callable(attribute):
         return resolve(attribute)
     if attribute is None and not _find_spec(name) and importlib.util.find_spec("ale_py"):
@@ -113,6 +112,14 @@ def _resolve_name(text: str) -> Factory:
         f"{name!r} is neither a registered id nor an attribute of the module {module_name!r}."
         + suggest(name, [*dir(module), *gymnasium.registry])
     )
+
+
+def attribute_at(module: object, name: str) -> Any:
+    """The attribute with this dotted name, or None."""
+    try:
+        return operator.attrgetter(name)(module)
+    except AttributeError:
+        return None
 
 
 def _find_spec(name: str) -> Any:

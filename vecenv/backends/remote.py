@@ -40,7 +40,9 @@ class Stop(BaseException):
 class RemoteBackend:
     remote = True
 
-    def __init__(self, same_machine: bool) -> None:
+    def __init__(self, timeout: float | None, same_machine: bool) -> None:
+        self.timeout = timeout
+        self.pauses = Pauses(timeout)
         self.shipper = shipping.Shipper()
         self.inheritance = Inheritance.of_this_process(same_machine)
 

@@ -168,8 +168,6 @@ class Engine:
 
     def close(self) -> None:
         self.state = State.CLOSED
-        if hasattr(self, "pool"):
-            vars(self.pool).pop("step", None)  # a cycle, which would keep the block until collected
         for holds_the_block in ("pool", "write_actions", "c_writer"):
             vars(self).pop(holds_the_block, None)
         self._finalizer()

@@ -59,7 +59,7 @@ class RestartingPool(Pool):
     ) -> None:
         """`setup` has, for each worker, the commands that build its envs and bind them."""
         super().__init__(backend, block, copy_batches)
-        self.step = self._step
+        del self.step  # for the method: storing that here would be a cycle, and keep the block
         self.setup = setup
         self.max_restarts = max_restarts
         self.restarts = 0
@@ -84,7 +84,7 @@ class RestartingPool(Pool):
         self.attributes.pop(name, None)  # so that they are repeated in the order they were set
         self.attributes[name] = commands
 
-    def _step(self, workers: Workers) -> None:
+    def step(self, workers: Workers) -> None:
         replaced = [worker for worker in workers if self.states[worker] is WorkerState.REPLACED]
         self.backend.step(tuple(worker for worker in workers if worker not in replaced))
         for worker in replaced:

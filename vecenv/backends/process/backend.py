@@ -12,7 +12,6 @@ from vecenv.backends.protocol import Command, DeadWorker, Message, Settings
 from vecenv.backends.remote import (
     GRACE_SECONDS,
     STARTUP_SECONDS,
-    Pauses,
     RemoteBackend,
     decode,
     warn_unclosed,
@@ -32,10 +31,8 @@ _SPIN_NS = 2_000_000
 
 class Multiprocessing(RemoteBackend):
     def __init__(self, settings: Settings, timeout: float | None) -> None:
-        super().__init__(same_machine=True)
+        super().__init__(timeout, same_machine=True)
         self.settings = settings
-        self.timeout = timeout
-        self.pauses = Pauses(timeout)
         self.launcher = spawn.Launcher()
         count, cores = settings.plan.num_workers, usable_cores()
         self.cores, self.crowded = cores, count >= cores  # the parent needs a core too

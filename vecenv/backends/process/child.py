@@ -51,14 +51,17 @@ def control_bytes(num_workers: int) -> int:
 
 def current_env(control: NDArray[np.uint8], worker: int) -> NDArray[np.int64]:
     """Where a worker says which env it is in, so that the parent can name one that hangs."""
-    start = len(control) - (worker + 1) * _CACHE_LINE
-    return control[start : start + 8].view(np.int64)
+    return _status(control, worker)[0:1]
 
 
 def closing_env(control: NDArray[np.uint8], worker: int) -> NDArray[np.int64]:
     """Where it says how far it is with closing: 0 before, then each env's place counted from 1."""
-    start = len(control) - (worker + 1) * _CACHE_LINE + 8
-    return control[start : start + 8].view(np.int64)
+    return _status(control, worker)[1:2]
+
+
+def _status(control: NDArray[np.uint8], worker: int) -> NDArray[np.int64]:
+    start = len(control) - (worker + 1) * _CACHE_LINE
+    return control[start : start + _CACHE_LINE].view(np.int64)
 
 
 def main(*values: int) -> None:

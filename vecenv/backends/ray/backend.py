@@ -17,7 +17,6 @@ from vecenv.backends.ray.actor import unpack_rows
 from vecenv.backends.remote import (
     GRACE_SECONDS,
     STARTUP_SECONDS,
-    Pauses,
     RemoteBackend,
     decode,
     import_path,
@@ -63,9 +62,7 @@ class _Request:
 class Ray(RemoteBackend):
     def __init__(self, settings_for: Callable[[int], Settings], timeout: float | None) -> None:
         """`settings_for` takes the number of cores, which only the cluster knows."""
-        super().__init__(same_machine=False)
-        self.timeout = timeout
-        self.pauses = Pauses(timeout)
+        super().__init__(timeout, same_machine=False)
         self.path = import_path()
         self.actors: dict[int, Any] = {}
         self.places: dict[int, cluster.Node] = {}
@@ -183,14 +180,14 @@ class Ray(RemoteBackend):
             for worker, actor in actors.items()
         }
         while waits:
-            for reference in ray.wait(list(waits), timeout=_POLL_SECONDS)[0]:
+            if done := ray.wait(list(waits), timeout=_POLL_SECONDS)[0]:
+                (reference,) = done
                 worker, *_ = waits.pop(reference)
                 with contextlib.suppress(ray.exceptions.RayError):
                     if still_open := ray.get(reference):
                         deadline = time.monotonic() + self.settings.close_timeout
                         task = actors[worker].do.remote("close_next")
                         waits[task] = (worker, still_open, deadline)
-                break
             else:
                 for reference, (worker, still_open, deadline) in list(waits.items()):
                     if time.monotonic() > deadline:

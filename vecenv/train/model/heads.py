@@ -8,13 +8,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from vecenv.errors import InputError
 from vecenv.rows.layout import Layout, TextLeaf
-from vecenv.rows.spaces import discrete_range
+from vecenv.rows.spaces import choice_counts, discrete_range
 from vecenv.train.model.encoders import linear
 from vecenv.train.model.features import MAX_CATEGORIES
 
@@ -75,15 +74,13 @@ class ActionHead(nn.Module):
     def __init__(self, layout: Layout, size: int) -> None:
         super().__init__()
         self.layout = layout
-        counts: list[int] = []
         self.num_continuous = 0
         for leaf in layout.leaves:
             if isinstance(leaf, TextLeaf):
                 raise InputError(f"{leaf.name} is a string, which the trainer cannot choose")
-            if found := discrete_range(leaf.space):
-                counts += np.ravel(found[1] - found[0] + 1).tolist()
-            else:
+            if not discrete_range(leaf.space):
                 self.num_continuous += math.prod(leaf.shape)
+        counts = [count for part in choice_counts(layout.space) for count in part.tolist()]
         self.choices = tuple(counts)
         self.num_discrete, self.num_logits, most = len(counts), sum(counts), max(counts, default=0)
         if not 0 < self.num_discrete * most + self.num_continuous <= MAX_CATEGORIES:

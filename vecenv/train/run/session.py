@@ -81,7 +81,7 @@ class Session:
     ) -> None:
         """Train to the end, in a folder that is locked. The user's `hooks` follow the run's own.
 
-        A resumed run writes nothing until it has made an update.
+        A resumed run changes no checkpoint, log or config until it has made an update.
         """
         config = self.config
         if self.progress.step >= config.total_timesteps:

@@ -6,7 +6,6 @@ Importing torch takes seconds, so this module does it late, while the workers ar
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import importlib
 import importlib.util
@@ -17,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vecenv.adapters.factories import Factory
+from vecenv.adapters.factories import Factory, attribute_at
 from vecenv.config.launch import make_envs
 from vecenv.config.presets import factory_for
 from vecenv.config.settings import Config, configure
@@ -189,9 +188,7 @@ def _name_of(factory: object) -> str:
         # Importing a script runs it, so it is named in a form that is never imported.
         return f"<{getattr(factory, '__qualname__', 'factory')} in {Path(script).name}>"
     name = getattr(factory, "__qualname__", "<factory>")
-    found = functools.reduce(
-        lambda x, y: getattr(x, y, None), name.split("."), sys.modules.get(module)
-    )
+    found = attribute_at(sys.modules.get(module), name)
     return (
         f"{module}:{name}" if found == factory and module != "__main__" else f"<{name} in {module}>"
     )
