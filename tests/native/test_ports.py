@@ -22,6 +22,10 @@ LAVA, DOOR = "MiniGrid-LavaGapS7-v0", "MiniGrid-DoorKey-5x5-v0"
             {"sutton_barto_reward": True} if NEW_GYMNASIUM else {},
             {"low": -0.1, "high": 0.2},
         ),
+        ("Acrobot-v1", {"max_episode_steps": 200}, None),
+        ("Acrobot-v1", {"max_episode_steps": 200}, {"low": -3, "high": 3}),
+        ("MountainCar-v0", {}, None),
+        ("MountainCarContinuous-v0", {"max_episode_steps": 200}, {"low": -1.1, "high": 0}),
         ("Pendulum-v1", {}, None),
         ("Pendulum-v1", {"g": 9.81, "max_episode_steps": 30}, {"x_init": 0.5}),
     ],
@@ -37,6 +41,26 @@ def test_a_balanced_pole_is_truncated_with_the_original():
         return int(np.dot(env.unwrapped.state, [0.05, 0.3, 5, 1]) > 0)
 
     assert vecenv.check_port("CartPole-v1", seeds=[1], policy=balance, tolerance=1e-6) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "back", "forth"),
+    [
+        ("Acrobot-v1", {}, 0, 2),
+        ("MountainCar-v0", {}, 0, 2),
+        ("MountainCar-v0", {"goal_velocity": 0.02}, 0, 2),
+        ("MountainCarContinuous-v0", {}, [-0.9], [0.8]),
+        ("MountainCarContinuous-v0", {"goal_velocity": 0.02}, [-3.0], [1.0]),
+    ],
+)
+def test_swinging_reaches_the_goal_with_the_original(request, name, kwargs, back, forth):
+    def swing(env):
+        return forth if env.unwrapped.state[-1] > 0 else back
+
+    seeds = range(request.config.getoption("--port-seeds"))
+    settings = {"env_kwargs": kwargs, "policy": swing, "tolerance": np.finfo(np.float32).eps}
+    # No time limit is as short as 199 steps, so these episodes ended at the goal.
+    assert vecenv.check_port(name, seeds=seeds, steps=199, **settings) >= 0.9 * len(seeds)
 
 
 def test_a_torque_beyond_its_bounds_is_clipped_alike():
@@ -69,7 +93,15 @@ def test_resets_and_keywords_for_each_env_follow_the_original(start):
 
 
 @pytest.mark.parametrize(
-    ("name", "actions"), [(DOOR, [3, 1, 2, 3]), ("CartPole-v1", [1, 1]), ("Pendulum-v1", [[1.5]])]
+    ("name", "actions"),
+    [
+        (DOOR, [3, 1, 2, 3]),
+        ("Acrobot-v1", [2]),
+        ("CartPole-v1", [1, 1]),
+        ("MountainCar-v0", [2]),
+        ("MountainCarContinuous-v0", [[1.0]]),
+        ("Pendulum-v1", [[1.5]]),
+    ],
 )
 def test_a_port_renders_the_originals_frames(start, name, actions):
     drawn = {"backend": "serial", "env_kwargs": {"render_mode": "rgb_array"}}
@@ -85,7 +117,11 @@ def test_a_port_renders_the_originals_frames(start, name, actions):
 @pytest.mark.parametrize(
     ("env", "kwargs", "message"),
     [
-        ("Acrobot-v1", {}, "Acrobot-v1 has no native port.*CartPole-v1.*MiniGrid-MemoryS7-v0"),
+        (
+            "FrozenLake-v1",
+            {},
+            "FrozenLake-v1 has no native port.*CartPole-v1.*MiniGrid-MemoryS7-v0",
+        ),
         (lambda: None, {}, "needs the id of an env.*Pendulum-v1"),
         (LAVA, {"agent_view_size": 5}, "no keyword 'agent_view_size'.*It has: size, max_steps"),
         (LAVA, {"render_mode": "human"}, "only be 'rgb_array'"),

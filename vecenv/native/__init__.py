@@ -7,14 +7,18 @@ import gymnasium
 
 from vecenv.adapters.factories import Factory, Registered, resolve
 from vecenv.errors import InputError, suggest
+from vecenv.native import classic
 from vecenv.native.base import Shipped
-from vecenv.native.classic import CartPole, Pendulum
 from vecenv.native.minigrid import LEVELS
 
+_CLASSIC = "gymnasium.envs.classic_control"
 # By the name of the original's class, so that every id registered for it has the port.
 _PORTS: dict[str, type[Shipped]] = {
-    "gymnasium.envs.classic_control.cartpole:CartPoleEnv": CartPole,
-    "gymnasium.envs.classic_control.pendulum:PendulumEnv": Pendulum,
+    f"{_CLASSIC}.acrobot:AcrobotEnv": classic.Acrobot,
+    f"{_CLASSIC}.cartpole:CartPoleEnv": classic.CartPole,
+    f"{_CLASSIC}.continuous_mountain_car:Continuous_MountainCarEnv": classic.MountainCarContinuous,
+    f"{_CLASSIC}.mountain_car:MountainCarEnv": classic.MountainCar,
+    f"{_CLASSIC}.pendulum:PendulumEnv": classic.Pendulum,
     **{f"minigrid.envs:{level.__name__}Env": level for level in LEVELS},
 }
 
