@@ -1,113 +1,196 @@
-"""Trains presets on several seeds, evaluates them, and prints the table of docs/benchmarks.md.
+"""Trains each task on several seeds, evaluates it, and writes the tables and curves of the docs.
 
 python -m bench.learning [TASK ...]
+
+Run it again after an interruption: finished runs are kept, and the others resume.
 """
 
 import argparse
+import importlib.metadata
+import json
 import math
 import multiprocessing
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+import re
+import shlex
+import shutil
+import statistics
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
-import torch
-
+from bench.learning_tasks import TASKS, Task
 from bench.report import machine
+from vecenv.config.settings import Config, configure, read_toml
 from vecenv.machine import usable_cores
-from vecenv.train import evaluate, train
+from vecenv.train.folder import write_atomically
 
-# Presets are tuned on seeds 1 to 99, and judged on these.
+# Settings are tuned on seeds 1 to 99, and judged on these.
 SEEDS = (201, 202, 203, 204, 205)
-EPISODES = 200
-NATIVE = {"native": True}
+ENV_PACKAGES = ("gymnasium", "mujoco", "box2d", "ale-py", "minigrid", "popgym", "mpe2")
+DOCS = Path(__file__).parent.parent / "docs"
+_CURVE_POINTS = 100
 
 
-class Task(NamedTuple):
-    preset: str
-    at_least: float = -math.inf
-    below: float = math.inf
-    settings: dict[str, Any] | None = None
-    seeds: int = 3
-
-
-TASKS = {
-    "minigrid": Task("minigrid", at_least=0.90, seeds=5),
-    "minigrid-native": Task("minigrid", at_least=0.90, settings=NATIVE, seeds=5),
-    "doorkey-native": Task("doorkey", at_least=0.90, settings=NATIVE, seeds=5),
-    "hallway-native": Task("hallway", at_least=0.85, settings=NATIVE, seeds=5),
-    "hallway-native-without-lstm": Task("hallway", settings=NATIVE | {"lstm_layers": 0}),
-    "cartpole": Task("cartpole", at_least=475),
-    "pendulum": Task("pendulum", at_least=-200),
-    "memory": Task("memory", at_least=0.9),
-    "memory-without-lstm": Task("memory", below=0, settings={"lstm_layers": 0}),
-    "spread": Task("spread", at_least=-21),
-    # An untrained policy picks its actions uniformly.
-    "spread-random": Task("spread", settings={"learning_rate": 0, "total_timesteps": 1}),
-}
-
-
-class Outcome(NamedTuple):
+@dataclass
+class Outcome:
     score: float
     steps: int
     seconds: float
-    reached_at: int | None  # the first step at which the mean of 200 episodes met the target
+    curve: list[tuple[int, float]]  # the mean return of recent training episodes, by step
 
 
-def run(task: Task, seed: int) -> Outcome:
+def config_of(task: Task, seed: int) -> Config:
     """On one core, with the serial backend, so that runs can go side by side."""
+    own = {"env": task.env, "vec": "serial", "device": "cpu", "seed": seed}
+    return configure(own | task.settings)
+
+
+def saved_outcome(task: Task, seed: int, folder: Path) -> Outcome | None:
+    """A result from other settings does not count."""
+    file = folder / "outcome.json"
+    if file.exists() and _has_settings(folder, config_of(task, seed)):
+        return Outcome(**json.loads(file.read_text()))
+    return None
+
+
+def _has_settings(folder: Path, config: Config) -> bool:
+    file = folder / "config.toml"
+    return file.exists() and configure(read_toml(file)) == config
+
+
+def run(task: Task, seed: int, folder: Path) -> Outcome:
+    import torch
+
+    from vecenv.train import evaluate, train
+
     torch.set_num_threads(1)
-    log: list[dict[str, Any]] = []
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"vec": "serial", "device": "cpu", "seed": seed} | (task.settings or {})
-        result = train(task.preset, run_dir=folder, quiet=True, on_update=log.append, **settings)
+    config = config_of(task, seed)
+    resume = _has_settings(folder, config)
+    if not resume:
+        shutil.rmtree(folder, ignore_errors=True)
+    agent = train(run_dir=folder, resume=resume, quiet=True, **asdict(config)).agent
     # Always on the Python env, whichever one it was trained on.
-    score = evaluate(result.agent, episodes=EPISODES, native=False).mean_return
-    good = (m["step"] for m in log if m["episodes"] >= 200 and m["episode_return"] >= task.at_least)
-    return Outcome(score, log[-1]["step"], log[-1]["seconds"], next(good, None))
+    score = evaluate(agent, episodes=task.episodes, native=False).mean_return
+    log = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    points = log[:: -math.ceil(len(log) / _CURVE_POINTS)][::-1]
+    curve = [(m["step"], m["recent_return"]) for m in points if m["recent_return"] is not None]
+    outcome = Outcome(score, log[-1]["step"], log[-1]["seconds"], curve)
+    write_atomically(folder / "outcome.json", json.dumps(asdict(outcome)).encode())
+    return outcome
+
+
+def met(task: Task, outcomes: list[Outcome]) -> bool:
+    scores = [outcome.score for outcome in outcomes]
+    return statistics.fmean(scores) >= task.mean and all(
+        task.each <= score < task.below for score in scores
+    )
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _flags(task: Task) -> str:
+    words = ["--env", task.env]
+    for name, value in task.settings.items():
+        if name not in ("total_timesteps", "wrappers"):
+            words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+    scales = (f", rewards times {x['scale']:g}" for x in task.settings.get("wrappers", ()))
+    return f"`{shlex.join(words)}`{''.join(scales)}"
+
+
+def _row(task: Task, outcomes: list[Outcome]) -> list[str]:
+    bounds = {"mean": task.mean, "each": task.each, "each below": task.below}
+    target = ", ".join(f"{name} {_number(x)}" for name, x in bounds.items() if math.isfinite(x))
+    steps = outcomes[0].steps
+    return [
+        _flags(task),
+        f"{steps / 1e6:.2g}M" if steps >= 999_000 else f"{steps / 1e3:.0f}k",
+        f"**{_number(statistics.fmean(outcome.score for outcome in outcomes))}**",
+        ", ".join(_number(outcome.score) for outcome in outcomes),
+        ", ".join(f"{outcome.seconds:,.0f}" for outcome in outcomes),
+        target + ("" if met(task, outcomes) else " (missed)"),
+        *(task.published or ()),
+    ]
+
+
+def tables(results: dict[str, list[Outcome]]) -> str:
+    installed = {d.name.lower().replace("_", "-"): d for d in importlib.metadata.distributions()}
+    versions = (f"{name} {installed[name].version}" for name in ENV_PACKAGES if name in installed)
+    columns = ["run", "steps", "mean", "each seed", "seconds", "target"]
+    lines = [f"The envs are those of {', '.join(versions)}."]
+    for published, heading in ((True, [*columns, "CleanRL", "Zoo"]), (False, columns)):
+        names = [name for name in results if bool(TASKS[name].published) == published]
+        rows = [heading, ["---"] * len(heading), *(_row(TASKS[n], results[n]) for n in names)]
+        if names:
+            lines += ["", *(f"| {' | '.join(row)} |" for row in rows)]
+    return "\n".join(lines) + "\n"
+
+
+def draw(results: dict[str, list[Outcome]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    names = [name for name in results if TASKS[name].drawn] or list(results)
+    rows = math.ceil(len(names) / 4)
+    figure = Figure(figsize=(11, 2.3 * rows + 0.4), dpi=90, layout="constrained")
+    for place, name in enumerate(names):
+        axes = figure.add_subplot(rows, min(4, len(names)), place + 1, title=name)
+        for outcome in results[name]:
+            steps, returns = ([point[k] for point in outcome.curve] for k in (0, 1))
+            axes.plot([step / 1e6 for step in steps], returns, linewidth=1.2)
+        if math.isfinite(TASKS[name].mean):
+            axes.axhline(TASKS[name].mean, color="black", linestyle="--", linewidth=0.8)
+        if random := results.get(f"{name}-random"):
+            axes.axhline(random[0].score, color="grey", linestyle=":")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("Training return by million steps. Dashed: the target. Dotted: random play.")
+    figure.savefig(path)
+
+
+def publish(out: Path, text: str) -> None:
+    page = DOCS / "learning.md"
+    block = r"(?<=<!-- bench.learning -->\n).*(?=<!-- end -->)"
+    page.write_text(re.sub(block, lambda _: text, page.read_text(), flags=re.DOTALL))
+    shutil.copy(out / "learning.png", DOCS / "images")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS), help=", ".join(TASKS))
-    parser.add_argument("--jobs", type=int, default=usable_cores())
+    parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
+    parser.add_argument("--seeds", type=int, nargs="+", help="in place of 201 and up")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"))
+    parser.add_argument("--publish", action="store_true", help="write docs/learning.md too")
     args = parser.parse_args()
     if unknown := set(args.tasks) - set(TASKS):
         parser.error(f"no such task: {', '.join(unknown)}")
-    print(machine())
-    print("| task | target | return on each seed | steps to the target | steps | seconds |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    missed = False
+    if args.publish and (args.seeds or len(args.tasks) < len(TASKS)):
+        parser.error("--publish needs every task, on the usual seeds")
+    print(machine(), flush=True)
+    runs = {
+        (name, seed): (TASKS[name], seed, args.out / "learning" / f"{name}-{seed}")
+        for name in args.tasks
+        for seed in args.seeds or SEEDS[: TASKS[name].seeds]
+    }
+    outcomes = {key: saved_outcome(*job) for key, job in runs.items()}
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        futures = {
-            name: [pool.submit(run, TASKS[name], seed) for seed in SEEDS[: TASKS[name].seeds]]
-            for name in args.tasks
-        }
-        for name, runs in futures.items():
-            task, outcomes = TASKS[name], [future.result() for future in runs]
-            met = all(task.at_least <= outcome.score < task.below for outcome in outcomes)
-            missed |= not met
-            aimed = math.isfinite(task.at_least)
-            target = (
-                f"at least {task.at_least:g}"
-                if aimed
-                else f"below {task.below:g}"
-                if math.isfinite(task.below)
-                else ""
-            )
-            cells = (
-                name,
-                target + ("" if met else " (MISSED)"),
-                ", ".join(f"{outcome.score:.3g}" for outcome in outcomes),
-                ", ".join(
-                    f"{o.reached_at // 1000}k" if o.reached_at else "never"
-                    for o in outcomes
-                    if aimed
-                ),
-                f"{outcomes[0].steps:,}",
-                f"{max(outcome.seconds for outcome in outcomes):.0f}",
-            )
-            print(f"| {' | '.join(cells)} |", flush=True)
-    raise SystemExit(missed)
+        futures = {pool.submit(run, *runs[key]): key for key in runs if not outcomes[key]}
+        try:
+            for future in as_completed(futures):
+                name, seed = futures[future]
+                outcomes[name, seed] = outcome = future.result()
+                print(f"{name}, seed {seed}: {_number(outcome.score)}", flush=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    results = {name: [outcomes[key] for key in runs if key[0] == name] for name in args.tasks}
+    print(text := tables(results))
+    (args.out / "learning.md").write_text(f"{machine()}\n\n{text}")
+    saved = {name: [asdict(outcome) for outcome in found] for name, found in results.items()}
+    (args.out / "learning.json").write_text(json.dumps({"machine": machine(), **saved}))
+    draw(results, args.out / "learning.png")
+    if args.publish:
+        publish(args.out, text)
+    raise SystemExit(not all(met(TASKS[name], found) for name, found in results.items()))
 
 
 if __name__ == "__main__":

@@ -308,3 +308,21 @@ def every_kind():
         [spaces.Discrete(3), spaces.MultiDiscrete([2, 4]), spaces.Box(0, 2, (1,))]
     )
     return Sampler(observations, actions)
+
+
+class AddToReward(gymnasium.RewardWrapper):
+    def __init__(self, env, amount=1):
+        super().__init__(env)
+        self.amount = amount
+
+    def reward(self, reward):
+        return reward + self.amount
+
+
+class ScaleReward(gymnasium.RewardWrapper):
+    def __init__(self, env, scale=2):
+        super().__init__(env)
+        self.scale = scale
+
+    def reward(self, reward):
+        return reward * self.scale

@@ -17,8 +17,8 @@ LAYERS = [
     *("rows", "adapters", "native", "backends", "engine"),
     *("compat", "tools", "config", "train.folder", "train.isolation", "train.model"),
     *("train.compiled", "train.storage", "train.memory", "train.progress", "train.rollout"),
-    *("train.ppo", "train.saved_spaces", "train.checkpoint", "train.agent", "train.film"),
-    *("train.evaluation", "train.run"),
+    *("train.exploration", "train.ppo", "train.saved_spaces", "train.checkpoint", "train.agent"),
+    *("train.film", "train.evaluation", "train.run"),
     *("train.sweep", "train", "cli", ""),
 ]
 

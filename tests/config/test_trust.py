@@ -12,6 +12,7 @@ import vecenv
 from tests.processes import ROOT
 from vecenv.cli import main
 from vecenv.config import trust
+from vecenv.config.settings import Config
 from vecenv.train import evaluate, load_agent, train
 
 SMALL = {"vec": "serial", "num_envs": 2, "hidden_size": 4, "total_timesteps": 1, "quiet": True}
@@ -44,7 +45,7 @@ def mine(monkeypatch):
 )
 def test_a_file_may_not_name_what_everyone_has(env):
     with pytest.raises(vecenv.InputError, match="a file may not name"):
-        trust.check_named_env(env, "theirs.pt")
+        trust.check_names(Config(env=env), "theirs.pt", own=())
     assert "this" not in sys.modules
 
 
@@ -117,3 +118,36 @@ def test_loading_imports_nothing_and_allocates_only_what_fits():
 def test_every_dependency_is_listed():
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert {re.split("[<>=]", line)[0] for line in needs} <= set(trust.DISTRIBUTIONS)
+
+
+@pytest.mark.usefixtures("mine")
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("os:mkdir", "mine:mkdir", "gymnasium:make", "gymnasium.wrappers:RecordVideo"),
+        *("stable_baselines3.common.monitor:Monitor", "torch:save", "functools:partial"),
+    ],
+)
+def test_a_file_may_not_name_just_anything_as_a_wrapper(name):
+    config = Config(wrappers=[{"name": name, "path": "made"}])
+    with pytest.raises(vecenv.InputError, match="as its wrappers, but a file may not name"):
+        trust.check_names(config, "theirs.pt", own=["env"])
+    trust.check_names(config, "theirs.pt", own=["wrappers"])
+
+
+def test_no_route_calls_a_wrapper_that_a_file_may_not_name(capsys):
+    folder = train("CartPole-v1", **SMALL).run_dir
+    contents = torch.load(folder / "checkpoint.pt")
+    contents["config"]["wrappers"] = ({"name": "torch:save", "f": "made"},)
+    torch.save(contents, folder / "checkpoint.pt")
+    Path("c.toml").write_text('wrappers = [{name = "torch:save", f = "made"}]')
+    for line in (
+        f"--mode eval --checkpoint {folder} --env CartPole-v1",
+        f"--resume {folder} --total-timesteps 9999",
+        "--config c.toml --env CartPole-v1",
+    ):
+        with pytest.raises(SystemExit, match="2"):
+            main(line.split())
+        assert "a file may not name" in capsys.readouterr().err
+    assert not Path("made").exists()
+    assert evaluate(load_agent(folder), wrappers=[], episodes=1).episodes == 1

@@ -9,13 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Discrete
 
 import vecenv
 from tests.processes import ROOT
 from tests.releases import record
 from vecenv.cli import main
-from vecenv.train import load_agent, train
+from vecenv.config.launch import env_factory
+from vecenv.config.settings import configure, read_toml
+from vecenv.train import checkpoint, load_agent, train
 
 FIXTURES = ROOT / "tests/fixtures"
 each_release = pytest.mark.parametrize(
@@ -116,3 +119,26 @@ def test_format_3_keeps_each_agents_own_spaces():
         np.testing.assert_allclose(agent.act(np.ones(width), deterministic=True)[0], action, 1e-5)
     train(run_dir=folder, resume=True, total_timesteps=192, quiet=True)
     assert len((folder / "metrics.jsonl").read_text().splitlines()) == 3
+
+
+@each_run
+def test_a_saved_config_means_what_its_checkpoint_does(run):
+    saved = checkpoint.load(run).config
+    assert configure(read_toml(run / "config.toml")) == saved
+    if torch.load(run / "checkpoint.pt")["format"] < 4:
+        assert (saved.value_init, saved.min_return_std) == ("zero", 0.1)
+
+
+@pytest.mark.parametrize("env", ["pong", "carracing", "bipedal"])
+def test_a_retuned_preset_does_not_reach_an_old_config(env):
+    text = (FIXTURES / "release-1/runs/continuous/config.toml").read_text()
+    Path("old.toml").write_text(text.replace("Pendulum-v1", env))
+    config = configure(read_toml("old.toml"))
+    assert (config.preset, config.reward_clip, config.batch_size) == (None, None, None)
+    if env == "pong":
+        assert env_factory(config)().observation_space.shape == (80, 80)
+
+
+def test_a_file_with_a_few_settings_takes_todays_defaults():
+    Path("mine.toml").write_text('env = "Acrobot-v1"\ngamma = 0.9')
+    assert configure(read_toml("mine.toml")) == configure({"env": "Acrobot-v1", "gamma": 0.9})

@@ -35,7 +35,7 @@ def assert_trained(result, metrics):
         ("pendulum", SHORT, {"obs": "vector"}),
         ("bipedal", SHORT, {"obs": "vector"}),
         ("carracing", SHORT, {"obs": "image-hwc"}),
-        ("pong", SHORT, {"obs": "image-hwc"}),
+        ("pong", {"max_episode_steps": 80}, {"obs": "image-chw"}),
         ("memory", {}, {"obs": "category"}),
         ("spread", {"max_cycles": 6}, {"obs": "vector"}),
         ("Taxi-v4", SHORT, {"obs": "category"}),
@@ -90,6 +90,15 @@ def test_the_action_distribution_equals_torchs_own():
     ("shape", "high", "override", "kind"),
     [
         ((7, 7, 3), 255, None, "grid"),
+        ((17, 19, 19), 1, None, "grid-chw"),
+        ((19, 19, 17), 1, None, "grid"),
+        ((119, 8, 8), 1, None, "grid-chw"),
+        ((8, 8, 111), 1, None, "grid"),
+        ((2, 6, 7), 1, None, "grid-chw"),
+        ((6, 7, 2), 1, None, "grid"),
+        ((20, 6, 7), 1, None, "grid-chw"),
+        ((3, 3, 3), 1, "grid-chw", "grid-chw"),
+        ((40, 40, 48), 255, None, "image-hwc"),
         ((40, 40), 9, None, "grid"),
         ((96, 96, 3), 255, None, "image-hwc"),
         ((4, 84, 84), 255, None, "image-chw"),
@@ -103,8 +112,8 @@ def test_the_reading_of_bytes_is_chosen_printed_and_saved(fit, capsys, shape, hi
     assert f"obs as {kind};" in capsys.readouterr().out
     features = load_agent(result.run_dir)._policy.features
     assert features.kinds == {"obs": kind}
-    (stored,) = features(np.full((1, *shape), 9, np.uint8), np.ones(1, bool))
-    assert kind == "vector" or (stored.dtype == np.uint8 and (stored == 9).all())
+    (stored,) = features(np.ones((1, *shape), np.uint8), np.ones(1, bool))
+    assert kind == "vector" or (stored.dtype == np.uint8 and (stored == 1).all())
 
 
 def test_what_the_trainer_cannot_read_or_choose_is_refused(fit):

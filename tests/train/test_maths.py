@@ -120,17 +120,17 @@ def test_advantages_are_standardised_but_small_ones_stay_small(error, size):
 def test_rescaling_the_value_head_follows_the_returns_and_keeps_its_predictions():
     head, hidden = ValueHead(2), torch.tensor([[1.0, 0], [0, 1]])
     head.out.weight.data = torch.tensor([[3.0, -1]])
-    head.rescale(mean=10, variance=4)
+    head.rescale(mean=10, variance=4, min_std=0.1)
     assert (head.mean.item(), head.std.item()) == approx((10, 2))
     assert head(hidden).tolist() == approx([3, -1], abs=1e-5)
-    head.rescale(mean=29, variance=0)  # the first batch now weighs 0.9 to this one's 1
+    head.rescale(mean=29, variance=0, min_std=0.1)  # the first batch now weighs 0.9 to this one's 1
     assert (head.mean.item(), head.std.item()) == approx((20, math.sqrt(934.6 / 1.9 - 400)))
     assert head(hidden).tolist() == approx([3, -1], abs=1e-5)
 
 
 def test_constant_returns_leave_the_value_head_a_usable_scale():
     head = ValueHead(2)
-    head.rescale(mean=5, variance=0)
+    head.rescale(mean=5, variance=0, min_std=0.1)
     assert head.std.item() == approx(0.1)
 
 

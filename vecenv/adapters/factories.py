@@ -114,6 +114,18 @@ def _resolve_name(text: str) -> Factory:
     )
 
 
+def imported(name: str, what: str) -> Callable[..., Any]:
+    """The class or function that `module:name` stands for. `what` is its role, for errors."""
+    module_name, _, inner = name.rpartition(":")
+    module = _import(module_name, name, what=what)
+    if not callable(found := attribute_at(module, inner)):
+        raise InputError(
+            f"{what} {name!r}: the module has no such class or function."
+            + suggest(inner, dir(module))
+        )
+    return found  # type: ignore[no-any-return]
+
+
 def attribute_at(module: object, name: str) -> Any:
     """The attribute with this dotted name, or None."""
     try:
@@ -132,12 +144,12 @@ def _find_spec(name: str) -> Any:
     return max(versions, key=lambda spec: spec.version or 0, default=None)
 
 
-def _import(module: str, env: str, remedy: str = "") -> Any:
+def _import(module: str, name: str, remedy: str = "", what: str = "env") -> Any:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     try:
         return importlib.import_module(module)
     except Exception as error:
         raise InputError(
-            f"env {env!r} needs the module {module!r}, but importing it raised "
+            f"{what} {name!r} needs the module {module!r}, but importing it raised "
             f"{type(error).__name__}: {error}.{remedy}"
         ) from error

@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 from vecenv.config.fields import field_type, setting
 from vecenv.config.presets import PRESETS
 from vecenv.config.settings import Config, configure, read_toml
-from vecenv.config.trust import check_named_env
+from vecenv.config.trust import check_names
 from vecenv.errors import InputError, suggest
 
 
@@ -78,8 +78,8 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
     for name in options:
         if command.mode not in MODES_OF.get(name, (command.mode,)):
             raise InputError(f"{flag(name)} is for --mode {' or '.join(MODES_OF[name])}")
-    if command.config and "env" in command.set_by_file:
-        check_named_env(config.env, command.config)
+    if command.config:
+        check_names(config, command.config, own=vars(config).keys() - command.set_by_file)
     return command, {name: getattr(config, name) for name in settings}
 
 
@@ -137,6 +137,8 @@ def _syntax(field: Field[Any]) -> dict[str, Any]:
         return {"nargs": "?", "const": True, "type": Path, "metavar": "FOLDER"}
     if kind.origin is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if field.name == "wrappers":
+        return {"nargs": "*", "type": _name_or_json, "metavar": "MODULE:NAME"}
     if kind.origin is tuple:
         return {"nargs": "*", "metavar": "KEY"}
     if kind.origin is dict:
@@ -152,6 +154,10 @@ def _json(word: str) -> Any:
         return json.loads(word)
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"{word!r} is not JSON: {error}") from None
+
+
+def _name_or_json(word: str) -> Any:
+    return _json(word) if word.lstrip().startswith("{") else word
 
 
 def _or_none(kind: type) -> Callable[[str], Any]:

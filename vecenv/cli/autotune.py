@@ -6,8 +6,7 @@ from typing import Any
 
 from vecenv.cli.arguments import Command
 from vecenv.cli.output import stdout_to_stderr
-from vecenv.config.launch import engine_arguments
-from vecenv.config.presets import factory_for
+from vecenv.config.launch import engine_arguments, env_factory
 from vecenv.config.settings import configure
 from vecenv.tools.autotune import autotune
 
@@ -20,7 +19,7 @@ def run(command: Command, settings: dict[str, Any]) -> None:
         print(
             f"timing {config.num_envs} envs of {config.env} for {command.seconds:g} s", flush=True
         )
-        tuning = autotune(factory_for(config.env), **arguments)
+        tuning = autotune(env_factory(config), **arguments)
     flags = _flags(tuning.best, config.num_envs)
     if command.json:
         print(json.dumps(asdict(tuning) | {"flags": flags}))

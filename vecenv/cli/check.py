@@ -7,8 +7,7 @@ from typing import Any
 
 from vecenv.cli.arguments import Command
 from vecenv.cli.output import stdout_to_stderr
-from vecenv.config.launch import engine_arguments
-from vecenv.config.presets import factory_for
+from vecenv.config.launch import engine_arguments, env_factory
 from vecenv.config.settings import configure
 from vecenv.tools.check_env import Report, check_env
 
@@ -16,9 +15,7 @@ from vecenv.tools.check_env import Report, check_env
 def run(command: Command, settings: dict[str, Any]) -> None:
     with stdout_to_stderr(command.json):
         config = configure(settings)
-        report = check_env(
-            config.env, factory_for(config.env), config.seed, engine_arguments(config)
-        )
+        report = check_env(config.env, env_factory(config), config.seed, engine_arguments(config))
     print(json.dumps(asdict(report)) if command.json else "\n".join(_lines(report)))
     if report.faults:
         sys.exit(1)

@@ -6,7 +6,7 @@ import functools
 import numbers
 import sys
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -41,10 +41,13 @@ _TYPE_NAMES = {
 }
 
 
-def setting(default: Any, help_text: str) -> Any:
-    """A dataclass field with a line of help. Each instance gets its own copy of the default."""
+def setting(default: Any, help_text: str, convert: Callable[[Any], Any] | None = None) -> Any:
+    """A dataclass field with a line of help. Each instance gets its own copy of the default.
+
+    `convert` checks a value in place of the field's annotation.
+    """
     return dataclasses.field(
-        default_factory=lambda: copy.copy(default), metadata={"help": help_text}
+        default_factory=lambda: copy.copy(default), metadata={"help": help_text, "convert": convert}
     )
 
 
@@ -81,6 +84,8 @@ def field_type(field: dataclasses.Field[Any]) -> FieldType:
 def validate(field: dataclasses.Field[Any], value: Any) -> Any:
     """`value` in the field's type, or an InputError that says what the field must be."""
     name, kind = field.name, field_type(field)
+    if convert := field.metadata["convert"]:
+        return _in_builtin_types(name, convert(value))
     if value is None and kind.optional:
         return None
     if kind.origin is dict and isinstance(value, Mapping):

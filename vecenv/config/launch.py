@@ -1,12 +1,16 @@
 """Starts the engine that a Config describes."""
 
+from functools import partial
 from typing import Any
 
-from vecenv.adapters.factories import Factory
+from vecenv.adapters.factories import Factory, resolve
+from vecenv.config import wrappers
+from vecenv.config.preprocessing import LIFE_LOST, PREPROCESSING, pong_court
 from vecenv.config.presets import factory_for
 from vecenv.config.settings import Config
 from vecenv.engine.make import factories_of, start
 from vecenv.engine.vec_env import VecEnv
+from vecenv.errors import InputError
 from vecenv.rows.dropping import Dotted
 
 
@@ -19,18 +23,45 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         "env_kwargs": config.env_kwargs or None,
         "drop_keys": list(map(Dotted, config.drop_keys)),
         "text_bytes": config.text_bytes,
-        "info_keys": (),
+        "info_keys": (LIFE_LOST,) if config.preset == "atari" else (),
         "timeout": config.timeout,
         "max_restarts": config.max_restarts,
         "native": config.native,
     }
 
 
+def changes_the_env(config: Config) -> bool:
+    return bool(config.wrappers) or config.preset in PREPROCESSING
+
+
+def env_factory(config: Config, env: Factory | str | None = None) -> Factory:
+    """The env with its preprocessing and wrappers. `env` stands in for `config.env`."""
+    factory = factory_for(config.env) if env is None else resolve(env)
+    if env is None and config.env == "pong" and config.preset is None:
+        factory = pong_court
+    if config.native and changes_the_env(config):
+        raise InputError(
+            "a native env steps in C, where no wrapper or preprocessing can reach it: leave out "
+            "--native"
+        )
+    if config.preset in PREPROCESSING:
+        factory = partial(PREPROCESSING[config.preset], factory)
+    if config.wrappers:
+        factory = partial(wrappers.wrapped, factory, list(map(wrappers.load, config.wrappers)))
+    return factory
+
+
 def make_envs(
     config: Config, env: Factory | list[Factory] | None = None, **overrides: Any
 ) -> VecEnv:
     """`env` stands in for `config.env` where it has no name; `overrides` are those of `start`."""
+    if isinstance(env, list | tuple):
+        return start_envs(config, [env_factory(config, entry) for entry in env], **overrides)
+    return start_envs(config, env_factory(config, env), **overrides)
+
+
+def start_envs(config: Config, env: Factory | list[Factory], **overrides: Any) -> VecEnv:
+    """`make_envs`, for what `env_factory` gave."""
     arguments: dict[str, Any] = {"copy": True} | engine_arguments(config) | overrides
     choice = (arguments.pop(name) for name in ("num_envs", "env_kwargs", "native"))
-    factories = factories_of(factory_for(config.env) if env is None else env, *choice)
-    return VecEnv(start(factories, **arguments))
+    return VecEnv(start(factories_of(env, *choice), **arguments))

@@ -1,56 +1,91 @@
-"""Named envs with settings that suit them. Workers import this, so it must not need torch."""
+"""Named envs, and families of envs, with settings that suit them."""
 
 import importlib.util
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
-import numpy as np
 
 from vecenv.adapters.factories import Factory, resolve
 from vecenv.errors import InputError, suggest
 
 
-class _PongCourt(gymnasium.ObservationWrapper):
-    """The court without the score, at half size. The LSTM takes the place of a frame stack."""
-
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
-        self.observation_space = gymnasium.spaces.Box(0, 255, (80, 80), np.uint8)
-
-    def observation(self, observation: Any) -> Any:
-        return observation[34:194:2, ::2]
-
-
-def _pong(**kwargs: Any) -> Any:
-    return _PongCourt(resolve("ALE/Pong-v5")(obs_type="grayscale", **kwargs))
-
-
 @dataclass(frozen=True)
 class Preset:
-    env: str | Factory
+    env: str
     settings: dict[str, Any] = field(default_factory=dict)
     needs: tuple[str, str] | None = None  # an optional module, and what pip calls it
     native_settings: dict[str, Any] = field(default_factory=dict)  # what changes with the C port
 
 
 _BOX2D = ("Box2D", "'gymnasium[box2d]'")
-_PIXELS = {"num_envs": 8, "segment_length": 64, "hidden_size": 256, "learning_rate": 2.5e-4}
+_NO_MEMORY = {"lstm_layers": 0, "ent_coef": 0.0}
+# MiniGrid's rewards are rare and at most 1, and these presets were tuned with a fixed scale.
+_MINIGRID = {"drop_keys": ("mission",), "value_init": "zero", "min_return_std": 0.1}
 # A C env steps faster than a worker can be signalled, and new samples cost less than more epochs.
 _NATIVE = {"vec": "serial", "num_envs": 256, "update_epochs": 1}
-_MAZE = {
-    "drop_keys": ("mission",),
+_MAZE = _MINIGRID | {
     "num_envs": 256,
     "segment_length": 16,
     "minibatch_size": 1024,
     "update_epochs": 1,
 }
 
+# Random play almost never reaches the goal.
+_HILL = _NO_MEMORY | {
+    "num_envs": 32,
+    "segment_length": 64,
+    "hidden_size": 64,
+    "gamma": 0.99,
+    "gae_lambda": 0.98,
+    "exploration_bonus": 0.1,
+}
+
+# What --preset names. preprocessing.py has what they do to the env.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "atari": {
+        "preset": "atari",
+        "total_timesteps": 10_000_000,
+        "num_envs": 8,
+        "segment_length": 64,
+        "minibatch_size": 128,
+        "update_epochs": 3,
+        "hidden_size": 256,
+        "lstm_layers": 0,
+        "learning_rate": 5e-4,
+        "clip_coef": 0.15,
+        "reward_clip": 1.0,
+    },
+    "carracing": _NO_MEMORY
+    | {
+        "preset": "carracing",
+        "total_timesteps": 100_000,
+        "num_envs": 8,
+        "segment_length": 64,
+        "minibatch_size": 64,
+        "update_epochs": 5,
+        "hidden_size": 256,
+        "learning_rate": 3e-4,
+        "gamma": 0.97,
+        "gae_lambda": 0.9,
+    },
+    "mujoco": _NO_MEMORY
+    | {
+        "preset": "mujoco",
+        "num_envs": 8,
+        "segment_length": 128,
+        "minibatch_size": 128,
+        "update_epochs": 5,
+        "learning_rate": 5e-4,
+        "gamma": 0.995,
+    },
+}
+
 PRESETS = {
     "minigrid": Preset(
         "MiniGrid-LavaGapS7-v0",
-        {
-            "drop_keys": ("mission",),  # the same sentence in every episode
+        _MINIGRID
+        | {
             "num_envs": 48,
             "total_timesteps": 100_000,
             "segment_length": 16,
@@ -111,6 +146,12 @@ PRESETS = {
             "ent_coef": 0.0,
         },
     ),
+    "mountaincar": Preset("MountainCar-v0", _HILL, native_settings={"vec": "serial"}),
+    "mountaincar-continuous": Preset(
+        "MountainCarContinuous-v0",
+        _HILL | {"total_timesteps": 300_000},
+        native_settings={"vec": "serial"},
+    ),
     "bipedal": Preset(
         "BipedalWalker-v3",
         {
@@ -121,12 +162,8 @@ PRESETS = {
         },
         _BOX2D,
     ),
-    "carracing": Preset(
-        "CarRacing-v3", _PIXELS | {"total_timesteps": 2_000_000, "ent_coef": 0.0}, _BOX2D
-    ),
-    "pong": Preset(
-        _pong, _PIXELS | {"total_timesteps": 5_000_000, "clip_coef": 0.1}, ("ale_py", "ale-py")
-    ),
+    "carracing": Preset("CarRacing-v3", FAMILIES["carracing"], _BOX2D),
+    "pong": Preset("PongNoFrameskip-v4", FAMILIES["atari"], ("ale_py", "ale-py")),
     "spread": Preset(
         "mpe2.simple_spread_v4:parallel_env",
         {"total_timesteps": 150_000, "segment_length": 25, "minibatch_size": 400, "gamma": 0.9},

@@ -17,10 +17,12 @@ from vecenv.config.fields import (
     NonNegativeInt,
     Positive,
     at_most,
+    field_type,
     setting,
     validate,
 )
-from vecenv.config.presets import PRESETS
+from vecenv.config.presets import FAMILIES, PRESETS
+from vecenv.config.wrappers import Entry, as_entries
 from vecenv.errors import InputError, suggest
 
 MAX_FILE_BYTES = 1 << 20
@@ -31,6 +33,15 @@ class Config:
     """Checkpoints and config files hold these fields by name, so none may be renamed."""
 
     env: str = setting("minigrid", "A preset, a Gymnasium id, or module:factory.")
+    preset: Literal["atari", "carracing", "mujoco"] | None = setting(
+        None, "A family's settings and preprocessing, for any env of that family."
+    )
+    wrappers: tuple[Entry, ...] = setting(
+        (),
+        "Applied to each env in order, after the preset's: module:Name, or a table of name and "
+        "keyword arguments, which as a flag is JSON.",
+        as_entries,
+    )
     env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for the env; as a flag, JSON.")
     native: bool = setting(False, "Run the env's C port in place of the Python original.")
     drop_keys: tuple[str, ...] = setting(
@@ -75,8 +86,8 @@ class Config:
     )
     encoders: dict[str, Any] = setting(
         {},
-        "Overrides how observation keys are read: vector, category, grid, image-hwc or image-chw. "
-        "A lone array's key is obs. As a flag, JSON.",
+        "Overrides how observation keys are read: vector, category, grid, grid-chw, image-hwc or "
+        "image-chw. A lone array's key is obs. As a flag, JSON.",
     )
 
     segment_length: Count = setting(
@@ -100,6 +111,22 @@ class Config:
         0.5, "Weight of the value loss, which is measured in standard deviations of the returns."
     )
     max_grad_norm: Positive = setting(0.5, "Gradients are scaled down to this norm.")
+    value_init: Literal["rewards", "zero"] = setting(
+        "rewards", "The critic's first prediction: what the first batch's rewards imply, or zero."
+    )
+    min_return_std: Positive | None = setting(
+        None,
+        "Returns are taken to have at least this standard deviation; None is a tenth of the "
+        "typical reward.",
+    )
+    reward_clip: Positive | None = setting(
+        None, "Learn from rewards clipped to this either way. Reported returns are not clipped."
+    )
+    exploration_bonus: NonNegative = setting(
+        0.0,
+        "Size of a reward for rare observations, which falls to zero over the first half of the "
+        "run. Reported returns leave it out.",
+    )
     max_lag: Count = setting(
         4, "In a pool, samples drawn more than this many updates ago give no loss."
     )
@@ -120,16 +147,46 @@ class Config:
             return tomli_w.dumps({k: v for k, v in asdict(self).items() if v is not None})
         except TypeError as error:
             raise InputError(
-                f"env_kwargs cannot be saved in config.toml ({error}); pass that value in a factory"
+                f"env_kwargs or wrappers cannot be saved in config.toml ({error}); pass that value "
+                "in a factory"
             ) from None
 
 
+# Each setting that is newer than release 1, at the value that does what runs did without it.
+_BEFORE_THEY_EXISTED = {
+    "compiled": True,
+    "preset": None,
+    "wrappers": (),
+    "value_init": "zero",
+    "min_return_std": 0.1,
+    "reward_clip": None,
+    "exploration_bonus": 0.0,
+}
+
+
+def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Where `settings` are all those of a saved run, add what it left out or did not yet know.
+
+    Neither a new default nor a retuned preset can then change that run.
+    """
+    optional = {field.name for field in fields(Config) if field_type(field).optional}
+    always_saved = vars(Config()).keys() - optional - _BEFORE_THEY_EXISTED.keys()
+    if not always_saved <= settings.keys():
+        return dict(settings)
+    # TOML has no None. A file that has `value_init` knew of `min_return_std`, which came with it.
+    unset = {"min_return_std": None} if "value_init" in settings else {}
+    return dict.fromkeys(optional) | _BEFORE_THEY_EXISTED | unset | dict(settings)
+
+
 def configure(settings: Mapping[str, Any]) -> Config:
-    """The defaults, overridden by the env's preset if it is one, overridden by `settings`."""
+    """Each overrides the last: the defaults, the env's preset, the family's, and `settings`."""
     given = Config().updated(settings)
-    preset = PRESETS.get(given.env)
-    defaults = preset.settings | (preset.native_settings if given.native else {}) if preset else {}
-    return Config().updated(defaults | dict(settings))
+    chosen: dict[str, Any] = {}
+    if preset := PRESETS.get(given.env):
+        chosen = preset.settings | (preset.native_settings if given.native else {})
+    if given.preset and given.preset != chosen.get("preset"):
+        chosen |= FAMILIES[given.preset]
+    return Config().updated(chosen | dict(settings))
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -149,4 +206,4 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(f"{path} is not UTF-8 (at byte {error.start}): save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, InputError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None
-    return settings
+    return completed(settings)

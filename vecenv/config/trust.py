@@ -1,7 +1,7 @@
-"""What a checkpoint or a config file may name as its env.
+"""What a checkpoint or a config file may name as its env or its wrappers.
 
-Building an env calls the factory with the file's `env_kwargs`. So a file may not name the functions
-that every user has installed, among which are some that run any command.
+Each is called with arguments from the file. So a file may not name the functions that every user
+has installed, among which are some that run any command.
 """
 
 import functools
@@ -11,52 +11,80 @@ import os
 import re
 import sys
 import sysconfig
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NoReturn
 
 import gymnasium
 
-from vecenv.adapters.factories import Registered, resolve
+from vecenv.adapters.factories import Registered, imported, resolve
+from vecenv.config import wrappers
+from vecenv.config.settings import Config
 from vecenv.errors import InputError
 
 # What installing vecenv brings, with the extras that are no envs; and what every venv has.
 DISTRIBUTIONS = (
     *("cloudpickle", "gymnasium", "minigrid", "msgspec", "numpy", "pillow", "psutil", "rich"),
     *("tomli-w", "torch", "optuna", "ray", "stable-baselines3", "tensorboard", "pip", "setuptools"),
+    "opencv-python-headless",
 )
 _WITH_ENVS = ("gymnasium", "minigrid")
+_WITH_WRAPPERS = (*_WITH_ENVS, "stable_baselines3")
+_WRITE_FILES = ("RecordVideo", "RecordVideoV0", "Monitor")  # wherever their arguments say
 
 
-def check_named_env(env: str, file: str | os.PathLike[str]) -> None:
-    """Refuse a factory that `file` may not name, and say what else it is about to import."""
-    module, colon, _ = env.rpartition(":")
-    if not colon or env.startswith("<"):
-        return
+def check_names(config: Config, file: str | os.PathLike[str], own: Collection[str]) -> None:
+    """Refuse what `file` may not name, and say what else it is about to import.
 
-    def refuse() -> NoReturn:
-        raise InputError(
-            f"{file} names {env!r} as its env, but a file may not name a factory from the standard "
-            "library or from vecenv's dependencies. If you trust it, name the env yourself, with "
-            "--env or env="
-        )
+    `own` are the settings that the user gave, rather than the file.
+    """
+    if "env" not in own and ":" in config.env and not config.env.startswith("<"):
+        _check(config.env, "env", file, resolve, _WITH_ENVS, _is_env)
+    for entry in () if "wrappers" in own else config.wrappers:
+        load = functools.partial(imported, what="wrapper")
+        _check(wrappers.name_of(entry), "wrappers", file, load, _WITH_WRAPPERS, _is_wrapper)
 
+
+def _check(
+    name: str,
+    setting: str,
+    file: str | os.PathLike[str],
+    load: Callable[[str], object],
+    providers: tuple[str, ...],
+    is_harmless: Callable[[object], bool],
+) -> None:
+    """`providers` are the dependencies from which what `is_harmless` may come."""
+    refusal = InputError(
+        f"{file} names {name!r} as its {setting}, but a file may not name a factory from the "
+        "standard library or from vecenv's dependencies. If you trust it, name the "
+        f"{setting} yourself, with --{setting} or {setting}="
+    )
+    module = name.rpartition(":")[0]
     package, *inner = module.split(".")
-    if "__main__" in inner or (package not in _WITH_ENVS and _is_everyones(package)):
-        refuse()
-    if package not in _WITH_ENVS:
-        print(f"importing {module!r} for the env {env!r}, which {file} names", file=sys.stderr)
+    if "__main__" in inner or (package not in providers and _is_everyones(package)):
+        raise refusal
+    if package not in providers:
+        print(
+            f"importing {module!r} for the {setting} {name!r}, which {file} names", file=sys.stderr
+        )
     # A module's names include what it has imported, so the factory's own origin counts too.
-    factory = resolve(env)
-    if isinstance(factory, Registered) or _is_env_class(factory):
+    factory = load(name)
+    if is_harmless(factory):
         return
     origin = module if type(factory) is functools.partial else getattr(factory, "__module__", None)
-    if package in _WITH_ENVS or not origin or _is_everyones(origin.partition(".")[0]):
-        refuse()
+    if package in providers or not origin or _is_everyones(origin.partition(".")[0]):
+        raise refusal
 
 
-def _is_env_class(factory: object) -> bool:
-    is_env = isinstance(factory, type) and issubclass(factory, gymnasium.Env)
-    return is_env and not issubclass(factory, gymnasium.Wrapper)  # type: ignore[arg-type]
+def _is_env(factory: object) -> bool:
+    if not isinstance(factory, type):
+        return isinstance(factory, Registered)
+    return issubclass(factory, gymnasium.Env) and not issubclass(factory, gymnasium.Wrapper)
+
+
+def _is_wrapper(factory: object) -> bool:
+    if not isinstance(factory, type) or factory.__name__ in _WRITE_FILES:
+        return False
+    return issubclass(factory, gymnasium.Wrapper)
 
 
 def _is_everyones(package: str) -> bool:

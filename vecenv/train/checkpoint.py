@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vecenv.config.settings import Config
+from vecenv.config.settings import Config, completed
 from vecenv.errors import InputError
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import Space
@@ -21,7 +21,7 @@ from vecenv.train.model.features import Features
 from vecenv.train.model.policy import Policy, Slot
 from vecenv.train.saved_spaces import decode_space, encode_space
 
-FORMAT = 3
+FORMAT = 4
 # The network of model/policy.py. A change to what its weights mean needs a new name.
 ARCHITECTURE = "residual-lstm"
 FILE_NAME = "checkpoint.pt"
@@ -125,7 +125,7 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
     try:
         for older in range(version, FORMAT):
             _MIGRATIONS[older](contents)
-        contents["config"] = Config().updated(contents["config"])
+        contents["config"] = Config().updated(completed(contents["config"]))
         for name in ("observation_space", "action_space"):
             contents[name] = decode_space(contents[name])
         contents["slots"] = [Slot(x, *map(decode_space, own)) for x, *own in contents["slots"]]
@@ -150,5 +150,10 @@ def _from_format_2(contents: dict[str, Any]) -> None:
     contents.update(slots=[], joint_bounds=True)
 
 
+def _from_format_3(contents: dict[str, Any]) -> None:
+    """Format 3 did not measure the rewards. Its runs have a fixed `min_return_std` instead."""
+    contents["weights"]["critic.reward_moments"] = torch.zeros(2, dtype=torch.float64)
+
+
 # Each changes the contents of a checkpoint of this format into those of the next.
-_MIGRATIONS = {1: _from_format_1, 2: _from_format_2}
+_MIGRATIONS = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}

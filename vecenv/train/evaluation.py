@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from vecenv.adapters.factories import Factory
 from vecenv.config.launch import make_envs
 from vecenv.config.settings import Config
-from vecenv.config.trust import check_named_env
+from vecenv.config.trust import check_names
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
 from vecenv.rows.batch import Batch
@@ -31,8 +31,8 @@ REPORT_SECONDS = 5.0  # before the first line of progress; the gaps then grow
 # A run's own way of splitting its envs need not fit another number of them.
 _UNPOOLED = {"env_batch_size": None, "num_workers": None}
 EVAL_SETTINGS = (
-    *("env", "env_kwargs", "native", "vec", "num_envs", "num_workers", "env_batch_size"),
-    *("timeout", "max_restarts", "seed"),
+    *("env", "env_kwargs", "wrappers", "native", "vec", "num_envs", "num_workers"),
+    *("env_batch_size", "timeout", "max_restarts", "seed"),
 )
 # Added to the run's seed by default, so that evaluation does not replay the first training levels.
 _SEED_OFFSET = 2_000_000
@@ -79,8 +79,8 @@ def evaluate(
         episodes: How many to play, in all.
         deterministic: Take the likeliest actions instead of sampling.
         gif: A file in which to save a few more episodes.
-        settings: Any of env_kwargs, native, vec, num_envs, num_workers, env_batch_size, timeout,
-            max_restarts and seed.
+        settings: Any of env_kwargs, wrappers, native, vec, num_envs, num_workers,
+            env_batch_size, timeout, max_restarts and seed.
 
     Returns:
         The statistics of the episodes' returns and lengths.
@@ -109,8 +109,8 @@ def evaluate_and_report(
     if gif is not None and not Path(gif).parent.is_dir():
         raise InputError(f"cannot save {gif}: there is no folder {Path(gif).parent}")
     gif_path = None if gif is None else Path(gif).absolute()
-    if env is None and (file := file_of(agent)):
-        check_named_env(config.env, file)
+    if file := file_of(agent):
+        check_names(config, file, own=settings if env is None else [*settings, "env"])
     with torch_threads(1):  # the workers need the cores
         with make_envs(config, factory, copy=False) as envs:
             batches = play(agent, envs, config.seed, deterministic)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from vecenv.adapters.factories import Factory
 from vecenv.adapters.filming import filming_its_endings
-from vecenv.config.launch import make_envs
+from vecenv.config.launch import env_factory, start_envs
 from vecenv.config.presets import factory_for
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
@@ -23,12 +23,13 @@ EPISODES, FRAMES, SIDE = 5, 500, 400
 
 def film(agent: Agent, config: Config, env: Factory | None, greedy: bool, path: Path) -> None:
     """In the Python env, whose last frame can be had before it resets."""
-    factory = env or factory_for(config.env)
-    kwargs = config.env_kwargs | ({"render_mode": "rgb_array"} if _takes_mode(factory) else {})
-    one = {"num_envs": 1, "env_batch_size": None, "num_workers": None, "native": False}
+    config = config.updated(
+        {"num_envs": 1, "env_batch_size": None, "num_workers": None, "native": False}
+    )
+    mode = {"render_mode": "rgb_array"} if _takes_mode(env or factory_for(config.env)) else {}
     frames: list[Image.Image] = []
-    recording = functools.partial(filming_its_endings, factory)
-    with make_envs(config.updated(one | {"env_kwargs": kwargs}), recording) as envs:
+    recording = functools.partial(filming_its_endings, env_factory(config, env))
+    with start_envs(config, recording, env_kwargs=config.env_kwargs | mode) as envs:
         finished = -1
         for batch in play(agent, envs, config.seed, greedy):
             (endings,) = envs.call("vecenv_endings")

@@ -15,6 +15,7 @@ from vecenv.config.settings import Config
 from vecenv.errors import NotFiniteError
 from vecenv.train.compiled.adam import CompiledAdam
 from vecenv.train.compiled.network import CompiledNetwork
+from vecenv.train.exploration import novelty
 from vecenv.train.model.heads import Action
 from vecenv.train.model.policy import Policy
 from vecenv.train.rollout import Collector
@@ -27,6 +28,7 @@ Floats = NDArray[np.float32]
 # Advantages are divided by their standard deviation, but by no less than this share of the returns'
 # own. While rewards are rare theirs is only the critic's noise, and magnifying it ends exploration.
 _MIN_ADVANTAGE_STD = 0.3
+_MIN_RETURN_STD = 0.1  # in typical rewards
 _ADAM_EPSILON = 1e-5
 LOSS_TERMS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
 
@@ -43,10 +45,12 @@ def loop(
     started = time.perf_counter()
     while progress.step < config.total_timesteps:
         first_step = progress.step
-        remaining = 1 - first_step / config.total_timesteps if config.anneal_lr else 1
-        learning_rate = config.learning_rate * remaining
+        done = first_step / config.total_timesteps
+        learning_rate = config.learning_rate * (1 - done if config.anneal_lr else 1)
 
         segments = collector.collect()
+        if config.exploration_bonus and done < 0.5:
+            segments.rewards[:] += config.exploration_bonus * (1 - 2 * done) * novelty(segments)
         collected = time.perf_counter()
 
         before_update()
@@ -103,11 +107,14 @@ class Learner:
     @np.errstate(all="ignore")  # what is not finite is reported once it reaches the gradient
     def update(self, segments: Segments[NDArray[Any]], learning_rate: float) -> dict[str, float]:
         """A few epochs of clipped policy gradient. Returns the mean of each term of `losses`."""
-        config = self.config
+        config, critic = self.config, self.policy.critic
         advantages = estimate_advantages(segments, config.gamma, config.gae_lambda)
         returns = advantages + segments.values
         return_mean, return_variance = _C.mean_and_variance(returns, segments.live)
-        return_std = self.policy.critic.rescale(return_mean, return_variance)
+        min_std = config.min_return_std or _MIN_RETURN_STD * critic.typical_reward(
+            segments.rewards[segments.live]
+        )
+        return_std = critic.rescale(return_mean, return_variance, min_std)
         mean, variance = _C.mean_and_variance(advantages, segments.live)
         advantages -= mean
         advantages /= max(math.sqrt(variance), _MIN_ADVANTAGE_STD * return_std)
@@ -118,7 +125,7 @@ class Learner:
         history = list(steps(segments, advantages, returns, self._minibatches(len(returns))))
 
         means = (sum(values) / len(history) for values in zip(*history, strict=True))
-        explained_variance = 1 - variance / max(return_variance, 1e-12)
+        explained_variance = 1 - variance / max(return_variance, 1e-10 * min_std**2)
         return dict(zip(LOSS_TERMS, means, strict=True), explained_variance=explained_variance)
 
     def _minibatches(self, count: int) -> Iterator[NDArray[np.int64]]:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vecenv.config.preprocessing import LIFE_LOST
+from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, NotFiniteError, ObservationError
 from vecenv.rows.batch import Batch
@@ -40,6 +42,7 @@ class Collector:
 
     def __init__(
         self,
+        config: Config,
         envs: VecEnv,
         policy: Policy,
         storage: Storage,
@@ -47,6 +50,7 @@ class Collector:
         seed: int,
         compiled: CompiledNetwork | None = None,
     ) -> None:
+        self.config = config
         self.envs = envs
         self.spec = engine_of(envs).spec
         self.policy = policy
@@ -64,6 +68,9 @@ class Collector:
         self.pooled = envs.agents_per_batch < envs.num_agents
         self.received: _Received | None = None
         self.env_seconds = 0.0  # spent in `send` and `recv` during the last `collect`
+        self.critic_is_blank = config.value_init == "rewards" and policy.critic.untrained
+        if self.critic_is_blank:
+            policy.critic.mean.fill_(1)
         envs.async_reset(seed=seed)
 
     @torch.inference_mode()
@@ -78,7 +85,28 @@ class Collector:
         while not self.storage.has_batch():
             self._send(decision)
             decision = self._receive()
+        if clip := self.config.reward_clip:
+            self.storage.data.rewards.clip(-clip, clip, out=self.storage.data.rewards)
+        if self.critic_is_blank:
+            self._start_critic()
         return self.storage.take()
+
+    def _start_critic(self) -> None:
+        """Start the critic at the one value that makes the mean temporal difference zero.
+
+        From zero, its weights would have to learn the way to that value. Their errors then look
+        like advantages, and the policy follows those before it has met any real signal.
+        """
+        data, taken = self.storage.data, self.storage.complete
+        live = data.live[taken]
+        # Every value so far is 1, so `next_values` is 0 after a termination and otherwise 1.
+        rewards, continues = data.rewards[taken][live], data.next_values[taken][live]
+        ending = 1 - self.config.gamma * continues.mean(dtype=np.float64)
+        value = rewards.mean(dtype=np.float64) / ending if ending > 1e-5 else 0.0
+        data.values[:] *= value
+        data.next_values[:] *= value
+        self.policy.critic.mean.fill_(value)
+        self.critic_is_blank = False
 
     def _receive(self) -> Decision:
         """Store the outcome of the next batch's last actions, and choose its next ones."""
@@ -100,8 +128,11 @@ class Collector:
         if final_inputs:
             final = self.act(final_inputs, state[truncated], None, None, None)
             next_values[truncated] = final.values
-        self.storage.add_outcomes(batch.ids, batch.rewards, dones, next_values, batch.restarted)
         self._count_episodes(batch, dones > batch.restarted)
+        if self.config.preset == "atari":  # a lost life ends the returns, but not the episode
+            lost = [row for row, info in batch.infos.items() if LIFE_LOST in info]
+            dones[lost], next_values[lost] = True, 0
+        self.storage.add_outcomes(batch.ids, batch.rewards, dones, next_values, batch.restarted)
         return decision
 
     def _count_episodes(self, batch: Batch, ended: NDArray[np.bool_]) -> None:

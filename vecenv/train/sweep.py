@@ -13,7 +13,7 @@ from optuna.trial import TrialState
 
 from vecenv.config.launch import make_envs
 from vecenv.config.settings import Config, configure, read_toml
-from vecenv.config.trust import check_named_env
+from vecenv.config.trust import check_names
 from vecenv.errors import InputError, NotFiniteError
 from vecenv.train.checkpoint import FILE_NAME
 from vecenv.train.folder import locked, new_folder, require_unused, shown, write_atomically
@@ -76,8 +76,7 @@ def _resumed_config(file: Path, settings: dict[str, Any]) -> Config:
     for name, value in asdict(base.updated(settings)).items():
         if value != getattr(base, name):
             raise InputError(f"a resumed sweep cannot change {name}: its trials would not compare")
-    if "env" not in settings:
-        check_named_env(base.env, shown(file))
+    check_names(base, shown(file), own=settings)
     return base
 
 

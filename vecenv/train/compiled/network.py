@@ -148,6 +148,7 @@ def _describe(part: Feature) -> tuple[str, int, int, tuple[int, ...]]:
     if isinstance(part, Words):
         return part.kind, part.size, 2, (VOCABULARY,)
     assert isinstance(part, Ids)
-    counts = grid_counts(part) if part.kind == "grid" else part.counts.ravel()
+    counts = grid_counts(part) if part.is_grid else part.counts.ravel()
     item_bytes = np.dtype(part.dtype).itemsize
-    return part.kind, math.prod(part.leaf.shape), item_bytes, tuple(counts.tolist())
+    kind = "grid" if part.is_grid else "category"
+    return kind, math.prod(part.leaf.shape), item_bytes, tuple(counts.tolist())

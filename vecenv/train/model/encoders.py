@@ -45,7 +45,7 @@ class Embedded(nn.Module):
 
 def grid_counts(feature: Ids) -> NDArray[np.int64]:
     """How many ids each of a cell's channels has."""
-    shape = feature.leaf.shape
+    shape = feature.shape
     return np.reshape(feature.counts, (-1, shape[-1] if len(shape) > 2 else 1)).max(0)  # type: ignore[no-any-return]
 
 
@@ -91,7 +91,8 @@ class _Image(nn.Module):
             images = images[:, None]
         elif self.channels_last:
             images = images.permute(0, 3, 1, 2)
-        return images.float() * self.scale
+        # Convolutions are a third faster with the channels last in memory.
+        return images.contiguous(memory_format=torch.channels_last).float() * self.scale
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(self._pixels(images))  # type: ignore[no-any-return]
@@ -103,7 +104,7 @@ def first_layer_inputs(feature: Feature) -> int:
         return feature.size * _CELL_SIZE
     entries = math.prod(feature.leaf.shape)
     if isinstance(feature, Ids):
-        grid = feature.kind == "grid"
+        grid = feature.is_grid
         return (
             entries // len(grid_counts(feature)) * _CELL_SIZE if grid else int(feature.counts.sum())
         )
@@ -121,11 +122,7 @@ def _encoder_for(feature: Feature, size: int) -> nn.Module:
     if isinstance(feature, Words):
         return _Text(feature, size)
     if isinstance(feature, Ids):
-        return (
-            _grid(feature, size)
-            if feature.kind == "grid"
-            else Embedded(feature.counts.ravel(), size)
-        )
+        return _grid(feature, size) if feature.is_grid else Embedded(feature.counts.ravel(), size)
     return _Image(feature, size)
 
 

@@ -108,12 +108,20 @@ class Ids(Feature):
     def __init__(self, leaf: Leaf, kind: str) -> None:
         super().__init__(leaf, kind)
         self.low, high = _id_range(leaf)
+        self.shape, self.is_grid = leaf.shape, kind != "category"
+        if kind == "grid-chw":  # the network takes every grid with its channels last
+            self.low, high = (
+                np.moveaxis(np.broadcast_to(x, leaf.shape), 0, 2) for x in (self.low, high)
+            )
+            self.shape = high.shape
         self.counts = high - self.low + 1
         self.limits = np.asarray(self.counts, np.uint64)
         self.dtype = np.uint8 if self.counts.max(initial=0) <= 256 else np.int32
         self.any_byte = leaf.dtype == np.uint8 and bool((self.counts == 256).all())
 
     def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
+        if self.kind == "grid-chw":
+            values = np.moveaxis(values, 1, 3)
         if self.any_byte:
             return values.copy()
         ids = values.astype(np.int64, "C") - self.low
@@ -162,20 +170,33 @@ def _fitting_kinds(leaf: Leaf) -> list[str]:
     if leaf.dtype.kind != "f" and leaf.nbytes:
         low, high = _id_range(leaf)
         if len(leaf.shape) >= 2 and (high - low).max() < MAX_GRID_IDS:
-            ids.append("grid")
+            ids += ["grid"] if len(leaf.shape) != 3 else _ordered(leaf, "grid-chw", "grid")
         if (high - low + 1).sum(dtype=np.float64) <= MAX_CATEGORIES:
             ids.append("category")
     if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
         return [*ids, "vector"]
     if not isinstance(leaf.space, spaces.Box) or len(leaf.shape) not in (2, 3) or not leaf.nbytes:
         return ["vector", *ids]
-    channels_first = len(leaf.shape) == 3 and leaf.shape[0] < leaf.shape[2]
-    images = ["image-chw", "image-hwc"] if channels_first else ["image-hwc", "image-chw"]
-    large = min(leaf.shape[1:] if channels_first else leaf.shape[:2]) >= MIN_IMAGE_SIDE
+    images = _ordered(leaf, "image-chw", "image-hwc")
+    large = min(leaf.shape[1:] if images[0] == "image-chw" else leaf.shape[:2]) >= MIN_IMAGE_SIDE
     # Pixels fill their dtype's range. A smaller range means ids, however large the grid.
     if "grid" in ids and (not large or leaf.space.high.max() < 255):
         return [*ids, *images, "vector"]
     return [*images, *ids, "vector"] if large else ["vector", *images, *ids]
+
+
+def _ordered(leaf: Leaf, channels_first: str, channels_last: str) -> list[str]:
+    """The likelier first. The two axes of space are usually equal, or at least alike in size."""
+    if len(leaf.shape) != 3:
+        return [channels_last, channels_first]
+    first, middle, last = leaf.shape
+    if middle in (first, last):
+        leading = first != middle
+    elif min(first, last) <= 4:
+        leading = first < last
+    else:
+        leading = abs(math.log(first / middle)) > abs(math.log(last / middle))
+    return [channels_first, channels_last] if leading else [channels_last, channels_first]
 
 
 def choose_kinds(layout: Layout, overrides: Mapping[str, Any]) -> dict[str, str]:
@@ -195,7 +216,7 @@ def choose_kinds(layout: Layout, overrides: Mapping[str, Any]) -> dict[str, str]
     return {key: overrides.get(key, kinds[0]) for key, kinds in fitting.items()}
 
 
-_CLASSES = {"vector": Vector, "category": Ids, "grid": Ids, "text": Words}
+_CLASSES = {"vector": Vector, "category": Ids, "grid": Ids, "grid-chw": Ids, "text": Words}
 
 
 class Features:

@@ -8,7 +8,9 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vecenv.errors import InputError
@@ -21,7 +23,6 @@ from vecenv.train.model.features import MAX_CATEGORIES
 _ILLEGAL, _PADDING = -1e9, -1e30
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _RETURN_MEMORY = 0.9  # how much of the return statistics each update keeps
-_MIN_RETURN_STD = 0.1
 
 
 class Action(NamedTuple):
@@ -111,6 +112,7 @@ class ValueHead(nn.Module):
     """
 
     moments: Tensor  # total weight, then the weighted sums of returns and of their squares
+    reward_moments: Tensor  # how many rewards were not zero, and the sum of their squares
     mean: Tensor
     std: Tensor
 
@@ -118,13 +120,27 @@ class ValueHead(nn.Module):
         super().__init__()
         self.out = linear(size, 1, gain=0.0)  # until a reward is seen, every advantage is exactly 0
         self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
+        self.register_buffer("reward_moments", torch.zeros(2, dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("std", torch.ones(()))
 
     def forward(self, hidden: Tensor) -> Tensor:
         return torch.addcmul(self.mean, self.std, self.out(hidden)[:, 0])
 
-    def rescale(self, mean: float, variance: float) -> float:
+    @property
+    def untrained(self) -> bool:
+        """It then predicts `mean` for every observation."""
+        return not self.moments[0]
+
+    def typical_reward(self, rewards: NDArray[np.float32]) -> float:
+        """The root mean square of the rewards that were not zero: these, and all before them."""
+        count, squares = self.reward_moments.tolist()
+        count += np.count_nonzero(rewards)
+        squares += np.square(rewards, dtype=np.float64).sum()
+        self.reward_moments.copy_(torch.from_numpy(np.array([count, squares])))
+        return math.sqrt(squares / count) if count else 1.0
+
+    def rescale(self, mean: float, variance: float, min_std: float) -> float:
         """Follow a batch of returns' statistics, leaving every prediction as it was.
 
         Returns the new standard deviation.
@@ -140,7 +156,7 @@ class ValueHead(nn.Module):
             moments[index] += (1 - _RETURN_MEMORY) * seen
         total, mean, square = moments.tolist()
         mean, square = mean / total, square / total
-        std = math.sqrt(max(square - mean * mean, _MIN_RETURN_STD**2))
+        std = math.sqrt(max(square - mean * mean, min_std**2))
         old_mean, old_std = kept_mean.item(), kept_std.item()
         weight *= old_std / std
         bias[...] = (old_std * bias.item() + old_mean - mean) / std

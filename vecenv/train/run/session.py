@@ -74,7 +74,9 @@ class Session:
         if saved:
             self.learner.optimizer.load_state_dict(saved.training["optimizer"])
         storage = Storage(self.policy, config, envs.num_agents, self.shape.batch)
-        self.collector = Collector(envs, self.policy, storage, self.progress, seed, self.compiled)
+        self.collector = Collector(
+            config, envs, self.policy, storage, self.progress, seed, self.compiled
+        )
 
     def run(
         self, folder: Path, log_file: IO[bytes], display: Display, hooks: Sequence[ppo.Hook]

@@ -17,10 +17,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vecenv.adapters.factories import Factory, attribute_at
-from vecenv.config.launch import make_envs
-from vecenv.config.presets import factory_for
+from vecenv.config.launch import env_factory, make_envs
 from vecenv.config.settings import Config, configure
-from vecenv.config.trust import check_named_env
+from vecenv.config.trust import check_names
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import CallError, InputError
 from vecenv.machine import reserve_standard_streams
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
     from vecenv.train.ppo import Metrics
 
 # What a resumed run cannot change, since the saved weights depend on it.
-_FIXED = ("hidden_size", "lstm_layers", "encoders", "drop_keys", "text_bytes")
+_FIXED = ("preset", "hidden_size", "lstm_layers", "encoders", "drop_keys", "text_bytes")
 
 
 @dataclass(frozen=True)
@@ -105,8 +104,7 @@ def train(
             log_file = stack.enter_context(locked(folder / LOG_NAME))
             saved = _checkpoint_to_resume(shown(wanted))  # only now can no other run change it
             config = _resumed_config(saved.config, settings)
-            if env is None:
-                check_named_env(config.env, saved.path)
+            check_names(config, saved.path, own=settings)
         else:
             config = configure(settings)
             if wanted is not None:
@@ -121,7 +119,7 @@ def train(
 
         display = Display() if quiet else choose_display(config, encoder is not None, _films(envs))
         session = Session(config, envs, pick_device(config.device), encoder, saved)
-        if factory is None and not config.native and has_port(factory_for(config.env)):
+        if factory is None and not config.native and has_port(env_factory(config)):
             session.notes.append("this env has a faster C port that plays the same: add --native")
         if not saved:
             folder = new_folder(config.env, wanted, start)

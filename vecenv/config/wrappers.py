@@ -1,0 +1,58 @@
+"""The `wrappers` setting. An entry is "module:Name", or a table of `name` and keyword arguments."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from vecenv.adapters.arguments import own_copy
+from vecenv.adapters.factories import Factory, attribute_at, imported
+from vecenv.errors import InputError
+
+Entry = str | dict[str, Any]
+Wrapper = tuple[Callable[..., Any], dict[str, Any]]
+
+
+def as_entries(given: Any) -> tuple[Entry, ...]:
+    """The form in which they are saved. A class or function becomes its name."""
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        raise InputError(f"wrappers must be a list, got {given!r}")
+    return tuple(
+        {**entry, "name": _checked_name(entry.get("name"), entry)}
+        if isinstance(entry, Mapping)
+        else _checked_name(entry, entry)
+        for entry in given
+    )
+
+
+def _checked_name(name: Any, entry: Any) -> str:
+    if callable(name):
+        module, inner = getattr(name, "__module__", ""), getattr(name, "__qualname__", "?")
+        if module == "__main__" or attribute_at(sys.modules.get(module), inner) != name:
+            raise InputError(
+                f"the wrapper {name!r} cannot be imported, so it cannot be saved with the run: "
+                "define it in a module, or apply it in the env's factory"
+            )
+        return f"{module}:{inner}"
+    if not isinstance(name, str) or not all(name.partition(":")):
+        raise InputError(
+            'a wrapper must be "module:Name", or a table such as {name = "module:Name", '
+            f"keyword = 1}}, got {entry!r}"
+        )
+    return name
+
+
+def name_of(entry: Entry) -> str:
+    return entry if isinstance(entry, str) else str(entry["name"])
+
+
+def load(entry: Entry) -> Wrapper:
+    kwargs = {} if isinstance(entry, str) else {k: v for k, v in entry.items() if k != "name"}
+    return imported(name_of(entry), "wrapper"), kwargs
+
+
+def wrapped(factory: Factory, wrappers: Sequence[Wrapper], /, **kwargs: Any) -> Any:
+    env = factory(**kwargs)
+    for wrapper, arguments in wrappers:
+        if (env := wrapper(env, **own_copy(arguments))) is None:
+            raise InputError(f"the wrapper {wrapper!r} returned None: it must return the env")
+    return env
