@@ -35,7 +35,7 @@ pytest: $(VENV)/.dev $(VENV)/.strict
 
 # Ray runs only through the wrapper, which keeps it on this machine's loopback.
 ray: $(VENV)/.dev $(VENV)/.strict
-	$(BIN)/python tests/backends/ray/loopback.py $(BIN)/pytest --ray \
+	$(BIN)/python tests/loopback.py $(BIN)/pytest --ray \
 		tests/backends/ray tests/engine/test_conformance.py
 
 C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/native \

@@ -1,6 +1,6 @@
 """What a step costs on Ray, with two nodes on this machine, beside multiprocessing.
 
-python tests/backends/ray/loopback.py python -m bench.cluster
+python tests/loopback.py python -m bench.cluster
 """
 
 import statistics
@@ -12,7 +12,7 @@ import numpy as np
 import vecenv
 from bench.report import machine
 from bench.workloads import WORKLOADS
-from tests.backends.ray.loopback import two_nodes
+from tests.loopback import two_nodes
 
 CASES = (("no-op", 1), ("no-op", 2), ("no-op", 8), ("no-op image", 2))
 ENVS_PER_WORKER = 24

@@ -24,8 +24,6 @@ from vecenv.config.settings import Config, configure, read_toml
 from vecenv.machine import usable_cores
 from vecenv.train.folder import write_atomically
 
-# Settings are tuned on seeds 1 to 99, and judged on these.
-SEEDS = (201, 202, 203, 204, 205)
 ENV_PACKAGES = ("gymnasium", "mujoco", "box2d", "ale-py", "minigrid", "popgym", "mpe2")
 DOCS = Path(__file__).parent.parent / "docs"
 _CURVE_POINTS = 100
@@ -170,7 +168,7 @@ def main() -> None:
     runs = {
         (name, seed): (TASKS[name], seed, args.out / "learning" / f"{name}-{seed}")
         for name in args.tasks
-        for seed in args.seeds or SEEDS[: TASKS[name].seeds]
+        for seed in args.seeds or TASKS[name].seeds
     }
     outcomes = {key: saved_outcome(*job) for key, job in runs.items()}
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:

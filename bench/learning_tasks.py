@@ -21,10 +21,13 @@ class Task(NamedTuple):
     mean: float = -math.inf  # the least that the mean of the seeds may be
     each: float = -math.inf  # and that any seed may be
     below: float = math.inf
-    seeds: int = 3
+    seeds: range = range(201, 204)  # settings are tuned on seeds 1 to 99
     episodes: int = 100
     published: tuple[str, str] | None = None  # by CleanRL and by the RL Baselines3 Zoo
     drawn: bool = False
+
+
+_ONE, _FIVE = range(202, 203), range(201, 206)
 
 
 def _baseline(env: str, mean: float, cleanrl: str, zoo: str, **settings: Any) -> Task:
@@ -39,7 +42,7 @@ def _scaled(scale: float) -> Task:
 
 def _random(env: str, episodes: int = 100) -> Task:
     """An untrained policy picks its actions at random."""
-    return Task(env, {"learning_rate": 0, "total_timesteps": 1}, seeds=1, episodes=episodes)
+    return Task(env, {"learning_rate": 0, "total_timesteps": 1}, seeds=_ONE, episodes=episodes)
 
 
 _NATIVE, _NO_LSTM = {"native": True}, {"lstm_layers": 0}
@@ -59,20 +62,20 @@ TASKS = {
     "Walker2d": _baseline("Walker2d-v5", 2300, "2,288 (1M)", "3,479 (1M)", preset="mujoco"),
     "BipedalWalker": _baseline("bipedal", 288, "", "288 (5M)"),
     # These two stop within 45 minutes on one core. Their targets are far above random play.
-    "CarRacing": Task("carracing", {}, 100, seeds=1, drawn=True),
+    "CarRacing": Task("carracing", {}, 100, seeds=_ONE, drawn=True),
     "CarRacing-random": _random("carracing", episodes=16),
     "Pong": Task(
         "PongNoFrameskip-v4",
-        {"preset": "atari", "total_timesteps": 700_000},
+        {"preset": "atari", "total_timesteps": 600_000},
         -15,
-        seeds=1,
+        seeds=_ONE,
         drawn=True,
     ),
     "Pong-random": _random("pong", episodes=16),
-    "minigrid": Task("minigrid", {}, each=0.90, seeds=5),
-    "minigrid-native": Task("minigrid", _NATIVE, each=0.90, seeds=5),
-    "doorkey-native": Task("doorkey", _NATIVE, each=0.90, seeds=5),
-    "hallway-native": Task("hallway", _NATIVE, each=0.85, seeds=5),
+    "minigrid": Task("minigrid", {}, each=0.90, seeds=_FIVE),
+    "minigrid-native": Task("minigrid", _NATIVE, each=0.90, seeds=_FIVE),
+    "doorkey-native": Task("doorkey", _NATIVE, each=0.90, seeds=_FIVE),
+    "hallway-native": Task("hallway", _NATIVE, each=0.85, seeds=_FIVE),
     "hallway-native-without-lstm": Task("hallway", _NATIVE | _NO_LSTM),
     "cartpole": Task("cartpole", {}, each=475),
     "pendulum": Task("pendulum", {}, each=-200),

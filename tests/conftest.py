@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import vecenv
-from tests.backends.ray.loopback import two_nodes
+from tests.loopback import two_nodes
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from docs import generate
-from tests.processes import ROOT, finish, launch, script
+from tests.processes import ROOT, finish, script
 from vecenv.config.settings import read_toml
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,12 +26,6 @@ def test_the_toml_example_is_a_valid_config():
     (text,) = blocks(ROOT / "docs/training.md", "toml")
     Path("c.toml").write_text(text)
     assert read_toml("c.toml")["lstm_layers"] == 2
-
-
-def test_the_batched_example_runs():
-    code, out, _ = finish(launch(ROOT / "examples/batched_env.py"))
-    assert code == 0
-    assert "arrivals" in out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

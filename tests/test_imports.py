@@ -15,11 +15,12 @@ from tests.processes import ROOT, finish, script
 LAYERS = [
     *("_C", "errors", "validation", "machine", "lazy"),
     *("rows", "adapters", "native", "backends", "engine"),
-    *("compat", "tools", "config", "train.folder", "train.isolation", "train.model"),
-    *("train.compiled", "train.storage", "train.memory", "train.progress", "train.rollout"),
-    *("train.exploration", "train.ppo", "train.saved_spaces", "train.checkpoint", "train.agent"),
+    *("compat", "tools", "config", "train.folder", "train.chart", "train.comparison"),
+    *("train.isolation", "train.model", "train.compiled", "train.storage", "train.memory"),
+    *("train.progress", "train.infos", "train.rollout", "train.exploration", "train.extra_loss"),
+    *("train.ppo", "train.saved_spaces", "train.checkpoint", "train.agent", "train.exporting"),
     *("train.film", "train.evaluation", "train.run"),
-    *("train.sweep", "train", "cli", ""),
+    *("train.sweep", "train", "cli", "__main__", ""),
 ]
 
 

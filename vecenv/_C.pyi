@@ -15,7 +15,11 @@ class Codec:
 
 class InfoWriter:
     def __init__(
-        self, keys: tuple[Any, ...] | None, dumps: Callable[[Any, Any], bytes], /
+        self,
+        keys: tuple[Any, ...] | None,
+        dumps: Callable[[Any, Any], bytes],
+        summarise: Callable[[Any], dict[Any, Any]] | None = None,
+        /,
     ) -> None: ...
     def add(self, row: int, info: object, final: bool, /) -> None: ...
     def take(self) -> bytes | None:

@@ -15,8 +15,9 @@ enum { NONE, FALSE, TRUE, INTEGER, REAL, TEXT, SCALAR, ARRAY, DICT, PICKLED };
 
 struct InfoWriter {
     PyObject_HEAD
-    PyObject *keys;  /* a tuple of the keys to deliver, or None for all */
-    PyObject *dumps; /* (key, value) -> bytes */
+    PyObject *keys;      /* a tuple of the keys to deliver, or None for all */
+    PyObject *dumps;     /* (key, value) -> bytes */
+    PyObject *summarise; /* None, or from an episode's last info to the dict that is delivered */
     char *bytes;
     Py_ssize_t length, capacity;
 };
@@ -162,7 +163,17 @@ int info_add(InfoWriter *self, Py_ssize_t row, PyObject *info, bool final) {
         return -1;
     }
     if (PyDict_GET_SIZE(info) == 0) return 0;
-    info = self->keys == Py_None ? Py_NewRef(info) : chosen_keys(info, self->keys);
+    if (final && self->summarise != Py_None) {
+        info = PyObject_CallOneArg(self->summarise, info);
+        if (info && !PyDict_Check(info)) {
+            Py_CLEAR(info);
+            PyErr_SetString(PyExc_TypeError, "a summary must be a dict");
+        }
+    } else if (self->keys != Py_None && PyTuple_GET_SIZE(self->keys) == 0) {
+        return 0;
+    } else {
+        info = self->keys == Py_None ? Py_NewRef(info) : chosen_keys(info, self->keys);
+    }
     if (!info) return -1;
     Py_ssize_t before = self->length;
     int64_t row64 = row;
@@ -175,8 +186,8 @@ int info_add(InfoWriter *self, Py_ssize_t row, PyObject *info, bool final) {
 }
 
 static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
-    PyObject *keys, *dumps;
-    if (!PyArg_ParseTuple(args, "OO", &keys, &dumps)) return NULL;
+    PyObject *keys, *dumps, *summarise = Py_None;
+    if (!PyArg_ParseTuple(args, "OO|O", &keys, &dumps, &summarise)) return NULL;
     if (keys != Py_None && !PyTuple_Check(keys)) {
         return PyErr_Format(PyExc_TypeError, "keys must be a tuple or None");
     }
@@ -184,12 +195,14 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     if (!self) return NULL;
     self->keys = Py_NewRef(keys);
     self->dumps = Py_NewRef(dumps);
+    self->summarise = Py_NewRef(summarise);
     return (PyObject *)self;
 }
 
 static void writer_dealloc(InfoWriter *self) {
     Py_XDECREF(self->keys);
     Py_XDECREF(self->dumps);
+    Py_XDECREF(self->summarise);
     PyMem_Free(self->bytes);
     Py_TYPE(self)->tp_free(self);
 }

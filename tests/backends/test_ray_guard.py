@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import vecenv
-from tests.backends.ray.loopback import SETTINGS
+from tests.loopback import SETTINGS
 from tests.processes import ROOT, finish, launch
 
 

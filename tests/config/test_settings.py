@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from vecenv.cli.arguments import parse
+from vecenv.config.keywords import TrainKeywords
 from vecenv.config.presets import PRESETS
 from vecenv.config.settings import Config, configure, read_toml
 
@@ -83,3 +84,8 @@ def test_numpy_numbers_and_whole_floats_become_plain_settings():
 def test_a_value_outside_its_field_is_refused_by_name(settings, message):
     with pytest.raises(ValueError, match=message):
         Config(**settings)
+
+
+def test_every_setting_is_a_typed_keyword_of_train():
+    named = {"env", "encoder"}  # parameters of their own
+    assert TrainKeywords.__annotations__.keys() | named == vars(Config()).keys()

@@ -102,7 +102,7 @@ def test_no_route_calls_what_a_file_names(capsys):
 
 
 @pytest.mark.usefixtures("mine")
-def test_loading_imports_nothing_and_allocates_only_what_fits():
+def test_loading_imports_no_env_and_allocates_only_what_fits():
     file = train("mine:make", **SMALL).run_dir / "checkpoint.pt"
     del sys.modules["mine"]
     load_agent(file)

@@ -11,6 +11,7 @@ from tests.processes import ROOT
 from tests.releases.record import RUNS, encoder_for
 from vecenv.train import checkpoint, ppo
 from vecenv.train.compiled.network import CompiledNetwork, obstacle
+from vecenv.train.model.parts import Parts
 from vecenv.train.storage import Segments
 
 
@@ -19,7 +20,7 @@ from vecenv.train.storage import Segments
 def test_the_same_weights_and_samples_give_the_same_losses_and_new_weights(name, in_c):
     folder = ROOT / "tests/fixtures/release-1/runs" / name
     saved, recorded = checkpoint.load(folder), torch.load(folder / "update.pt")
-    policy = saved.policy(encoder_for(name))
+    policy = saved.policy(saved.config, Parts(encoder_for(name)))
     segments = Segments(**recorded["segments"])
     compiled = CompiledNetwork(policy, 2, 2) if in_c and not obstacle(policy) else None
     learner = ppo.Learner(policy, saved.config, len(segments.live), 0, compiled)

@@ -23,7 +23,7 @@ def ratios(policy, segments):
     """Of the live samples: the probability now, over that with which the action was drawn."""
     part = segments.map(policy.tensor)
     with torch.no_grad():
-        distribution, _ = policy(part.inputs, part.state, part.first, part.action_mask)
+        distribution, *_ = policy(part.inputs, part.state, part.first, part.action_mask)
     now = distribution.log_prob(Action(part.discrete.flatten(0, 1), part.continuous.flatten(0, 1)))
     return (now - part.log_probs.flatten()).exp()[part.live.flatten()]
 

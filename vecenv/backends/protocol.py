@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from vecenv.adapters.base import DropIn
 from vecenv.errors import VecEnvError, WorkerError
 from vecenv.rows.block import Block
+from vecenv.rows.infos import Summarise
 from vecenv.rows.plan import Plan
 from vecenv.rows.spaces import Path
 from vecenv.rows.spec import SpaceSpec
@@ -24,6 +25,7 @@ class Settings:
     drop_keys: tuple[Path, ...]
     text_bytes: int
     info_keys: tuple[Any, ...] | None
+    summarise: Summarise | None
     drop_in: DropIn | None
     close_timeout: float
 

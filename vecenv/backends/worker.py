@@ -64,7 +64,7 @@ class Worker:
         self.current_env = current_env
         self.env_ids = settings.plan.envs_of(index)
         self.envs: list[Any] = []
-        self.infos = info_writer(settings.info_keys)
+        self.infos = info_writer(settings.info_keys, settings.summarise)
         self.kind: type[Adapter]
         self.adapter: Adapter
 

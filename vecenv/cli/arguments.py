@@ -18,9 +18,10 @@ from vecenv.errors import InputError, suggest
 class Options:
     """The flags that are no settings of a run."""
 
-    mode: Literal["train", "eval", "check", "autotune", "sweep"] = setting(
+    mode: Literal["train", "eval", "check", "autotune", "sweep", "compare", "export"] = setting(
         "train",
-        "Train an agent, evaluate one, check an env, tune the engine, or search hyperparameters.",
+        "Train an agent, evaluate one, check an env, tune the engine, search hyperparameters, "
+        "compare runs, or export an agent to ONNX.",
     )
     config: Path | None = setting(
         None, "A TOML file of settings. It overrides the preset, and flags override it."
@@ -30,8 +31,15 @@ class Options:
     checkpoint: Path | None = setting(None, "A checkpoint file or a run folder.")
     episodes: int = setting(100, "How many episodes to play.")
     deterministic: bool = setting(False, "Take the likeliest action instead of sampling.")
-    gif: Path | None = setting(None, "Save a few episodes to this file.")
-    json: bool = setting(False, "Print one JSON object.")
+    render: bool = setting(False, "Watch the episodes in the env's own window.")
+    video: Path | None = setting(
+        None, "Save a few episodes to this file, in the format of its name: .mp4, .webm, .gif, ..."
+    )
+    gif: Path | None = setting(None, "Save a few episodes as a GIF.")
+    runs: tuple[Path, ...] = setting((), "Run folders, or folders that hold them.")
+    metric: str = setting("recent_return", "The metric to draw and to tabulate.")
+    output: Path | None = setting(None, "The .png or .onnx file to write.")
+    json: bool = setting(False, "Print the result as JSON.")
     trials: int = setting(20, "How many trials, in all.")
     seconds: float = setting(20.0, "The time to spend.")
     max_memory_mb: float | None = setting(
@@ -48,10 +56,13 @@ class Command(Options):
 MODES_OF = {
     "run_dir": ("train", "sweep"),
     "resume": ("train", "sweep"),
-    "json": ("eval", "check", "autotune"),
+    "json": ("eval", "check", "autotune", "compare"),
     **dict.fromkeys(("seconds", "max_memory_mb"), ("autotune",)),
     "trials": ("sweep",),
-    **dict.fromkeys(("checkpoint", "episodes", "deterministic", "gif"), ("eval",)),
+    "checkpoint": ("eval", "export"),
+    **dict.fromkeys(("episodes", "deterministic", "render", "video", "gif"), ("eval",)),
+    **dict.fromkeys(("runs", "metric"), ("compare",)),
+    "output": ("compare", "export"),
 }
 
 
@@ -81,6 +92,11 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
     if command.config:
         check_names(config, command.config, own=vars(config).keys() - command.set_by_file)
     return command, {name: getattr(config, name) for name in settings}
+
+
+def require_no_settings(command: Command, settings: dict[str, Any]) -> None:
+    for name in settings:
+        raise InputError(f"{flag(name)} has no effect on --mode {command.mode}")
 
 
 def flag(name: str) -> str:
@@ -139,6 +155,8 @@ def _syntax(field: Field[Any]) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     if field.name == "wrappers":
         return {"nargs": "*", "type": _name_or_json, "metavar": "MODULE:NAME"}
+    if field.name == "runs":
+        return {"nargs": "+", "type": Path, "metavar": "FOLDER"}
     if kind.origin is tuple:
         return {"nargs": "*", "metavar": "KEY"}
     if kind.origin is dict:

@@ -4,10 +4,13 @@ from typing import Any
 
 from vecenv.cli.arguments import Command
 from vecenv.cli.output import as_json, stdout_to_stderr
+from vecenv.config.launch import FOUND_INFOS
+from vecenv.config.names import NETWORK_PARTS
 from vecenv.errors import InputError
 from vecenv.train.agent import load_agent, parts_of
 from vecenv.train.checkpoint import FILE_NAME
-from vecenv.train.evaluation import EVAL_SETTINGS, Evaluation, evaluate_and_report
+from vecenv.train.evaluation import EVAL_SETTINGS, Evaluation, Playing, evaluate_and_report
+from vecenv.train.film import video_path
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:
@@ -16,7 +19,9 @@ def run(command: Command, settings: dict[str, Any]) -> None:
         path = command.config.with_name(FILE_NAME)
     if path is None:
         raise InputError("--mode eval needs --checkpoint, with a run folder or a checkpoint file")
-    agent = load_agent(path, device=settings.pop("device", "auto"))
+    parts = {name: settings.pop(name) for name in NETWORK_PARTS if name in settings}
+    films = [video_path(command.gif, is_gif=True), video_path(command.video, is_gif=False)]
+    agent = load_agent(path, **parts, device=settings.pop("device", "auto"))
     # A run's own config.toml may be given: what only repeats the checkpoint asks for nothing.
     trained = vars(parts_of(agent)[0])
     asked = set(EVAL_SETTINGS) - command.set_by_file
@@ -27,10 +32,10 @@ def run(command: Command, settings: dict[str, Any]) -> None:
         def report(result: Evaluation) -> None:
             say(as_json(result) if command.json else _sentence(result))
 
-        how = command.episodes, command.deterministic, command.gif
-        evaluate_and_report(agent, env, *how, settings, report)
-    if command.gif and not command.json:
-        print(f"saved {command.gif}")
+        how = Playing(command.episodes, command.deterministic, command.render, films)
+        evaluate_and_report(agent, env, how, settings, report)
+    for file in () if command.json else filter(None, (command.gif, command.video)):
+        print(f"saved {file}")
 
 
 def _sentence(result: Evaluation) -> str:
@@ -38,4 +43,4 @@ def _sentence(result: Evaluation) -> str:
         f"{result.episodes} episodes: mean return {result.mean_return:.3f}, standard deviation "
         f"{result.std_return:.3f}, from {result.min_return:.3f} to {result.max_return:.3f}; "
         f"mean length {result.mean_length:.1f}"
-    )
+    ) + "".join(f"; {FOUND_INFOS.get(k, k)} {mean:.4g}" for k, mean in result.infos.items())

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import numbers
+import os
 import sys
 import typing
 from collections.abc import Callable, Mapping
@@ -29,6 +30,7 @@ Count = Annotated[int, _ABOVE_ZERO]
 NonNegativeInt = Annotated[int, _ZERO_OR_MORE]
 Positive = Annotated[float, _FINITE, _ABOVE_ZERO]
 NonNegative = Annotated[float, _FINITE, _ZERO_OR_MORE]
+Finite = Annotated[float, _FINITE, Meta(ge=-sys.float_info.max, description="a number")]
 Fraction = Annotated[NonNegative, at_most(1)]
 
 _TYPE_NAMES = {
@@ -90,6 +92,8 @@ def validate(field: dataclasses.Field[Any], value: Any) -> Any:
         return None
     if kind.origin is dict and isinstance(value, Mapping):
         return _in_builtin_types(name, dict(value))
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, numbers.Real) and not isinstance(value, int):

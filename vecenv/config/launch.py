@@ -12,6 +12,10 @@ from vecenv.engine.make import factories_of, start
 from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import InputError
 from vecenv.rows.dropping import Dotted
+from vecenv.rows.summaries import summary
+
+# The keys of an episode's last info that are logged without asking, and their metrics.
+FOUND_INFOS = {"is_success": "success_rate", "episode.r": "score"}
 
 
 def engine_arguments(config: Config) -> dict[str, Any]:
@@ -62,6 +66,8 @@ def make_envs(
 
 def start_envs(config: Config, env: Factory | list[Factory], **overrides: Any) -> VecEnv:
     """`make_envs`, for what `env_factory` gave."""
-    arguments: dict[str, Any] = {"copy": True} | engine_arguments(config) | overrides
+    summarise = partial(summary, (*FOUND_INFOS, *config.log_infos), bool(config.log_infos))
+    arguments: dict[str, Any] = {"copy": True, "summarise": summarise}
+    arguments |= engine_arguments(config) | overrides
     choice = (arguments.pop(name) for name in ("num_envs", "env_kwargs", "native"))
     return VecEnv(start(factories_of(env, *choice), **arguments))

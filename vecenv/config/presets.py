@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 
 from vecenv.adapters.factories import Factory, resolve
+from vecenv.config.names import is_unnamed
 from vecenv.errors import InputError, suggest
 
 
@@ -53,13 +54,14 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "hidden_size": 256,
         "lstm_layers": 0,
         "learning_rate": 5e-4,
+        "gamma": 0.99,
         "clip_coef": 0.15,
         "reward_clip": 1.0,
     },
     "carracing": _NO_MEMORY
     | {
         "preset": "carracing",
-        "total_timesteps": 100_000,
+        "total_timesteps": 60_000,
         "num_envs": 8,
         "segment_length": 64,
         "minibatch_size": 64,
@@ -129,6 +131,7 @@ PRESETS = {
             "minibatch_size": 512,
             "hidden_size": 128,
             "learning_rate": 3e-3,
+            "gamma": 0.99,
             "ent_coef": 0.1,  # high, so that it explores as far as the cue
         },
         native_settings=_NATIVE,
@@ -136,14 +139,14 @@ PRESETS = {
     "cartpole": Preset("CartPole-v1", {"total_timesteps": 200_000, "hidden_size": 64}),
     "pendulum": Preset(
         "Pendulum-v1",
-        {
+        _NO_MEMORY
+        | {
             "num_envs": 32,
             "total_timesteps": 300_000,
             "segment_length": 64,
             "update_epochs": 8,
             "hidden_size": 64,
             "gamma": 0.95,
-            "ent_coef": 0.0,
         },
     ),
     "mountaincar": Preset("MountainCar-v0", _HILL, native_settings={"vec": "serial"}),
@@ -154,11 +157,14 @@ PRESETS = {
     ),
     "bipedal": Preset(
         "BipedalWalker-v3",
-        {
-            "total_timesteps": 3_000_000,
-            "segment_length": 64,
+        # Large batches, so that most hold a fall, and its cost is not standardised away.
+        _NO_MEMORY
+        | {
+            "total_timesteps": 4_000_000,
+            "num_envs": 32,
+            "segment_length": 256,
+            "update_epochs": 10,
             "learning_rate": 3e-4,
-            "ent_coef": 0.0,
         },
         _BOX2D,
     ),
@@ -183,7 +189,7 @@ def factory_for(env: str) -> Factory:
         if preset.needs and importlib.util.find_spec(preset.needs[0]) is None:
             raise InputError(f"the preset {env!r} needs a package: pip install {preset.needs[1]}")
         return resolve(preset.env)
-    if env.startswith("<"):
+    if is_unnamed(env):
         raise InputError(
             f"the run's env was {env}, which cannot be imported: name it with --env, or pass env="
         )

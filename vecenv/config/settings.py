@@ -12,6 +12,7 @@ import tomli_w
 
 from vecenv.config.fields import (
     Count,
+    Finite,
     Fraction,
     NonNegative,
     NonNegativeInt,
@@ -21,6 +22,7 @@ from vecenv.config.fields import (
     setting,
     validate,
 )
+from vecenv.config.names import is_imported, is_unnamed
 from vecenv.config.presets import FAMILIES, PRESETS
 from vecenv.config.wrappers import Entry, as_entries
 from vecenv.errors import InputError, suggest
@@ -67,6 +69,12 @@ class Config:
     total_timesteps: Count = setting(
         1_000_000, "Agent steps to train for. The update under way is finished."
     )
+    target_return: Finite | None = setting(
+        None, "Stop once recent_return reaches this, or with eval_every, once eval_return does."
+    )
+    init_from: str | None = setting(
+        None, "A checkpoint or run folder whose weights and normalisers a new run starts from."
+    )
     device: Literal["auto", "cpu", "cuda"] = setting(
         "auto", "Where the network runs; auto takes CUDA if there is one."
     )
@@ -76,18 +84,34 @@ class Config:
     checkpoint_seconds: NonNegative = setting(
         60.0, "Time between checkpoints. One is also saved at the end, and on Ctrl-C or SIGTERM."
     )
+    eval_every: Count | None = setting(
+        None, "Steps between evaluations, which log eval_return and keep best.pt."
+    )
+    eval_episodes: Count = setting(20, "Episodes in each of those evaluations.")
+    log_infos: tuple[str, ...] = setting(
+        (), "Keys of an episode's last info to average, as info/KEY; a nested one as outer.inner."
+    )
     tensorboard: bool = setting(False, "Also write TensorBoard events to the run folder.")
+    wandb: bool = setting(False, "Also log to Weights & Biases.")
 
     hidden_size: Annotated[Count, at_most(8192)] = setting(
-        128, "Width of the network's layers and of the LSTM."
+        128, "Width of the network's layers and of its core."
     )
+    core: str = setting("lstm", "The recurrent core: lstm, gru, or module:factory for your own.")
     lstm_layers: Annotated[NonNegativeInt, at_most(64)] = setting(
-        1, "Depth of the LSTM; 0 for no memory."
+        1, "Depth of the LSTM or GRU; 0 for no memory."
+    )
+    encoder: str | None = setting(
+        None, "module:factory for your own network from raw observations to features."
     )
     encoders: dict[str, Any] = setting(
         {},
         "Overrides how observation keys are read: vector, category, grid, grid-chw, image-hwc or "
         "image-chw. A lone array's key is obs. As a flag, JSON.",
+    )
+    center_images: bool = setting(True, "Subtract the mean image before the convolutions.")
+    extra_loss: str | None = setting(
+        None, "module:name of a function, or of a module's class, that adds terms to the loss."
     )
 
     segment_length: Count = setting(
@@ -103,7 +127,7 @@ class Config:
     update_epochs: Count = setting(4, "Passes over each batch.")
     learning_rate: NonNegative = setting(1e-3, "Adam's step size.")
     anneal_lr: bool = setting(True, "Lower the learning rate linearly to zero.")
-    gamma: Fraction = setting(0.99, "Discount.")
+    gamma: Fraction = setting(0.995, "Discount.")
     gae_lambda: Fraction = setting(0.95, "Decay of the advantage estimate.")
     clip_coef: Positive = setting(0.2, "How far the probability ratio may move from 1.")
     ent_coef: NonNegative = setting(0.01, "Weight of the entropy bonus.")
@@ -134,6 +158,11 @@ class Config:
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, validate(field, getattr(self, field.name)))
+        for name, plain in (("core", ("lstm", "gru")), ("encoder", ()), ("extra_loss", ())):
+            value = getattr(self, name)
+            if value not in (*plain, None) and not is_imported(value) and not is_unnamed(value):
+                allowed = " or ".join([*plain, "module:name"])
+                raise InputError(f"{name} must be {allowed}, got {value!r}.{suggest(value, plain)}")
 
     def updated(self, settings: Mapping[str, Any]) -> "Config":
         for name in settings:
@@ -152,15 +181,18 @@ class Config:
             ) from None
 
 
-# Each setting that is newer than release 1, at the value that does what runs did without it.
+# Settings newer than release 1, at the values that do what runs did without them, unless None does.
 _BEFORE_THEY_EXISTED = {
     "compiled": True,
-    "preset": None,
     "wrappers": (),
     "value_init": "zero",
     "min_return_std": 0.1,
-    "reward_clip": None,
     "exploration_bonus": 0.0,
+    "eval_episodes": 20,
+    "log_infos": (),
+    "wandb": False,
+    "core": "lstm",
+    "center_images": False,
 }
 
 

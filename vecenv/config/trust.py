@@ -1,4 +1,4 @@
-"""What a checkpoint or a config file may name as its env or its wrappers.
+"""What a checkpoint or a config file may name as its env, its wrappers or its network's parts.
 
 Each is called with arguments from the file. So a file may not name the functions that every user
 has installed, among which are some that run any command.
@@ -18,6 +18,7 @@ import gymnasium
 
 from vecenv.adapters.factories import Registered, imported, resolve
 from vecenv.config import wrappers
+from vecenv.config.names import PARTS, is_imported
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
 
@@ -25,7 +26,7 @@ from vecenv.errors import InputError
 DISTRIBUTIONS = (
     *("cloudpickle", "gymnasium", "minigrid", "msgspec", "numpy", "pillow", "psutil", "rich"),
     *("tomli-w", "torch", "optuna", "ray", "stable-baselines3", "tensorboard", "pip", "setuptools"),
-    "opencv-python-headless",
+    *("opencv-python-headless", "imageio-ffmpeg", "onnx", "onnxscript", "wandb"),
 )
 _WITH_ENVS = ("gymnasium", "minigrid")
 _WITH_WRAPPERS = (*_WITH_ENVS, "stable_baselines3")
@@ -37,11 +38,15 @@ def check_names(config: Config, file: str | os.PathLike[str], own: Collection[st
 
     `own` are the settings that the user gave, rather than the file.
     """
-    if "env" not in own and ":" in config.env and not config.env.startswith("<"):
+    if "env" not in own and is_imported(config.env):
         _check(config.env, "env", file, resolve, _WITH_ENVS, _is_env)
     for entry in () if "wrappers" in own else config.wrappers:
         load = functools.partial(imported, what="wrapper")
         _check(wrappers.name_of(entry), "wrappers", file, load, _WITH_WRAPPERS, _is_wrapper)
+    for setting in PARTS:
+        if setting not in own and is_imported(name := getattr(config, setting)):
+            load = functools.partial(imported, what=setting)
+            _check(name, setting, file, load, ("torch",), _is_layer)
 
 
 def _check(
@@ -56,7 +61,7 @@ def _check(
     refusal = InputError(
         f"{file} names {name!r} as its {setting}, but a file may not name a factory from the "
         "standard library or from vecenv's dependencies. If you trust it, name the "
-        f"{setting} yourself, with --{setting} or {setting}="
+        f"{setting} yourself, with --{setting.replace('_', '-')} or {setting}="
     )
     module = name.rpartition(":")[0]
     package, *inner = module.split(".")
@@ -85,6 +90,10 @@ def _is_wrapper(factory: object) -> bool:
     if not isinstance(factory, type) or factory.__name__ in _WRITE_FILES:
         return False
     return issubclass(factory, gymnasium.Wrapper)
+
+
+def _is_layer(factory: object) -> bool:
+    return isinstance(factory, type) and factory.__module__.startswith("torch.nn.modules.")
 
 
 def _is_everyones(package: str) -> bool:

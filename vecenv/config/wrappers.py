@@ -1,11 +1,11 @@
 """The `wrappers` setting. An entry is "module:Name", or a table of `name` and keyword arguments."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vecenv.adapters.arguments import own_copy
-from vecenv.adapters.factories import Factory, attribute_at, imported
+from vecenv.adapters.factories import Factory, imported
+from vecenv.config import names
 from vecenv.errors import InputError
 
 Entry = str | dict[str, Any]
@@ -26,13 +26,12 @@ def as_entries(given: Any) -> tuple[Entry, ...]:
 
 def _checked_name(name: Any, entry: Any) -> str:
     if callable(name):
-        module, inner = getattr(name, "__module__", ""), getattr(name, "__qualname__", "?")
-        if module == "__main__" or attribute_at(sys.modules.get(module), inner) != name:
+        if names.is_unnamed(found := names.name_of(name)):
             raise InputError(
                 f"the wrapper {name!r} cannot be imported, so it cannot be saved with the run: "
                 "define it in a module, or apply it in the env's factory"
             )
-        return f"{module}:{inner}"
+        return found
     if not isinstance(name, str) or not all(name.partition(":")):
         raise InputError(
             'a wrapper must be "module:Name", or a table such as {name = "module:Name", '

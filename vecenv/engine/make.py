@@ -22,6 +22,7 @@ from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import InputError, suggest
 from vecenv.machine import usable_cores, usable_memory
 from vecenv.native import port_of
+from vecenv.rows.infos import Summarise
 from vecenv.rows.plan import Plan, split
 from vecenv.validation import describe, require_int
 
@@ -111,6 +112,7 @@ def start(
     info_keys: Iterable[Hashable] | None = None,
     max_restarts: int = 0,
     close_timeout: float = CLOSE_TIMEOUT,
+    summarise: Summarise | None = None,
     drop_in: DropIn | None = None,
     meanwhile: Callable[[], object] | None = None,
 ) -> Engine:
@@ -131,6 +133,7 @@ def start(
         drop_keys=tuple(dict.fromkeys(paths)),
         text_bytes=require_int("text_bytes", text_bytes, high=MAX_TEXT_BYTES),
         info_keys=None if info_keys is None else _keys("info_keys", info_keys),
+        summarise=summarise,
         drop_in=drop_in,
         close_timeout=_seconds("close_timeout", close_timeout, ""),
     )

@@ -1,7 +1,7 @@
 """Infos on their way from a worker: csrc/rows/infos.c encodes plain values, and pickle the rest."""
 
 import pickle
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from vecenv import _C
@@ -9,11 +9,17 @@ from vecenv.errors import InputError
 from vecenv.rows.pickling import dumps
 
 Infos = dict[int, dict[Any, Any]]  # by row
+Summarise = Callable[[Any], dict[Any, Any]]
 
 
-def info_writer(keys: tuple[Hashable, ...] | None = None) -> _C.InfoWriter:
-    """A writer that keeps only these `keys` of each info, or all of them."""
-    return _C.InfoWriter(keys, _pickle_info)
+def info_writer(
+    keys: tuple[Hashable, ...] | None = None, summarise: Summarise | None = None
+) -> _C.InfoWriter:
+    """A writer that keeps only these `keys` of each info, or all of them.
+
+    With `summarise`, what that gives is delivered in place of each episode's last info.
+    """
+    return _C.InfoWriter(keys, _pickle_info, summarise)
 
 
 def read_infos(message: bytes, first_row: int, infos: Infos, final_infos: Infos) -> None:

@@ -8,8 +8,22 @@ from vecenv.train.run.start import Result, train
 if TYPE_CHECKING:
     from vecenv.train.agent import Agent, load_agent
     from vecenv.train.evaluation import Evaluation, evaluate
+    from vecenv.train.exporting import export
+    from vecenv.train.extra_loss import Minibatch, Outputs
+    from vecenv.train.run.live import Run
 
-__all__ = ["Agent", "Evaluation", "Result", "evaluate", "load_agent", "train"]
+__all__ = [
+    "Agent",
+    "Evaluation",
+    "Minibatch",
+    "Outputs",
+    "Result",
+    "Run",
+    "evaluate",
+    "export",
+    "load_agent",
+    "train",
+]
 
 # These import torch, which `train` does only once its workers are starting.
 _LAZY = {
@@ -17,5 +31,9 @@ _LAZY = {
     "load_agent": "agent",
     "Evaluation": "evaluation",
     "evaluate": "evaluation",
+    "export": "exporting",
+    "Minibatch": "extra_loss",
+    "Outputs": "extra_loss",
+    "Run": "run.live",
 }
 __getattr__, __dir__ = _exports(globals(), _LAZY)

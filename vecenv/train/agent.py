@@ -1,5 +1,6 @@
 """A trained policy, acting on the raw observations of one ordinary env."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,7 +12,9 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import nn
 
+from vecenv.config.names import split_parts
 from vecenv.config.settings import Config
+from vecenv.config.trust import check_names
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, suggest
 from vecenv.rows import masks
@@ -20,6 +23,7 @@ from vecenv.rows.dropping import Dotted, declares
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import difference, mask_size
 from vecenv.train import checkpoint
+from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy, Slot, slots_of
 from vecenv.validation import as_numbers
 
@@ -31,11 +35,14 @@ def pick_device(name: str) -> torch.device:
 
 
 class Agent:
-    """A trained policy, made by `train` or `load_agent`. Its normalisers are frozen."""
+    """A trained policy, made by `train` or `load_agent`. Its normalisers are frozen.
+
+    It can be pickled, and so sent to an env in a worker. A copy has weights of its own.
+    """
 
     def __init__(self, config: Config, policy: Policy, file: Path | None = None) -> None:
         self._config, self._file = config, file
-        self._policy = policy.eval()
+        self._policy = policy
         self._generator = torch.Generator(policy.device).manual_seed(config.seed)
         space, actions = policy.features.layout.space, policy.actor.layout
         readings = (path for key in config.drop_keys for path in Dotted(key).readings(space))
@@ -50,6 +57,15 @@ class Agent:
         self._mask_in_obs = masks.mask_in_observation(space, self._mask_size) or (
             masks.KEY in config.drop_keys
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Agent, (self._config, self._policy, self._file), self._generator.get_state()
+
+    def __setstate__(self, random_state: torch.Tensor) -> None:
+        self._generator.set_state(random_state)
+
+    def __copy__(self) -> "Agent":
+        return copy.deepcopy(self)
 
     @torch.no_grad()
     def act(
@@ -130,7 +146,7 @@ class Agent:
         fitting = [slot for slot in slots if shape in (None, slot.observation_space.shape)]
         if not any(difference(s.action_space, fitting[0].action_space, "") for s in fitting):
             return fitting[0] if fitting else None
-        if shape not in (None, self._layout.shape) or _bounds_differ(fitting):
+        if shape not in (None, self._layout.shape) or bounds_differ(fitting):
             raise InputError(
                 f"this observation may be that of any of {[slot.name for slot in fitting]}, "
                 "whose actions differ: pass agent="
@@ -144,7 +160,7 @@ def _padded(values: NDArray[Any], own: tuple[int, ...], full: tuple[int, ...]) -
     return np.pad(values, [(0, size - part) for size, part in zip(full, own, strict=True)])
 
 
-def _bounds_differ(slots: list[Slot]) -> bool:
+def bounds_differ(slots: list[Slot]) -> bool:
     boxes = [slot.action_space for slot in slots if isinstance(slot.action_space, spaces.Box)]
     if not boxes:
         return False
@@ -182,23 +198,35 @@ def play(agent: Agent, envs: VecEnv, seed: int, deterministic: bool) -> Iterator
 
 
 def load_agent(
-    path: str | os.PathLike[str], *, encoder: nn.Module | None = None, device: str = "cpu"
+    path: str | os.PathLike[str],
+    *,
+    encoder: nn.Module | str | None = None,
+    core: nn.Module | str | None = None,
+    device: str = "cpu",
 ) -> Agent:
     """Load a trained agent, from this release or an earlier one.
 
-    The file is read as data: nothing that it names is imported or called.
+    The file is read as data. All that it can have imported is a core or an encoder that it names
+    as "module:factory", and that is announced on standard error.
 
     Args:
         path: A checkpoint file or a run folder.
-        encoder: A new instance of your own module, if the run had one. It gets the saved weights.
+        encoder: A new instance of your own module, or "module:factory", if the run had one that
+            has no such name. It gets the saved weights.
+        core: Likewise.
         device: "cpu", "cuda" or "auto".
 
     Returns:
         The agent.
 
     Raises:
-        InputError: The file is missing, damaged or from a newer release, or `encoder` does not fit.
+        InputError: The file is missing, damaged or from a newer release, or a module is missing or
+            does not fit.
     """
     saved = checkpoint.load(path)
-    config = saved.config.updated({"device": device})
-    return Agent(config, saved.policy(encoder).to(pick_device(config.device)), saved.path)
+    given = {name: x for name, x in (("encoder", encoder), ("core", core)) if x is not None}
+    names, objects = split_parts(given)
+    config = saved.config.updated(names | {"device": device})
+    check_names(config, saved.path, own=[*given, "env", "wrappers", "extra_loss"])
+    policy = saved.policy(config, Parts(**objects)).to(pick_device(config.device))
+    return Agent(config, policy.eval(), saved.path)

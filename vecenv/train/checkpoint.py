@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from vecenv.config.settings import Config, completed
 from vecenv.errors import InputError
@@ -18,6 +17,7 @@ from vecenv.train.folder import write_atomically
 from vecenv.train.isolation import initialising
 from vecenv.train.memory import require_room_to_load
 from vecenv.train.model.features import Features
+from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy, Slot
 from vecenv.train.saved_spaces import decode_space, encode_space
 
@@ -38,6 +38,7 @@ def save(path: Path, config: Config, policy: Policy, training: dict[str, Any]) -
         "action_space": encode_space(policy.actor.layout.space),
         "slots": [[name, *map(encode_space, own)] for name, *own in policy.slots],
         "joint_bounds": policy.joint_bounds,
+        "has_masks": policy.has_masks,
         "encoders": features.kinds,
         "weights": policy.state_dict(),
         "training": training,
@@ -56,29 +57,32 @@ class Checkpoint:
     action_space: Space
     slots: list[Slot]
     joint_bounds: bool
+    has_masks: bool | None
     encoders: dict[str, str]
     weights: dict[str, torch.Tensor]
     training: dict[str, Any]
 
-    def policy(self, encoder: nn.Module | None) -> Policy:
+    def policy(self, config: Config, parts: Parts) -> Policy:
+        """`config` is the checkpoint's own, but may name its encoder and core in another way."""
         if self.architecture != ARCHITECTURE:
             raise InputError(
                 f"{self.path} holds a network of the kind {self.architecture!r}, which this vecenv "
                 "does not know: upgrade vecenv"
             )
         own = "own" in self.encoders.values()
-        if own != (encoder is not None):
+        if own != parts.has_encoder(config):
             raise InputError(
                 f"{self.path} was trained with your own encoder: load it from Python, with encoder="
                 if own
                 else f"{self.path} was not trained with an encoder of your own: leave encoder= out"
             )
-        config = self.config.updated({"encoders": self.encoders})
+        config = config.updated({"encoders": self.encoders})
         observations = Layout(self.observation_space, "observation", config.text_bytes)
         actions = Layout(self.action_space, "action", config.text_bytes)
         require_room_to_load(config, Features.choose(observations, self.encoders, own), actions)
-        with initialising(config.seed, own):
-            policy = Policy(config, observations, actions, encoder, self.slots, self.joint_bounds)
+        with initialising(config.seed, parts.any_own(config)):
+            policy = Policy(config, observations, actions, parts, self.slots, self.joint_bounds)
+        policy.has_masks = self.has_masks
         try:
             policy.load_state_dict(self.weights)
         except RuntimeError as error:
@@ -151,7 +155,8 @@ def _from_format_2(contents: dict[str, Any]) -> None:
 
 
 def _from_format_3(contents: dict[str, Any]) -> None:
-    """Format 3 did not measure the rewards. Its runs have a fixed `min_return_std` instead."""
+    """Format 3 did not measure the rewards, or record whether its env gave action masks."""
+    contents["has_masks"] = None
     contents["weights"]["critic.reward_moments"] = torch.zeros(2, dtype=torch.float64)
 
 

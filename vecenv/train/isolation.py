@@ -62,10 +62,10 @@ class _OwnGenerator(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def initialising(seed: int, own_encoder: bool) -> Iterator[None]:
+def initialising(seed: int, own_modules: bool) -> Iterator[None]:
     """While a network is built, so that its weights depend on `seed` and on nothing else."""
     with contextlib.ExitStack() as stack:
-        if own_encoder:  # which may draw in any way from the global generator
+        if own_modules:  # which may draw in any way from the global generator
             stack.enter_context(_LOCK)
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(seed)

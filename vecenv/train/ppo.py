@@ -16,13 +16,14 @@ from vecenv.errors import NotFiniteError
 from vecenv.train.compiled.adam import CompiledAdam
 from vecenv.train.compiled.network import CompiledNetwork
 from vecenv.train.exploration import novelty
+from vecenv.train.extra_loss import ExtraLoss
+from vecenv.train.infos import as_metrics
 from vecenv.train.model.heads import Action
 from vecenv.train.model.policy import Policy
 from vecenv.train.rollout import Collector
 from vecenv.train.storage import Segments
 
 Metrics = dict[str, Any]
-Hook = Callable[[Metrics], object]
 Floats = NDArray[np.float32]
 
 # Advantages are divided by their standard deviation, but by no less than this share of the returns'
@@ -31,6 +32,13 @@ _MIN_ADVANTAGE_STD = 0.3
 _MIN_RETURN_STD = 0.1  # in typical rewards
 _ADAM_EPSILON = 1e-5
 LOSS_TERMS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
+METRICS = frozenset(
+    (
+        *("update", "step", "seconds", "sps", "episodes", "episode_return", "recent_return"),
+        *("episode_length", *LOSS_TERMS, "explained_variance", "learning_rate", "lag"),
+        *("env_seconds", "act_seconds", "learn_seconds"),
+    )
+)
 
 
 def loop(
@@ -38,9 +46,9 @@ def loop(
     collector: Collector,
     learner: "Learner",
     before_update: Callable[[], None],
-    after_update: Sequence[Hook],
+    after_update: Callable[[Metrics], bool],
 ) -> None:
-    """Train until `total_timesteps`. Logging, saving and the display are all `after_update`."""
+    """Train until `total_timesteps`, or until `after_update`, which runs every hook, says so."""
     progress = collector.progress
     started = time.perf_counter()
     while progress.step < config.total_timesteps:
@@ -48,6 +56,7 @@ def loop(
         done = first_step / config.total_timesteps
         learning_rate = config.learning_rate * (1 - done if config.anneal_lr else 1)
 
+        collecting = time.perf_counter()
         segments = collector.collect()
         if config.exploration_bonus and done < 0.5:
             segments.rewards[:] += config.exploration_bonus * (1 - 2 * done) * novelty(segments)
@@ -56,7 +65,7 @@ def loop(
         before_update()
         try:
             loss_terms = learner.update(segments, learning_rate)
-        except NotFiniteError:
+        except _NotFiniteLossError:
             raise collector.not_finite("the loss is", segments) from None
         ended = time.perf_counter()
 
@@ -71,15 +80,16 @@ def loop(
             "episode_return": progress.episode_return,
             "recent_return": progress.recent_return,
             "episode_length": progress.episode_length,
+            **as_metrics(progress.recent_infos, config.log_infos),
             **loss_terms,
             "learning_rate": learning_rate,
             "lag": collector.storage.lag(segments),
             "env_seconds": collector.env_seconds,
-            "act_seconds": collected - started - collector.env_seconds,
+            "act_seconds": collected - collecting - collector.env_seconds,
             "learn_seconds": ended - collected,
         }
-        for hook in after_update:
-            hook(metrics)
+        if after_update(metrics):
+            return
         started = ended
 
 
@@ -93,21 +103,42 @@ class Learner:
         minibatch_segments: int,
         seed: int,
         compiled: CompiledNetwork | None = None,
+        extra_loss: ExtraLoss | None = None,
     ) -> None:
         self.policy = policy
         self.config = config
         self.minibatch_segments = minibatch_segments
+        self.extra_loss = extra_loss
+        self.parameters = [*policy.parameters(), *(extra_loss.parameters() if extra_loss else ())]
         self.optimizer = (
             CompiledAdam(compiled, _ADAM_EPSILON)
             if compiled
-            else torch.optim.Adam(policy.parameters(), eps=_ADAM_EPSILON, fused=True)
+            else torch.optim.Adam(self.parameters, eps=_ADAM_EPSILON, fused=True)
         )
         self.generator = torch.Generator(policy.device).manual_seed(seed)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What resuming needs, beside the policy."""
+        extra = {"extra_loss": self.extra_loss.module.state_dict()} if self.extra_loss else {}
+        return {"optimizer": self.optimizer.state_dict(), **extra}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """A run may gain or lose its extra loss. That module's weights then start afresh."""
+        own = len(list(self.policy.parameters()))
+        state, (group,) = saved["optimizer"]["state"], saved["optimizer"]["param_groups"]
+        if self.extra_loss and saved.get("extra_loss"):
+            self.extra_loss.load(saved["extra_loss"])
+        else:
+            state = {index: moments for index, moments in state.items() if index < own}
+        groups = [group | {"params": list(range(len(self.parameters)))}]
+        self.optimizer.load_state_dict({"state": state, "param_groups": groups})
 
     @np.errstate(all="ignore")  # what is not finite is reported once it reaches the gradient
     def update(self, segments: Segments[NDArray[Any]], learning_rate: float) -> dict[str, float]:
         """A few epochs of clipped policy gradient. Returns the mean of each term of `losses`."""
         config, critic = self.config, self.policy.critic
+        if critic.untrained:  # afterwards only between updates, so that each sees what acting saw
+            self.policy.follow_images(segments.inputs, segments.live)
         advantages = estimate_advantages(segments, config.gamma, config.gae_lambda)
         returns = advantages + segments.values
         return_mean, return_variance = _C.mean_and_variance(returns, segments.live)
@@ -123,10 +154,14 @@ class Learner:
         compiled = isinstance(self.optimizer, CompiledAdam)
         steps = self._compiled_steps if compiled else self._torch_steps
         history = list(steps(segments, advantages, returns, self._minibatches(len(returns))))
+        self.policy.follow_images(segments.inputs, segments.live)
 
-        means = (sum(values) / len(history) for values in zip(*history, strict=True))
-        explained_variance = 1 - variance / max(return_variance, 1e-10 * min_std**2)
-        return dict(zip(LOSS_TERMS, means, strict=True), explained_variance=explained_variance)
+        names = dict.fromkeys(name for terms in history for name in terms)
+        means = {
+            name: sum(terms.get(name, 0) for terms in history) / len(history) for name in names
+        }
+        unexplained = variance / max(return_variance, 1e-10 * min_std**2)
+        return means | {"explained_variance": 1 - unexplained}
 
     def _minibatches(self, count: int) -> Iterator[NDArray[np.int64]]:
         """The segments of each gradient step."""
@@ -140,7 +175,7 @@ class Learner:
         advantages: Floats,
         returns: Floats,
         minibatches: Iterable[NDArray[np.int64]],
-    ) -> Iterator[Sequence[float]]:
+    ) -> Iterator[dict[str, float]]:
         """Take a gradient step on each minibatch, and yield its loss terms."""
         policy, config, optimizer = self.policy, self.config, self.optimizer
         assert isinstance(optimizer, torch.optim.Adam)
@@ -148,23 +183,25 @@ class Learner:
         targets = policy.tensor(advantages), policy.tensor(returns)
         for chosen in map(policy.tensor, minibatches):
             minibatch = batch.map(torch.index_select, 0, chosen)
-            terms = losses(
-                policy, minibatch, targets[0][chosen], targets[1][chosen], config.clip_coef
-            )
+            aims = targets[0][chosen], targets[1][chosen]
+            terms = losses(policy, minibatch, *aims, config.clip_coef, self.extra_loss)
+            extra = [name for name in terms if name not in LOSS_TERMS]
             loss = (
                 terms["policy_loss"]
                 + config.vf_coef * terms["value_loss"]
                 - config.ent_coef * terms["entropy"]
+                + sum(terms[name] for name in extra)
             )
             optimizer.zero_grad()
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(
-                policy.parameters(), config.max_grad_norm, foreach=True
+                self.parameters, config.max_grad_norm, foreach=True
             )
             *values, size = torch.stack([*terms.values(), norm]).tolist()
-            _require_finite(size)
+            found = dict(zip(terms, values, strict=True))
+            _require_finite(size, [name for name in extra if not math.isfinite(found[name])])
             optimizer.step()
-            yield values
+            yield found
 
     def _compiled_steps(
         self,
@@ -172,7 +209,7 @@ class Learner:
         advantages: Floats,
         returns: Floats,
         minibatches: Iterable[NDArray[np.int64]],
-    ) -> Iterator[Sequence[float]]:
+    ) -> Iterator[dict[str, float]]:
         """`_torch_steps`, in C."""
         config, optimizer, s = self.config, self.optimizer, segments
         assert isinstance(optimizer, CompiledAdam)
@@ -186,12 +223,20 @@ class Learner:
             )
             _require_finite(norm)
             optimizer.step(norm, config.max_grad_norm)
-            yield terms
+            yield dict(zip(LOSS_TERMS, terms, strict=True))
 
 
-def _require_finite(gradient_norm: float) -> None:
+def _require_finite(gradient_norm: float, wrong_extra_terms: Sequence[str] = ()) -> None:
+    if wrong_extra_terms:
+        raise NotFiniteError(
+            f"training stopped: extra_loss's {wrong_extra_terms[0]!r} is not finite"
+        )
     if not math.isfinite(gradient_norm):
-        raise NotFiniteError("the loss is not finite")
+        raise _NotFiniteLossError
+
+
+class _NotFiniteLossError(NotFiniteError):
+    """The collector may know why."""
 
 
 def estimate_advantages(
@@ -210,13 +255,20 @@ def estimate_advantages(
 
 
 def losses(
-    policy: Policy, batch: Segments[Tensor], advantages: Tensor, returns: Tensor, clip_coef: float
+    policy: Policy,
+    batch: Segments[Tensor],
+    advantages: Tensor,
+    returns: Tensor,
+    clip_coef: float,
+    extra_loss: ExtraLoss | None = None,
 ) -> dict[str, Tensor]:
     """The terms of the loss, and two measures of the step's size; each a mean over live samples.
 
     `advantages` and `returns` are (segments, steps).
     """
-    distribution, values = policy(batch.inputs, batch.state, batch.first, batch.action_mask)
+    forward = policy(batch.inputs, batch.state, batch.first, batch.action_mask)
+    extra = extra_loss(batch, advantages, returns, forward) if extra_loss else {}
+    distribution, values = forward.distribution, forward.values
     action = Action(batch.discrete.flatten(0, 1), batch.continuous.flatten(0, 1))
     live, advantages, returns = batch.live.flatten(), advantages.flatten(), returns.flatten()
     log_ratio = (distribution.log_prob(action) - batch.log_probs.flatten()) * live
@@ -230,4 +282,4 @@ def losses(
         "clip_fraction": (ratio != clipped).float(),
     }
     weights = live / live.sum()
-    return {name: torch.dot(value, weights) for name, value in samples.items()}
+    return {name: torch.dot(value, weights) for name, value in samples.items()} | extra

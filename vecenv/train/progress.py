@@ -19,7 +19,7 @@ from vecenv.rows.batch import Batch
 
 KEPT_EPISODES = 200
 # Recent episodes are those of this last share of the run's steps, and at least this many.
-_RECENT_SHARE, _FEWEST_RECENT = 0.05, 10
+_RECENT_SHARE, FEWEST_RECENT = 0.05, 10
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Progress:
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     games: list[int] = field(default_factory=list)  # the episodes in each; empty if always one
+    infos: dict[str, list[float]] = field(default_factory=dict)  # each key's latest numbers
 
     @property
     def episode_return(self) -> float | None:
@@ -45,12 +46,23 @@ class Progress:
     @property
     def recent_return(self) -> float | None:
         """Where episodes are long, the last 200 can reach back through most of a run."""
-        if not self.returns:
-            return None
+        return statistics.fmean(self.returns[-self._recent() :]) if self.returns else None
+
+    @property
+    def recent_infos(self) -> dict[str, float]:
+        count = self._recent() if self.infos else 0
+        return {key: statistics.fmean(values[-count:]) for key, values in self.infos.items()}
+
+    def _recent(self) -> int:
+        """How many episodes count as recent."""
         steps = list(itertools.accumulate(reversed(self.lengths)))
-        count = max(_FEWEST_RECENT, bisect.bisect_left(steps, _RECENT_SHARE * self.step) + 1)
+        count = max(FEWEST_RECENT, bisect.bisect_left(steps, _RECENT_SHARE * self.step) + 1)
         whole = (total for total in itertools.accumulate(reversed(self.games)) if total >= count)
-        return statistics.fmean(self.returns[-next(whole, count) :])
+        return next(whole, count)
+
+    def add_info(self, key: str, value: float) -> None:
+        (values := self.infos.setdefault(key, [])).append(value)
+        del values[:-KEPT_EPISODES]
 
     def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
         self.episodes += len(returns)
@@ -70,7 +82,8 @@ class Progress:
 
     def to_dict(self) -> dict[str, Any]:
         """A copy, from which `Progress(**values)` is made again."""
-        return {k: v.copy() if isinstance(v, list) else v for k, v in vars(self).items()}
+        values = {k: v.copy() if isinstance(v, list) else v for k, v in vars(self).items()}
+        return values | {"infos": {key: kept.copy() for key, kept in self.infos.items()}}
 
 
 @dataclass

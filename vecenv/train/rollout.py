@@ -14,6 +14,7 @@ from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, NotFiniteError, ObservationError
 from vecenv.rows.batch import Batch
 from vecenv.train.compiled.network import CompiledNetwork
+from vecenv.train.infos import InfoReader
 from vecenv.train.model.features import first_row
 from vecenv.train.model.policy import Decision, Policy, slots_of
 from vecenv.train.progress import Games, Progress
@@ -61,6 +62,7 @@ class Collector:
         # Where agents return again and again, the mean must not wait long for a game to end.
         count = self.spec.agents_per_env
         self.games = Games(engine_of(envs), limit=10 * count) if count > 1 else None
+        self.infos = InfoReader(config.log_infos, list(progress.infos))
         self.storage = storage
         self.progress = progress
         self.generator = torch.Generator(policy.device).manual_seed(seed)
@@ -85,6 +87,8 @@ class Collector:
         while not self.storage.has_batch():
             self._send(decision)
             decision = self._receive()
+        if self.received and self.received.batch.action_mask is not None:
+            self.policy.has_masks = True
         if clip := self.config.reward_clip:
             self.storage.data.rewards.clip(-clip, clip, out=self.storage.data.rewards)
         if self.critic_is_blank:
@@ -136,6 +140,9 @@ class Collector:
         return decision
 
     def _count_episodes(self, batch: Batch, ended: NDArray[np.bool_]) -> None:
+        if batch.final_infos:
+            for key, value in self.infos.numbers(batch, ended):
+                self.progress.add_info(key, value)
         if self.games:
             for game in self.games.finished(batch, ended):
                 self.progress.add_game(game.returns, game.lengths)

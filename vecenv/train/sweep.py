@@ -18,7 +18,7 @@ from vecenv.errors import InputError, NotFiniteError
 from vecenv.train.checkpoint import FILE_NAME
 from vecenv.train.folder import locked, new_folder, require_unused, shown, write_atomically
 from vecenv.train.ppo import Metrics
-from vecenv.train.run.start import train
+from vecenv.train.run.start import new_config, train
 
 _SEARCHED = {
     "learning_rate": optuna.distributions.FloatDistribution(1e-4, 1e-2, log=True),
@@ -47,7 +47,7 @@ def sweep(
             raise InputError(f"resuming needs the folder of a sweep, and {run_dir} is not one")
         folder, base = wanted, _resumed_config(wanted / "sweep.toml", settings)
     else:
-        base = configure(settings)
+        base = new_config(settings)[0]
         if not _SEARCHED.keys() - settings.keys():
             raise InputError(f"nothing is left to search: all of {', '.join(_SEARCHED)} are given")
         make_envs(base).close()  # refuse a bad env before a folder is made for it

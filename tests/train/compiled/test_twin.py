@@ -91,7 +91,7 @@ def random_case(seed, shape=None, **settings):
     live[:, 0] = True
     with torch.no_grad():
         tensors = map(torch.from_numpy, (first, action_mask))
-        distribution, _ = policy(list(map(torch.from_numpy, inputs)), state, *tensors)
+        distribution, *_ = policy(list(map(torch.from_numpy, inputs)), state, *tensors)
         action = distribution.sample(torch.Generator().manual_seed(seed))
         log_probs = distribution.log_prob(action).numpy().reshape(shape)
     segments = Segments(

@@ -47,7 +47,7 @@ def test_sharing_changes_no_output_or_gradient(layers):
     policy.encoder.register_forward_hook(lambda _, __, output: encoded.append(len(output)))
     for share in (True, False):
         policy.features.all_ids &= share
-        distribution, values = policy(inputs, state, first, None)
+        distribution, values, *_ = policy(inputs, state, first, None)
         loss = weights @ (values + distribution.log_probs[:, 0, 0])
         gradients = torch.autograd.grad(loss, list(policy.parameters()), materialize_grads=True)
         results.append([distribution.log_probs, values, *gradients])

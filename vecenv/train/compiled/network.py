@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vecenv import _C
 from vecenv.machine import usable_memory
+from vecenv.train.model.cores import ResettingLSTM
 from vecenv.train.model.encoders import SpaceEncoder, grid_counts
 from vecenv.train.model.features import VOCABULARY, Feature, Ids, Vector, Words, leaf_key
 from vecenv.train.model.policy import Decision, Policy
@@ -28,6 +29,8 @@ def obstacle(policy: Policy) -> str | None:
         return f"the device is {policy.device.type}"
     if not isinstance(policy.encoder, SpaceEncoder):
         return "the encoder is your own"
+    if not isinstance(policy.core, ResettingLSTM):
+        return "the core is not the LSTM"
     for part in policy.features.parts:
         if not isinstance(part, Vector | Ids | Words):
             return f"{leaf_key(part.leaf)} is an image"
@@ -62,6 +65,7 @@ class CompiledNetwork:
         for parameter in self.spans:
             parameter.data = self.view(self.weights, parameter).copy_(parameter.data)
         actor = policy.actor
+        assert isinstance(policy.core, ResettingLSTM)
         self.kernel = _C.Network(
             tuple(map(_describe, policy.features.parts)),
             policy.core.size,
@@ -133,6 +137,7 @@ class _Noise:
 
 def _in_flat_order(policy: Policy) -> Iterator[nn.Parameter]:
     """The order of lay_out_parameters in csrc/train/network/build.c."""
+    assert isinstance(policy.core, ResettingLSTM)
     yield from policy.encoder.parameters()
     for cell in policy.core.cells:
         yield from map(cell.get_parameter, ("weight_ih", "bias_ih", "weight_hh", "bias_hh"))

@@ -19,7 +19,7 @@ class ResettingLSTM(nn.Module):
 
     def __init__(self, size: int, layers: int) -> None:
         super().__init__()
-        self.size = size
+        self.size, self.remembers = size, layers > 0
         self.cells = nn.ModuleList(nn.LSTMCell(size, size) for _ in range(layers))
         for name, parameter in self.cells.named_parameters():
             (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)

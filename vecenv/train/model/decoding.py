@@ -29,17 +29,17 @@ class ActionDecoder:
 
     def __init__(self, layout: Layout, own: Sequence[Space], joint_bounds: bool) -> None:
         self.layout = layout
-        self.leaves: list[_DiscreteLeaf | _BoxLeaf] = []
+        self.leaves: list[DiscreteLeaf | BoxLeaf] = []
         discrete = continuous = 0
         for leaf in layout.leaves:
             size = math.prod(leaf.shape)
             if found := discrete_range(leaf.space):
-                self.leaves.append(_DiscreteLeaf(leaf, slice(discrete, discrete + size), found[0]))
+                self.leaves.append(DiscreteLeaf(leaf, slice(discrete, discrete + size), found[0]))
                 discrete += size
             else:
                 boxes = own if own and not (layout.packed or joint_bounds) else [leaf.space]
                 columns = slice(continuous, continuous + size)
-                self.leaves.append(_BoxLeaf(leaf, columns, boxes, joint_bounds))
+                self.leaves.append(BoxLeaf(leaf, columns, boxes, joint_bounds))
                 continuous += size
 
     def __call__(self, discrete: NDArray[np.int64], continuous: NDArray[np.float32]) -> Any:
@@ -49,7 +49,7 @@ class ActionDecoder:
         return self.layout.nest(decode(discrete, continuous) for decode in self.leaves)
 
 
-class _DiscreteLeaf:
+class DiscreteLeaf:
     def __init__(self, leaf: Leaf, columns: slice, low: NDArray[np.int64]) -> None:
         self.leaf, self.columns, self.low, self.shifted = leaf, columns, low, bool(low.any())
 
@@ -58,7 +58,7 @@ class _DiscreteLeaf:
         return np.asarray(values + self.low if self.shifted else values, self.leaf.dtype)
 
 
-class _BoxLeaf:
+class BoxLeaf:
     def __init__(self, leaf: Leaf, columns: slice, boxes: Sequence[Space], joint: bool) -> None:
         self.leaf, self.columns = leaf, columns
         low, high = np.zeros((2, len(boxes), *leaf.shape))

@@ -14,6 +14,8 @@ from vecenv.errors import InputError
 from vecenv.train.model.features import VOCABULARY, Feature, Features, Ids, Vector, Words
 
 _CELL_SIZE = 8  # the width of a grid cell's or a word's embedding
+_CONTRAST = 4  # centred pixels differ by much less than 1
+_MEAN_SAMPLES = 64  # of each batch, for the mean image
 _MOST_DISTINCT = 0.75  # past this share of the samples, encoding each only once saves little
 
 
@@ -39,8 +41,11 @@ class Embedded(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         groups = ids.reshape(-1, len(self.offsets))
-        sums = nn.functional.embedding_bag(groups + self.offsets, self.table, mode="sum")
-        return sums.view(len(ids), -1)
+        if isinstance(ids.shape[0], torch.SymInt):  # in an export, where a bag becomes a slow loop
+            sums = self.table[groups + self.offsets].sum(1)
+        else:
+            sums = nn.functional.embedding_bag(groups + self.offsets, self.table, mode="sum")
+        return sums.view(ids.shape[0], -1)
 
 
 def grid_counts(feature: Ids) -> NDArray[np.int64]:
@@ -67,9 +72,16 @@ class _Text(nn.Module):
 
 
 class _Image(nn.Module):
-    """The convolutions of the DQN paper, less any that a small image has no room for."""
+    """The convolutions of the DQN paper, less any that a small image has no room for.
 
-    def __init__(self, feature: Feature, size: int) -> None:
+    With `centred` it subtracts the mean image. A background that is the same in every frame moves
+    all the weights of a filter the same way, and most filters are soon never active again.
+    """
+
+    mean: Tensor
+    batches: Tensor  # that `mean` is over
+
+    def __init__(self, feature: Feature, size: int, centred: bool) -> None:
         super().__init__()
         space = feature.leaf.space
         assert isinstance(space, spaces.Box)
@@ -77,6 +89,10 @@ class _Image(nn.Module):
         highest = float(np.abs([space.low.min(), space.high.max()], dtype=np.float64).max())
         self.scale = 1 / highest if 0 < highest <= 65535 else 1.0
         probe = self._pixels(torch.zeros(1, *space.shape))
+        self.centred = centred
+        if centred:
+            self.register_buffer("mean", torch.zeros_like(probe))
+            self.register_buffer("batches", torch.zeros(()))
         self.layers = nn.Sequential()
         for channels, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
             if min(probe.shape[2:]) >= 2 * kernel:
@@ -95,7 +111,14 @@ class _Image(nn.Module):
         return images.contiguous(memory_format=torch.channels_last).float() * self.scale
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(self._pixels(images))  # type: ignore[no-any-return]
+        pixels = self._pixels(images)
+        if self.centred:
+            pixels = pixels.sub_(self.mean).mul_(_CONTRAST)
+        return self.layers(pixels)  # type: ignore[no-any-return]
+
+    def follow(self, images: Tensor) -> None:
+        self.batches += 1
+        self.mean += (self._pixels(images).mean(0) - self.mean) / self.batches
 
 
 def first_layer_inputs(feature: Feature) -> int:
@@ -113,7 +136,7 @@ def first_layer_inputs(feature: Feature) -> int:
     return 0 if feature.kind == "own" else entries
 
 
-def _encoder_for(feature: Feature, size: int) -> nn.Module:
+def _encoder_for(feature: Feature, size: int, center_images: bool) -> nn.Module:
     if isinstance(feature, Vector):
         layer = linear(feature.size, size)
         # A constant is normalised to 0, where units with no bias would be off and never learn.
@@ -123,15 +146,27 @@ def _encoder_for(feature: Feature, size: int) -> nn.Module:
         return _Text(feature, size)
     if isinstance(feature, Ids):
         return _grid(feature, size) if feature.is_grid else Embedded(feature.counts.ravel(), size)
-    return _Image(feature, size)
+    return _Image(feature, size, center_images)
 
 
 class SpaceEncoder(nn.Module):
     """A network for each leaf, chosen by its kind. Their outputs are summed."""
 
-    def __init__(self, features: Features, size: int) -> None:
+    def __init__(self, features: Features, size: int, center_images: bool) -> None:
         super().__init__()
-        self.parts = nn.ModuleList(_encoder_for(feature, size) for feature in features.parts)
+        self.parts = nn.ModuleList(_encoder_for(x, size, center_images) for x in features.parts)
+        self.centred = {
+            index: part
+            for index, part in enumerate(self.parts)
+            if isinstance(part, _Image) and part.centred
+        }
+
+    def follow(self, inputs: Sequence[NDArray[Any]], live: NDArray[np.bool_]) -> None:
+        """Move each mean image towards that of these (segments, steps) of inputs."""
+        for index, part in self.centred.items():
+            places = np.argwhere(live)
+            chosen = places[np.linspace(0, len(places) - 1, _MEAN_SAMPLES, dtype=int)]
+            part.follow(torch.from_numpy(inputs[index][tuple(chosen.T)]).to(part.mean.device))
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         first, *rest = (part(x) for part, x in zip(self.parts, inputs, strict=True))
@@ -147,17 +182,23 @@ class OwnEncoder(nn.Module):
             raise InputError(f"encoder must be an nn.Module instance, got {module!r}")
         self.module = module.cpu()
         self.layout = features.layout
+        self.width = 0
         with torch.no_grad():
-            probe = module(self.layout.nest(map(torch.from_numpy, features.blank(2))))
-        if not isinstance(probe, Tensor) or probe.ndim != 2 or len(probe) != 2:
-            got = (
-                f"shape {tuple(probe.shape)}" if isinstance(probe, Tensor) else type(probe).__name__
-            )
-            raise InputError(f"encoder must return (rows, features), but for 2 rows it gave {got}")
-        self.out = linear(probe.shape[1], size)
+            self.width = self._encode(list(map(torch.from_numpy, features.blank(2)))).shape[1]
+        self.out = linear(self.width, size)
+
+    def _encode(self, inputs: Sequence[Tensor]) -> Tensor:
+        x, rows = self.module(self.layout.nest(inputs)), inputs[0].shape[0]
+        if isinstance(x, Tensor) and x.ndim == 2 and x.shape == (rows, self.width or x.shape[1]):
+            return x
+        got = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        raise InputError(
+            f"encoder must return (rows, features), here ({rows}, {self.width or 'any'}), but it "
+            f"gave {got}"
+        )
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        return torch.relu(self.out(self.module(self.layout.nest(inputs))))
+        return torch.relu(self.out(self._encode(inputs)))
 
 
 def without_repeats(inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor | None]:

@@ -1,4 +1,4 @@
-"""The network: an encoder, an LSTM, and heads for the action and the value.
+"""The network: an encoder, a recurrent core, and heads for the action and the value.
 
 Recurrent state is passed in and out, so one policy serves any number of rows. The policy clears it
 wherever `first` is set.
@@ -28,6 +28,8 @@ from vecenv.train.model.encoders import (
 )
 from vecenv.train.model.features import Features, Vector
 from vecenv.train.model.heads import ActionHead, Distribution, ValueHead
+from vecenv.train.model.own_core import GRU, OwnCore
+from vecenv.train.model.parts import Parts
 
 
 class Decision(NamedTuple):
@@ -38,6 +40,15 @@ class Decision(NamedTuple):
     log_probs: NDArray[np.float32]
     values: NDArray[np.float32]
     next_state: Any  # of the type that `initial_state` gives
+
+
+class Forward(NamedTuple):
+    """One entry a sample in each field."""
+
+    distribution: Distribution
+    values: Tensor
+    features: Tensor  # the encoder's output
+    hidden: Tensor  # what the heads read
 
 
 class Slot(NamedTuple):
@@ -52,27 +63,37 @@ def slots_of(spec: SpaceSpec) -> list[Slot]:
     return [Slot(name, *own) for name, own in zip(spec.agent_names, spec.unpadded, strict=False)]
 
 
+def _core(config: Config, parts: Parts) -> ResettingLSTM | OwnCore:
+    size, layers = config.hidden_size, config.lstm_layers
+    if config.core not in ("lstm", "gru"):
+        return OwnCore(parts.build_core(config), size)
+    gru = config.core == "gru" and layers
+    return OwnCore(GRU(size, layers), size) if gru else ResettingLSTM(size, layers)
+
+
 class Policy(nn.Module):
     def __init__(
         self,
         config: Config,
         observations: Layout,
         actions: Layout,
-        encoder: nn.Module | None = None,
+        parts: Parts | None = None,
         slots: Sequence[Slot] = (),
         joint_bounds: bool = False,
     ) -> None:
         """`slots` are the env's agents, if their spaces differ. ActionDecoder has the last."""
         super().__init__()
-        size = config.hidden_size
+        size, parts = config.hidden_size, parts or Parts()
+        encoder = parts.build_encoder(config, observations.space)
+        self.has_masks: bool | None = False  # whether its env gave any; None if that is unknown
         self.slots, self.joint_bounds = tuple(slots), joint_bounds
         self.features = Features.choose(observations, config.encoders, encoder is not None)
         self.encoder: nn.Module
         if encoder is None:
-            self.encoder = SpaceEncoder(self.features, size)
+            self.encoder = SpaceEncoder(self.features, size, config.center_images)
         else:
             self.encoder = OwnEncoder(encoder, self.features, size)
-        self.core = ResettingLSTM(size, config.lstm_layers)
+        self.core = _core(config, parts)
         self.hidden = linear(size, 2 * size)  # a layer for the actor beside one for the critic
         self.actor = ActionHead(actions, size)
         self.critic = ValueHead(size)
@@ -89,6 +110,10 @@ class Policy(nn.Module):
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.device)
+
+    def follow_images(self, inputs: Sequence[NDArray[Any]], live: NDArray[np.bool_]) -> None:
+        if isinstance(self.encoder, SpaceEncoder):
+            self.encoder.follow(inputs, live)
 
     def require_spaces(self, spec: SpaceSpec) -> None:
         """Refuse an env other than the kind that this was trained on."""
@@ -132,22 +157,26 @@ class Policy(nn.Module):
         starts = self.tensor(first) if first is not None and first.any() else None
         memory, state = self.core.step(x, state, starts)
         mask = None if action_mask is None else self.tensor(action_mask)
-        return *self._heads(x, memory, mask), state
+        return *self._heads(x, memory, mask)[:2], state
 
     def forward(
         self, inputs: Sequence[Tensor], state: Tensor, first: Tensor, action_mask: Tensor | None
-    ) -> tuple[Distribution, Tensor]:
+    ) -> Forward:
         """Whole segments, as (segments, steps, ...). The results are flat, a sample a row."""
         inputs, places = [part.flatten(0, 1) for part in inputs], None
         if self.features.all_ids and first.is_cpu:
             inputs, places = without_repeats(inputs)
         x = with_repeats(self.encoder(inputs), places)
-        memory = self.core(x, state, first) if self.core.cells else x
+        memory = self.core(x, state, first) if self.core.remembers else x
         return self._heads(x, memory, None if action_mask is None else action_mask.flatten(0, 1))
 
-    def _heads(
-        self, x: Tensor, memory: Tensor, action_mask: Tensor | None
-    ) -> tuple[Distribution, Tensor]:
-        # Residual connection: the heads get the encoder's output plus the LSTM's.
-        actor, critic = torch.relu(self.hidden(x + memory if self.core.cells else x)).chunk(2, 1)
-        return self.actor(actor, action_mask), self.critic(critic)
+    def _heads(self, x: Tensor, memory: Tensor, action_mask: Tensor | None) -> Forward:
+        hidden, actor, critic = self.hidden_layer(x, memory)
+        return Forward(self.actor(actor, action_mask), self.critic(critic), x, hidden)
+
+    def hidden_layer(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Its input, and its outputs for the actor and for the critic."""
+        # Residual connection: the heads get the encoder's output plus the core's.
+        hidden = x + memory if self.core.remembers else x
+        actor, critic = torch.relu(self.hidden(hidden)).chunk(2, 1)
+        return hidden, actor, critic

@@ -7,15 +7,18 @@ import time
 from collections import deque
 from pathlib import Path
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.panel import Panel
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from vecenv.config.names import NETWORK_PARTS, PARTS, is_unnamed
 from vecenv.config.settings import Config
-from vecenv.train.ppo import Metrics
+from vecenv.train.ppo import METRICS, Metrics
+from vecenv.train.run.live import Run
+from vecenv.train.run.saver import BEST_NAME
 
 _PHASES = {"envs": "env_seconds", "acting": "act_seconds", "learning": "learn_seconds"}
 
@@ -25,7 +28,7 @@ class Display:
 
     def start(self, summary: list[str]) -> None: ...
 
-    def show(self, metrics: Metrics) -> None: ...
+    def show(self, run: Run) -> None: ...
 
     def finish(self, folder: Path, complete: bool) -> None: ...
 
@@ -37,8 +40,9 @@ class Display:
 class PlainDisplay(Display):
     interval = 5.0
 
-    def __init__(self, config: Config, own_encoder: bool, films: bool) -> None:
-        self.config, self.own_encoder, self.films = config, own_encoder, films
+    def __init__(self, config: Config, films: bool) -> None:
+        self.config, self.films = config, films
+        self.others: Metrics = {}  # the latest of what only some runs log
         self.recent: deque[Metrics] = deque(maxlen=20)
         self.drawn_at = -self.interval
         self.stale = False
@@ -46,8 +50,9 @@ class PlainDisplay(Display):
     def start(self, summary: list[str]) -> None:
         print(*summary, sep="\n", flush=True)
 
-    def show(self, metrics: Metrics) -> None:
-        self.recent.append(metrics)
+    def show(self, run: Run) -> None:
+        self.recent.append(metrics := run.metrics)
+        self.others |= {name: metrics[name] for name in metrics if name not in METRICS}
         self.stale = time.monotonic() - self.drawn_at < self.interval
         if not self.stale:
             self.drawn_at = time.monotonic()
@@ -71,7 +76,11 @@ class PlainDisplay(Display):
             "entropy": f"{latest['entropy']:.3f}",
             "KL": f"{latest['approx_kl']:.4f}",
             **{name: f"{value / seconds:.0%}" for name, value in spent.items()},
-        }
+        } | self.other_figures()
+
+    def other_figures(self) -> dict[str, str]:
+        shown = ((k, v) for k, v in self.others.items() if isinstance(v, int | float))
+        return {_printable(name): f"{value:.4g}" for name, value in shown}
 
     def draw(self, figures: dict[str, str]) -> None:
         print("  ".join(f"{name} {value}" for name, value in figures.items()), flush=True)
@@ -83,11 +92,15 @@ class PlainDisplay(Display):
         outcome = "Finished" if complete else "Stopped"
         if self.recent:
             outcome += f" with a mean return of {self.figures()['return']}"
+        if (rate := self.others.get("success_rate")) is not None:
+            outcome += f" and a success rate of {rate:.2f}"
         print(f"{outcome}. The run is in {folder}")
         resume, evaluate = self._commands(folder)
         if not complete:
             print(f"  continue it:  {resume}")
         print(f"  evaluate it:  {evaluate}")
+        if "eval_return" in self.others:
+            print(f"  its best:     {folder / BEST_NAME}")
         print(f"  see it learn: {folder / 'curve.png'}", flush=True)
 
     def finish_at_once(self, folder: Path, step: int) -> None:
@@ -99,15 +112,21 @@ class PlainDisplay(Display):
 
     def _commands(self, folder: Path) -> tuple[str, str]:
         """How to resume and to evaluate: in Python, if the command line cannot rebuild the run."""
-        unnamed = self.config.env.startswith("<")
-        if unnamed or self.own_encoder:
-            env, encoder = "env=..., " * unnamed, ", encoder=..." * self.own_encoder
+        unnamed = [name for name in ("env", *PARTS) if is_unnamed(getattr(self.config, name))]
+        if unnamed:
+
+            def passing(*names: str) -> str:
+                return "".join(f", {name}=..." for name in names if name in unnamed)
+
+            where = repr(str(folder))
             return (
-                f"train({env}run_dir={str(folder)!r}, resume=True{encoder})",
-                f"evaluate(load_agent({str(folder)!r}{encoder}){', env=...' * unnamed})",
+                f"train(run_dir={where}, resume=True{passing(*unnamed)})",
+                f"evaluate(load_agent({where}{passing(*NETWORK_PARTS)}){passing('env')})",
             )
         script = Path(sys.argv[0])
         program = f"python {shlex.quote(str(script))}" if script.name == "demo.py" else "vecenv"
+        if script.parts[-2:] == ("vecenv", "__main__.py"):
+            program = "python -m vecenv"
         where = shlex.quote(str(folder))
         gif = " --gif agent.gif" if self.films else ""
         return f"{program} --resume {where}", f"{program} --mode eval --checkpoint {where}{gif}"
@@ -116,8 +135,8 @@ class PlainDisplay(Display):
 class LiveDisplay(PlainDisplay):
     interval = 0.25
 
-    def __init__(self, config: Config, own_encoder: bool, films: bool) -> None:
-        super().__init__(config, own_encoder, films)
+    def __init__(self, config: Config, films: bool) -> None:
+        super().__init__(config, films)
         # Drawn from the training thread: a thread of its own would compete for the GIL.
         self.live = Live(console=Console(), auto_refresh=False)
 
@@ -134,11 +153,17 @@ class LiveDisplay(PlainDisplay):
         tables = Table.grid(expand=True, padding=(0, 3))
         tables.add_row(*(_table(title, names, figures) for title, names in columns.items()))
         bar = ProgressBar(total=self.config.total_timesteps, completed=self.recent[-1]["step"])
-        panel = Panel(Group(bar, Text(), tables), title=Text(self.config.env), width=78)
+        others = Text("   ".join(f"{k} {v}" for k, v in self.other_figures().items()))
+        parts: list[RenderableType] = [bar, Text(), tables, *([Text(), others] if others else [])]
+        panel = Panel(Group(*parts), title=Text(self.config.env), width=78)
         self.live.update(panel, refresh=True)
 
     def stop(self) -> None:
         self.live.stop()
+
+
+def _printable(name: object) -> str:
+    return "".join(c if c.isprintable() else "?" for c in str(name))
 
 
 def _table(title: str, names: tuple[str, ...], figures: dict[str, str]) -> Table:
@@ -149,7 +174,7 @@ def _table(title: str, names: tuple[str, ...], figures: dict[str, str]) -> Table
     return table
 
 
-def choose_display(config: Config, own_encoder: bool, films: bool) -> Display:
+def choose_display(config: Config, films: bool) -> Display:
     """`films` says that the env can draw itself."""
     kind = LiveDisplay if sys.stdout and sys.stdout.isatty() else PlainDisplay
-    return kind(config, own_encoder, films)
+    return kind(config, films)

@@ -1,17 +1,22 @@
-"""Where each update's metrics are written: metrics.jsonl with its curve, and TensorBoard."""
+"""Where each update's metrics are written: metrics.jsonl with its curve, TensorBoard and W&B."""
 
 import itertools
 import json
 import math
+import os
+import secrets
+from dataclasses import asdict
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 
+from vecenv.config.settings import Config
 from vecenv.errors import InputError
+from vecenv.train.chart import draw_curve
 from vecenv.train.folder import LOG_NAME, naming, write_atomically
 from vecenv.train.ppo import Metrics
-from vecenv.train.run.curve import draw_curve
+from vecenv.train.run.live import Run
 
 
 class MetricsLog:
@@ -26,9 +31,18 @@ class MetricsLog:
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise InputError(f"{self.path} is damaged: {error!r}") from None
         self.kept_bytes: int | None = sum(map(len, kept))
+        self.pending: Metrics | None = None
 
-    def add(self, metrics: Metrics) -> None:
-        line = msgspec.json.encode(metrics) + b"\n"  # which writes null for NaN
+    def begin(self, run: Run) -> None:
+        """Later hooks may add to the metrics, or raise. `flush` writes the line either way."""
+        self.pending = run.metrics
+
+    def flush(self, _: object = None) -> None:
+        metrics, self.pending = self.pending, None
+        if metrics is None:
+            return
+        # It writes null for NaN. A callback may have put anything into the dict.
+        line = msgspec.json.encode(metrics, enc_hook=_plain) + b"\n"
         with naming(self.path):
             if self.kept_bytes is not None:
                 self.file.truncate(self.kept_bytes)
@@ -42,8 +56,16 @@ class MetricsLog:
         write_atomically(self.path.with_name("curve.png"), draw_curve(title, points))
 
 
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _numbers(metrics: Metrics) -> Metrics:
+    return {k: v for k, v in metrics.items() if isinstance(v, int | float) and k != "step"}
+
+
 def _point(metrics: Metrics) -> tuple[int, float | None]:
-    mean = metrics["episode_return"]
+    mean = metrics.get("recent_return", metrics["episode_return"])  # which release 1 lacks
     return int(metrics["step"]), None if mean is None else float(mean)
 
 
@@ -53,10 +75,40 @@ class TensorBoardLog:
 
         self.writer = SummaryWriter(str(folder), purge_step=steps_done + 1 if steps_done else None)
 
-    def add(self, metrics: Metrics) -> None:
-        for name, value in metrics.items():
-            if value is not None and name != "step":
-                self.writer.add_scalar(name, value, metrics["step"])
+    def add(self, run: Run) -> None:
+        for name, value in _numbers(run.metrics).items():
+            self.writer.add_scalar(name, value, run.step)
 
     def close(self) -> None:
         self.writer.close()
+
+
+class WandbLog:
+    """wandb's own environment variables choose the project, the entity and the mode."""
+
+    def __init__(self, folder: Path, config: Config) -> None:
+        import wandb  # an optional package
+
+        id_file = folder / "wandb-id.txt"  # so that a resumed run continues the same one there
+        if not id_file.exists():
+            write_atomically(id_file, secrets.token_hex(8).encode())
+        try:
+            self.run = wandb.init(
+                project=os.environ.get("WANDB_PROJECT", "vecenv"),
+                name=os.environ.get("WANDB_NAME", folder.name),
+                id=id_file.read_text().strip(),
+                resume="allow",
+                reinit="create_new",
+                dir=folder,
+                config=asdict(config),
+                allow_val_change=True,
+                settings=wandb.Settings(console="off"),  # which would break the live display
+            )
+        except wandb.Error as error:
+            raise InputError(f"wandb could not start: {error}") from None
+
+    def add(self, run: Run) -> None:
+        self.run.log(_numbers(run.metrics), step=run.step, commit=True)
+
+    def close(self) -> None:
+        self.run.finish()

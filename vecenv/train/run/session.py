@@ -1,33 +1,40 @@
 """One run: its policy, collector and learner, and what hangs on the hooks of ppo.py's loop."""
 
 import contextlib
-import math
-import time
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.machine import usable_cores
 from vecenv.train import checkpoint, ppo
+from vecenv.train.agent import Agent
 from vecenv.train.compiled.network import CompiledNetwork, obstacle
-from vecenv.train.folder import shown, write_atomically
+from vecenv.train.extra_loss import ExtraLoss
+from vecenv.train.folder import shown
 from vecenv.train.isolation import initialising, program_threads, torch_threads
 from vecenv.train.memory import require_room_to_train
 from vecenv.train.model.features import Features
+from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy, slots_of
-from vecenv.train.progress import Progress
+from vecenv.train.progress import FEWEST_RECENT, Progress
 from vecenv.train.rollout import Collector
 from vecenv.train.run.display import Display
+from vecenv.train.run.evaluator import Evaluator
 from vecenv.train.run.interrupts import Interrupts
-from vecenv.train.run.loggers import MetricsLog, TensorBoardLog
+from vecenv.train.run.live import Run, is_stopping
+from vecenv.train.run.loggers import MetricsLog, TensorBoardLog, WandbLog
+from vecenv.train.run.saver import Saver
 from vecenv.train.storage import Storage, batch_shape
 
+Hook = Callable[[Run], object]
+
+_INFO_PATIENCE = 100  # episodes without a key of log_infos, before a warning
 _WORK_PER_THREAD = 16_000_000  # parameters times samples in a minibatch
 
 
@@ -39,49 +46,71 @@ class Session:
         config: Config,
         envs: VecEnv,
         device: torch.device,
-        encoder: nn.Module | None = None,
+        parts: Parts | None = None,
         saved: checkpoint.Checkpoint | None = None,
+        resume: bool = False,
     ) -> None:
+        """Without `resume`, only the network comes from `saved`."""
         self.config = config
         self.envs = envs
+        self.resumed = resume
         self.shape, note = batch_shape(config, envs.num_agents)
         self.notes = [note]
-        spec, seed = engine_of(envs).spec, config.seed
-        self.resumed, own_encoder = saved is not None, encoder is not None
-        features = Features.choose(spec.obs, config.encoders, own_encoder)
+        spec, seed, parts = engine_of(envs).spec, config.seed, parts or Parts()
+        features = Features.choose(spec.obs, config.encoders, parts.has_encoder(config))
         on_cpu = device.type == "cpu"
         require_room_to_train(config, features, spec.actions, envs.num_agents, self.shape, on_cpu)
         if saved:
-            self.policy = saved.policy(encoder)
+            self.policy = saved.policy(config, parts)
             self.policy.require_spaces(spec)
             self.policy.slots = tuple(slots_of(spec))
+            self.policy.has_masks = False  # until these envs give one
+        else:
+            with initialising(seed, parts.any_own(config)):
+                self.policy = Policy(config, spec.obs, spec.actions, parts, slots_of(spec))
+        self.policy.to(device).train()
+        self.progress = Progress()
+        if saved and resume:
             self.progress = Progress(**saved.training["progress"])
             # Envs cannot be saved. They begin new episodes, from seeds that the run has not used.
             seed = _derived_seed(seed, self.progress.update)
-        else:
-            with initialising(seed, own_encoder):
-                self.policy = Policy(config, spec.obs, spec.actions, encoder, slots_of(spec))
-            self.progress = Progress()
-        self.policy.to(device)
-        self.obstacle = obstacle(self.policy) if config.compiled else "--no-compiled was given"
+        extra_loss = None
+        if config.extra_loss:
+            with initialising(config.seed, own_modules=True):
+                extra_loss = ExtraLoss(parts.build_extra_loss(config), self.policy, ppo.METRICS)
+        self.obstacle = "there is an extra loss" if extra_loss else obstacle(self.policy)
+        if not config.compiled:
+            self.obstacle = "--no-compiled was given"
         self.rollout_threads, self.update_threads = self._thread_counts()
         self.compiled = None
         if not self.obstacle:
             self.compiled = CompiledNetwork(self.policy, self.update_threads, self.rollout_threads)
         self.learner = ppo.Learner(
-            self.policy, config, self.shape.minibatch, _derived_seed(seed), self.compiled
+            self.policy,
+            config,
+            self.shape.minibatch,
+            _derived_seed(seed),
+            self.compiled,
+            extra_loss,
         )
-        if saved:
-            self.learner.optimizer.load_state_dict(saved.training["optimizer"])
+        if saved and resume:
+            self.learner.load_state_dict(saved.training)
         storage = Storage(self.policy, config, envs.num_agents, self.shape.batch)
         self.collector = Collector(
             config, envs, self.policy, storage, self.progress, seed, self.compiled
         )
+        self.reached_target = False
 
     def run(
-        self, folder: Path, log_file: IO[bytes], display: Display, hooks: Sequence[ppo.Hook]
+        self,
+        folder: Path,
+        log_file: IO[bytes],
+        display: Display,
+        env: Any,
+        callback: Hook | None,
+        on_update: Callable[[ppo.Metrics], object] | None,
     ) -> None:
-        """Train to the end, in a folder that is locked. The user's `hooks` follow the run's own.
+        """Train to the end, in a folder that is locked. `env` is as for `make_envs`.
 
         A resumed run changes no checkpoint, log or config until it has made an update.
         """
@@ -91,38 +120,79 @@ class Session:
             return
         with contextlib.ExitStack() as stack:
             log = MetricsLog(folder, log_file, self.progress.update)
-            saver = _Saver(folder, config, self.learner, self.progress)
-            recorders = [saver.after_update, log.add, saver.save_if_due]
+            saver = Saver(folder, config, self.learner, self.progress)
+            run = Run(self.envs, Agent(config, self.policy), saver.save_as)
+
+            # These may add to the metrics, so they come before the logs.
+            steering: list[Hook] = []
+            if config.eval_every:
+                steering.append(stack.enter_context(closing(Evaluator(config, env, saver))))
+            if config.target_return is not None:
+                steering.append(self._stop_at_target)
+            if config.log_infos:
+                steering.append(self._check_infos)
+            if callback:
+                steering.append(callback)
+            records: list[Hook] = [log.flush, saver.save_if_due]
+            if config.wandb:
+                records.append(stack.enter_context(closing(WandbLog(folder, config))).add)
             interrupts = stack.enter_context(Interrupts())
             if not self.resumed:
                 saver.save_first()
             if config.tensorboard:
                 board = TensorBoardLog(folder, self.progress.step)
-                recorders.append(stack.enter_context(contextlib.closing(board)).add)
+                records.append(stack.enter_context(closing(board)).add)
             stack.enter_context(torch_threads(1 if self.compiled else self.rollout_threads))
             stack.callback(display.stop)
 
-            # Ctrl-C waits from the start of an update until that update has been recorded.
+            # Ctrl-C waits for an update, and for the writing of its records.
             def before_update() -> None:
                 interrupts.hold()
                 saver.before_update()
                 self._set_torch_threads(self.update_threads)
 
-            def after_recording(_: ppo.Metrics) -> None:
+            def release(_: Run) -> None:
                 self._set_torch_threads(self.rollout_threads)
                 interrupts.release()
                 interrupts.raise_if_swallowed()
 
+            if steering:
+                steering = [release, *steering, lambda _: interrupts.hold()]
+            hooks = [saver.after_update, log.begin, *steering, *records, release, display.show]
+            if on_update:
+                hooks.append(lambda run: on_update(run.metrics))
+
+            def after_update(metrics: ppo.Metrics) -> bool:
+                run.metrics, run.step = metrics, metrics["step"]
+                for hook in hooks:
+                    hook(run)
+                return is_stopping(run)
+
             display.start(self._summary(shown(folder)))
-            after_update = [*recorders, after_recording, display.show, *hooks]
             try:
                 ppo.loop(config, self.collector, self.learner, before_update, after_update)
             finally:
                 interrupts.hold()
+                log.flush()
                 saver.save()
                 log.draw_curve(config.env)
-                display.finish(shown(folder), saver.step >= config.total_timesteps)
+                complete = self.reached_target or saver.step >= config.total_timesteps
+                display.finish(shown(folder), complete)
                 interrupts.release()
+            self.collector.infos.warn_of_missing()
+
+    def _stop_at_target(self, run: Run) -> None:
+        """The first episodes to end are the shortest, so each agent must have had its turn."""
+        config = self.config
+        mean = run.metrics.get("eval_return" if config.eval_every else "recent_return")
+        enough = self.progress.episodes >= max(FEWEST_RECENT, self.envs.num_agents)
+        if mean is not None and mean >= config.target_return and (enough or config.eval_every):
+            self.reached_target = True
+            run.stop()
+
+    def _check_infos(self, _: Run) -> None:
+        if self.progress.episodes >= _INFO_PATIENCE:
+            self.collector.infos.warn_of_missing()
 
     def _set_torch_threads(self, count: int) -> None:
         if not self.compiled:
@@ -149,7 +219,7 @@ class Session:
         kinds = set(self.policy.features.kinds.values())
         if any(kind.startswith("image") for kind in kinds):
             return most, most
-        if "own" in kinds:
+        if "own" in kinds or self.config.core not in ("lstm", "gru"):
             return 1, most
         work = self.policy.num_parameters * self.shape.minibatch * self.config.segment_length
         return 1, max(1, min(most, work // _WORK_PER_THREAD))
@@ -159,10 +229,14 @@ class Session:
         length, block = config.segment_length, envs.buffers.obs.shape
         kind = "native envs" if config.native else "envs"
         reading = ", ".join(f"{key} as {kind}" for key, kind in policy.features.kinds.items())
-        memory = f"LSTM {config.lstm_layers} x {config.hidden_size}"
-        if not config.lstm_layers:
+        memory = f"{config.core.upper()} {config.lstm_layers} x {config.hidden_size}"
+        if config.core not in ("lstm", "gru"):
+            memory = f"core {config.core}"
+        elif not config.lstm_layers:
             memory = "no memory"
         resumed = f", resumed at step {self.progress.step:,}" if self.progress.step else ""
+        if config.init_from and not self.resumed:
+            resumed = f", from the weights of {config.init_from}"
         path = f"torch, not compiled, because {self.obstacle}"
         if self.compiled:
             threads = f"{self.update_threads} thread{'s' if self.update_threads > 1 else ''}"
@@ -177,59 +251,6 @@ class Session:
             f"run: {folder}{resumed}",
         ]
         return lines + [f"note: {note}" for note in self.notes if note]
-
-
-class _Saver:
-    """Writes the run's checkpoint, always as of the last complete update."""
-
-    def __init__(
-        self, folder: Path, config: Config, learner: ppo.Learner, progress: Progress
-    ) -> None:
-        self.path = folder / checkpoint.FILE_NAME
-        self.config = config
-        self.learner = learner
-        self.progress = progress
-        self.counters = progress.to_dict()  # `progress` moves on while the next batch is collected
-        self.mid_update = False
-        self.saved_update = progress.update
-        self.saved_at = -math.inf
-        self.wrote_config = False
-
-    @property
-    def step(self) -> int:
-        return int(self.counters["step"])
-
-    def before_update(self) -> None:
-        self.mid_update = True
-
-    def after_update(self, _: ppo.Metrics) -> None:
-        self.counters, self.mid_update = self.progress.to_dict(), False
-
-    def save_if_due(self, _: ppo.Metrics) -> None:
-        if time.perf_counter() - self.saved_at >= self.config.checkpoint_seconds:
-            self.save()
-
-    def save_first(self) -> None:
-        """If this fails, it leaves the folder fit for another try."""
-        try:
-            self._write()
-        except OSError:
-            self.path.unlink(missing_ok=True)
-            raise
-
-    def save(self) -> None:
-        """An update that was cut short has spoilt the weights, so the last checkpoint is kept."""
-        if not self.mid_update and self.counters["update"] > self.saved_update:
-            self._write()
-
-    def _write(self) -> None:
-        self.saved_at = time.perf_counter()
-        training = {"optimizer": self.learner.optimizer.state_dict(), "progress": self.counters}
-        checkpoint.save(self.path, self.config, self.learner.policy, training)
-        self.saved_update = self.counters["update"]
-        if not self.wrote_config:
-            write_atomically(self.path.with_name("config.toml"), self.config.to_toml().encode())
-            self.wrote_config = True
 
 
 def _derived_seed(*numbers: int) -> int:

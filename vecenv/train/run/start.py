@@ -14,12 +14,13 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from vecenv.adapters.factories import Factory, attribute_at
+from vecenv.adapters.factories import Factory
+from vecenv.config.keywords import TrainKeywords
 from vecenv.config.launch import env_factory, make_envs
+from vecenv.config.names import name_of, split_parts
 from vecenv.config.settings import Config, configure
-from vecenv.config.trust import check_names
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import CallError, InputError
 from vecenv.machine import reserve_standard_streams
@@ -32,9 +33,9 @@ if TYPE_CHECKING:
     from vecenv.train.agent import Agent
     from vecenv.train.checkpoint import Checkpoint
     from vecenv.train.ppo import Metrics
+    from vecenv.train.run.live import Run
 
-# What a resumed run cannot change, since the saved weights depend on it.
-_FIXED = ("preset", "hidden_size", "lstm_layers", "encoders", "drop_keys", "text_bytes")
+_PACKAGES = ("tensorboard", "wandb")  # that the settings of these names need
 
 
 @dataclass(frozen=True)
@@ -58,23 +59,28 @@ class Result:
 def train(
     env: str | Factory | list[Factory] | None = None,
     *,
-    encoder: nn.Module | None = None,
+    encoder: nn.Module | Callable[..., nn.Module] | str | None = None,
     run_dir: str | os.PathLike[str] | None = None,
     resume: bool = False,
     on_update: Callable[[Metrics], object] | None = None,
+    callback: Callable[[Run], object] | None = None,
     quiet: bool = False,
-    **settings: Any,
+    **settings: Unpack[TrainKeywords],
 ) -> Result:
     """Train a recurrent PPO agent. Ctrl-C and SIGTERM save a checkpoint before they end the run.
 
     Args:
         env: A preset, a Gymnasium id, "module:name", a factory, or a list with one for each env.
-        encoder: Your own module from a batch of raw observations to (rows, features).
+        encoder: Your own module from a batch of raw observations to (rows, features), or its
+            factory.
         run_dir: The run's folder; by default a new one under runs/.
         resume: Continue the run in `run_dir`, with its settings unless others are given.
         on_update: Called with each update's metrics. If it raises, the run is saved and stops.
+        callback: Called with the live Run after each update, before that is logged. If it raises,
+            the run is saved and stops.
         quiet: Print no summary or progress.
-        settings: Any command-line setting, such as total_timesteps=100_000.
+        settings: Any command-line setting, such as total_timesteps=100_000. `core` and
+            `extra_loss` also take the objects themselves.
 
     Returns:
         The run's folder, the agent and its last mean return.
@@ -85,10 +91,13 @@ def train(
         WorkerError: An env raised, or its worker died.
     """
     factory = None if env is None or isinstance(env, str) else env
+    given, objects = split_parts({**settings, **({} if encoder is None else {"encoder": encoder})})
     if env is not None:
-        settings["env"] = env if isinstance(env, str) else _name_of(env)
+        given["env"] = env if isinstance(env, str) else name_of(env)
     if isinstance(env, list):
-        settings.setdefault("num_envs", len(env))
+        given.setdefault("num_envs", len(env))
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback must be a function of the run, got {callback!r}")
     reserve_standard_streams()
     start = Path.cwd()  # an env or a callback may leave it
     wanted = None if run_dir is None else start / run_dir
@@ -99,60 +108,54 @@ def train(
                 raise InputError("resuming needs the run's folder: --resume FOLDER, or run_dir=")
             _import_trainer()
             from vecenv.train import checkpoint
+            from vecenv.train.run.inheritance import to_resume
 
             folder = checkpoint.find(shown(wanted)).absolute().parent
             log_file = stack.enter_context(locked(folder / LOG_NAME))
-            saved = _checkpoint_to_resume(shown(wanted))  # only now can no other run change it
-            config = _resumed_config(saved.config, settings)
-            check_names(config, saved.path, own=settings)
+            config, saved = to_resume(shown(wanted), given)  # only now can no other run change it
         else:
-            config = configure(settings)
+            config, saved = new_config(given)
             if wanted is not None:
                 require_unused(wanted)
         config.to_toml()  # refuse what cannot be saved before any work is done
-        if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
-            raise InputError("--tensorboard needs a package: pip install tensorboard")
+        for name in _PACKAGES:
+            if getattr(config, name) and not _is_installed(name):
+                raise InputError(f"--{name} needs a package: pip install {name}")
         envs = stack.enter_context(make_envs(config, factory, meanwhile=_import_trainer))
         from vecenv.train.agent import Agent, pick_device
+        from vecenv.train.model.parts import Parts
         from vecenv.train.run.display import Display, choose_display
         from vecenv.train.run.session import Session
 
-        display = Display() if quiet else choose_display(config, encoder is not None, _films(envs))
-        session = Session(config, envs, pick_device(config.device), encoder, saved)
+        display = Display() if quiet else choose_display(config, _films(envs))
+        session = Session(config, envs, pick_device(config.device), Parts(**objects), saved, resume)
         if factory is None and not config.native and has_port(env_factory(config)):
             session.notes.append("this env has a faster C port that plays the same: add --native")
-        if not saved:
+        if not resume:
             folder = new_folder(config.env, wanted, start)
             log_file = stack.enter_context(locked(folder / LOG_NAME))
             require_unused(folder)  # another run may have come and gone since the first look
-        session.run(folder, log_file, display, [on_update] if on_update else [])
+        session.run(folder, log_file, display, factory, callback, on_update)
     progress = session.progress
     place = folder if run_dir and Path(run_dir).is_absolute() else shown(folder)
-    agent = Agent(config, session.policy)
+    agent = Agent(config, session.policy.eval())
     return Result(place, agent, progress.episode_return, progress.recent_return)
 
 
-def _checkpoint_to_resume(path: Path) -> Checkpoint:
-    """A resumed run saves to its folder's checkpoint.pt, which must not lose by that."""
-    from vecenv.train import checkpoint
+def new_config(settings: dict[str, Any]) -> tuple[Config, Checkpoint | None]:
+    """That of a run that is not resumed, and the checkpoint of its `init_from`."""
+    if (config := configure(settings)).init_from is None:
+        return config, None
+    _import_trainer()
+    from vecenv.train.run.inheritance import to_start_from
 
-    saved = checkpoint.load(path)
-    own = saved.path.with_name(checkpoint.FILE_NAME)
-    if saved.path == own:
-        return saved
-    try:
-        present = checkpoint.load(own)
-    except InputError:
-        return saved
-    steps = [file.training["progress"]["step"] for file in (saved, present)]
-    same_run = (saved.config.env, saved.config.seed) == (present.config.env, present.config.seed)
-    if not same_run or steps[0] < steps[1]:
-        raise InputError(
-            f"resuming {saved.path}, at step {steps[0]:,}, would overwrite {own}, "
-            f"{'which is' if same_run else 'of another run'} at step {steps[1]:,}. Copy it to a "
-            "new folder, and resume it there"
-        )
-    return saved
+    return to_start_from(settings)
+
+
+def _is_installed(package: str) -> bool:
+    """A folder named wandb, which that package leaves behind, is found too, but has no origin."""
+    spec = importlib.util.find_spec(package)
+    return spec is not None and spec.origin is not None
 
 
 def _films(envs: VecEnv) -> bool:
@@ -176,27 +179,3 @@ def _import_trainer() -> None:
     finally:
         if collecting:
             gc.enable()
-
-
-def _name_of(factory: object) -> str:
-    """A name by which the factory may be found again; a lambda's is only for people to read."""
-    module = getattr(factory, "__module__", None) or type(factory).__module__
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    if module == "__main__" and script:
-        # Importing a script runs it, so it is named in a form that is never imported.
-        return f"<{getattr(factory, '__qualname__', 'factory')} in {Path(script).name}>"
-    name = getattr(factory, "__qualname__", "<factory>")
-    found = attribute_at(sys.modules.get(module), name)
-    return (
-        f"{module}:{name}" if found == factory and module != "__main__" else f"<{name} in {module}>"
-    )
-
-
-def _resumed_config(before: Config, settings: dict[str, Any]) -> Config:
-    config = before.updated(settings)
-    for name in _FIXED:
-        if getattr(config, name) != getattr(before, name):
-            raise InputError(
-                f"a resumed run cannot change {name}, which is {getattr(before, name)!r}"
-            )
-    return config

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
-from vecenv.train.run.curve import draw_curve, ticks
+from vecenv.train.chart import draw_curve, ticks
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,6 @@ def test_a_few_ticks_enclose_the_values(values):
 
 def test_a_rising_return_is_drawn_from_the_lower_left_to_the_upper_right():
     image = Image.open(io.BytesIO(draw_curve("env", [(n, n) for n in range(10_001)])))
-    y, x = np.nonzero((np.asarray(image) == ImageColor.getrgb("steelblue")).all(-1))
+    y, x = np.nonzero((np.asarray(image) == ImageColor.getrgb("#1f77b4")).all(-1))
     assert np.ptp(x) > 0.7 * image.width
     assert np.corrcoef(x, y)[0, 1] < -0.99

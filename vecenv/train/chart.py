@@ -1,6 +1,7 @@
-"""Draws a run's learning curve. Importing matplotlib would take longer than many runs do."""
+"""Draws learning curves. Importing matplotlib would take longer than many runs do."""
 
 import io
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +14,15 @@ _LEFT, _TOP = 84 * _SCALE, 32 * _SCALE
 _RIGHT, _BOTTOM = _WIDTH - 36 * _SCALE, _HEIGHT - 48 * _SCALE
 _GAP = 6 * _SCALE
 _MOST_POINTS = 4000
+_LEGEND_ROW = 18 * _SCALE
+_COLOURS = ("#1f77b4", "#e8740c", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#17becf")
+
+
+class Line(NamedTuple):
+    steps: Sequence[float]
+    values: Sequence[float]
+    label: str = ""
+    band: tuple[Sequence[float], Sequence[float]] | None = None  # the lows and the highs
 
 
 class _Axis(NamedTuple):
@@ -36,12 +46,24 @@ def ticks(values: Sequence[float]) -> list[float]:
 
 
 def draw_curve(title: str, points: Sequence[tuple[int, float]]) -> bytes:
-    """A PNG of the mean return against the step."""
+    """A PNG of one run's mean return against the step."""
     points = points[:: -math.ceil(len(points) / _MOST_POINTS) or 1]  # the last is always kept
-    x = _Axis(ticks([0, *(step for step, _ in points)]), _LEFT, _RIGHT)
-    y = _Axis(ticks([value for _, value in points]), _BOTTOM, _TOP)
-    image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
-    draw = ImageDraw.Draw(image)
+    line = Line([step for step, _ in points], [value for _, value in points])
+    return draw_chart(f"{_short(title, 60)}: mean return of recent episodes", [line])
+
+
+def _short(text: str, most: int) -> str:
+    return " ".join(text.split())[:most]
+
+
+def draw_chart(title: str, lines: Sequence[Line]) -> bytes:
+    """A PNG. The lines that have labels are listed under it."""
+    x = _Axis(ticks([0, *(step for line in lines for step in line.steps)]), _LEFT, _RIGHT)
+    heights = (value for line in lines for edge in line.band or [line.values] for value in edge)
+    y = _Axis(ticks(list(heights)), _BOTTOM, _TOP)
+    legend = _LEGEND_ROW * sum(bool(line.label) for line in lines)
+    image = Image.new("RGB", (_WIDTH, _HEIGHT + legend + (_GAP if legend else 0)), "white")
+    draw = ImageDraw.Draw(image, "RGBA")
     font = ImageFont.load_default(13 * _SCALE)
 
     for tick in x.ticks:
@@ -52,12 +74,22 @@ def draw_curve(title: str, points: Sequence[tuple[int, float]]) -> bytes:
         draw.line([(_LEFT, y.pixel(tick)), (_RIGHT, y.pixel(tick))], "gainsboro", _SCALE)
         draw.text((_LEFT - _GAP, y.pixel(tick)), f"{tick:,.7g}", "black", font, "rm")
     draw.rectangle([_LEFT, _TOP, _RIGHT, _BOTTOM], outline="black", width=_SCALE)
-    line = [(x.pixel(step), y.pixel(value)) for step, value in points]
-    draw.line(line, "steelblue", 2 * _SCALE)
+
+    def pixels(steps: Sequence[float], values: Sequence[float]) -> list[tuple[float, float]]:
+        return list(zip(map(x.pixel, steps), map(y.pixel, values), strict=True))
+
+    for place, (line, colour) in enumerate(zip(lines, itertools.cycle(_COLOURS))):
+        if line.band:
+            low, high = (pixels(line.steps, edge) for edge in line.band)
+            draw.polygon(low + high[::-1], colour + "38")
+        draw.line(pixels(line.steps, line.values), colour, 2 * _SCALE, "curve")
+        if line.label:
+            row = _HEIGHT + _LEGEND_ROW * (place + 0.5)
+            draw.line([(_LEFT, row), (_LEFT + 3 * _GAP, row)], colour, 3 * _SCALE)
+            draw.text((_LEFT + 4 * _GAP, row), _short(line.label, 90), "black", font, "lm")
 
     middle = (_LEFT + _RIGHT) / 2
-    heading = f"{' '.join(title.split())[:60]}: mean return of the last 200 episodes"
-    draw.text((middle, _TOP / 2), heading, "black", font, "mm")
+    draw.text((middle, _TOP / 2), _short(title, 100), "black", font, "mm")
     draw.text((middle, _HEIGHT - _GAP), "agent steps", "black", font, "md")
     file = io.BytesIO()
     image.reduce(_SCALE).save(file, "PNG", compress_level=3)

@@ -1,10 +1,10 @@
-"""Runs a command that starts Ray so that it can reach nothing but this machine's loopback.
+"""Runs a command that starts Ray or wandb so that it can reach nothing but this machine's loopback.
 
-python tests/backends/ray/loopback.py .venv/bin/pytest --ray
+python tests/loopback.py .venv/bin/pytest --ray
 
 By itself, Ray listens on the outward address, asks cloud metadata addresses where it is running,
-and sends a report even with usage statistics off. The settings here stop each of those, and a
-network namespace with no other device makes sure.
+and sends a report even with usage statistics off. wandb uploads runs and error reports.
+The settings here stop each of those, and a network namespace with no other device makes sure.
 """
 
 import contextlib
@@ -21,6 +21,9 @@ SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes loopback the node's address
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "GLOO_SOCKET_IFNAME": "lo",
 }
 KNOWN_CLUSTER = "ray_bootstrap_config.yaml"  # with this in HOME, Ray looks for no cloud provider
 GET_FLAGS, SET_FLAGS, UP = 0x8913, 0x8914, 1  # from <linux/sockios.h>
@@ -33,11 +36,11 @@ def flags(device, request=GET_FLAGS, value=0):
 
 
 def require_loopback():
-    """Call this before anything starts Ray."""
+    """Call this before anything starts Ray or wandb."""
     devices = [name for _, name in socket.if_nameindex() if flags(name) & UP]
     settled = SETTINGS.items() <= os.environ.items() and (Path.home() / KNOWN_CLUSTER).exists()
     if devices != ["lo"] or not settled:
-        raise RuntimeError("refusing to start Ray: run this through tests/backends/ray/loopback.py")
+        raise RuntimeError("refusing to start: run this through tests/loopback.py")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,59 @@
+"""Each program in examples/ runs as its docstring says. tests/train checks what they teach."""
+
+import json
+import re
+from pathlib import Path
+
+from tests.processes import ROOT, finish, launch, script
+from vecenv.train import export, train
+
+
+def run(*arguments):
+    code, out, err = finish(launch(*arguments))
+    assert code == 0, err
+    return out
+
+
+def metrics():
+    (log,) = Path("runs").glob("*/metrics.jsonl")
+    return [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def test_the_batched_env():
+    assert "arrivals" in run(ROOT / "examples/batched_env.py")
+
+
+def test_the_curriculum_is_short_and_reaches_its_last_level():
+    assert len((ROOT / "examples/curriculum.py").read_text().splitlines()) < 30
+    assert "success rate" in run("-m", "examples.curriculum")
+    assert metrics()[-1]["level"] == 6
+
+
+def test_the_attention_core():
+    run("-m", "examples.attention_core")
+    assert metrics()[-1]["recent_return"] >= 0.9
+
+
+def test_the_auxiliary_loss_falls():
+    run("-m", "examples.auxiliary_loss")
+    first, *_, last = metrics()
+    assert last["prediction"] < first["prediction"] / 4
+
+
+def test_the_custom_loop_learns():
+    first, *_, last = re.findall(r"return (\d+)", run("-m", "examples.custom_loop"))
+    assert int(first) < 150 < 400 < int(last)
+
+
+def test_the_exported_policy_needs_neither_vecenv_nor_torch():
+    quick = {"native": True, "vec": "serial", "target_return": 300, "quiet": True}
+    export(train("cartpole", **quick).agent, "pole.onnx")
+    source = f"""
+        import runpy, sys
+        sys.modules.update(vecenv=None, torch=None)
+        sys.argv.append("pole.onnx")
+        runpy.run_path({str(ROOT / "examples/exported_policy.py")!r}, run_name="__main__")
+    """
+    code, out, err = finish(script(source))
+    assert code == 0, err
+    assert int(out.split()[1]) > 150

@@ -1,0 +1,18 @@
+"""--mode export"""
+
+from typing import Any
+
+from vecenv.cli.arguments import Command, require_no_settings
+from vecenv.config.names import NETWORK_PARTS
+from vecenv.errors import InputError
+from vecenv.train.agent import load_agent
+from vecenv.train.exporting import export
+
+
+def run(command: Command, settings: dict[str, Any]) -> None:
+    parts = {name: settings.pop(name) for name in NETWORK_PARTS if name in settings}
+    require_no_settings(command, settings)
+    if command.checkpoint is None or command.output is None:
+        raise InputError("--mode export needs --checkpoint PATH and --output FILE.onnx")
+    names = export(load_agent(command.checkpoint, **parts), command.output)
+    print(f"saved {command.output}: {', '.join(names['inputs'])} -> {', '.join(names['outputs'])}")

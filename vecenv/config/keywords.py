@@ -1,0 +1,60 @@
+"""The settings as typed keywords, for editors. A test keeps them in step with Config."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+
+class EvalKeywords(TypedDict, total=False):
+    env_kwargs: Mapping[str, Any]
+    wrappers: Sequence[str | Callable[..., Any] | Mapping[str, Any]]
+    native: bool
+    vec: Literal["serial", "multiprocessing", "ray"]
+    num_envs: int
+    num_workers: int | None
+    env_batch_size: int | None
+    timeout: float | None
+    max_restarts: int
+    seed: int
+    log_infos: Sequence[str]
+
+
+class TrainKeywords(EvalKeywords, total=False):
+    preset: Literal["atari", "carracing", "mujoco"] | None
+    drop_keys: Sequence[str]
+    text_bytes: int
+    total_timesteps: int
+    target_return: float | None
+    init_from: str | os.PathLike[str] | None
+    device: Literal["auto", "cpu", "cuda"]
+    compiled: bool
+    checkpoint_seconds: float
+    eval_every: int | None
+    eval_episodes: int
+    tensorboard: bool
+    wandb: bool
+    hidden_size: int
+    core: str | Callable[..., Any]
+    lstm_layers: int
+    encoders: Mapping[str, str]
+    center_images: bool
+    extra_loss: str | Callable[..., Any] | None
+    segment_length: int
+    batch_size: int | None
+    minibatch_size: int
+    update_epochs: int
+    learning_rate: float
+    anneal_lr: bool
+    gamma: float
+    gae_lambda: float
+    clip_coef: float
+    ent_coef: float
+    vf_coef: float
+    max_grad_norm: float
+    value_init: Literal["rewards", "zero"]
+    min_return_std: float | None
+    reward_clip: float | None
+    exploration_bonus: float
+    max_lag: int

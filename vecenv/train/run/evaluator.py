@@ -1,0 +1,65 @@
+"""Evaluates every so many steps, in envs of its own, and keeps the best agent."""
+
+import contextlib
+import math
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from vecenv.config.launch import make_envs
+from vecenv.config.settings import Config
+from vecenv.train import checkpoint
+from vecenv.train.evaluation import eval_config, measure
+from vecenv.train.infos import as_metrics
+from vecenv.train.run.live import Run
+from vecenv.train.run.saver import BEST_NAME, Saver
+
+
+class Evaluator:
+    """Every evaluation has the same seeds, so that their returns compare."""
+
+    def __init__(self, config: Config, env: Any, saver: Saver) -> None:
+        assert config.eval_every
+        self.every, self.total, self.saver = config.eval_every, config.total_timesteps, saver
+        self.last_step = saver.step
+        self.best = -math.inf
+        # From the file itself, which after a kill may be newer than the run's checkpoint.
+        if (file := saver.path.with_name(BEST_NAME)).exists():
+            self.best = checkpoint.load(file).training.get("eval_return", -math.inf)
+        own = {"native": config.native, "vec": config.vec}
+        self.config = eval_config(config, config.eval_episodes, env, own)
+        with _global_generators_kept():
+            self.envs = make_envs(self.config, env, copy=False)
+
+    def __call__(self, run: Run) -> None:
+        due = run.step // self.every > self.last_step // self.every or run.step >= self.total
+        self.last_step = run.step
+        if not due:
+            return
+        config = self.config
+        with _global_generators_kept():
+            result = measure(run.agent, self.envs, config.seed, config.eval_episodes, False, ())
+        run.metrics["eval_return"] = result.mean_return
+        for name, value in as_metrics(result.infos, config.log_infos).items():
+            run.metrics[f"eval_{name}"] = value
+        if result.mean_return > self.best:
+            self.saver.write_copy(BEST_NAME, eval_return=result.mean_return)
+            self.best = result.mean_return
+
+    def close(self) -> None:
+        self.envs.close()
+
+
+@contextlib.contextmanager
+def _global_generators_kept() -> Iterator[None]:
+    """Serial envs may draw from these, and so may those that the run trains on."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

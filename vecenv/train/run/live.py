@@ -1,0 +1,86 @@
+"""The live run that every hook gets after an update."""
+
+import numbers
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from vecenv.engine.vec_env import VecEnv, engine_of
+from vecenv.errors import InputError, StateError
+from vecenv.train.agent import Agent
+from vecenv.train.ppo import METRICS, Metrics
+
+
+class _TrainersEnvs(VecEnv):
+    """A step or reset from outside would break the segments that are being filled."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise StateError(
+            "the trainer steps, resets and closes these envs. A callback may use call, get_attr, "
+            "set_attr and render; to play episodes, use evaluate(run.agent)"
+        )
+
+    reset = async_reset = step = send = recv = close = _refuse
+
+
+class Run:
+    """A run in progress, as `train` passes it to `callback` after each update.
+
+    Attributes:
+        envs: The training envs, for `call`, `get_attr`, `set_attr` and `render`. In a pool, these
+            wait for the steps in flight and lose none.
+        agent: The policy as it is now. It goes on learning, so copy it to keep a snapshot.
+        metrics: This update's line of metrics.jsonl.
+        step: The agent steps so far.
+    """
+
+    envs: VecEnv
+    agent: Agent
+    metrics: Metrics
+    step: int
+
+    def __init__(self, envs: VecEnv, agent: Agent, save: Callable[[str], Path]) -> None:
+        self.envs = _TrainersEnvs(engine_of(envs))
+        self.agent = agent
+        self.metrics, self.step = {}, 0
+        self._save = save
+        self._stopping = False
+
+    def log(self, **values: float | str | None) -> None:
+        """Add these to this update's metrics, in every log that the run has.
+
+        Raises:
+            InputError: A name is one of the trainer's own, or a value is not a number or text.
+        """
+        for name, value in values.items():
+            if name in METRICS:
+                raise InputError(f"log: {name!r} is one of the trainer's own metrics")
+            plain = value.item() if getattr(value, "shape", None) in ((), (1,)) else value  # type: ignore[union-attr]
+            if not isinstance(plain, numbers.Real | str | None):
+                raise InputError(f"log: {name!r} must be a number or text, got {value!r}")
+            self.metrics[name] = plain
+
+    def save(self, name: str = "checkpoint") -> Path:
+        """Write a checkpoint to the run's folder now.
+
+        Args:
+            name: The file's, with or without ".pt".
+
+        Returns:
+            Its path, for `load_agent`, `--checkpoint` or `--init-from`.
+
+        Raises:
+            InputError: `name` is not that of a file in the folder itself.
+        """
+        if not isinstance(name, str) or name[:1] in ("", ".") or "/" in name or "\0" in name:
+            raise InputError(f"save needs a plain file name, such as 'level-2', got {name!r}")
+        return self._save(name.removesuffix(".pt") + ".pt")
+
+    def stop(self) -> None:
+        """End the run after this update. It is saved, and `train` returns."""
+        self._stopping = True
+
+
+def is_stopping(run: Run) -> bool:
+    """A function, so that this is not among a Run's public names."""
+    return run._stopping  # noqa: SLF001

@@ -1,0 +1,77 @@
+"""Writes a run's checkpoints, always as of the last complete update."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from vecenv.config.settings import Config
+from vecenv.errors import InputError
+from vecenv.train import checkpoint
+from vecenv.train.folder import write_atomically
+from vecenv.train.ppo import Learner
+from vecenv.train.progress import Progress
+
+BEST_NAME = "best.pt"
+
+
+class Saver:
+    def __init__(self, folder: Path, config: Config, learner: Learner, progress: Progress) -> None:
+        self.path = folder / checkpoint.FILE_NAME
+        self.config = config
+        self.learner = learner
+        self.progress = progress
+        self.counters = progress.to_dict()  # `progress` moves on while the next batch is collected
+        self.mid_update = False
+        self.saved_update = progress.update
+        self.saved_at = -math.inf
+        self.wrote_config = False
+
+    @property
+    def step(self) -> int:
+        return int(self.counters["step"])
+
+    def before_update(self) -> None:
+        self.mid_update = True
+
+    def after_update(self, _: object) -> None:
+        self.counters, self.mid_update = self.progress.to_dict(), False
+
+    def save_if_due(self, _: object) -> None:
+        if time.perf_counter() - self.saved_at >= self.config.checkpoint_seconds:
+            self.save()
+
+    def save_first(self) -> None:
+        """If this fails, it leaves the folder fit for another try."""
+        try:
+            self._write()
+        except OSError:
+            self.path.unlink(missing_ok=True)
+            raise
+
+    def save(self) -> None:
+        """An update that was cut short has spoilt the weights, so the last checkpoint is kept."""
+        if not self.mid_update and self.counters["update"] > self.saved_update:
+            self._write()
+
+    def save_as(self, name: str) -> Path:
+        """For a callback."""
+        if name == BEST_NAME and self.config.eval_every:
+            raise InputError(f"save: eval_every keeps {BEST_NAME}, so choose another name")
+        if name == checkpoint.FILE_NAME:
+            self.saved_at = -math.inf  # again once the callback is done and its update is logged
+        return self.write_copy(name)
+
+    def write_copy(self, name: str, **more: Any) -> Path:
+        path = self.path.with_name(name)
+        training = self.learner.state_dict() | {"progress": self.counters} | more
+        checkpoint.save(path, self.config, self.learner.policy, training)
+        return path
+
+    def _write(self) -> None:
+        self.saved_at = time.perf_counter()
+        self.write_copy(checkpoint.FILE_NAME)
+        self.saved_update = self.counters["update"]
+        if not self.wrote_config:
+            write_atomically(self.path.with_name("config.toml"), self.config.to_toml().encode())
+            self.wrote_config = True
