@@ -78,6 +78,8 @@ def table(owner, heading, third_column):
 
 def values_of(field):
     kind = field_type(field)
+    if field.metadata["convert"]:
+        return "a list"
     words = kind.choices or [kind.description, *(limit.description for limit in kind.limits)]
     return ", ".join(dict.fromkeys(words))
 

@@ -34,6 +34,19 @@ RUNS = {
     "masked": ("Taxi-v4", {"hidden_size": 4, "lstm_layers": 2, "anneal_lr": False}),
     "own-encoder": ("CartPole-v1", {"hidden_size": 4, "lstm_layers": 0}),
 }
+# What release 1 could not do.
+LATER_RUNS = {
+    "gru-image": (
+        "MiniGrid-Empty-Random-5x5-v0",
+        {
+            "drop_keys": ["mission"],
+            "hidden_size": 2,
+            "core": "gru",
+            "encoders": {"image": "image-hwc"},
+            "wrappers": ["gymnasium.wrappers:RecordEpisodeStatistics"],
+        },
+    ),
+}
 
 
 def encoder_for(name):
@@ -94,7 +107,10 @@ def play(agent, env_id, deterministic):
 
 def behaviour(folder, name):
     """What the agent of the run `name`, saved in `folder`, does."""
-    agent, env_id = vecenv.train.load_agent(folder, encoder=encoder_for(name)), RUNS[name][0]
+    agent, env_id = (
+        vecenv.train.load_agent(folder, encoder=encoder_for(name)),
+        (RUNS | LATER_RUNS)[name][0],
+    )
     evaluation = vecenv.train.evaluate(agent, episodes=2)
     return {
         "deterministic": play(agent, env_id, deterministic=True),
@@ -104,7 +120,7 @@ def behaviour(folder, name):
 
 
 def record_run(folder, name):
-    env_id, settings = RUNS[name]
+    env_id, settings = (RUNS | LATER_RUNS)[name]
     settings = SMALL | settings | {"learning_rate": 0.01, "env_kwargs": {"max_episode_steps": 12}}
     vecenv.train.train(env_id, encoder=encoder_for(name), run_dir=folder, quiet=True, **settings)
     (folder / "behaviour.json").write_text(json.dumps(behaviour(folder, name)) + "\n")
@@ -115,7 +131,7 @@ def record(folder):
     (folder / "interface.json").write_text(json.dumps(interface()) + "\n")
     shutil.copy(Path(vecenv.get_include(), "vecenv.h"), folder / "port")
     shutil.copy(ROOT / "examples/native_env/corridor.c", folder / "port")
-    for name in RUNS:
+    for name in RUNS | LATER_RUNS:
         record_run(folder / "runs" / name, name)
     flags = "--env cartpole --vec serial --num-envs 4 --hidden-size 2 --total-timesteps 512"
     main([*flags.split(), "--mode=sweep", "--gamma=0.9", "--trials=2", f"--run-dir={folder}/sweep"])
