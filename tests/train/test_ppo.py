@@ -70,7 +70,7 @@ def test_a_time_limit_bootstraps_and_a_termination_wins(fit, terminate, low, hig
 
 
 def test_a_truncation_bootstraps_from_the_final_observation_with_the_old_memory(session):
-    run = session(lambda: TimeLimit(Recall(), 2), num_envs=1)
+    run = session(lambda: TimeLimit(Recall(), 2), num_envs=1, value_init="zero")
     torch.nn.init.normal_(run.policy.critic.out.weight)
     segments, state = run.collector.collect(), run.policy.initial_state(1)
     for obs in (segments.inputs[0][0, 0], 2, 2):
@@ -80,7 +80,7 @@ def test_a_truncation_bootstraps_from_the_final_observation_with_the_old_memory(
 
 
 def test_a_reward_on_the_last_step_reaches_the_advantages(session):
-    run = session(partial(Constant, length=99), num_envs=1, segment_length=3)
+    run = session(partial(Constant, length=99), num_envs=1, segment_length=3, value_init="zero")
     torch.nn.init.normal_(run.policy.critic.out.weight)
     segments, following = run.collector.collect(), run.collector.collect()
     assert segments.rewards.tolist() == [[1, 1, 1]]

@@ -32,7 +32,7 @@ def test_a_run_folder_holds_config_metrics_checkpoint_curve_and_events(fit):
     assert metrics[0]["episode_return"] is None
     assert metrics[-1]["episode_return"] == result.episode_return > 0
     assert configure(read_toml(folder / "config.toml")) == checkpoint.load(folder).config
-    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format"] == 3
+    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format"] == 4
     assert Image.open(folder / "curve.png").width > 300
     assert len(EventAccumulator(str(folder)).Reload().Scalars("entropy")) == 10
 
@@ -166,7 +166,7 @@ def test_a_checkpoint_that_cannot_be_used_says_why(fit):
         with pytest.raises(ValueError, match="truncated, damaged"):
             load_agent(bad)
     for saved, message in [
-        (contents | {"format": 4}, "format 4, newer"),
+        (contents | {"format": 5}, "format 5, newer"),
         (contents | {"architecture": "other"}, "of the kind 'other'.*upgrade"),
         ({"weight": torch.zeros(1)}, "states no format"),
         ({"format": 1}, "not a whole checkpoint"),

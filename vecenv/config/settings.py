@@ -181,8 +181,9 @@ class Config:
             ) from None
 
 
-# Settings newer than release 1, at the values that do what runs did without them, unless None does.
+# Settings that old files lack, at the values that do what runs did without them, unless None does.
 _BEFORE_THEY_EXISTED = {
+    "native": False,
     "compiled": True,
     "wrappers": (),
     "value_init": "zero",
