@@ -10,6 +10,7 @@ import importlib.metadata
 import json
 import math
 import multiprocessing
+import os
 import re
 import shlex
 import shutil
@@ -26,7 +27,7 @@ from vecenv.train.folder import write_atomically
 
 ENV_PACKAGES = ("gymnasium", "mujoco", "box2d", "ale-py", "minigrid", "popgym", "mpe2")
 DOCS = Path(__file__).parent.parent / "docs"
-_CURVE_POINTS = 100
+_CURVE_POINTS = 60
 
 
 @dataclass
@@ -57,11 +58,8 @@ def _has_settings(folder: Path, config: Config) -> bool:
 
 
 def run(task: Task, seed: int, folder: Path) -> Outcome:
-    import torch
-
     from vecenv.train import evaluate, train
 
-    torch.set_num_threads(1)
     config = config_of(task, seed)
     resume = _has_settings(folder, config)
     if not resume:
@@ -70,8 +68,8 @@ def run(task: Task, seed: int, folder: Path) -> Outcome:
     # Always on the Python env, whichever one it was trained on.
     score = evaluate(agent, episodes=task.episodes, native=False).mean_return
     log = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    points = log[:: -math.ceil(len(log) / _CURVE_POINTS)][::-1]
-    curve = [(m["step"], m["recent_return"]) for m in points if m["recent_return"] is not None]
+    returns = ((m["step"], m["recent_return"]) for m in log)
+    curve = [(step, mean) for step, mean in returns if mean is not None]
     outcome = Outcome(score, log[-1]["step"], log[-1]["seconds"], curve)
     write_atomically(folder / "outcome.json", json.dumps(asdict(outcome)).encode())
     return outcome
@@ -145,11 +143,31 @@ def draw(results: dict[str, list[Outcome]], path: Path) -> None:
     figure.savefig(path)
 
 
-def publish(out: Path, text: str) -> None:
-    page = DOCS / "learning.md"
+def _saved(outcome: Outcome) -> dict[str, object]:
+    """With its curve no finer than the picture shows it."""
+    curve = [(step, float(f"{mean:.4g}")) for step, mean in outcome.curve]
+    return asdict(outcome) | {"curve": curve[:: -math.ceil(len(curve) / _CURVE_POINTS) or 1][::-1]}
+
+
+def write(results: dict[str, list[Outcome]], data: Path, picture: Path) -> str:
+    """Returns the tables."""
+    lines = (f'"{name}": {json.dumps(list(map(_saved, found)))}' for name, found in results.items())
+    data.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    draw(results, picture)
+    return tables(results)
+
+
+def publish(results: dict[str, list[Outcome]]) -> None:
+    """The docs keep their results for the other tasks."""
+    data, page = DOCS / "learning.json", DOCS / "learning.md"
+    kept = json.loads(data.read_text()) if data.exists() else {}
+    known = {name: [Outcome(**x) for x in found] for name, found in kept.items()} | results
+    ordered = {name: known[name] for name in TASKS if name in known}
+    text = write(ordered, data, DOCS / "images/learning.png")
+    if missing := [f"`{name}`" for name in TASKS if name not in known]:
+        text += f"\nNot measured: {', '.join(missing)}.\n"
     block = r"(?<=<!-- bench.learning -->\n).*(?=<!-- end -->)"
     page.write_text(re.sub(block, lambda _: text, page.read_text(), flags=re.DOTALL))
-    shutil.copy(out / "learning.png", DOCS / "images")
 
 
 def main() -> None:
@@ -158,12 +176,14 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
     parser.add_argument("--seeds", type=int, nargs="+", help="in place of 201 and up")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
-    parser.add_argument("--publish", action="store_true", help="write docs/learning.md too")
+    parser.add_argument(
+        "--publish", action="store_true", help="put these tasks in docs/learning.md"
+    )
     args = parser.parse_args()
     if unknown := set(args.tasks) - set(TASKS):
         parser.error(f"no such task: {', '.join(unknown)}")
-    if args.publish and (args.seeds or len(args.tasks) < len(TASKS)):
-        parser.error("--publish needs every task, on the usual seeds")
+    if args.publish and args.seeds:
+        parser.error("--publish is for the usual seeds")
     print(machine(), flush=True)
     runs = {
         (name, seed): (TASKS[name], seed, args.out / "learning" / f"{name}-{seed}")
@@ -171,6 +191,7 @@ def main() -> None:
         for seed in args.seeds or TASKS[name].seeds
     }
     outcomes = {key: saved_outcome(*job) for key, job in runs.items()}
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes below
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         futures = {pool.submit(run, *runs[key]): key for key in runs if not outcomes[key]}
         try:
@@ -181,13 +202,10 @@ def main() -> None:
         finally:
             pool.shutdown(cancel_futures=True)
     results = {name: [outcomes[key] for key in runs if key[0] == name] for name in args.tasks}
-    print(text := tables(results))
+    print(text := write(results, args.out / "learning.json", args.out / "learning.png"))
     (args.out / "learning.md").write_text(f"{machine()}\n\n{text}")
-    saved = {name: [asdict(outcome) for outcome in found] for name, found in results.items()}
-    (args.out / "learning.json").write_text(json.dumps({"machine": machine(), **saved}))
-    draw(results, args.out / "learning.png")
     if args.publish:
-        publish(args.out, text)
+        publish(results)
     raise SystemExit(not all(met(TASKS[name], found) for name, found in results.items()))
 
 

@@ -1,15 +1,17 @@
 """The benchmarks count the right things. No speed is asserted here."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
-from bench import contenders
+from bench import contenders, learning
 from bench.compare import is_slower
 from bench.workloads import Workload
 from tests.envs import Counter
 from tests.processes import finish, launch
+from vecenv.train import train
 
 
 def test_a_slide_is_caught_and_noise_is_not():
@@ -47,3 +49,24 @@ def test_a_short_soak_passes():
     code, out, err = finish(launch("-m", "bench.soak", "--steps", 300_000, "--kills", 6))
     assert code == 0, err
     assert "'close': 1" in out
+
+
+def test_the_learning_benchmark_resumes_and_forgets_other_settings(monkeypatch):
+    small = {"total_timesteps": 256, "num_envs": 2, "hidden_size": 4}
+    task, folder = learning.Task("CartPole-v1", small, episodes=2), Path("run")
+    settings = asdict(learning.config_of(task, 1))
+    train(run_dir=folder, callback=lambda run: run.stop(), quiet=True, **settings)
+    first_line = (folder / "metrics.jsonl").read_text()
+    assert learning.saved_outcome(task, 1, folder) is None
+    outcome = learning.run(task, 1, folder)
+    assert (folder / "metrics.jsonl").read_text().startswith(first_line)
+    assert (outcome.steps, learning.saved_outcome(task, 1, folder).score) == (256, outcome.score)
+    assert learning.saved_outcome(task._replace(settings=small | {"gamma": 0.5}), 1, folder) is None
+
+    monkeypatch.setattr(learning, "DOCS", Path())
+    Path("images").mkdir()
+    Path("learning.md").write_text("a\n<!-- bench.learning -->\n<!-- end -->\n")
+    for name in ("Acrobot", "CartPole"):
+        learning.publish({name: [outcome]})
+    page = Path("learning.md").read_text()
+    assert page.index("CartPole-v1") < page.index("mean 490 (missed)") < page.index("Acrobot-v1")
