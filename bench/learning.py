@@ -174,7 +174,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS), help=", ".join(TASKS))
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
-    parser.add_argument("--seeds", type=int, nargs="+", help="in place of 201 and up")
+    parser.add_argument("--seeds", type=int, nargs="+", help="in place of each task's own")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     parser.add_argument(
         "--publish", action="store_true", help="put these tasks in docs/learning.md"

@@ -34,6 +34,15 @@ def _baseline(env: str, mean: float, cleanrl: str, zoo: str, **settings: Any) ->
     return Task(env, settings, mean, published=(cleanrl, zoo), drawn=True)
 
 
+def _retuned(task: Task) -> Task:
+    """Its preset was changed after a miss on the usual seeds, so those are no longer unseen."""
+    return task._replace(seeds=range(301, 304))
+
+
+def _mujoco(env: str, mean: float, cleanrl: str, zoo: str) -> Task:
+    return _retuned(_baseline(env, mean, cleanrl, zoo, preset="mujoco"))
+
+
 def _scaled(scale: float) -> Task:
     wrapper = {"name": f"{__name__}:ScaledReward", "scale": scale}
     settings = {"total_timesteps": 300_000, "wrappers": [wrapper]}
@@ -57,16 +66,16 @@ TASKS = {
     "LunarLander": _baseline("LunarLander-v3", 242, "", "242 (1M)"),
     "MountainCar": _baseline("mountaincar", -110, "-200 (500k)", "-110 (1M)"),
     "MountainCarContinuous": _baseline("mountaincar-continuous", 88, "", "88 (20k)"),
-    "HalfCheetah": _baseline("HalfCheetah-v5", 4000, "1,443 (1M)", "5,819 (1M)", preset="mujoco"),
-    "Hopper": _baseline("Hopper-v5", 2400, "2,383 (1M)", "2,410 (1M)", preset="mujoco"),
-    "Walker2d": _baseline("Walker2d-v5", 2300, "2,288 (1M)", "3,479 (1M)", preset="mujoco"),
-    "BipedalWalker": _baseline("bipedal", 288, "", "288 (5M)"),
-    # These two stop within 45 minutes on one core. Their targets are far above random play.
+    "HalfCheetah": _mujoco("HalfCheetah-v5", 4000, "1,443 (1M)", "5,819 (1M)"),
+    "Hopper": _mujoco("Hopper-v5", 2400, "2,383 (1M)", "2,410 (1M)"),
+    "Walker2d": _mujoco("Walker2d-v5", 2300, "2,288 (1M)", "3,479 (1M)"),
+    "BipedalWalker": _retuned(_baseline("bipedal", 288, "", "288 (5M)")),
+    # These two stop well within 45 minutes on one core. Their targets are far above random play.
     "CarRacing": Task("carracing", {}, 100, seeds=_ONE, drawn=True),
     "CarRacing-random": _random("carracing", episodes=16),
     "Pong": Task(
         "PongNoFrameskip-v4",
-        {"preset": "atari", "total_timesteps": 600_000},
+        {"preset": "atari", "total_timesteps": 400_000},
         -15,
         seeds=_ONE,
         drawn=True,

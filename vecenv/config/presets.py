@@ -74,12 +74,13 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "mujoco": _NO_MEMORY
     | {
         "preset": "mujoco",
-        "num_envs": 8,
+        "num_envs": 16,
         "segment_length": 128,
-        "minibatch_size": 128,
-        "update_epochs": 5,
+        "minibatch_size": 256,
+        "update_epochs": 10,
         "learning_rate": 5e-4,
         "gamma": 0.995,
+        "vf_coef": 2.0,
     },
 }
 
@@ -157,14 +158,18 @@ PRESETS = {
     ),
     "bipedal": Preset(
         "BipedalWalker-v3",
-        # Large batches, so that most hold a fall, and its cost is not standardised away.
         _NO_MEMORY
         | {
-            "total_timesteps": 4_000_000,
+            "total_timesteps": 2_000_000,
             "num_envs": 32,
-            "segment_length": 256,
-            "update_epochs": 10,
-            "learning_rate": 3e-4,
+            "segment_length": 64,
+            "batch_size": 8192,
+            "minibatch_size": 512,
+            "update_epochs": 7,
+            "learning_rate": 5e-4,
+            "gamma": 0.99,
+            "ent_coef": 0.002,
+            "reward_clip": 5.0,  # a fall's -100 would drown every other advantage
         },
         _BOX2D,
     ),
