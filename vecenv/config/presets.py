@@ -161,9 +161,8 @@ PRESETS = {
         _NO_MEMORY
         | {
             "total_timesteps": 2_000_000,
-            "num_envs": 32,
+            "num_envs": 128,
             "segment_length": 64,
-            "batch_size": 8192,
             "minibatch_size": 512,
             "update_epochs": 7,
             "learning_rate": 5e-4,

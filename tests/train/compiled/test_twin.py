@@ -50,7 +50,7 @@ def random_actions(rng, kind):
 
 def random_input(rng, part, shape):
     if isinstance(part, Ids):
-        return rng.integers(part.counts, size=(*shape, *part.leaf.shape)).astype(part.dtype)
+        return rng.integers(part.counts, size=(*shape, *part.shape)).astype(part.dtype)
     if isinstance(part, Words):
         words = [0, 0, VOCABULARY - 1, *rng.integers(VOCABULARY, size=5)]
         return rng.choice(words, (*shape, part.size)).astype(np.int16)
