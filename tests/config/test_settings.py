@@ -89,3 +89,17 @@ def test_a_value_outside_its_field_is_refused_by_name(settings, message):
 def test_every_setting_is_a_typed_keyword_of_train():
     named = {"env", "encoder"}  # parameters of their own
     assert TrainKeywords.__annotations__.keys() | named == vars(Config()).keys()
+
+
+@pytest.mark.parametrize(
+    ("settings", "num_envs"),
+    [
+        ({}, 128),
+        ({"batch_size": 1024}, 16),
+        ({"batch_size": 2048}, 32),
+        ({"batch_size": 16384}, 128),
+        ({"batch_size": 1024, "num_envs": 64}, 64),
+    ],
+)
+def test_a_presets_envs_give_way_to_a_smaller_batch(settings, num_envs):
+    assert configure({"env": "bipedal"} | settings).num_envs == num_envs

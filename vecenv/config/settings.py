@@ -219,7 +219,13 @@ def configure(settings: Mapping[str, Any]) -> Config:
         chosen = preset.settings | (preset.native_settings if given.native else {})
     if given.preset and given.preset != chosen.get("preset"):
         chosen |= FAMILIES[given.preset]
-    return Config().updated(chosen | dict(settings))
+    config = Config().updated(chosen | dict(settings))
+    if config.batch_size and "num_envs" not in settings:
+        # A preset's extra envs give way to the user's batch, which holds a segment from each.
+        fitting = max(config.batch_size // config.segment_length, given.num_envs)
+        if fitting < config.num_envs:
+            return replace(config, num_envs=fitting)
+    return config
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
