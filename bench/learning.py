@@ -144,9 +144,10 @@ def draw(results: dict[str, list[Outcome]], path: Path) -> None:
 
 
 def _saved(outcome: Outcome) -> dict[str, object]:
-    """With its curve no finer than the picture shows it."""
-    curve = [(step, float(f"{mean:.4g}")) for step, mean in outcome.curve]
-    return asdict(outcome) | {"curve": curve[:: -math.ceil(len(curve) / _CURVE_POINTS) or 1][::-1]}
+    """With its curve thinned, from the last point back, to keep the file small."""
+    stride = max(1, math.ceil(len(outcome.curve) / _CURVE_POINTS))
+    kept = reversed(outcome.curve[::-stride])
+    return asdict(outcome) | {"curve": [(step, float(f"{mean:.4g}")) for step, mean in kept]}
 
 
 def write(results: dict[str, list[Outcome]], data: Path, picture: Path) -> str:

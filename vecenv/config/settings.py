@@ -221,7 +221,7 @@ def configure(settings: Mapping[str, Any]) -> Config:
         chosen |= FAMILIES[given.preset]
     config = Config().updated(chosen | dict(settings))
     if config.batch_size and "num_envs" not in settings:
-        # A preset's extra envs give way to the user's batch, which holds a segment from each.
+        # A batch holds a segment from each env, so a preset's count gives way, down to the default.
         fitting = max(config.batch_size // config.segment_length, given.num_envs)
         if fitting < config.num_envs:
             return replace(config, num_envs=fitting)
