@@ -36,7 +36,7 @@ def _baseline(env: str, mean: float, cleanrl: str, zoo: str, **settings: Any) ->
 
 def _retuned(task: Task) -> Task:
     """Its preset was changed after a miss on the usual seeds, so those are no longer unseen."""
-    return task._replace(seeds=range(301, 304))
+    return task._replace(seeds=range(401, 404))
 
 
 def _mujoco(env: str, mean: float, cleanrl: str, zoo: str) -> Task:

@@ -64,7 +64,15 @@ bool convert_numbers(const char *src, int src_type, char *dst, int dst_type, Py_
 
 /* ---- rows/codec.c ---- */
 
-typedef enum { NODE_ARRAY, NODE_DISCRETE, NODE_TEXT, NODE_DICT, NODE_TUPLE } NodeKind;
+/* A NODE_VARIABLE is an array of bytes that only its `conform` can make from a value. */
+typedef enum {
+    NODE_ARRAY,
+    NODE_DISCRETE,
+    NODE_TEXT,
+    NODE_VARIABLE,
+    NODE_DICT,
+    NODE_TUPLE
+} NodeKind;
 
 typedef struct Node {
     NodeKind kind;

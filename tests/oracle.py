@@ -4,13 +4,15 @@ import copy
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space, iterate
 
 
 def blank(obs=None, info=None, **fields):
     """What one row should hold. An observation of None stands for zeros."""
     row = {"rewards": 0.0, "terminated": False, "truncated": False, "first": False}
     row |= {"episode_returns": 0.0, "episode_lengths": 0, "final_obs": None, "final_info": {}}
-    return row | {"obs": obs, "info": info or {}, "mask": obs is not None} | fields
+    row |= {"obs": obs, "info": info or {}, "mask": obs is not None, "acting": obs is not None}
+    return row | fields
 
 
 class PlainEnv:
@@ -73,6 +75,82 @@ class PlainParallelEnv:
         return [row | outcome for row, outcome in zip(rows, outcomes, strict=True)]
 
 
+class PlainTurnEnv:
+    """PettingZoo's own loop of `last` and `step`. A waiting agent keeps what it last saw."""
+
+    def __init__(self, env):
+        self.env = env
+
+    def reset(self, seed=None):
+        env = self.env
+        env.reset(seed=seed)
+        self.seen = {a: copy.deepcopy(env.observe(a)) for a in env.agents}
+        self.totals, self.moves = dict.fromkeys(env.agents, 0.0), dict.fromkeys(env.agents, 0)
+        return [
+            row | {"first": True, "info": copy.deepcopy(env.infos[a])} if a in env.agents else row
+            for a, row in zip(env.possible_agents, self.rows(), strict=True)
+        ]
+
+    def rows(self):
+        mover = self.env.agent_selection
+        self.seen[mover], *_, info = copy.deepcopy(self.env.last())
+        return [
+            blank(self.seen.get(a), info if a == mover else None, acting=a == mover)
+            for a in self.env.possible_agents
+        ]
+
+    def step(self, actions):
+        env, mover = self.env, self.env.agent_selection
+        env.step(actions[env.possible_agents.index(mover)])
+        self.moves[mover] += 1
+        outcomes = {a: {"rewards": float(env.rewards[a])} for a in self.seen}
+        for agent, outcome in outcomes.items():
+            self.totals[agent] += outcome["rewards"]
+        while env.agents and any((last := copy.deepcopy(env.last()))[2:4]):
+            agent = env.agent_selection
+            outcomes[agent] |= dict(
+                zip(("final_obs", "_", "terminated", "truncated", "final_info"), last, strict=True),
+                episode_returns=self.totals[agent],
+                episode_lengths=self.moves[agent],
+            )
+            del outcomes[agent]["_"], self.seen[agent]
+            env.step(None)
+        rows = self.rows() if env.agents else self.reset()
+        return [row | outcomes.get(a, {}) for a, row in zip(env.possible_agents, rows, strict=True)]
+
+
+class PlainMembers:
+    """The members of a SyncVectorEnv, each stepped on its own."""
+
+    def __init__(self, env):
+        self.members = [PlainEnv(member) for member in env.envs]
+        self.spends_a_step = env.autoreset_mode.value == "NextStep"
+
+    def reset(self, seed):
+        self.due = {}
+        return [member.reset(seed + at)[0] for at, member in enumerate(self.members)]
+
+    def step(self, actions):
+        return [self.step_member(at, action) for at, action in enumerate(actions)]
+
+    def step_member(self, at, action):
+        if at in self.due:
+            return self.due.pop(at)
+        (row,) = self.members[at].step([action])
+        if self.spends_a_step and row["first"]:
+            self.due[at] = blank(row["obs"], row["info"], first=True)
+            row |= {"obs": None, "info": {}, "mask": False, "acting": False, "first": False}
+        return row
+
+
+def plain_twin(env):
+    if hasattr(env, "envs"):
+        return PlainMembers(env)
+    if hasattr(env, "agent_iter"):
+        return PlainTurnEnv(env)
+    return (PlainParallelEnv if hasattr(env, "possible_agents") else PlainEnv)(env)
+
+
 def pick(nested, index):
     if isinstance(nested, dict):
         return {key: pick(part, index) for key, part in nested.items()}
@@ -103,6 +181,20 @@ def assert_observed(space, got, expected):
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key in space.keys() if isinstance(space, spaces.Dict) else range(len(space)):
             assert_observed(space[key], got[key], expected[key])
+    elif isinstance(space, spaces.Sequence):
+        stacked = space.stack
+        assert_items(space.feature_space, got["items"], got["length"], expected, stacked)
+    elif isinstance(space, spaces.Graph):
+        assert_items(space.node_space, got["nodes"], got["num_nodes"], expected.nodes)
+        links = spaces.Box(0, 1 << 20, (2,), np.int32)
+        assert_items(links, got["edge_links"], got["num_edges"], expected.edge_links)
+        if space.edge_space is not None:
+            assert_items(space.edge_space, got["edges"], got["num_edges"], expected.edges)
+    elif isinstance(space, getattr(spaces, "OneOf", ())):
+        index, value = expected
+        assert got["index"] == index
+        assert_observed(space[index], got["values"][index], value)
+        assert is_zero(got["values"][:index] + got["values"][index + 1 :])
     elif space.dtype.kind == "U":
         assert got.decode() == expected
     else:
@@ -110,6 +202,25 @@ def assert_observed(space, got, expected):
         padded[tuple(map(slice, expected.shape))] = expected
         assert (got.dtype, got.shape) == (space.dtype, space.shape)
         assert got.tobytes() == padded.tobytes()
+
+
+def assert_items(space, got, count, expected, stacked=True):
+    if stacked and expected is not None:
+        expected = list(iterate(batch_space(space, 1), expected)) if fixed(space) else expected
+    assert count == len(expected or ())
+    for place in range(count):
+        assert_observed(space, pick(got, place), expected[place])
+    assert is_zero(pick(got, slice(count, None)))
+
+
+def fixed(space):
+    return space.is_np_flattenable and not isinstance(space, spaces.Text)
+
+
+def is_zero(nested):
+    if isinstance(nested, dict | tuple):
+        return all(map(is_zero, nested.values() if isinstance(nested, dict) else nested))
+    return not any(np.asarray(nested).tobytes())
 
 
 def assert_identical(got, expected):
@@ -130,7 +241,7 @@ def assert_identical(got, expected):
         assert got == expected
 
 
-def assert_row(envs, batch, position, row):
+def assert_row(envs, batch, position, row, exact_infos=True):
     for name in ("obs", "final_obs"):
         if row[name] is None:
             assert not getattr(batch, name)[position].any()
@@ -139,16 +250,21 @@ def assert_row(envs, batch, position, row):
             assert_observed(envs.single_observation_space, got, row[name])
     for name in row.keys() - {"obs", "final_obs", "info", "final_info"}:
         assert getattr(batch, name)[position] == row[name], name
-    assert_identical(batch.infos.get(position, {}), row["info"])
-    assert_identical(batch.final_infos.get(position, {}), row["final_info"])
+    if exact_infos:
+        assert_identical(batch.infos.get(position, {}), row["info"])
+        assert_identical(batch.final_infos.get(position, {}), row["final_info"])
+    else:  # a vector env keeps its members' infos in arrays, which changes their types
+        np.testing.assert_equal(batch.infos.get(position, {}), row["info"])
+        np.testing.assert_equal(batch.final_infos.get(position, {}), row["final_info"])
 
 
 def compare(envs, factory, steps, seed=7):
     """Step `envs` and a plain loop side by side at random; return how many episodes ended."""
     count, space = envs.num_agents // envs.num_envs, copy.deepcopy(envs.single_action_space)
     built = [factory() for _ in range(envs.num_envs)]
-    plain = [(PlainParallelEnv if hasattr(e, "possible_agents") else PlainEnv)(e) for e in built]
-    expected = [env.reset(seed + i) for i, env in enumerate(plain)]
+    plain = list(map(plain_twin, built))
+    is_vector = isinstance(plain[0], PlainMembers)
+    expected = [env.reset(seed + i * (count if is_vector else 1)) for i, env in enumerate(plain)]
     space.seed(seed)
     batch, endings = envs.reset(seed=seed), 0
     for _ in range(steps):
@@ -156,7 +272,7 @@ def compare(envs, factory, steps, seed=7):
         assert all(batch.infos.values())
         assert not batch.restarted.any()
         for position, row in enumerate(batch.ids.tolist()):
-            assert_row(envs, batch, position, expected[row // count][row % count])
+            assert_row(envs, batch, position, expected[row // count][row % count], not is_vector)
         endings += int((batch.terminated | batch.truncated).sum())
         actions = [sample(space) for _ in batch.ids]
         if batch.action_mask is not None and isinstance(space, spaces.Discrete):

@@ -9,6 +9,34 @@ _DTYPES = (
 )
 
 
+def random_variable_space(rng, depth=2):
+    """It holds a Sequence, a Graph or a OneOf, perhaps inside others."""
+
+    def inner():
+        return random_variable_space(rng, depth - 1) if depth and rng.random() < 0.4 else fixed()
+
+    def fixed():
+        return random_space(rng, 1)
+
+    def arrays():
+        while "Text" in repr(space := fixed()):
+            pass
+        return space
+
+    kind = rng.integers(6 if depth else 4)
+    if kind == 0:
+        return spaces.Sequence(inner())
+    if kind == 1:
+        return spaces.Sequence(arrays(), stack=True)
+    if kind == 2:
+        edges = [None, spaces.Discrete(3), spaces.Box(-1, 1, (2,))][rng.integers(3)]
+        return spaces.Graph([spaces.Discrete(4), spaces.Box(1, 2, (3,))][rng.integers(2)], edges)
+    if kind == 3:
+        return spaces.OneOf([inner() for _ in range(rng.integers(1, 4))])
+    parts = [fixed(), random_variable_space(rng, depth - 1)]
+    return spaces.Tuple(parts) if kind == 4 else spaces.Dict(b=parts[0], a=parts[1])
+
+
 def random_space(rng, depth=3):
     kind = rng.integers(9 if depth else 5)
     shape = tuple(rng.integers(1, 4, rng.integers(3)).tolist())

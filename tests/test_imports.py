@@ -16,10 +16,12 @@ LAYERS = [
     *("_C", "errors", "validation", "machine", "lazy"),
     *("rows", "adapters", "native", "backends", "engine"),
     *("compat", "tools", "config", "train.folder", "train.chart", "train.comparison"),
-    *("train.isolation", "train.model", "train.compiled", "train.storage", "train.memory"),
-    *("train.progress", "train.infos", "train.rollout", "train.exploration", "train.extra_loss"),
-    *("train.ppo", "train.saved_spaces", "train.checkpoint", "train.agent", "train.exporting"),
-    *("train.film", "train.evaluation", "train.run"),
+    *("train.isolation", "train.model", "train.compiled", "train.players", "train.storage"),
+    *("train.memory", "train.progress", "train.infos", "train.scores", "train.recorder"),
+    *("train.rollout", "train.self_play", "train.turns", "train.exploration", "train.extra_loss"),
+    *("train.ppo", "train.saved_spaces", "train.checkpoint", "train.raw_policy", "train.agent"),
+    *("train.exporting", "train.playing", "train.film", "train.tallies", "train.evaluation"),
+    "train.run",
     *("train.sweep", "train", "cli", "__main__", ""),
 ]
 

@@ -12,7 +12,8 @@ typedef struct {
     int ndim;
     npy_intp shape[NPY_MAXDIMS];
     Py_ssize_t row_bytes;
-    bool sparse; /* zero outside the few rows that are done: fresh zeros cost less than a copy */
+    bool repeats; /* it has the array of the field before it, and so gets the same value */
+    bool sparse;  /* zero outside the few rows that are done: fresh zeros cost less than a copy */
 } Field;
 
 typedef struct {
@@ -104,11 +105,13 @@ PyObject *make_batch(PyObject *gatherer, PyObject *workers, bool copy) {
     PyObject *views = copy ? NULL : views_of(self, workers, all);
     PyObject *batch = copy || views ? self->batch_type->tp_alloc(self->batch_type, 0) : NULL;
     const bool masked = *(npy_bool *)self->has_action_mask.buf;
+    PyObject *value = NULL; /* the batch keeps it alive */
     for (Py_ssize_t f = 0; batch && f < self->num_fields; f++) {
         Field *field = &self->fields[f];
-        PyObject *value = field->is_action_mask && !masked ? Py_NewRef(Py_None)
-                          : views ? Py_NewRef(PyTuple_GET_ITEM(views, f))
-                                  : gather_field(self, field, workers, all.count);
+        value = field->repeats                     ? Py_NewRef(value)
+                : field->is_action_mask && !masked ? Py_NewRef(Py_None)
+                : views                            ? Py_NewRef(PyTuple_GET_ITEM(views, f))
+                                                   : gather_field(self, field, workers, all.count);
         set_field(&batch, field->name, value);
     }
     if (batch) set_field(&batch, self->infos_name, PyDict_New());
@@ -146,6 +149,7 @@ static int add_field(Gatherer *self, PyObject *name, PyObject *source, PyObject 
     field->array = Py_NewRef(source);
     field->is_action_mask =
         PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "action_mask");
+    field->repeats = field > self->fields && field[-1].array == source;
     field->sparse = sparse;
     field->writable = writable;
     field->dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR(array));

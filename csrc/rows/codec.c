@@ -1,7 +1,7 @@
 /* A compiled layout: checks a Python value and packs it into a row, or builds one from a row.
  *
  * The paths here take what envs commonly return. Anything else goes to the node's `conform`
- * (vecenv/rows/layout.py), which converts it or raises the error that users read. What it returns
+ * (vecenv/rows/nodes.py), which converts it or raises the error that users read. What it returns
  * is checked again, so no Python code is trusted with a size.
  */
 #include "core.h"
@@ -117,6 +117,7 @@ static Packed pack_children(const Node *node, PyObject *value, char *row) {
 static Packed try_pack(const Node *node, PyObject *value, char *row) {
     switch (node->kind) {
     case NODE_ARRAY:
+    case NODE_VARIABLE:
     case NODE_DISCRETE: return pack_numbers(node, value, row + node->offset);
     case NODE_TEXT: return pack_text(node, value, row + node->offset);
     default: return pack_children(node, value, row);
@@ -124,7 +125,7 @@ static Packed try_pack(const Node *node, PyObject *value, char *row) {
 }
 
 int node_pack(const Node *node, PyObject *value, char *row) {
-    Packed packed = try_pack(node, value, row);
+    Packed packed = node->kind == NODE_VARIABLE ? PACK_DECLINED : try_pack(node, value, row);
     if (packed != PACK_DECLINED) return packed;
     PyObject *conformed = PyObject_CallOneArg(node->conform, value);
     if (!conformed) return -1;
@@ -170,6 +171,7 @@ PyObject *node_build(const Node *node, const char *row) {
     const char *src = row + node->offset;
     switch (node->kind) {
     case NODE_DISCRETE: return build_discrete(node, src);
+    case NODE_VARIABLE:
     case NODE_ARRAY: {
         Py_INCREF(node->dtype);
         PyObject *array = PyArray_SimpleNewFromDescr(node->ndim, node->shape, node->dtype);
@@ -202,7 +204,8 @@ static int invalid(const char *why) {
     return -1;
 }
 
-/* ("array" | "discrete" | "text", conform, offset, dtype, shape, scalars, first_scalar) */
+/* ("array" | "discrete" | "text" | "variable", conform, offset, dtype, shape, scalars,
+ * first_scalar) */
 static int compile_leaf(Node *node, PyObject *spec, Py_ssize_t row_bytes) {
     PyObject *kind, *conform, *dtype, *shape, *scalars;
     long long first_scalar;
@@ -215,7 +218,7 @@ static int compile_leaf(Node *node, PyObject *spec, Py_ssize_t row_bytes) {
     if (node->kind == NODE_TEXT ? type != NPY_STRING : !PyTypeNum_ISNUMBER(type)) {
         return invalid("a dtype of the wrong kind");
     }
-    if (PyTuple_GET_SIZE(shape) > (node->kind == NODE_ARRAY ? 32 : 0))
+    if (PyTuple_GET_SIZE(shape) > (node->kind == NODE_ARRAY ? 32 : node->kind == NODE_VARIABLE))
         return invalid("too many axes");
     node->ndim = (int)PyTuple_GET_SIZE(shape);
     if (!(node->shape = PyMem_Calloc(node->ndim + 1, sizeof *node->shape))) {
@@ -267,7 +270,7 @@ static int compile_branch(Node *node, PyObject *spec, Py_ssize_t row_bytes, int 
 }
 
 static int compile(Node *node, PyObject *spec, Py_ssize_t row_bytes, int depth) {
-    static const char *const names[] = {"array", "discrete", "text", "dict", "tuple"};
+    static const char *const names[] = {"array", "discrete", "text", "variable", "dict", "tuple"};
     if (depth > MAX_DEPTH) return invalid("nested too deeply");
     if (!PyTuple_Check(spec) || PyTuple_GET_SIZE(spec) < 2 ||
         !PyUnicode_Check(PyTuple_GET_ITEM(spec, 0))) {

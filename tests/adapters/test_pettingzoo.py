@@ -66,11 +66,6 @@ def test_other_mixes_are_refused(make):
         make(Mixed)
 
 
-def test_a_turn_based_env_is_refused_with_the_remedy(make):
-    with pytest.raises(ValueError, match=r"turn-based.*parallel_env"):
-        make("mpe2.simple_spread_v4:env")
-
-
 class Misshapen(Village):
     def observe(self, agents):
         return super().observe(agents) | ({"b": np.zeros(3)} if self.t == 2 else {})

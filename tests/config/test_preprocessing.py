@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import vecenv
+from vecenv.config.atari import LIFE_LOST
 from vecenv.config.launch import env_factory, make_envs
-from vecenv.config.preprocessing import LIFE_LOST
 from vecenv.config.settings import configure
 from vecenv.train.run.session import Session
 
@@ -51,7 +51,7 @@ def test_lives_and_clipping_shape_the_learning_but_not_the_score():
     with make_envs(config, game) as envs:
         run, batches = Session(config, envs, torch.device("cpu")), []
         while not run.progress.episodes:
-            batches.append(run.collector.collect())
+            batches.append(run.collector.collect()[""])
     rewards, dones, next_values = (
         np.concatenate([getattr(b, name)[0] for b in batches])[: run.progress.lengths[0]]
         for name in ("rewards", "dones", "next_values")
@@ -72,6 +72,37 @@ def test_a_game_that_waits_for_fire_is_played_to_its_end_without_it():
         if terminated:
             break
     assert (terminated, lost) == (True, 4)
+
+
+def scripted(config, steps=260):
+    with make_envs(config) as envs:
+        batches = [envs.reset(seed=4)]
+        batches += [envs.step(np.full(envs.num_agents, step // 9 % 4)) for step in range(steps)]
+        return envs.num_envs, batches
+
+
+def test_ales_vector_env_runs_the_games_and_their_split_changes_nothing():
+    configs = [atari("ALE/Breakout-v5", num_envs=4, num_workers=count) for count in (1, 2)]
+    (one, whole), (two, halves) = map(scripted, configs)
+    assert (one, two) == (1, 2)
+    for a, b in zip(whole, halves, strict=True):
+        assert np.array_equal(a.obs, b.obs) and np.array_equal(a.final_obs, b.final_obs)
+        assert a.infos == b.infos and a.mask.all()
+    assert len({whole[-1].obs[row].tobytes() for row in range(4)}) == 4
+
+
+def test_the_vector_env_and_the_wrappers_preprocess_alike(monkeypatch):
+    monkeypatch.setattr("vecenv.config.atari._MOST_NOOPS", 0)  # which each draws in its own way
+    plain = {"wrappers": ["gymnasium.wrappers:RecordEpisodeStatistics"]}
+    (_, fast), (_, slow) = (
+        scripted(atari("BreakoutNoFrameskip-v4", num_envs=1, **more), 400) for more in ({}, plain)
+    )
+    for batches in (fast, slow):
+        end = next(at for at, batch in enumerate(batches) if batch.terminated[0])
+        assert sum(LIFE_LOST in batch.infos.get(0, ()) for batch in batches[: end + 1]) == 4
+        assert not batches[0].obs[0, :3].any()
+    # The two shrink the screen with different rounding.
+    assert np.abs(fast[0].obs[0, 3].astype(int) - slow[0].obs[0, 3]).mean() < 1
 
 
 def test_skipping_the_drawing_changes_nothing_in_car_racing():

@@ -7,11 +7,12 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
 
 import vecenv
-from tests.envs import Counter, OneLegal, Sampler, Scripted
+from tests.envs import Counter, OneLegal, Sampler, Scripted, Village
 from tests.oracle import compare
-from tests.random_spaces import random_space
+from tests.random_spaces import random_space, random_variable_space
 
 
 @pytest.mark.parametrize(
@@ -38,6 +39,61 @@ def test_random_nested_spaces_round_trip(make, backend):
         factory = partial(Sampler, random_space(rng), random_space(rng))
         with make(factory, 4, num_workers=2, batch_size=2 + 2 * (seed % 2)) as envs:
             assert compare(envs, factory, steps=25) > 0, seed
+
+
+SPLITS = pytest.mark.parametrize("batch_size", [None, 2], ids=["synchronous", "pool"])
+SINCE_1_1 = pytest.mark.skipif(
+    not hasattr(gymnasium.vector, "AutoresetMode"), reason="this Gymnasium is older than 1.1"
+)
+
+
+@SINCE_1_1
+def test_random_spaces_of_variable_size_round_trip(make, backend):
+    for seed in range(60 if backend == "serial" else 4):
+        space = random_variable_space(np.random.default_rng(seed))
+        factory = partial(Sampler, space, spaces.Discrete(2))
+        most = 100 if "Graph" in repr(space) else 48  # Gymnasium draws up to 90 edges
+        with make(factory, 2, num_workers=2, batch_size=1 + seed % 2, max_items=most) as envs:
+            assert compare(envs, factory, steps=12) > 0, seed
+
+
+@SINCE_1_1
+@SPLITS
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_a_vector_env_gives_what_its_members_give(make, mode, batch_size):
+    factory = partial(SyncVectorEnv, [Counter] * 3, autoreset_mode=mode)
+    envs = make(factory, 4, num_workers=2, batch_size=batch_size)
+    assert (envs.num_agents, envs.possible_agents) == (12, None)
+    assert compare(envs, factory, steps=50) > 10
+
+
+@SINCE_1_1
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_a_vector_env_may_have_any_spaces(start, mode):
+    for seed in range(16):
+        rng = np.random.default_rng(seed)
+        observations = (random_variable_space if seed % 2 else random_space)(rng, 1)
+        member = partial(Sampler, observations, random_space(rng, 1))
+        factory = partial(SyncVectorEnv, [member] * 2, autoreset_mode=mode)
+        with start(factory, backend="serial", max_items=100) as envs:
+            assert compare(envs, factory, steps=12) > 0, seed
+
+
+@SPLITS
+def test_a_turn_based_env_gives_what_its_own_loop_gives(make, batch_size):
+    pytest.importorskip("pettingzoo")
+    from tests.games import Table
+
+    envs = make(Table, 4, num_workers=2, batch_size=batch_size)
+    assert envs.possible_agents == ["north", "east", "south"]
+    assert compare(envs, Table, steps=150) > 30
+
+
+def test_acting_is_the_mask_unless_the_env_is_turn_based(make):
+    envs = make(Village, 2, copy=False)
+    envs.reset()
+    batch = envs.step([0] * 6)
+    assert batch.acting.tolist() == batch.mask.tolist() == [False, True, False] * 2
 
 
 def test_workers_that_would_be_empty_are_not_started(make):

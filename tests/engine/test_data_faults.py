@@ -192,9 +192,7 @@ def test_starts_are_honoured(make, space):
         envs.step(np.full((2, *space.shape), 2))
 
 
-@pytest.mark.parametrize(
-    "odd", [spaces.Graph(BYTES, None), spaces.Sequence(BYTES), spaces.Space((2,), np.float32)]
-)
+@pytest.mark.parametrize("odd", [spaces.Space((2,), np.float32), spaces.Space()])
 def test_an_unsupported_space_is_refused_with_its_path(make, odd):
     space = spaces.Dict(outer=spaces.Dict(odd=odd, fine=BYTES))
     with pytest.raises(ValueError, match=r"\['outer'\]\['odd'\].*drop_keys=\[\('outer', 'odd'\)\]"):

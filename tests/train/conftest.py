@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -43,7 +44,10 @@ def session(request):
             SMALL | {"env": "unnamed", "compiled": request.param == "compiled"} | settings
         )
         engines.append(make_envs(config, env))
-        return Session(config, engines[-1], torch.device("cpu"))
+        run = Session(config, engines[-1], torch.device("cpu"))
+        name, team = next(iter(run.teams.items()))
+        parts = vars(run) | vars(team)  # of its first team, which is usually its only one
+        return SimpleNamespace(**parts, collect=lambda: run.collector.collect()[name])
 
     yield build
     for envs in engines:

@@ -52,7 +52,7 @@ def assert_trained(result, metrics):
 )
 def test_an_env_trains_and_then_evaluates_on_one(fit, env, kwargs, reading):
     result, metrics = fit(env, env_kwargs=kwargs, num_envs=2)
-    assert result.agent._policy.features.kinds == reading
+    assert result.agent._policies[""].features.kinds == reading
     assert_trained(result, metrics)
 
 
@@ -110,7 +110,7 @@ def test_the_reading_of_bytes_is_chosen_printed_and_saved(fit, capsys, shape, hi
     env = partial(Sampler, spaces.Box(0, high, shape, np.uint8), spaces.Discrete(2))
     result, _ = fit(env, encoders={"obs": override} if override else {}, quiet=False)
     assert f"obs as {kind};" in capsys.readouterr().out
-    features = load_agent(result.run_dir)._policy.features
+    features = load_agent(result.run_dir)._policies[""].features
     assert features.kinds == {"obs": kind}
     (stored,) = features(np.ones((1, *shape), np.uint8), np.ones(1, bool))
     assert kind == "vector" or (stored.dtype == np.uint8 and (stored == 1).all())

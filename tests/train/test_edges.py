@@ -170,6 +170,6 @@ def test_a_gif_shows_each_ending(fit):
 
 
 def test_a_long_evaluation_shows_its_progress(fit, monkeypatch, capsys):
-    monkeypatch.setattr("vecenv.train.evaluation.REPORT_SECONDS", 0.0)
+    monkeypatch.setattr("vecenv.train.tallies.REPORT_SECONDS", 0.0)
     evaluate(fit(Constant)[0].agent, episodes=2)
     assert "evaluating: 0 of 2 episodes have ended" in capsys.readouterr().err

@@ -85,7 +85,7 @@ def assert_plays_alike(agent, file, make_env, rows):
 def stirred(agent):
     """So that its actions depend on all that it sees and remembers."""
     torch.manual_seed(0)
-    torch.nn.init.normal_(agent._policy.actor.out.weight, std=0.5)
+    torch.nn.init.normal_(agent._policies[""].actor.out.weight, std=0.5)
     return agent
 
 

@@ -123,7 +123,7 @@ def test_the_scale_of_the_rewards_changes_nothing(fit, scale):
 def test_a_constant_reward_gives_no_advantage_from_the_first_batch_on(session, pool):
     run = session(Constant, gamma=0.9, **pool)  # whose episodes are truncated
     for _ in range(3):
-        segments = run.collector.collect()
+        segments = run.collect()
         assert segments.dones.any()
         assert segments.values == pytest.approx(10, rel=1e-5)
         assert segments.next_values == pytest.approx(10, rel=1e-5)
@@ -132,13 +132,13 @@ def test_a_constant_reward_gives_no_advantage_from_the_first_batch_on(session, p
 
 def test_the_critics_start_counts_terminations_and_can_be_zero(session):
     ending = partial(Constant, length=4, terminate=True)
-    assert session(ending, gamma=1).collector.collect().values == pytest.approx(4)
-    assert not session(Constant, gamma=1).collector.collect().values.any()
-    assert not session(ending, value_init="zero").collector.collect().values.any()
+    assert session(ending, gamma=1).collect().values == pytest.approx(4)
+    assert not session(Constant, gamma=1).collect().values.any()
+    assert not session(ending, value_init="zero").collect().values.any()
 
 
 def test_novelty_ranks_the_rare_above_the_common_and_ignores_the_dead(session):
-    segments = session(Constant, num_envs=1).collector.collect()
+    segments = session(Constant, num_envs=1).collect()
     assert not novelty(segments).any()
     segments.inputs[0][0, :, 0] = [0, -0.0, 0.1, 0.2, 1, 1, 3, 9]
     segments.live[0, 7] = False

@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 
 import vecenv
+from tests.adapters.test_vector import cartpoles
 from tests.envs import Sides, Unequal
 from vecenv.train import evaluate, load_agent
 
@@ -96,3 +97,16 @@ def test_a_list_of_rewards_trains_with_the_remedy_that_its_error_gives(fit, name
         return gymnasium.wrappers.TransformReward(gymnasium.make(name), sum)
 
     assert evaluate(fit(summed)[0].agent, summed, episodes=2).episodes == 2
+
+
+def test_a_vector_envs_reset_step_is_no_sample_and_no_part_of_an_episode(session, fit):
+    run = session(cartpoles, num_envs=1, segment_length=60)
+    segments = run.collect()
+    assert np.array_equal(~segments.live[:, 1:], segments.dones[:, :-1]) and segments.dones.any()
+    assert run.progress.step == segments.live.sum() == segments.rewards.sum()
+    assert run.progress.lengths == run.progress.returns
+
+    agent = fit(cartpoles, run_dir="run")[0].agent
+    assert fit(None, run_dir="run", resume=True, total_timesteps=400)[1][-1]["step"] >= 400
+    result = evaluate(agent, episodes=7, num_envs=1, gif="pole.gif")
+    assert result.episodes == 7 and result.mean_return == result.mean_length

@@ -25,7 +25,7 @@ ATTENTION = "examples.attention_core:Attention"
 
 
 def weights(path):
-    return checkpoint.load(path).weights
+    return checkpoint.load(path).policies[""].weights
 
 
 def same(a, b):
@@ -53,7 +53,7 @@ def test_the_update_sees_what_a_core_did_in_a_pool(session, core):
     run = session(Counter, core=core, **pool)
     nn.init.normal_(run.policy.actor.out.weight)
     for _ in range(3):
-        segments = run.collector.collect()
+        segments = run.collect()
         assert segments.first[:, 1:].any()
         assert (ratios(run.policy, segments) - 1).abs().max() < 1e-4
 
@@ -193,8 +193,10 @@ def test_a_new_run_starts_from_old_weights_on_another_env(fit):
         assert (saved.config.core, saved.config.gamma) == ("gru", gamma)
         assert saved.training["progress"]["update"] == 1
         learnt = [name for name in before if name.startswith(("encoder", "core", "actor"))]
-        assert all(torch.equal(saved.weights[name], before[name]) for name in learnt)
-        counts = [x["normalizers.0._extra_state"][0, 0] for x in (saved.weights, before)]
+        assert all(torch.equal(saved.policies[""].weights[name], before[name]) for name in learnt)
+        counts = [
+            x["normalizers.0._extra_state"][0, 0] for x in (saved.policies[""].weights, before)
+        ]
         assert counts[0] - counts[1] == saved.config.num_envs * (saved.config.segment_length + 1)
     old.rename("gone")
     assert train(run_dir=new, resume=True, total_timesteps=600, quiet=True)

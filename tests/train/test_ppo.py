@@ -34,7 +34,7 @@ def test_the_update_sees_the_policy_that_acted(session):
     torch.nn.init.normal_(run.policy.actor.out.weight)  # so that the memory sways the action
     straddled = False
     for _ in range(6):
-        segments = run.collector.collect()
+        segments = run.collect()
         assert segments.first[:, 1:].any()
         assert (ratios(run.policy, segments) - 1).abs().max() < 1e-5
         straddled |= (segments.version[:, 0] != segments.version[:, -1]).any()
@@ -46,7 +46,7 @@ def test_a_pool_stores_each_rows_steps_in_order(session):
     pool = {"vec": "multiprocessing", "num_workers": 4, "env_batch_size": 1}
     run = session(partial(Counter, delay=0.002), **pool)
     for _ in range(5):
-        segments = run.collector.collect()
+        segments = run.collect()
         t = segments.rewards - segments.discrete[..., 0] / 8  # the env's step in its episode
         assert np.array_equal(t[:, 1:], np.where(segments.dones[:, :-1], 1, t[:, :-1] + 1))
         assert np.array_equal(segments.first, t == 1)
@@ -64,7 +64,7 @@ def test_lag_is_zero_without_a_pool_and_bounded_in_one(fit):
 def test_a_time_limit_bootstraps_and_a_termination_wins(fit, terminate, low, high):
     env = partial(Constant, terminate=terminate)
     result, _ = fit(env, gamma=0.9, total_timesteps=4000, learning_rate=3e-3)
-    policy = result.agent._policy
+    policy = result.agent._policies[""]
     inputs = policy.features(np.zeros((1, 2), np.float32), np.ones(1, bool))
     assert low < policy.step(inputs, policy.initial_state(1))[1].item() < high
 
@@ -72,7 +72,7 @@ def test_a_time_limit_bootstraps_and_a_termination_wins(fit, terminate, low, hig
 def test_a_truncation_bootstraps_from_the_final_observation_with_the_old_memory(session):
     run = session(lambda: TimeLimit(Recall(), 2), num_envs=1, value_init="zero")
     torch.nn.init.normal_(run.policy.critic.out.weight)
-    segments, state = run.collector.collect(), run.policy.initial_state(1)
+    segments, state = run.collect(), run.policy.initial_state(1)
     for obs in (segments.inputs[0][0, 0], 2, 2):
         _, value, state = run.policy.step([np.array([obs], np.uint8)], state)
     assert segments.dones[0, :2].tolist() == [False, True]
@@ -82,7 +82,7 @@ def test_a_truncation_bootstraps_from_the_final_observation_with_the_old_memory(
 def test_a_reward_on_the_last_step_reaches_the_advantages(session):
     run = session(partial(Constant, length=99), num_envs=1, segment_length=3, value_init="zero")
     torch.nn.init.normal_(run.policy.critic.out.weight)
-    segments, following = run.collector.collect(), run.collector.collect()
+    segments, following = run.collect(), run.collect()
     assert segments.rewards.tolist() == [[1, 1, 1]]
     assert segments.next_values[0].tolist() == [*segments.values[0, 1:], following.values[0, 0]]
     numbers = np.float32([[[0, 0, 1]], [[1, 2, 3]], [[2, 3, 4]]])
@@ -100,7 +100,7 @@ def test_a_minibatch_is_exact_or_its_adjustment_is_stated(asked, used):
 
 
 def test_a_batch_has_the_size_asked_for_or_is_refused(session):
-    assert session(Counter, batch_size=80).collector.collect().live.sum() == 80
+    assert session(Counter, batch_size=80).collect().live.sum() == 80
     for size in (33, 16):
         with pytest.raises(ValueError, match=f"batch_size={size} must be"):
             session(Counter, batch_size=size)
@@ -112,7 +112,7 @@ def test_a_batch_has_the_size_asked_for_or_is_refused(session):
 def test_a_mask_holds_in_the_rollout_and_the_update(session, source):
     run = session(partial(OneLegal, source))  # the env raises on an illegal action
     for _ in range(2):
-        segments = run.collector.collect()
+        segments = run.collect()
         assert (segments.action_mask.sum(-1) == 1).all()
         assert (ratios(run.policy, segments) == 1).all()
         losses = run.learner.update(segments, 1e-3)
@@ -130,7 +130,7 @@ def test_dead_agents_have_no_legal_action_and_give_no_loss(session):
     results = []
     for garbage in (0, 1e6):
         run = session(MaskedVillage, num_envs=2)
-        segments = run.collector.collect()
+        segments = run.collect()
         dead = ~segments.live
         assert dead.any()
         assert not segments.action_mask[:, 1:][dead[:, 1:]].any()  # masks begin with the first step
@@ -144,7 +144,7 @@ def test_dead_agents_have_no_legal_action_and_give_no_loss(session):
 def test_a_restart_is_not_learnt_from(session):
     env = partial(Counter, hook=on("step", partial(os._exit, 1), step=6))
     run = session(env, vec="multiprocessing", num_envs=1, max_restarts=1)
-    segments = run.collector.collect()
+    segments = run.collect()
     assert np.flatnonzero(~segments.live[0]).tolist() == [5]
     assert run.progress.episodes == (segments.dones & segments.live).sum()
 
@@ -153,7 +153,7 @@ def test_a_restart_is_not_learnt_from(session):
 def test_a_nan_stops_training_and_names_the_env(fit, nan, message):
     with pytest.raises(vecenv.VecEnvError, match=f"env 2, .*{message}"):
         fit([Constant, Constant, partial(Constant, nan=nan), Constant], run_dir="run")
-    policy = load_agent("run")._policy
+    policy = load_agent("run")._policies[""]
     assert all(tensor.isfinite().all() for tensor in policy.state_dict().values())
     assert np.isfinite(policy.normalizers[0].moments).all()
 
@@ -167,7 +167,7 @@ def test_choices_with_a_start_reach_the_env_whole(session):
             return super().step(action)
 
     space = spaces.Discrete(3, start=-1)
-    session(partial(Watching, space, space)).collector.collect()
+    session(partial(Watching, space, space)).collect()
     assert seen == {-1, 0, 1}
 
 
@@ -193,10 +193,10 @@ def test_only_send_and_recv_count_as_env_time(session, monkeypatch):
     taking(1, run.envs, "send")
     taking(10, run.envs, "recv")
     taking(1000, run.collector.storage, "add_actions")
-    taking(1000, run.collector, "decode")
+    taking(1000, run.recorder, "decode")
     monkeypatch.setattr("vecenv.train.rollout.time", SimpleNamespace(perf_counter=lambda: now[0]))
     for receives in (9, 8):  # the first collection also receives the reset
-        run.collector.collect()
+        run.collect()
         assert run.collector.env_seconds == 8 + 10 * receives
 
 
@@ -204,8 +204,8 @@ def test_the_learners_draws_do_not_change_what_is_collected(session):
     actions = []
     for epochs in (1, 3):
         run = session(Counter, update_epochs=epochs)
-        run.learner.update(run.collector.collect(), learning_rate=0)
-        actions.append(run.collector.collect().discrete)
+        run.learner.update(run.collect(), learning_rate=0)
+        actions.append(run.collect().discrete)
     assert np.array_equal(*actions)
 
 
@@ -220,12 +220,12 @@ def test_the_policy_clears_its_state_where_an_episode_begins(session):
 
 def test_normalisers_travel_with_the_weights(session):
     trained, fresh = (session(partial(Constant, level=50, noise=2)) for _ in range(2))
-    trained.collector.collect()
+    trained.collect()
     obs, live = np.float32([[51, 49]]), np.ones(1, bool)
     (expected,) = trained.policy.features(obs, live)
     assert abs(expected).max() < 2
     fresh.policy.load_state_dict(trained.policy.state_dict())
     twin = copy.deepcopy(trained.policy)
-    trained.collector.collect()  # which must change neither copy
+    trained.collect()  # which must change neither copy
     for policy in (fresh.policy, twin):
         assert np.array_equal(policy.features(obs, live)[0], expected)

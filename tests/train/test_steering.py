@@ -54,7 +54,7 @@ def test_the_curriculum_raises_every_envs_level(fit, where):
 def test_calls_lose_no_step_of_a_pool(session):
     run = session(partial(Counter, delay=0.001), **POOL)
     for _ in range(4):
-        segments = run.collector.collect()
+        segments = run.collect()
         run.envs.set_attr("unused", 1)
         t = segments.rewards - segments.discrete[..., 0] / 8
         assert np.array_equal(t[:, 1:], np.where(segments.dones[:, :-1], 1, t[:, :-1] + 1))

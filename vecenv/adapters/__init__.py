@@ -3,13 +3,16 @@
 import sys
 from typing import Any
 
-from vecenv.adapters.attributes import has_attr
+from vecenv.adapters.attributes import has_attr, layers
 from vecenv.adapters.base import Adapter
 from vecenv.adapters.batched import BatchedAdapter, BatchedEnv
+from vecenv.adapters.envpool import EnvPoolAdapter, is_envpool
 from vecenv.adapters.gymnasium import GymnasiumAdapter
 from vecenv.adapters.native import NativeAdapter, NativeEnv
-from vecenv.adapters.pettingzoo import PettingZooAdapter
+from vecenv.adapters.pettingzoo import ParallelAdapter
 from vecenv.adapters.puffer import EmulatedPufferAdapter, NativePufferAdapter
+from vecenv.adapters.turn_based import TurnBasedAdapter
+from vecenv.adapters.vector import VectorAdapter
 from vecenv.errors import InputError
 from vecenv.validation import describe
 
@@ -24,20 +27,14 @@ def adapter_for(env: Any) -> type[Adapter]:
     if _is_a(env, "pufferlib.emulation", "GymnasiumPufferEnv"):
         return EmulatedPufferAdapter
     if _is_a(env, "pettingzoo", "AECEnv"):
-        raise InputError(
-            f"{type(env).__name__} is a turn-based (AEC) PettingZoo env, and only parallel ones "
-            "are supported. Use its module's parallel_env, or pettingzoo.utils.aec_to_parallel"
-        )
+        return TurnBasedAdapter
     if callable(getattr(env, "observation_space", None)):
-        if not hasattr(env, "possible_agents"):
-            raise InputError(
-                f"{type(env).__name__} is a PettingZoo env with no possible_agents. Each agent "
-                "needs a row, so set that to a list of all that can ever join"
-            )
-        return PettingZooAdapter
+        return ParallelAdapter
     # Not hasattr, at which the wrappers of Gymnasium 0.29 warn.
     if has_attr(env, "single_observation_space") and has_attr(env, "num_envs"):
-        raise InputError(f"{type(env).__name__} is already a vector env; pass a factory of one env")
+        return EnvPoolAdapter if is_envpool(layers(env)[-1]) else VectorAdapter
+    if is_envpool(env):
+        raise InputError("this EnvPool pool has dm_env's interface: use envpool.make_gymnasium")
     needed = ("reset", "step", "observation_space", "action_space")
     if missing := [name for name in needed if not hasattr(env, name)]:
         raise InputError(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from vecenv import _C
 from vecenv.rows.block import Rows
 from vecenv.rows.spaces import Space
-from vecenv.rows.spec import SpaceSpec
+from vecenv.rows.spec import EnvKind, SpaceSpec
 
 
 class Autoreset(enum.IntEnum):
@@ -38,11 +38,15 @@ class Binding:
     spec: SpaceSpec
     rows: Rows
     infos: _C.InfoWriter
+    info_keys: tuple[Any, ...] | None  # those that `infos` keeps; None is all
+    first_env: int  # among all the engine's
     current_env: NDArray[np.int64]  # one entry: which of the worker's envs an error is about
     drop_in: DropIn | None
 
 
 class Adapter(ABC):
+    env_kind = EnvKind.SIMULTANEOUS
+
     def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
         self.envs = envs
         self.spec = binding.spec

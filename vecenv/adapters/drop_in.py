@@ -21,7 +21,7 @@ from vecenv import _C
 from vecenv.adapters.base import Binding
 from vecenv.adapters.gymnasium import GymnasiumAdapter
 from vecenv.adapters.results import conform_result, reward_codec
-from vecenv.rows.layout import Branch, Leaf
+from vecenv.rows.nodes import Branch, Leaf
 from vecenv.rows.plan import MAX_ENVS
 from vecenv.rows.spaces import ARRAY_SPACES, Space, children, is_text
 

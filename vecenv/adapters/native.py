@@ -145,7 +145,7 @@ class NativeAdapter(Adapter):
         super().__init__(envs, binding)
         self.instances = instances = [instance_of(env) for env in envs]
         count, self.port = len(envs), instances[0].port
-        self.obs = self.rows.obs.reshape(count, -1).view(np.uint8)
+        self.obs = self.rows.obs_bytes()
         # The port writes every leaf. Those of `drop_keys` go to rows that nobody reads.
         full_obs = Layout(envs[0].observation_space, "observation", self.spec.text_bytes)
         aside = np.zeros((count, full_obs.nbytes if self.spec.drop_keys else 0), np.uint8)

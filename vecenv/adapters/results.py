@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from vecenv import _C
 from vecenv.errors import InputError
-from vecenv.rows.layout import Leaf
+from vecenv.rows.nodes import Leaf
 from vecenv.validation import as_numbers, describe
 
 _VALUES = {"reset": "(obs, info)", "step": "(obs, reward, terminated, truncated, info)"}

@@ -28,6 +28,8 @@ class Settings:
     summarise: Summarise | None
     drop_in: DropIn | None
     close_timeout: float
+    max_items: int
+    teams: tuple[str, ...]
 
 
 class Command(NamedTuple):

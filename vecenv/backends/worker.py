@@ -141,7 +141,8 @@ class Worker:
                 samples = _sample_observations(kind, factory)
                 with contextlib.closing(samples):
                     dropped = paths_to_drop(self.settings.drop_keys, spaces, samples)
-            spec = build_spec(agents, count, dropped, self.settings.text_bytes)
+            sizes = self.settings.text_bytes, self.settings.max_items
+            spec = build_spec(agents, count, dropped, *sizes, kind.env_kind, self.settings.teams)
             if index == 0:
                 block_bytes(spec, self.settings.plan)  # refuse before building the rest
                 # A copy, so that the user's sampling never draws from an env's own spaces.
@@ -157,10 +158,16 @@ class Worker:
         self._require_same(spec, kind, 0)
         self.spec = spec  # env 0's order of Dict keys holds for all
         self.rows = Block(self.open_block(), spec, self.settings.plan).rows_of(self.index)
-        self.adapter = self.kind(
-            self.envs,
-            Binding(spec, self.rows, self.infos, self.current_env, self.settings.drop_in),
+        binding = Binding(
+            spec=spec,
+            rows=self.rows,
+            infos=self.infos,
+            info_keys=self.settings.info_keys,
+            first_env=self.env_ids[0],
+            current_env=self.current_env,
+            drop_in=self.settings.drop_in,
         )
+        self.adapter = self.kind(self.envs, binding)
 
     def reset(
         self, seeds: Mapping[int, int | None], options: Mapping[int, dict[str, Any]]

@@ -31,6 +31,12 @@ class Options:
     checkpoint: Path | None = setting(None, "A checkpoint file or a run folder.")
     episodes: int = setting(100, "How many episodes to play.")
     deterministic: bool = setting(False, "Take the likeliest action instead of sampling.")
+    opponent: str | None = setting(
+        None, "Who plays the other seats: random, or a checkpoint. After self-play, random."
+    )
+    seat: str | None = setting(
+        None, "The agent's name, or the start of several, to play as; None takes each in turn."
+    )
     render: bool = setting(False, "Watch the episodes in the env's own window.")
     video: Path | None = setting(
         None, "Save a few episodes to this file, in the format of its name: .mp4, .webm, .gif, ..."
@@ -39,6 +45,7 @@ class Options:
     runs: tuple[Path, ...] = setting((), "Run folders, or folders that hold them.")
     metric: str = setting("recent_return", "The metric to draw and to tabulate.")
     output: Path | None = setting(None, "The .png or .onnx file to write.")
+    team: str | None = setting(None, "The team whose policy to write.")
     json: bool = setting(False, "Print the result as JSON.")
     trials: int = setting(20, "How many trials, in all.")
     seconds: float = setting(20.0, "The time to spend.")
@@ -61,6 +68,8 @@ MODES_OF = {
     "trials": ("sweep",),
     "checkpoint": ("eval", "export"),
     **dict.fromkeys(("episodes", "deterministic", "render", "video", "gif"), ("eval",)),
+    **dict.fromkeys(("opponent", "seat"), ("eval",)),
+    "team": ("export",),
     **dict.fromkeys(("runs", "metric"), ("compare",)),
     "output": ("compare", "export"),
 }
@@ -158,7 +167,7 @@ def _syntax(field: Field[Any]) -> dict[str, Any]:
     if field.name == "runs":
         return {"nargs": "+", "type": Path, "metavar": "FOLDER"}
     if kind.origin is tuple:
-        return {"nargs": "*", "metavar": "KEY"}
+        return {"nargs": "*", "metavar": "PREFIX" if field.name == "teams" else "KEY"}
     if kind.origin is dict:
         return {"type": _json, "metavar": "JSON"}
     if kind.choices:

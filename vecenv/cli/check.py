@@ -15,7 +15,8 @@ from vecenv.tools.check_env import Report, check_env
 def run(command: Command, settings: dict[str, Any]) -> None:
     with stdout_to_stderr(command.json):
         config = configure(settings)
-        report = check_env(config.env, env_factory(config), config.seed, engine_arguments(config))
+        arguments = engine_arguments(config) | {"teams": config.teams}
+        report = check_env(config.env, env_factory(config), config.seed, arguments)
     print(json.dumps(asdict(report)) if command.json else "\n".join(_lines(report)))
     if report.faults:
         sys.exit(1)

@@ -30,12 +30,30 @@ def run(command: Command, settings: dict[str, Any]) -> None:
     with stdout_to_stderr(command.json) as say:
 
         def report(result: Evaluation) -> None:
-            say(as_json(result) if command.json else _sentence(result))
+            say(
+                as_json(result) if command.json else "\n".join([_sentence(result), *_sides(result)])
+            )
 
-        how = Playing(command.episodes, command.deterministic, command.render, films)
+        how = Playing(
+            command.episodes,
+            command.deterministic,
+            command.render,
+            films,
+            command.opponent,
+            command.seat,
+        )
         evaluate_and_report(agent, env, how, settings, report)
     for file in () if command.json else filter(None, (command.gif, command.video)):
         print(f"saved {file}")
+
+
+def _sides(result: Evaluation) -> list[str]:
+    seats = [
+        f"  as {name}: won {x.win_rate:.1%}, drew {x.draw_rate:.1%} and lost {x.loss_rate:.1%} of "
+        f"{x.games} games; mean return {x.mean_return:.3f} against {x.opponent_return:.3f}"
+        for name, x in result.seats.items()
+    ]
+    return seats or [f"  team {name}: mean return {x:.3f}" for name, x in result.teams.items()]
 
 
 def _sentence(result: Evaluation) -> str:

@@ -16,7 +16,7 @@ from vecenv.engine.make import start
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, WorkerError, also
 from vecenv.rows.batch import Batch
-from vecenv.rows.layout import TextLeaf
+from vecenv.rows.nodes import TextLeaf
 from vecenv.rows.spaces import Space
 from vecenv.validation import describe
 

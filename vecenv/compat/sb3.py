@@ -14,7 +14,7 @@ from vecenv.adapters.factories import Factory
 from vecenv.compat.common import Driver
 from vecenv.engine.make import CLOSE_TIMEOUT
 from vecenv.errors import InputError
-from vecenv.rows.layout import Branch, Leaf
+from vecenv.rows.nodes import Branch, Leaf
 from vecenv.rows.spaces import Space, children
 from vecenv.validation import describe, require_int
 

@@ -11,6 +11,7 @@ class EvalKeywords(TypedDict, total=False):
     env_kwargs: Mapping[str, Any]
     wrappers: Sequence[str | Callable[..., Any] | Mapping[str, Any]]
     native: bool
+    max_items: int
     vec: Literal["serial", "multiprocessing", "ray"]
     num_envs: int
     num_workers: int | None
@@ -35,6 +36,9 @@ class TrainKeywords(EvalKeywords, total=False):
     eval_episodes: int
     tensorboard: bool
     wandb: bool
+    teams: Sequence[str]
+    self_play: bool
+    snapshot_every: int
     hidden_size: int
     core: str | Callable[..., Any]
     lstm_layers: int

@@ -1,17 +1,20 @@
 """Starts the engine that a Config describes."""
 
+import math
 from functools import partial
 from typing import Any
 
 from vecenv.adapters.factories import Factory, resolve
-from vecenv.config import wrappers
-from vecenv.config.preprocessing import LIFE_LOST, PREPROCESSING, pong_court
+from vecenv.config import atari, wrappers
+from vecenv.config.preprocessing import PREPROCESSING, pong_court
 from vecenv.config.presets import factory_for
 from vecenv.config.settings import Config
-from vecenv.engine.make import factories_of, start
+from vecenv.engine.make import make_with
 from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import InputError
+from vecenv.machine import usable_cores
 from vecenv.rows.dropping import Dotted
+from vecenv.rows.plan import split
 from vecenv.rows.summaries import summary
 
 # The keys of an episode's last info that are logged without asking, and their metrics.
@@ -27,7 +30,8 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         "env_kwargs": config.env_kwargs or None,
         "drop_keys": list(map(Dotted, config.drop_keys)),
         "text_bytes": config.text_bytes,
-        "info_keys": (LIFE_LOST,) if config.preset == "atari" else (),
+        "max_items": config.max_items,
+        "info_keys": (atari.LIFE_LOST,) if config.preset == "atari" else (),
         "timeout": config.timeout,
         "max_restarts": config.max_restarts,
         "native": config.native,
@@ -61,13 +65,30 @@ def make_envs(
     """`env` stands in for `config.env` where it has no name; `overrides` are those of `start`."""
     if isinstance(env, list | tuple):
         return start_envs(config, [env_factory(config, entry) for entry in env], **overrides)
-    return start_envs(config, env_factory(config, env), **overrides)
+    factory = env_factory(config, env)
+    if config.preset == "atari" and not config.wrappers:
+        plain = factory_for(config.env) if env is None else resolve(env)
+        if (kwargs := atari.vector_arguments(plain, config.env_kwargs)) is not None:
+            games, batch = _games_per_env(config), config.env_batch_size
+            factory = atari.vector_games
+            overrides = {
+                "num_envs": config.num_envs // games,
+                "batch_size": batch and batch // games,
+                "env_kwargs": kwargs | {"num_envs": games},
+            } | overrides
+    return start_envs(config, factory, **overrides)
 
 
 def start_envs(config: Config, env: Factory | list[Factory], **overrides: Any) -> VecEnv:
     """`make_envs`, for what `env_factory` gave."""
     summarise = partial(summary, (*FOUND_INFOS, *config.log_infos), bool(config.log_infos))
-    arguments: dict[str, Any] = {"copy": True, "summarise": summarise}
-    arguments |= engine_arguments(config) | overrides
-    choice = (arguments.pop(name) for name in ("num_envs", "env_kwargs", "native"))
-    return VecEnv(start(factories_of(env, *choice), **arguments))
+    own = {"copy": True, "summarise": summarise, "teams": config.teams}
+    return make_with(env, own | engine_arguments(config) | overrides)
+
+
+def _games_per_env(config: Config) -> int:
+    """As many as leave the workers and the batches as they would be. Results are the same."""
+    if config.vec == "ray" and not config.num_workers:
+        return 1  # the cluster's cores are not known yet
+    plan = split(config.num_envs, config.num_workers, config.env_batch_size, usable_cores())
+    return math.gcd(plan.num_envs, plan.envs_per_worker)

@@ -1,72 +1,18 @@
 """What a family does to each env. Saved runs name their family, so none of this may change."""
 
-import importlib.util
 from collections.abc import Callable
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 
-from vecenv.adapters.factories import Factory, Registered, resolve
+from vecenv.adapters.factories import Factory, resolve
+from vecenv.config.atari import single_game
 from vecenv.errors import InputError
 
-LIFE_LOST = "life_lost"  # the trainer takes a step with this in its info as an ending
-FRAME_SKIP = FRAME_STACK = 4
+FRAME_SKIP = 4
 
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
-
-
-def atari(factory: Factory, /, **kwargs: Any) -> Any:
-    """The preprocessing of the DQN paper. An episode stays a whole game, with its own rewards."""
-    if importlib.util.find_spec("cv2") is None:
-        raise InputError("the atari preset needs a package: pip install opencv-python-headless")
-    if isinstance(factory, Registered) and "ale_py" in str(factory.spec.entry_point):
-        kwargs = {"frameskip": 1, "obs_type": "grayscale"} | kwargs
-    env = factory(**kwargs)
-    game = getattr(env, "unwrapped", env)
-    if not hasattr(game, "ale"):
-        raise InputError(
-            f"the atari preset is for ALE's games, such as ALE/Pong-v5, not {type(game).__name__}"
-        )
-    if getattr(game, "_frameskip", 1) != 1 or len(env.observation_space.shape) < 2:
-        raise InputError(
-            "the atari preset skips frames itself, so the game must be made with frameskip=1, "
-            "and give its screen"
-        )
-    env = gymnasium.wrappers.AtariPreprocessing(env, noop_max=30, frame_skip=FRAME_SKIP)
-    return gymnasium.wrappers.FrameStackObservation(_Lives(env), FRAME_STACK)
-
-
-class _Lives(gymnasium.Wrapper):
-    """Reports a lost life, and presses FIRE to begin each, as some games wait for that."""
-
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
-        self.ale, self.lives = env.unwrapped.ale, 0
-        meanings = env.unwrapped.get_action_meanings()
-        discrete = isinstance(env.action_space, gymnasium.spaces.Discrete)
-        self.fire = meanings.index("FIRE") if discrete and "FIRE" in meanings else None
-        self.unpaid = 0.0  # scored by the press that a reset made
-
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**kwargs)
-        self.unpaid = 0.0
-        if self.fire is not None:
-            obs, reward, _, _, info = self.env.step(self.fire)
-            self.unpaid = float(reward)
-        self.lives = self.ale.lives()
-        return obs, info
-
-    def step(self, action: Any) -> Step:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        total, self.unpaid = float(reward) + self.unpaid, 0.0
-        if self.ale.lives() < self.lives and not (terminated or truncated):
-            if self.fire is not None:
-                obs, reward, terminated, truncated, info = self.env.step(self.fire)
-                total += float(reward)
-            info[LIFE_LOST] = True
-        self.lives = self.ale.lives()
-        return obs, total, terminated, truncated, info
 
 
 def car_racing(factory: Factory, /, **kwargs: Any) -> Any:
@@ -113,4 +59,7 @@ class _PongCourt(gymnasium.ObservationWrapper):
         return observation[34:194:2, ::2]
 
 
-PREPROCESSING: dict[str | None, Callable[..., Any]] = {"atari": atari, "carracing": car_racing}
+PREPROCESSING: dict[str | None, Callable[..., Any]] = {
+    "atari": single_game,
+    "carracing": car_racing,
+}

@@ -42,6 +42,9 @@ _HILL = _NO_MEMORY | {
     "exploration_bonus": 0.1,
 }
 
+_PETTINGZOO = ("pettingzoo", "'pettingzoo[classic]'")
+_BOARD = {"self_play": True, "lstm_layers": 0, "num_envs": 128, "ent_coef": 0.05, "gamma": 0.97}
+
 # What --preset names. preprocessing.py has what they do to the env.
 FAMILIES: dict[str, dict[str, Any]] = {
     "atari": {
@@ -71,9 +74,9 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "gamma": 0.97,
         "gae_lambda": 0.9,
     },
-    "mujoco": _NO_MEMORY
-    | {
+    "mujoco": {
         "preset": "mujoco",
+        "lstm_layers": 0,
         "num_envs": 16,
         "segment_length": 128,
         "minibatch_size": 256,
@@ -81,6 +84,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "learning_rate": 5e-4,
         "gamma": 0.995,
         "vf_coef": 2.0,
+        "ent_coef": 0.005,
     },
 }
 
@@ -160,7 +164,7 @@ PRESETS = {
         "BipedalWalker-v3",
         _NO_MEMORY
         | {
-            "total_timesteps": 2_000_000,
+            "total_timesteps": 5_000_000,
             "num_envs": 128,
             "segment_length": 64,
             "minibatch_size": 512,
@@ -178,6 +182,30 @@ PRESETS = {
         "mpe2.simple_spread_v4:parallel_env",
         {"total_timesteps": 150_000, "segment_length": 25, "minibatch_size": 400, "gamma": 0.9},
         ("mpe2", "mpe2"),
+    ),
+    "tag": Preset(
+        "mpe2.simple_tag_v4:parallel_env",
+        _NO_MEMORY
+        | {
+            "teams": ("adversary", "agent"),
+            "total_timesteps": 1_000_000,
+            "num_envs": 32,
+            "segment_length": 25,
+            "minibatch_size": 400,
+            "hidden_size": 64,
+            "gamma": 0.9,
+        },
+        ("mpe2", "mpe2"),
+    ),
+    "tictactoe": Preset(
+        "pettingzoo.classic.tictactoe.tictactoe:env",
+        _BOARD | {"total_timesteps": 400_000, "segment_length": 4},
+        _PETTINGZOO,
+    ),
+    "connect-four": Preset(
+        "pettingzoo.classic.connect_four.connect_four:env",
+        _BOARD | {"total_timesteps": 600_000, "segment_length": 8},
+        _PETTINGZOO,
     ),
     "memory": Preset(
         "popgym-RepeatPreviousEasy-v0",

@@ -26,6 +26,7 @@ from vecenv.config.names import is_imported, is_unnamed
 from vecenv.config.presets import FAMILIES, PRESETS
 from vecenv.config.wrappers import Entry, as_entries
 from vecenv.errors import InputError, suggest
+from vecenv.rows.spaces import MAX_ITEMS
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -50,6 +51,9 @@ class Config:
         (), "Observation keys to leave out; a nested one as outer.inner."
     )
     text_bytes: Count = setting(256, "Width of a string observation whose space states no length.")
+    max_items: Count = setting(
+        MAX_ITEMS, "The most items of a Sequence observation, and nodes or edges of a Graph."
+    )
     vec: Literal["serial", "multiprocessing", "ray"] = setting(
         "multiprocessing", "Where the envs run."
     )
@@ -93,6 +97,14 @@ class Config:
     )
     tensorboard: bool = setting(False, "Also write TensorBoard events to the run folder.")
     wandb: bool = setting(False, "Also log to Weights & Biases.")
+
+    teams: tuple[str, ...] = setting(
+        (), "A policy for the agents whose names start with each of these."
+    )
+    self_play: bool = setting(
+        False, "In a two-player game, one seat is played by earlier snapshots of the policy."
+    )
+    snapshot_every: Count = setting(10_000, "Steps between the snapshots of self-play.")
 
     hidden_size: Annotated[Count, at_most(8192)] = setting(
         128, "Width of the network's layers and of its core."
@@ -163,6 +175,10 @@ class Config:
             if value not in (*plain, None) and not is_imported(value) and not is_unnamed(value):
                 allowed = " or ".join([*plain, "module:name"])
                 raise InputError(f"{name} must be {allowed}, got {value!r}.{suggest(value, plain)}")
+        if "" in self.teams or len(set(self.teams)) < len(self.teams):
+            raise InputError(f"teams must be distinct prefixes, none empty, got {list(self.teams)}")
+        if self.teams and self.self_play:
+            raise InputError("self_play has one policy for both seats, so it cannot have teams")
 
     def updated(self, settings: Mapping[str, Any]) -> "Config":
         for name in settings:
@@ -194,6 +210,10 @@ _BEFORE_THEY_EXISTED = {
     "wandb": False,
     "core": "lstm",
     "center_images": False,
+    "max_items": MAX_ITEMS,
+    "teams": (),
+    "self_play": False,
+    "snapshot_every": 10_000,
 }
 
 

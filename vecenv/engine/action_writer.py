@@ -10,7 +10,7 @@ from vecenv import _C
 from vecenv.engine.batches import Workers
 from vecenv.errors import InputError
 from vecenv.rows.block import Rows
-from vecenv.rows.layout import Leaf, TextLeaf
+from vecenv.rows.nodes import Leaf, TextLeaf
 from vecenv.rows.spaces import discrete_range
 from vecenv.rows.spec import SpaceSpec
 from vecenv.validation import as_numbers, cast, describe, require_shape
@@ -63,7 +63,7 @@ class _TextWriter(_LeafWriter):
                 f"{self.leaf.name}: expected {len(ids)} strings, got {describe(values)}"
             )
         for row, value in zip(ids, values, strict=True):
-            if self.rows.mask[row]:
+            if self.rows.acting[row]:
                 self.codec.pack(value, self.rows.actions, row)
 
 
@@ -77,7 +77,7 @@ class _NumberWriter(_LeafWriter):
         ranges = [np.stack(found, axis=-1) for space in own if (found := discrete_range(space))]
         self.bounds = np.array(ranges, np.int64)
         self.in_c = _C.ActionWriter(
-            self.codec, rows.actions, rows.mask, self.bounds, len(rows.mask), per_worker, len(own)
+            self.codec, rows.actions, rows.acting, self.bounds, len(rows.mask), per_worker, len(own)
         )
         self.fast = self.in_c.write
 
@@ -90,7 +90,7 @@ class _NumberWriter(_LeafWriter):
         ids = self.ids(workers)
         require_shape(array, (len(ids), *self.leaf.shape), f"{self.leaf.name} (one for each row)")
         array = array.copy()
-        array[~self.rows.mask[ids]] = 0
+        array[~self.rows.acting[ids]] = 0
         array = cast(array, self.leaf.dtype, self.leaf.name)
         if not self.fast(array, workers):
             raise InputError(self._fault(array, ids))
@@ -101,7 +101,7 @@ class _NumberWriter(_LeafWriter):
             wrong = (array < bounds[..., 0]) | (array > bounds[..., 1])
         else:
             wrong = np.isnan(array)
-        wrong[~self.rows.mask[ids]] = False
+        wrong[~self.rows.acting[ids]] = False
         index = tuple(np.argwhere(wrong)[0].tolist())
         expected = "{} to {}".format(*bounds[index]) if self.bounds.size else "a number"
         return (

@@ -12,15 +12,18 @@ Workers = tuple[int, ...]
 
 # The engine reads the others again, so as views they are read-only.
 _WRITABLE = ("obs", "final_obs", "rewards")
+_BATCH_FIELDS = {field.name for field in fields(Batch)}
 
 
 def batch_maker(block: Block) -> "_C.Gatherer[Batch]":
     """A Batch gets every field of the block that it has a field of the same name for."""
     count = len(block.rows.mask)
     arrays = vars(block.rows) | {"restarted": np.zeros(count, np.bool_), "ids": np.arange(count)}
+    if "acting" not in block.by_worker:
+        arrays["acting"] = arrays["mask"]  # which then costs no second copy
     return _C.Gatherer(
         Batch,
-        {f.name: arrays[f.name] for f in fields(Batch) if f.name in arrays},
+        {name: array for name, array in arrays.items() if name in _BATCH_FIELDS},
         field_names(Role.FINAL),
         _WRITABLE,
         block.by_worker,

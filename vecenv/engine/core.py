@@ -5,6 +5,7 @@
 
 import contextlib
 import enum
+import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ from vecenv.engine.batches import Workers
 from vecenv.engine.pool import DeadlineError, Pool, Reset
 from vecenv.errors import CallError, InputError, StateError, WorkerError
 from vecenv.rows.batch import Batch
-from vecenv.rows.spec import SpaceSpec
+from vecenv.rows.spec import EnvKind, SpaceSpec
 from vecenv.validation import describe, require_int
 
 
@@ -81,7 +82,8 @@ class Engine:
         if self.state not in allowed:
             raise self.refusal("reset" if env_ids is None else "reset(env_ids=...)")
         chosen = _chosen(env_ids, self.plan.num_envs)
-        resets = self.pool.prepare_reset(_seeds(seed, chosen), _options(options, chosen))
+        members = self.spec.agents_per_env if self.spec.kind is EnvKind.VECTOR else 1
+        resets = self.pool.prepare_reset(_seeds(seed, chosen, members), _options(options, chosen))
         with self._guard(then=State.IN_FLIGHT):
             self.pool.reset(resets)
 
@@ -207,17 +209,23 @@ def _chosen(env_ids: Any, num_envs: int) -> list[int]:
     return chosen
 
 
-def _seeds(seed: Any, envs: Sequence[int]) -> dict[int, int | None]:
+def _seeds(seed: Any, envs: Sequence[int], members: int) -> dict[int, int | None]:
+    """A vector env seeds its `members` with consecutive numbers."""
     if seed is None:
         return dict.fromkeys(envs)
     if np.ndim(seed) == 0:
         base = require_int("seed", seed, 0)
-        return {env: base + env for env in envs}
+        return {env: base + env * members for env in envs}
     if len(seed) != len(envs):
         raise InputError(f"seed has {len(seed)} entries, but {len(envs)} envs are to be reset")
-    return {
-        e: None if s is None else require_int("seed", s, 0) for e, s in zip(envs, seed, strict=True)
-    }
+    seeds = [None if entry is None else require_int("seed", entry, 0) for entry in seed]
+    for low, high in itertools.pairwise(sorted({entry for entry in seeds if entry is not None})):
+        if high - low < members:
+            raise InputError(
+                f"with the seeds {low} and {high}, members of two vector envs would share a seed: "
+                f"each has {members}, so keep their seeds that far apart, or pass one number"
+            )
+    return dict(zip(envs, seeds, strict=True))
 
 
 def _options(options: Any, envs: Sequence[int]) -> dict[int, dict[str, Any]]:

@@ -24,11 +24,13 @@ from vecenv.machine import usable_cores, usable_memory
 from vecenv.native import port_of
 from vecenv.rows.infos import Summarise
 from vecenv.rows.plan import Plan, split
+from vecenv.rows.spaces import MAX_ITEMS
 from vecenv.validation import describe, require_int
 
 BACKENDS = ("multiprocessing", "serial", "ray")
 MAX_TEXT_BYTES = 1 << 24
 CLOSE_TIMEOUT = 60
+_LARGEST_MAX_ITEMS = 1 << 20
 _PROCESS_BYTES = 20 << 20  # the least that an interpreter with NumPy and Gymnasium keeps to itself
 
 
@@ -48,11 +50,14 @@ def make(
     max_restarts: int = 0,
     native: bool = False,
     close_timeout: float = CLOSE_TIMEOUT,
+    max_items: int = MAX_ITEMS,
 ) -> VecEnv:
     """Start an engine. Close it when done, or use it in a `with` statement.
 
     Args:
-        env: A Gymnasium id, "module:name", a factory, or a list of those, one for each env.
+        env: A Gymnasium id, "module:name", a factory, or a list of those, one for each env. A
+            factory may return a PettingZoo env or a vector env, which has a row for each agent or
+            member.
         num_envs: How many envs; by default the list's length, or 1.
         backend: "multiprocessing", "serial" or "ray".
         num_workers: At most this many. By default fitted to the cores and to `batch_size`.
@@ -67,6 +72,8 @@ def make(
         max_restarts: How many dead or timed-out workers to replace, in all.
         native: Run the C port of this id in place of the Python env.
         close_timeout: Seconds that each env's `close` may take before its worker is killed.
+        max_items: The most items of a Sequence observation, and the most nodes and the most edges
+            of a Graph. More is an error.
 
     Returns:
         The engine, with its envs built but not yet reset.
@@ -87,8 +94,16 @@ def make(
         timeout=timeout,
         max_restarts=max_restarts,
         close_timeout=close_timeout,
+        max_items=max_items,
     )
     return VecEnv(engine)
+
+
+def make_with(env: Any, arguments: Mapping[str, Any]) -> VecEnv:
+    """`make`, with any arguments of `start` too. All those that `start` needs must be given."""
+    rest = dict(arguments)
+    choice = [rest.pop(name) for name in ("num_envs", "env_kwargs", "native")]
+    return VecEnv(start(factories_of(env, *choice), **rest))
 
 
 def factories_of(
@@ -112,6 +127,8 @@ def start(
     info_keys: Iterable[Hashable] | None = None,
     max_restarts: int = 0,
     close_timeout: float = CLOSE_TIMEOUT,
+    max_items: int = MAX_ITEMS,
+    teams: Sequence[str] = (),
     summarise: Summarise | None = None,
     drop_in: DropIn | None = None,
     meanwhile: Callable[[], object] | None = None,
@@ -136,6 +153,8 @@ def start(
         summarise=summarise,
         drop_in=drop_in,
         close_timeout=_seconds("close_timeout", close_timeout, ""),
+        max_items=require_int("max_items", max_items, high=_LARGEST_MAX_ITEMS),
+        teams=tuple(teams),
     )
     if backend == "multiprocessing":
         _check_process_count(settings.plan, chosen=num_workers is not None)

@@ -36,6 +36,7 @@ class VecEnv:
         agents_per_batch: The rows of a Batch.
         single_observation_space: One agent's, less `drop_keys`.
         single_action_space: One agent's.
+        possible_agents: The name of each of an env's rows, if it is a PettingZoo env; else None.
     """
 
     num_envs: int
@@ -45,6 +46,7 @@ class VecEnv:
     agents_per_batch: int
     single_observation_space: Space
     single_action_space: Space
+    possible_agents: list[Any] | None
 
     def __init__(self, engine: Engine) -> None:
         plan, spec = engine.plan, engine.spec
@@ -55,6 +57,7 @@ class VecEnv:
         self.agents_per_batch = plan.batch_size * spec.agents_per_env
         self.single_observation_space = spec.observation_space
         self.single_action_space = spec.action_space
+        self.possible_agents = list(spec.agents) or None
         self._engine = engine
         self._buffers: Buffers | None = Buffers(engine.pool.block.obs)
 
@@ -90,7 +93,8 @@ class VecEnv:
         """Wait for any steps in flight, then start a reset. `recv` gives its result.
 
         Args:
-            seed: Env i gets `seed + i`. A list has an entry for each env that is reset.
+            seed: Env i gets `seed + i`. A list has an entry for each env that is reset. A vector
+                env of n members gets `seed + i * n`, so that no two members share a seed.
             options: For each env's `reset`: one dict, or a list like that of `seed`.
             env_ids: Reset only these. The other envs keep their observations, and act next in
                 the batches that follow.
@@ -114,7 +118,7 @@ class VecEnv:
 
         Args:
             actions: Of shape (agents_per_batch, *action shape), or a Dict's or Tuple's nesting of
-                such arrays. Those of rows whose `mask` is false are ignored.
+                such arrays. Those of rows whose `acting` is false are ignored.
 
         Raises:
             InputError: An action has the wrong shape or value. No env has moved; send again.
@@ -137,7 +141,8 @@ class VecEnv:
 
         Returns:
             An array of shape (..., *shape) for each leaf, nested like the space. A string is
-            UTF-8 bytes. If the space is a lone array, `obs` itself.
+            UTF-8 bytes. If the space is a lone array, `obs` itself. A Sequence is
+            {"items": (..., max_items, *shape), "length": (...)}, with zeros past the length.
 
         Raises:
             InputError: `obs` does not hold rows of this space.

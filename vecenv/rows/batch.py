@@ -22,7 +22,7 @@ class Batch:
         final_obs: (rows, *obs). The episode's last observation where done, else zero.
         episode_returns: The finished episode's sum of rewards where done, else zero.
         episode_lengths: The finished episode's steps where done, else zero.
-        mask: `obs` belongs to a live agent. Elsewhere the next action is ignored.
+        mask: `obs` belongs to a live agent.
         first: `obs` begins an episode for this agent: clear recurrent state here.
         restarted: The worker was replaced. The truncation is the engine's, so do not learn from it.
         ids: The row numbers: `env_index * agents_per_env + slot`.
@@ -30,6 +30,8 @@ class Batch:
             None if no env has given a mask.
         infos: The non-empty infos by position in this batch. Where done, the reset's.
         final_infos: The non-empty infos of the steps that ended episodes, by position likewise.
+        acting: The row's next action is used. It equals `mask`, except that in a turn-based env it
+            is true only for the agent whose turn it is.
     """
 
     obs: NDArray[Any]
@@ -46,3 +48,8 @@ class Batch:
     action_mask: NDArray[np.bool_] | None
     infos: dict[int, dict[Any, Any]]
     final_infos: dict[int, dict[Any, Any]]
+    acting: NDArray[np.bool_] = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.acting is None:  # one that a program built itself
+            self.acting = self.mask

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from vecenv.errors import InputError
 from vecenv.machine import usable_memory
 from vecenv.rows.plan import Plan
-from vecenv.rows.spec import SpaceSpec
+from vecenv.rows.spec import EnvKind, SpaceSpec
 
 _CACHE_LINE = 64
 
@@ -60,6 +60,8 @@ class Rows:
     terminated: NDArray[np.bool_] = _field(Role.OUTCOME, np.bool_)
     truncated: NDArray[np.bool_] = _field(Role.OUTCOME, np.bool_)
     mask: NDArray[np.bool_] = _field(Role.STATE, np.bool_)
+    # Unless the env is turn-based, this is the memory of `mask`, and nobody has to write it.
+    acting: NDArray[np.bool_] = _field(Role.STATE, np.bool_)
     first: NDArray[np.bool_] = _field(Role.STATE, np.bool_)
     # No agent of this row's PettingZoo env was left, so it has been reset.
     game_over: NDArray[np.bool_] = _field(Role.OUTCOME, np.bool_)
@@ -69,6 +71,10 @@ class Rows:
     def __getitem__(self, span: slice) -> "Rows":
         arrays = vars(self).items()
         return Rows(**{name: array if name in _FLAGS else array[span] for name, array in arrays})
+
+    def obs_bytes(self) -> NDArray[np.uint8]:
+        """`obs` as (rows, bytes), which is what a layout's nodes take views of."""
+        return self.obs.reshape(len(self.obs), -1).view(np.uint8)
 
     def clear_outcomes(self, which: Any = slice(None)) -> None:
         """Make rows say that nothing has happened since their observation."""
@@ -100,6 +106,9 @@ class Block:
             for name, (span, dtype, shape) in _places(spec, plan).items()
         }
         self.by_worker = {name: arrays.pop(f"{name} by worker") for name in _ONE_BYTE}
+        if spec.kind is not EnvKind.TURN_BASED:
+            arrays["acting"] = arrays["mask"]
+            del self.by_worker["acting"]
         self.rows_per_worker = plan.envs_per_worker * spec.agents_per_env
         self.obs = arrays["obs"].reshape(plan.num_workers, self.rows_per_worker, *spec.obs.shape)
         # Without the padding after a last worker that has fewer envs than the others.
@@ -109,7 +118,7 @@ class Block:
         """The rows as that worker reads and writes them."""
         rows = self.rows[worker * self.rows_per_worker : (worker + 1) * self.rows_per_worker]
         own = {name: array[worker, : len(rows.mask)] for name, array in self.by_worker.items()}
-        return replace(rows, **own)
+        return replace(rows, **{"acting": own["mask"]} | own)
 
 
 def block_bytes(spec: SpaceSpec, plan: Plan) -> int:
@@ -120,6 +129,7 @@ def block_bytes(spec: SpaceSpec, plan: Plan) -> int:
             f"{plan.num_envs * spec.agents_per_env:,} rows with observations of "
             f"{spec.obs.nbytes:,} bytes need a block of {needed / 2**30:,.1f} GiB, but there "
             f"are {memory / 2**30:,.1f} GiB of memory. Use fewer envs or smaller observations"
+            + (", or lower max_items" if spec.obs.varies else "")
         )
     return needed
 

@@ -44,15 +44,17 @@ def declares(space: Space, path: Path) -> bool:
 def paths_to_drop(
     keys: Sequence[Path], observation_spaces: Sequence[Space], samples: Iterator[Any]
 ) -> tuple[Path, ...]:
-    """A path for each key. One that a space lacks must turn up in `samples`, or it is a mistake."""
-    paths, missing = [], {}
+    """A path for each key. One that no space has must turn up in `samples`, or is a mistake."""
+    paths, missing, known = [], {}, set()
     for key, space in itertools.product(keys, observation_spaces):
         dotted = key[0] if isinstance(key[0], Dotted) else None
         options = (dotted.readings(space) or [(dotted.text,)]) if dotted else [key]
         if declared := [path for path in options if declares(space, path)]:
             paths.append(declared[0])
+            known.add(key)
         else:
             missing[key] = (space, options)
+    missing = {key: entry for key, entry in missing.items() if key not in known}
     if any(isinstance(_part_at(s, p[0][:-1]), spaces.Dict) for s, p in missing.values()):
         for obs in _a_few(samples):
             for key, (_, options) in list(missing.items()):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from vecenv import _C
 from vecenv.errors import InputError
-from vecenv.rows.layout import Leaf
+from vecenv.rows.nodes import Leaf
 from vecenv.rows.spaces import Space, children, mask_size
 from vecenv.validation import as_numbers
 

@@ -15,6 +15,7 @@ Path: TypeAlias = tuple[Hashable, ...]
 
 MAX_DEPTH = 32
 MAX_MASK_SIZE = 65_536
+MAX_ITEMS = 64  # the default of `max_items`
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -32,6 +33,20 @@ def children(space: Space) -> dict[Hashable, Space] | None:
     return None
 
 
+def is_one_of(space: Space) -> bool:
+    return isinstance(space, getattr(spaces, "OneOf", ()))  # Gymnasium 0.29 has none
+
+
+def contents(space: Any) -> dict[Hashable, Space] | None:
+    """The spaces inside a Sequence, a Graph or a OneOf; None for any other space."""
+    if isinstance(space, spaces.Sequence):
+        return {"items": space.feature_space}
+    if isinstance(space, spaces.Graph):
+        edges: Any = {} if space.edge_space is None else {"edges": space.edge_space}
+        return {"nodes": space.node_space, **edges}
+    return dict(enumerate(space.spaces)) if is_one_of(space) else None
+
+
 def is_text(space: Space) -> bool:
     return isinstance(space, spaces.Space) and space.dtype is not None and space.dtype.kind == "U"
 
@@ -40,6 +55,10 @@ def select(space: Space, role: str, dropped: Sequence[Path] = (), path: Path = (
     """`space` without the `dropped` keys. Refuses what cannot be laid out in a row."""
     if len(path) > MAX_DEPTH:
         raise InputError(f"the {role} space is nested more than {MAX_DEPTH} deep; flatten it")
+    if role == "observation" and (inside := contents(space)):
+        for key, part in inside.items():
+            select(part, role, (), (*path, key))
+        return space
     parts = children(space)
     if parts is None:
         if not isinstance(space, ARRAY_SPACES) and not is_text(space):
@@ -64,18 +83,15 @@ def _unsupported(space: object, role: str, path: Path) -> str:
         remedy = "Convert it in a wrapper"
     return (
         f"{label(role, path)} has the space {kind.__name__}, which is not supported. {remedy}. "
-        "Supported: Box, Discrete, MultiDiscrete, MultiBinary, Text, and Dict or Tuple of those"
+        "Supported: Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict and Tuple; and in "
+        "observations Sequence, Graph and OneOf"
     )
 
 
 def difference(a: Space, b: Space, role: str, path: Path = ()) -> str | None:
     """Where two supported spaces first differ, in words; None if one row layout serves both."""
-    parts_a, parts_b = children(a), children(b)
-    if (
-        parts_a is None
-        or parts_b is None
-        or isinstance(a, spaces.Dict) != isinstance(b, spaces.Dict)
-    ):
+    parts_a, parts_b = contents(a) or children(a), contents(b) or children(b)
+    if parts_a is None or parts_b is None or _container(a) != _container(b):
         if parts_a is None and parts_b is None and _same_leaf(a, b):
             return None
         return f"{label(role, path)} is {a} in one and {b} in the other"
@@ -86,6 +102,12 @@ def difference(a: Space, b: Space, role: str, path: Path = ()) -> str | None:
         )
     found = (difference(part, parts_b[key], role, (*path, key)) for key, part in parts_a.items())
     return next(filter(None, found), None)
+
+
+def _container(space: Space) -> tuple[bool, ...]:
+    """What tells apart the kinds of space that hold others."""
+    kinds = (isinstance(space, kind) for kind in (spaces.Dict, spaces.Sequence, spaces.Graph))
+    return (*kinds, is_one_of(space), getattr(space, "stack", False))
 
 
 def _same_leaf(a: Space, b: Space) -> bool:
@@ -120,7 +142,7 @@ def pad(agents: dict[Any, Space], role: str) -> Space:
             raise InputError(
                 f"agents {name!r} and {other_name!r} have spaces that cannot share a row: "
                 f"{differs}. Only Boxes of one dtype and rank, or Discretes of one start, are "
-                "padded; make the others equal in a wrapper"
+                "padded. Make the others equal in a wrapper, or train them apart with --teams"
             )
         space = padded
     return space

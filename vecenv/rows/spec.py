@@ -1,19 +1,45 @@
 """What the parent and every worker must agree on before the block can be laid out."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from vecenv.errors import InputError
+import numpy as np
+from gymnasium.spaces import Box
+
+from vecenv.errors import InputError, suggest
 from vecenv.rows import spaces
 from vecenv.rows.layout import Layout
-from vecenv.rows.spaces import Path, Space
+from vecenv.rows.spaces import MAX_ITEMS, Path, Space
+
+Agents = dict[Any, tuple[Space, Space]]  # each one's observation and action space; None is all
+
+
+class EnvKind(enum.Enum):
+    """How an env's rows relate to each other."""
+
+    SIMULTANEOUS = enum.auto()  # every live agent acts in each step
+    TURN_BASED = enum.auto()
+    VECTOR = enum.auto()  # each row is an env of its own
+
+
+class Team(NamedTuple):
+    """Some of an env's agents, which share a policy."""
+
+    name: str
+    slots: tuple[int, ...]
+    spec: "SpaceSpec"  # as if the env had only these agents
 
 
 @dataclass(frozen=True)
 class SpaceSpec:
-    """An env's agents and spaces. All the envs of an engine share env 0's."""
+    """An env's agents and spaces. All the envs of an engine share env 0's.
+
+    With `teams`, an observation and an action are plain bytes, as many as the largest needs, and
+    each team's own spec says what they hold. teams.py reads and writes such rows.
+    """
 
     observation_space: Space
     action_space: Space
@@ -22,15 +48,23 @@ class SpaceSpec:
     unpadded: tuple[tuple[Space, Space], ...]
     drop_keys: tuple[Path, ...]
     text_bytes: int
-    agent_names: tuple[str, ...]  # each slot's, in a PettingZoo env; else empty
+    agents: tuple[Any, ...]  # each slot's name, in a PettingZoo env; else empty
+    max_items: int
+    kind: EnvKind
+    teams: tuple[Team, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         # The cached layouts are cheaper to make again than to send.
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @cached_property
+    def agent_names(self) -> tuple[str, ...]:
+        return tuple(map(str, self.agents))
+
+    @cached_property
     def obs(self) -> Layout:
-        return Layout(self.observation_space, "observation", self.text_bytes, self.drop_keys)
+        sizes = (self.text_bytes, self.drop_keys, self.max_items)
+        return Layout(self.observation_space, "observation", *sizes)
 
     @cached_property
     def actions(self) -> Layout:
@@ -38,6 +72,8 @@ class SpaceSpec:
 
     @cached_property
     def mask_size(self) -> int:
+        if self.teams:
+            return max(team.spec.mask_size for team in self.teams)
         return spaces.mask_size(self.action_space)
 
     def difference(self, other: "SpaceSpec", bounds: bool = True) -> str | None:
@@ -49,6 +85,11 @@ class SpaceSpec:
             other = replace(other, observation_space=self.observation_space)
         if self.agents_per_env != other.agents_per_env:
             return f"one has {self.agents_per_env} agents and the other {other.agents_per_env}"
+        for one, another in zip(self.teams, other.teams, strict=True):
+            if one.slots != another.slots:
+                return f"the team {one.name!r} has other slots in one than in the other"
+            if found := one.spec.difference(another.spec):
+                return found
         if bool(self.unpadded) != bool(other.unpadded):
             return "the agents' spaces are all equal in one but not in the other"
         ours = self.unpadded or [(self.observation_space, self.action_space)]
@@ -65,9 +106,27 @@ def _outline(layout: Layout) -> dict[Path, tuple[Any, ...]]:
 
 
 def build_spec(
-    agents: dict[Any, tuple[Space, Space]], count: int, drop_keys: Sequence[Path], text_bytes: int
+    agents: Agents,
+    count: int,
+    drop_keys: Sequence[Path],
+    text_bytes: int,
+    max_items: int = MAX_ITEMS,
+    kind: EnvKind = EnvKind.SIMULTANEOUS,
+    teams: Sequence[str] = (),
 ) -> SpaceSpec:
     """The spec of an env of `count` agents, given each one's spaces or one pair for all."""
+    names = () if None in agents else tuple(agents)
+    if teams:
+        built = []
+        for prefix, slots in slots_by_prefix(teams, names).items():
+            members = {names[slot]: agents[names[slot]] for slot in slots}
+            spec = build_spec(members, len(slots), drop_keys, text_bytes, max_items, kind)
+            built.append(Team(prefix, slots, spec))
+        obs_row = _bytes(max(team.spec.obs.nbytes for team in built))
+        action_row = _bytes(max(team.spec.actions.nbytes for team in built))
+        return SpaceSpec(
+            obs_row, action_row, count, (), (), text_bytes, names, max_items, kind, tuple(built)
+        )
     observations, actions = {}, {}
     for name, (observation, action) in agents.items():
         observations[name] = spaces.select(observation, "observation", drop_keys)
@@ -77,10 +136,33 @@ def build_spec(
     padded = len(own) > 1 and any(
         spaces.difference(o, observation, "") or spaces.difference(a, action, "") for o, a in own
     )
-    names = () if None in agents else tuple(map(str, agents))
+    unpadded, dropped = own if padded else (), tuple(drop_keys)
     spec = SpaceSpec(
-        observation, action, count, own if padded else (), tuple(drop_keys), text_bytes, names
+        observation, action, count, unpadded, dropped, text_bytes, names, max_items, kind
     )
     if not spec.obs.nbytes:
         raise InputError(f"the observation space {observation} holds nothing to observe")
     return spec
+
+
+def _bytes(count: int) -> Space:
+    """Rounded up, so that every row is aligned for any dtype."""
+    return Box(0, 255, (count + -count % 16,), np.uint8)
+
+
+def slots_by_prefix(teams: Sequence[str], agents: Sequence[Any]) -> dict[str, tuple[int, ...]]:
+    """Each team's slots. Every agent must be in one team, and every team must have an agent."""
+    names = list(map(str, agents))
+    if not names:
+        raise InputError("teams needs a PettingZoo env, whose agents have names")
+    listed = f"The teams are {list(teams)}, and the agents are {names}"
+    slots = {p: tuple(i for i, name in enumerate(names) if name.startswith(p)) for p in teams}
+    for prefix, found in slots.items():
+        if not found:
+            hint = suggest(prefix, [name.rstrip("0123456789_") for name in names])
+            raise InputError(f"teams: no agent's name starts with {prefix!r}.{hint} {listed}")
+    for name in names:
+        if len(matches := [prefix for prefix in teams if name.startswith(prefix)]) != 1:
+            problem = " and ".join(map(repr, matches)) or "no prefix"
+            raise InputError(f"teams: the agent {name!r} matches {problem}. {listed}")
+    return slots

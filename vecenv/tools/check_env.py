@@ -17,13 +17,16 @@ from numpy.typing import NDArray
 
 from vecenv.adapters.attributes import has_attr
 from vecenv.adapters.factories import Factory
-from vecenv.engine.make import make
+from vecenv.engine.make import make_with
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, WorkerError
 from vecenv.rows.batch import Batch
 from vecenv.rows.infos import encode_infos, read_infos
-from vecenv.rows.layout import Layout, TextLeaf
+from vecenv.rows.layout import Layout
+from vecenv.rows.nodes import TextLeaf
 from vecenv.rows.spaces import discrete_range
+from vecenv.rows.teams import split_batch, teams_of
+from vecenv.rows.variable import presence
 from vecenv.tools.random_actions import random_actions
 
 _SECONDS, _MOST_STEPS, _RESETS = 1.0, 2000, 3
@@ -51,7 +54,7 @@ class Report:
 
 
 def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any]) -> Report:
-    """Examine one env, in an engine made with `make`'s keyword `arguments`.
+    """Examine one env, in an engine made with `make_with`'s `arguments`.
 
     In a worker process, an env that crashes or hangs is reported like any other fault.
     """
@@ -61,9 +64,9 @@ def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any])
     own_workers = arguments["backend"] != "serial" and arguments["num_workers"]
     apart = own_workers and own_workers >= arguments["num_envs"]
     arguments = arguments | {"num_envs": 1, "num_workers": 1, "batch_size": None}
-    arguments |= {"max_restarts": 0, "info_keys": None, "timeout": timeout}
+    arguments |= {"max_restarts": 0, "info_keys": None, "timeout": timeout, "copy": True}
     try:
-        with make(plain, **arguments) as envs:
+        with make_with(plain, arguments) as envs:
             checksums = _examine(envs, seed, report)
     except (WorkerError, InputError) as error:
         report.faults.append(str(error))
@@ -91,7 +94,7 @@ def _departure(
 ) -> str | None:
     arguments = arguments | {"num_envs": len(factories)}
     try:
-        with make(factories, **arguments) as envs:
+        with make_with(factories, arguments) as envs:
             played = zip(expected, _play(envs, seed), strict=False)
             for step, (checksum, (batch, _)) in enumerate(played):
                 if _checksum(batch, envs.num_agents // envs.num_envs) != checksum:
@@ -143,14 +146,16 @@ class _ResetRecorder:
 
 def _examine(envs: VecEnv, seed: int, report: Report) -> list[int]:
     """Returns the checksum of each batch."""
-    layout = engine_of(envs).spec.obs
+    spec = engine_of(envs).spec
+    teams = [(f"{team.name}: " if team.name else "", team.spec) for team in teams_of(spec)]
     report.agents_per_env = envs.num_agents
-    report.observation_space = str(envs.single_observation_space)
-    report.action_space = str(envs.single_action_space)
-    report.row_bytes = layout.nbytes
+    report.observation_space = "; ".join(f"{name}{own.observation_space}" for name, own in teams)
+    report.action_space = "; ".join(f"{name}{own.action_space}" for name, own in teams)
+    report.row_bytes = spec.obs.nbytes
     report.layout = [
-        f"at {leaf.offset}: {leaf.name}, {leaf.dtype} {leaf.shape}, {leaf.nbytes:,} bytes"
-        for leaf in layout.leaves
+        f"{name}at {leaf.offset}: {leaf.name}, {leaf.dtype} {leaf.shape}, {leaf.nbytes:,} bytes"
+        for name, own in teams
+        for leaf in own.obs.leaves
     ]
 
     reported: set[tuple[str, bool]] = set()
@@ -162,11 +167,12 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> list[int]:
         info_costs.append(_info_cost(batch))
         episodes += int((batch.terminated | batch.truncated).sum())
         report.action_masks |= batch.action_mask is not None
-        for name, is_fault, text in _findings(layout, batch):
-            if (name, is_fault) not in reported:
-                reported.add((name, is_fault))
-                said = report.faults if is_fault else report.notes
-                said.append(f"{text}, at step {len(checksums) - 1}")
+        for (team, own), share in zip(teams, split_batch(spec, batch), strict=True):
+            for name, is_fault, text in _findings(own.obs, share):
+                if (team + name, is_fault) not in reported:
+                    reported.add((team + name, is_fault))
+                    said = report.faults if is_fault else report.notes
+                    said.append(f"{team}{text}, at step {len(checksums) - 1}")
         if len(checksums) > _MOST_STEPS or (len(checksums) > 2 and time.perf_counter() > deadline):
             break
 
@@ -184,7 +190,7 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> list[int]:
     report.step_us = 1e6 * statistics.median(seconds[1:])
     report.info_us, report.info_bytes = np.mean(info_costs[1:], axis=0).tolist()
     report.steps = len(checksums) - 1
-    report.notes += _conversions(envs, layout)
+    report.notes += _conversions(envs, spec.obs)
     if not episodes:
         report.notes.append(f"no episode ended in {report.steps:,} steps")
     return checksums
@@ -233,10 +239,11 @@ def _findings(layout: Layout, batch: Batch) -> Iterator[tuple[str, bool, str]]:
     rows = np.concatenate(
         [batch.obs[batch.mask], batch.final_obs[batch.terminated | batch.truncated]]
     )
+    present = dict(presence(layout.root, layout.unpack(rows), np.ones(len(rows), np.bool_)))
     for leaf in layout.leaves:
         if isinstance(leaf, TextLeaf):
             continue
-        values, space = leaf.view(rows) if layout.packed else rows, leaf.space
+        values, space = (leaf.view(rows) if layout.packed else rows)[present[leaf.path]], leaf.space
         bounds = (space.low, space.high) if isinstance(space, spaces.Box) else discrete_range(space)
         assert bounds
         if (wrong := ~((values >= bounds[0]) & (values <= bounds[1]) & np.isfinite(values))).any():
@@ -271,7 +278,7 @@ def _conversions(envs: VecEnv, layout: Layout) -> list[str]:
     except (AttributeError, RuntimeError):
         return []
     notes = []
-    for leaf in layout.leaves:
+    for leaf in () if layout.varies else layout.leaves:
         value = obs
         for key in leaf.path:
             value = value[key]

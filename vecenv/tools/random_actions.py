@@ -7,11 +7,19 @@ from numpy.typing import NDArray
 
 from vecenv.rows.spaces import Space, choice_counts, discrete_range
 from vecenv.rows.spec import SpaceSpec
+from vecenv.rows.teams import join_actions, places_of
 
 
 def random_actions(
     spec: SpaceSpec, rows: int, action_mask: NDArray[np.bool_] | None, rng: np.random.Generator
 ) -> Any:
+    if spec.teams:
+        each = []
+        for team in spec.teams:
+            places, choices = places_of(spec, team, rows), team.spec.mask_size
+            masks = None if action_mask is None or not choices else action_mask[places, :choices]
+            each.append(random_actions(team.spec, len(places), masks, rng))
+        return join_actions(spec, each, rows)
     leaves, column = [], 0
     for leaf in spec.actions.leaves:
         if (found := discrete_range(leaf.space)) is None:

@@ -7,7 +7,7 @@ from vecenv.train.run.start import Result, train
 
 if TYPE_CHECKING:
     from vecenv.train.agent import Agent, load_agent
-    from vecenv.train.evaluation import Evaluation, evaluate
+    from vecenv.train.evaluation import Evaluation, SeatResult, evaluate
     from vecenv.train.exporting import export
     from vecenv.train.extra_loss import Minibatch, Outputs
     from vecenv.train.run.live import Run
@@ -19,6 +19,7 @@ __all__ = [
     "Outputs",
     "Result",
     "Run",
+    "SeatResult",
     "evaluate",
     "export",
     "load_agent",
@@ -30,6 +31,7 @@ _LAZY = {
     "Agent": "agent",
     "load_agent": "agent",
     "Evaluation": "evaluation",
+    "SeatResult": "evaluation",
     "evaluate": "evaluation",
     "export": "exporting",
     "Minibatch": "extra_loss",

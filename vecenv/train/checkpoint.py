@@ -3,7 +3,8 @@
 import io
 import os
 import zipfile
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -27,20 +28,15 @@ ARCHITECTURE = "residual-lstm"
 FILE_NAME = "checkpoint.pt"
 
 
-def save(path: Path, config: Config, policy: Policy, training: dict[str, Any]) -> None:
+def save(
+    path: Path, config: Config, policies: Mapping[str, Policy], training: dict[str, Any]
+) -> None:
     """`training` is what only resuming needs."""
-    features = policy.features
     contents = {
         "format": FORMAT,
         "architecture": ARCHITECTURE,
         "config": asdict(config),
-        "observation_space": encode_space(features.layout.space),
-        "action_space": encode_space(policy.actor.layout.space),
-        "slots": [[name, *map(encode_space, own)] for name, *own in policy.slots],
-        "joint_bounds": policy.joint_bounds,
-        "has_masks": policy.has_masks,
-        "encoders": features.kinds,
-        "weights": policy.state_dict(),
+        **by_team({team: _encoded(policy) for team, policy in policies.items()}),
         "training": training,
     }
     buffer = io.BytesIO()
@@ -48,11 +44,29 @@ def save(path: Path, config: Config, policy: Policy, training: dict[str, Any]) -
     write_atomically(path, buffer.getvalue())
 
 
+def by_team(entries: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """How each team's entries are saved: under "teams", or in a run without teams, as they are."""
+    return entries.get("", {"teams": entries})
+
+
+def of_team(saved: dict[str, Any], team: str) -> dict[str, Any]:
+    return saved["teams"][team] if team else saved
+
+
+def _encoded(policy: Policy) -> dict[str, Any]:
+    return {
+        "observation_space": encode_space(policy.features.layout.space),
+        "action_space": encode_space(policy.actor.layout.space),
+        "slots": [[name, *map(encode_space, own)] for name, *own in policy.slots],
+        "joint_bounds": policy.joint_bounds,
+        "has_masks": policy.has_masks,
+        "encoders": policy.features.kinds,
+        "weights": policy.state_dict(),
+    }
+
+
 @dataclass(frozen=True)
-class Checkpoint:
-    path: Path
-    architecture: str
-    config: Config
+class SavedPolicy:
     observation_space: Space
     action_space: Space
     slots: list[Slot]
@@ -60,31 +74,49 @@ class Checkpoint:
     has_masks: bool | None
     encoders: dict[str, str]
     weights: dict[str, torch.Tensor]
+
+    @classmethod
+    def decode(cls, saved: dict[str, Any]) -> "SavedPolicy":
+        values = {field.name: saved[field.name] for field in fields(cls)}
+        for name in ("observation_space", "action_space"):
+            values[name] = decode_space(values[name])
+        values["slots"] = [Slot(x, *map(decode_space, own)) for x, *own in values["slots"]]
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    architecture: str
+    config: Config
+    policies: dict[str, SavedPolicy]  # by team
     training: dict[str, Any]
 
-    def policy(self, config: Config, parts: Parts) -> Policy:
+    def policy(self, config: Config, parts: Parts, team: str = "") -> Policy:
         """`config` is the checkpoint's own, but may name its encoder and core in another way."""
         if self.architecture != ARCHITECTURE:
             raise InputError(
                 f"{self.path} holds a network of the kind {self.architecture!r}, which this vecenv "
                 "does not know: upgrade vecenv"
             )
-        own = "own" in self.encoders.values()
+        saved = self.policies[team]
+        own = "own" in saved.encoders.values()
         if own != parts.has_encoder(config):
             raise InputError(
                 f"{self.path} was trained with your own encoder: load it from Python, with encoder="
                 if own
                 else f"{self.path} was not trained with an encoder of your own: leave encoder= out"
             )
-        config = config.updated({"encoders": self.encoders})
-        observations = Layout(self.observation_space, "observation", config.text_bytes)
-        actions = Layout(self.action_space, "action", config.text_bytes)
-        require_room_to_load(config, Features.choose(observations, self.encoders, own), actions)
+        config = config.updated({"encoders": saved.encoders})
+        sizes = config.text_bytes, (), config.max_items
+        observations = Layout(saved.observation_space, "observation", *sizes)
+        actions = Layout(saved.action_space, "action", config.text_bytes)
+        require_room_to_load(config, Features.choose(observations, saved.encoders, own), actions)
         with initialising(config.seed, parts.any_own(config)):
-            policy = Policy(config, observations, actions, parts, self.slots, self.joint_bounds)
-        policy.has_masks = self.has_masks
+            policy = Policy(config, observations, actions, parts, saved.slots, saved.joint_bounds)
+        policy.has_masks = saved.has_masks
         try:
-            policy.load_state_dict(self.weights)
+            policy.load_state_dict(saved.weights)
         except RuntimeError as error:
             raise InputError(
                 f"the weights in {self.path} do not fit the network: {error}"
@@ -129,11 +161,9 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
     try:
         for older in range(version, FORMAT):
             _MIGRATIONS[older](contents)
-        contents["config"] = Config().updated(completed(contents["config"]))
-        for name in ("observation_space", "action_space"):
-            contents[name] = decode_space(contents[name])
-        contents["slots"] = [Slot(x, *map(decode_space, own)) for x, *own in contents["slots"]]
-        return Checkpoint(file, **contents)
+        config = Config().updated(completed(contents["config"]))
+        policies = {x: SavedPolicy.decode(of_team(contents, x)) for x in config.teams or [""]}
+        return Checkpoint(file, contents["architecture"], config, policies, contents["training"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{file} is not a whole checkpoint: {error!r}") from error
 

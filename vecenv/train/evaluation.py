@@ -2,14 +2,12 @@
 
 import math
 import os
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vecenv.adapters.factories import Factory
 from vecenv.config.keywords import EvalKeywords
@@ -19,22 +17,43 @@ from vecenv.config.settings import Config
 from vecenv.config.trust import check_names
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
-from vecenv.rows.batch import Batch
-from vecenv.train.agent import Agent, file_of, parts_of, play
+from vecenv.train.agent import Agent, file_of, load_agent, parts_of
 from vecenv.train.film import Video, film, video_path, watched
 from vecenv.train.infos import InfoReader
 from vecenv.train.isolation import torch_threads
-from vecenv.train.progress import Games
+from vecenv.train.playing import Match, Opponent, matches, play
+from vecenv.train.progress import Game
+from vecenv.train.tallies import play_episodes
 from vecenv.validation import require_int
-
-MAX_EPISODE_STEPS = 200_000
-REPORT_SECONDS = 5.0  # before the first line of progress; the gaps then grow
 
 # A run's own way of splitting its envs need not fit another number of them.
 _UNPOOLED = {"env_batch_size": None, "num_workers": None}
 EVAL_SETTINGS = ("env", *EvalKeywords.__annotations__)
 # Added to the run's seed by default, so that evaluation does not replay the first training levels.
 _SEED_OFFSET = 2_000_000
+
+
+@dataclass(frozen=True)
+class SeatResult:
+    """How an agent did in one seat, against an opponent.
+
+    A side's return in a game is the mean over its agents, and the higher of the two wins.
+
+    Attributes:
+        games: How many were played.
+        mean_return: The agent's.
+        opponent_return: The opponent's.
+        win_rate: The share of the games that the agent won.
+        draw_rate: That it drew.
+        loss_rate: That it lost.
+    """
+
+    games: int
+    mean_return: float
+    opponent_return: float
+    win_rate: float
+    draw_rate: float
+    loss_rate: float
 
 
 @dataclass(frozen=True)
@@ -52,6 +71,9 @@ class Evaluation:
             "episode.r" where the env gives those.
         success_rate: That of "is_success", or None.
         score: That of `info["episode"]["r"]`, or None.
+        teams: Each team's mean return, if the agent has teams.
+        seats: Against an opponent, each seat's result. The other fields then count only the
+            agent's own episodes.
     """
 
     episodes: int
@@ -63,6 +85,8 @@ class Evaluation:
     infos: dict[str, float] = field(default_factory=dict, hash=False)
     success_rate: float | None = None
     score: float | None = None
+    teams: dict[str, float] = field(default_factory=dict, hash=False)
+    seats: dict[str, SeatResult] = field(default_factory=dict, hash=False)
 
 
 def evaluate(
@@ -74,6 +98,8 @@ def evaluate(
     gif: str | os.PathLike[str] | None = None,
     video: str | os.PathLike[str] | None = None,
     render: bool = False,
+    opponent: Agent | str | os.PathLike[str] | None = None,
+    seat: str | None = None,
     **settings: Unpack[EvalKeywords],
 ) -> Evaluation:
     """Play `episodes` episodes, by default in the env that the agent was trained on.
@@ -89,7 +115,11 @@ def evaluate(
         gif: A GIF file in which to save a few more episodes.
         video: The same, in the format that its name says, such as .mp4, .webm or .gif.
         render: Play the episodes one at a time, in the env's own window.
-        settings: Any of env_kwargs, wrappers, native, vec, num_envs, num_workers,
+        opponent: Who plays the other seats: "random" for random legal actions, an Agent, or its
+            checkpoint. The agent takes each seat in turn, for an equal share of the episodes. After
+            self-play the default is "random"; otherwise the agent plays every seat at once.
+        seat: The only seat to take: an agent's name, or the start of several.
+        settings: Any of env_kwargs, wrappers, native, max_items, vec, num_envs, num_workers,
             env_batch_size, timeout, max_restarts, seed and log_infos.
 
     Returns:
@@ -101,7 +131,7 @@ def evaluate(
         WorkerError: An env raised, or its worker died.
     """
     films = [video_path(gif, is_gif=True), video_path(video, is_gif=False)]
-    how = Playing(episodes, deterministic, render, films)
+    how = Playing(episodes, deterministic, render, films, opponent, seat)
     return evaluate_and_report(agent, env, how, dict(settings), lambda _: None)
 
 
@@ -110,6 +140,8 @@ class Playing(NamedTuple):
     deterministic: bool
     render: bool
     films: Sequence[Video | None]
+    opponent: Any
+    seat: str | None
 
 
 def evaluate_and_report(
@@ -126,39 +158,82 @@ def evaluate_and_report(
     config = eval_config(parts_of(agent)[0], episodes, env, settings)
     if file := file_of(agent):
         check_names(config, file, own=[*settings, *PARTS, *([] if env is None else ["env"])])
+    opponent = _opponent(how.opponent, how.seat, config)
     with watched(config, first) if how.render else make_envs(config, factory, copy=False) as envs:
-        result = measure(agent, envs, config.seed, episodes, how.deterministic, config.log_infos)
+        seats = matches(engine_of(envs).spec, opponent, how.seat) if opponent else []
+        greedy = how.deterministic
+        result = measure(agent, envs, config.seed, episodes, greedy, config.log_infos, seats)
     report(result)
     for video in filter(None, how.films):
         try:
             with torch_threads(1):
-                film(agent, config, first, how.deterministic, video)
+                film(agent, config, first, greedy, video, seats[0] if seats else None)
         except Exception as error:
             error.add_note(f"Only the film failed. The result was {result}")
             raise
     return result
 
 
+def _opponent(given: Any, seat: str | None, config: Config) -> Opponent | None:
+    if given is None:
+        given = default_opponent(config)
+    if given is None and seat is not None:
+        raise InputError("seat needs an opponent for the other seats: random, or a checkpoint")
+    return given if given in (None, "random") or isinstance(given, Agent) else load_agent(given)
+
+
+def default_opponent(config: Config) -> Opponent | None:
+    """Against itself, a player of a zero-sum game would always average 0."""
+    return "random" if config.self_play else None
+
+
 def measure(
-    agent: Agent, envs: VecEnv, seed: int, episodes: int, greedy: bool, expected: Sequence[str]
+    agent: Agent,
+    envs: VecEnv,
+    seed: int,
+    episodes: int,
+    greedy: bool,
+    expected: Sequence[str],
+    seats: Sequence[Match] = (),
 ) -> Evaluation:
     """It warns of each info key that is `expected` and never comes."""
-    reader = InfoReader(expected)
+    reader, each = InfoReader(expected), []
     with torch_threads(1):  # the workers need the cores
-        batches = play(agent, envs, seed, greedy)
-        returns, lengths, numbers = _play_episodes(envs, batches, episodes, reader)
+        for match in [*seats] or (None,):
+            batches = play(agent, envs, seed, greedy, match)
+            share, slots = math.ceil(episodes / max(1, len(seats))), match.slots if match else ()
+            each.append(play_episodes(envs, batches, share, reader, slots))
     reader.warn_of_missing()
-    infos = {key: float(np.mean(values)) for key, values in numbers.items()}
+    returns = [value for played in each for value in played.returns]
+    if not returns:
+        raise InputError("the agents in that seat never joined a game")
+    keys = dict.fromkeys(key for played in each for key in played.infos)
+    infos = {key: fmean(x for played in each for x in played.infos.get(key, ())) for key in keys}
+    teams = {}
+    for team in engine_of(envs).spec.teams:
+        own = [set(team.slots).intersection(m.slots) for m in seats] or [set(team.slots)]
+        pairs = zip(each, own, strict=True)
+        if found := [x for p, slots in pairs for game in p.games for x in game.returns_of(slots)]:
+            teams[team.name] = fmean(found)
     return Evaluation(
         episodes=len(returns),
         mean_return=float(np.mean(returns)),
         std_return=float(np.std(returns, ddof=1)) if len(returns) > 1 else 0.0,
         min_return=min(returns),
         max_return=max(returns),
-        mean_length=float(np.mean(lengths)),
+        mean_length=fmean(length for played in each for length in played.lengths),
         infos=infos,
+        teams=teams,
+        seats={m.seat: _seat_result(p.games, m.slots) for m, p in zip(seats, each, strict=False)},
         **{name: infos.get(key) for key, name in FOUND_INFOS.items()},
     )
+
+
+def _seat_result(games: Sequence[Game], slots: Sequence[int]) -> SeatResult:
+    sides = ((game.returns_of(slots), game.returns_of({*game.slots} - {*slots})) for game in games)
+    own, other = np.array([[fmean(returns or [0]) for returns in pair] for pair in sides]).T
+    means = (float(x.mean()) for x in (own, other, own > other, own == other, own < other))
+    return SeatResult(len(games), *means)
 
 
 def eval_config(trained: Config, episodes: int, env: Any, settings: dict[str, Any]) -> Config:
@@ -178,100 +253,3 @@ def eval_config(trained: Config, episodes: int, env: Any, settings: dict[str, An
             f"{unusable[0]} has no effect on an evaluation; it takes {', '.join(EVAL_SETTINGS)}"
         )
     return config
-
-
-def _play_episodes(
-    envs: VecEnv, batches: Iterator[Batch], episodes: int, reader: InfoReader
-) -> tuple[list[float], list[int], dict[str, list[float]]]:
-    spec = engine_of(envs).spec
-    rounds = math.ceil(episodes / spec.agents_per_env)  # in each of which every agent plays once
-    shares = rounds // envs.num_envs + (np.arange(envs.num_envs) < rounds % envs.num_envs)
-    tally = (
-        _GameTally(envs, np.ceil(shares * episodes / rounds), episodes)
-        if spec.agent_names
-        else _RowTally(np.repeat(shares, spec.agents_per_env))
-    )
-    numbers: dict[str, list[float]] = {}
-    started, next_report = time.monotonic(), REPORT_SECONDS
-    for steps, batch in enumerate(batches):
-        ended = (batch.terminated | batch.truncated) > batch.restarted
-        for key, value in reader.numbers(batch, ended & tally.counts(batch)):
-            numbers.setdefault(key, []).append(value)
-        if tally.add(batch, ended):
-            break
-        if (seconds := time.monotonic() - started) > next_report:
-            next_report = seconds + min(seconds, 30)
-            print(
-                f"evaluating: {len(tally.returns):,} of {episodes:,} episodes have ended, after "
-                f"{steps:,} steps and {seconds:.0f} s",
-                file=sys.stderr,
-                flush=True,
-            )
-    return tally.returns, tally.lengths, numbers
-
-
-class _RowTally:
-    """Counts each row's first few episodes."""
-
-    def __init__(self, shares: NDArray[np.int64]) -> None:
-        self.remaining = shares
-        self.live, self.ages = np.ones(len(shares), np.bool_), np.zeros(len(shares), np.int64)
-        self.returns: list[float] = []
-        self.lengths: list[int] = []
-
-    def counts(self, batch: Batch) -> NDArray[np.bool_]:
-        """The rows whose present episode is still wanted."""
-        return self.remaining[batch.ids] > 0
-
-    def add(self, batch: Batch, ended: NDArray[np.bool_]) -> bool:
-        """Whether that was enough."""
-        counted = ended & self.counts(batch)
-        self.returns += batch.episode_returns[counted].tolist()
-        self.lengths += batch.episode_lengths[counted].tolist()
-        self.remaining[batch.ids] -= counted
-        self.live[batch.ids] = batch.mask
-        self.ages[batch.ids] = (self.ages[batch.ids] + 1) * ~ended
-        # An agent that is absent may never join, so only those in play are waited for.
-        if self.returns and not self.remaining[self.live].any():
-            return True
-        waiting = self.ages[self.remaining > 0]
-        if waiting.min() > MAX_EPISODE_STEPS:
-            raise _endless()
-        return False
-
-
-class _GameTally:
-    """Counts each env's first few games, until they hold its share of the episodes."""
-
-    def __init__(self, envs: VecEnv, shares: NDArray[np.float64], episodes: int) -> None:
-        self.remaining = shares
-        count = envs.num_agents // envs.num_envs
-        self.games = Games(engine_of(envs), limit=max(episodes, 100) * count)
-        self.ages = np.zeros(envs.num_envs, np.int64)
-        self.returns: list[float] = []
-        self.lengths: list[int] = []
-
-    def counts(self, batch: Batch) -> NDArray[np.bool_]:
-        return self.remaining[batch.ids // self.games.agents_per_env] > 0
-
-    def add(self, batch: Batch, ended: NDArray[np.bool_]) -> bool:
-        count = self.games.agents_per_env
-        self.ages[batch.ids[::count] // count] += 1
-        games = list(self.games.finished(batch, ended))
-        for env in np.flatnonzero((self.ages > MAX_EPISODE_STEPS) & (self.remaining > 0)).tolist():
-            if all(game.env != env for game in games):
-                if env not in self.games.unfinished:
-                    raise _endless()
-                games.append(self.games.unfinished.pop(env))
-                self.remaining[env] = 1  # a game that does not end is not waited for twice
-        for game in games:
-            self.ages[game.env] = 0
-            if self.remaining[game.env] > 0:
-                self.remaining[game.env] -= len(game.returns)
-                self.returns += game.returns
-                self.lengths += game.lengths
-        return not (self.remaining > 0).any()
-
-
-def _endless() -> InputError:
-    return InputError(f"no episode ended in {MAX_EPISODE_STEPS:,} steps: add a time limit")

@@ -22,18 +22,21 @@ from vecenv.config.names import PARTS, is_unnamed
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError
 from vecenv.rows import masks
-from vecenv.rows.layout import Leaf, TextLeaf
-from vecenv.train.agent import Agent, bounds_differ, file_of, parts_of
+from vecenv.rows.nodes import Leaf, TextLeaf
+from vecenv.train.agent import Agent, file_of, parts_of, team_of
 from vecenv.train.folder import write_atomically
 from vecenv.train.model.decoding import BoxLeaf
 from vecenv.train.model.features import Feature, Ids, Vector, leaf_key
 from vecenv.train.model.own_core import OwnCore
 from vecenv.train.model.policy import Policy
+from vecenv.train.raw_policy import bounds_differ
 
 _EXAMPLE_ROWS = 3
 
 
-def export(agent: Agent, path: str | os.PathLike[str]) -> dict[str, list[str]]:
+def export(
+    agent: Agent, path: str | os.PathLike[str], *, team: str | None = None
+) -> dict[str, list[str]]:
     """Write the agent as an ONNX file that needs neither vecenv nor torch.
 
     Its inputs are each observation key by name ("obs" for a lone array), raw and with any number
@@ -44,6 +47,7 @@ def export(agent: Agent, path: str | os.PathLike[str]) -> dict[str, list[str]]:
     Args:
         agent: From `train` or `load_agent`.
         path: The file to write.
+        team: Whose policy to write, if it was trained with `teams`.
 
     Returns:
         The names of the "inputs" and of the "outputs".
@@ -55,7 +59,8 @@ def export(agent: Agent, path: str | os.PathLike[str]) -> dict[str, list[str]]:
         raise InputError("export needs two packages: pip install onnx onnxscript")
     if not Path(path).parent.is_dir() or Path(path).is_dir():
         raise InputError(f"cannot save {path}: it must name a file in a folder that exists")
-    graph = _Graph(copy.deepcopy(parts_of(agent)[1]).cpu().eval(), _has_masks(agent))
+    policy = parts_of(agent)[1][team_of(agent, team)]
+    graph = _Graph(copy.deepcopy(policy).cpu().eval(), _has_masks(agent, policy))
     examples = graph.examples()
     rows = torch.export.Dim("rows")
     try:
@@ -85,9 +90,9 @@ def export(agent: Agent, path: str | os.PathLike[str]) -> dict[str, list[str]]:
     return {"inputs": list(examples), "outputs": graph.outputs}
 
 
-def _has_masks(agent: Agent) -> bool:
+def _has_masks(agent: Agent, policy: Policy) -> bool:
     """Format 3 and before did not record it, so the env is asked."""
-    config, policy = parts_of(agent)
+    config = parts_of(agent)[0]
     if policy.has_masks is not None or not policy.actor.num_logits:
         return bool(policy.has_masks)
     if is_unnamed(config.env):
@@ -137,6 +142,8 @@ class _Graph(nn.Module):
     def __init__(self, policy: Policy, has_masks: bool) -> None:
         super().__init__()
         self.policy, self.has_masks = policy, has_masks
+        if policy.features.layout.varies:
+            raise InputError("a Sequence, Graph or OneOf observation cannot be exported")
         self.keys = [leaf_key(part.leaf) for part in policy.features.parts]
         for part in policy.features.parts:
             if isinstance(part.leaf, TextLeaf):

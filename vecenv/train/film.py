@@ -18,11 +18,13 @@ from vecenv.adapters.filming import filming_its_endings
 from vecenv.config.launch import env_factory, start_envs
 from vecenv.config.presets import factory_for
 from vecenv.config.settings import Config
-from vecenv.engine.vec_env import VecEnv
+from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
 from vecenv.rows.batch import Batch
-from vecenv.train.agent import Agent, play
+from vecenv.rows.spec import EnvKind
+from vecenv.train.agent import Agent
 from vecenv.train.folder import shown
+from vecenv.train.playing import Match, play
 from vecenv.validation import describe
 
 EPISODES = 5
@@ -67,7 +69,14 @@ def watched(config: Config, env: Factory | None) -> VecEnv:
     raise InputError(f"--render needs an env that takes render_mode='human', but it has {mode!r}")
 
 
-def film(agent: Agent, config: Config, env: Factory | None, greedy: bool, video: Video) -> None:
+def film(
+    agent: Agent,
+    config: Config,
+    env: Factory | None,
+    greedy: bool,
+    video: Video,
+    match: Match | None,
+) -> None:
     """In the Python env, whose last frame can be had before it resets."""
     config = config.updated(_ONE_PYTHON_ENV)
     recording = functools.partial(filming_its_endings, env_factory(config, env))
@@ -78,7 +87,7 @@ def film(agent: Agent, config: Config, env: Factory | None, greedy: bool, video:
             rate = 10
         save = _save_animation if video.suffix in _IMAGES else _save_video
         try:
-            save(_frames(envs, play(agent, envs, config.seed, greedy)), rate, video)
+            save(_frames(envs, play(agent, envs, config.seed, greedy, match)), rate, video)
         except OSError as error:
             raise InputError(f"cannot save {shown(video.path)}: {error}") from None
 
@@ -86,6 +95,13 @@ def film(agent: Agent, config: Config, env: Factory | None, greedy: bool, video:
 def _frames(envs: VecEnv, batches: Iterator[Batch]) -> Iterator[Image.Image]:
     finished = -1
     for batch in batches:
+        if engine_of(envs).spec.kind is EnvKind.VECTOR:  # its first member is filmed
+            if (finished := finished + int(batch.first[0])) == EPISODES:
+                return
+            (pixels,) = envs.render()
+            is_batch = isinstance(pixels, tuple | list) or np.ndim(pixels) == 4
+            yield _frame(pixels[0] if is_batch else pixels)
+            continue
         (endings,) = envs.call("vecenv_endings")
         yield from map(_frame, endings)
         finished += bool(endings or batch.first[batch.mask].all())

@@ -39,7 +39,10 @@ def require_room_to_train(
 
 def require_room_to_load(config: Config, features: Features, actions: Layout) -> None:
     weights = _weight_bytes(config, features, _outputs(actions)[1])
-    _require("this agent", {_network(config): _COPIES_TO_LOAD * weights})
+    needs = {_network(config): _COPIES_TO_LOAD * weights}
+    if features.layout.varies:
+        needs[f"an observation with max_items={config.max_items:,}"] = features.layout.nbytes
+    _require("this agent", needs)
 
 
 def _network(config: Config) -> str:

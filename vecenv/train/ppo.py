@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from vecenv.train.model.heads import Action
 from vecenv.train.model.policy import Policy
 from vecenv.train.rollout import Collector
 from vecenv.train.storage import Segments
+from vecenv.train.turns import TurnCollector
 
 Metrics = dict[str, Any]
 Floats = NDArray[np.float32]
@@ -43,13 +44,16 @@ METRICS = frozenset(
 
 def loop(
     config: Config,
-    collector: Collector,
-    learner: "Learner",
+    collector: Collector | TurnCollector,
+    learners: Mapping[str, "Learner"],
     before_update: Callable[[], None],
     after_update: Callable[[Metrics], bool],
 ) -> None:
-    """Train until `total_timesteps`, or until `after_update`, which runs every hook, says so."""
-    progress = collector.progress
+    """Train until `total_timesteps`, or until `after_update`, which runs every hook, says so.
+
+    Each team has a learner. A run without teams has one team, whose name is empty.
+    """
+    progress, recorders = collector.progress, collector.recorders
     started = time.perf_counter()
     while progress.step < config.total_timesteps:
         first_step = progress.step
@@ -57,16 +61,19 @@ def loop(
         learning_rate = config.learning_rate * (1 - done if config.anneal_lr else 1)
 
         collecting = time.perf_counter()
-        segments = collector.collect()
+        batches = collector.collect()
         if config.exploration_bonus and done < 0.5:
-            segments.rewards[:] += config.exploration_bonus * (1 - 2 * done) * novelty(segments)
+            for segments in batches.values():
+                segments.rewards[:] += config.exploration_bonus * (1 - 2 * done) * novelty(segments)
         collected = time.perf_counter()
 
         before_update()
-        try:
-            loss_terms = learner.update(segments, learning_rate)
-        except _NotFiniteLossError:
-            raise collector.not_finite("the loss is", segments) from None
+        loss_terms = {}
+        for team, segments in batches.items():
+            try:
+                loss_terms[team] = learners[team].update(segments, learning_rate)
+            except _NotFiniteLossError:
+                raise recorders[team].loss_not_finite(segments) from None
         ended = time.perf_counter()
 
         progress.update += 1
@@ -81,9 +88,10 @@ def loop(
             "recent_return": progress.recent_return,
             "episode_length": progress.episode_length,
             **as_metrics(progress.recent_infos, config.log_infos),
-            **loss_terms,
+            **{f"return/{team}": progress.team_return(team) for team in config.teams},
+            **(_over_teams(loss_terms) if config.teams else loss_terms[""]),
             "learning_rate": learning_rate,
-            "lag": collector.storage.lag(segments),
+            "lag": max(recorders[team].storage.lag(x) for team, x in batches.items()),
             "env_seconds": collector.env_seconds,
             "act_seconds": collected - collecting - collector.env_seconds,
             "learn_seconds": ended - collected,
@@ -91,6 +99,13 @@ def loop(
         if after_update(metrics):
             return
         started = ended
+
+
+def _over_teams(terms: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Each term's mean over the teams that were updated, and each team's own as TERM/TEAM."""
+    names = dict.fromkeys(name for own in terms.values() for name in own)
+    means = {name: sum(own.get(name, 0) for own in terms.values()) / len(terms) for name in names}
+    return means | {f"{name}/{team}": x for team, own in terms.items() for name, x in own.items()}
 
 
 class Learner:

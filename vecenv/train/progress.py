@@ -7,7 +7,7 @@ has another mean than the whole.
 import bisect
 import itertools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,7 @@ class Progress:
     lengths: list[int] = field(default_factory=list)
     games: list[int] = field(default_factory=list)  # the episodes in each; empty if always one
     infos: dict[str, list[float]] = field(default_factory=dict)  # each key's latest numbers
+    teams: dict[str, list[float]] = field(default_factory=dict)  # each one's mean in its last games
 
     @property
     def episode_return(self) -> float | None:
@@ -53,6 +54,13 @@ class Progress:
         count = self._recent() if self.infos else 0
         return {key: statistics.fmean(values[-count:]) for key, values in self.infos.items()}
 
+    def team_return(self, team: str) -> float | None:
+        """Over the games of `recent_return`."""
+        if team not in self.teams:
+            return None
+        games = bisect.bisect_left(list(itertools.accumulate(reversed(self.games))), self._recent())
+        return statistics.fmean(self.teams[team][-games - 1 :])
+
     def _recent(self) -> int:
         """How many episodes count as recent."""
         steps = list(itertools.accumulate(reversed(self.lengths)))
@@ -62,6 +70,10 @@ class Progress:
 
     def add_info(self, key: str, value: float) -> None:
         (values := self.infos.setdefault(key, [])).append(value)
+        del values[:-KEPT_EPISODES]
+
+    def add_team_return(self, team: str, value: float) -> None:
+        (values := self.teams.setdefault(team, [])).append(value)
         del values[:-KEPT_EPISODES]
 
     def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
@@ -83,7 +95,9 @@ class Progress:
     def to_dict(self) -> dict[str, Any]:
         """A copy, from which `Progress(**values)` is made again."""
         values = {k: v.copy() if isinstance(v, list) else v for k, v in vars(self).items()}
-        return values | {"infos": {key: kept.copy() for key, kept in self.infos.items()}}
+        for name in ("infos", "teams"):
+            values[name] = {key: kept.copy() for key, kept in vars(self)[name].items()}
+        return values
 
 
 @dataclass
@@ -91,6 +105,10 @@ class Game:
     env: int
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # whose each episode was
+
+    def returns_of(self, slots: Container[int]) -> list[float]:
+        return [x for x, slot in zip(self.returns, self.slots, strict=True) if slot in slots]
 
 
 class Games:
@@ -119,5 +137,6 @@ class Games:
             game = self.unfinished.setdefault(int(env), Game(int(env)))
             game.returns += batch.episode_returns[rows][ended[rows]].tolist()
             game.lengths += batch.episode_lengths[rows][ended[rows]].tolist()
+            game.slots += np.flatnonzero(ended[rows]).tolist()
             if over is None or over[place] or len(game.returns) >= self.limit:
                 yield self.unfinished.pop(game.env)

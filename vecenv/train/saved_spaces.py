@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv.errors import InputError
-from vecenv.rows.spaces import MAX_DEPTH, Space, children, is_text, text_width
+from vecenv.rows.spaces import MAX_DEPTH, Space, children, contents, is_one_of, is_text, text_width
 from vecenv.validation import require_int
 
 _MOST_ENTRIES = 1 << 27  # in one leaf; a few bytes of a file must not ask for all the memory
@@ -28,6 +28,10 @@ def encode_space(space: Any) -> dict[str, Any]:
         if not all(type(key) in (str, int) for key in keys):
             raise InputError(f"a checkpoint can hold only str and int keys, not {keys}")
         return {"kind": kind, "keys": keys, "parts": [encode_space(p) for p in parts.values()]}
+    if inside := contents(space):
+        kind = "OneOf" if is_one_of(space) else "Graph" if "nodes" in inside else "Sequence"
+        stack = getattr(space, "stack", False)
+        return {"kind": kind, "stack": stack, "parts": list(map(encode_space, inside.values()))}
     if is_text(space):
         return {"kind": "Text", "bytes": text_width(space, 0)}
     common = {"shape": [int(n) for n in space.shape], "dtype": space.dtype.name}
@@ -66,6 +70,13 @@ def _decode(saved: dict[str, Any], depth: int) -> Space:
             raise TypeError("a key is neither a str nor an int")
         named = list(zip(saved["keys"], parts, strict=True))
         return spaces.Dict(named) if kind == "Dict" else spaces.Tuple(parts)
+    if kind in ("Sequence", "Graph", "OneOf"):
+        inside: list[Any] = [_decode(part, depth + 1) for part in saved["parts"]]
+        if kind == "Sequence":
+            return spaces.Sequence(inside[0], stack=bool(saved["stack"]))
+        if kind == "Graph":
+            return spaces.Graph(inside[0], inside[1] if len(inside) > 1 else None)
+        return spaces.OneOf(inside)
     if kind == "Text":
         width = require_int("its bytes", saved["bytes"], 0, _MOST_ENTRIES)
         return spaces.Text(width, min_length=0) if width else _AnyText()

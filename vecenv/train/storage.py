@@ -1,7 +1,7 @@
 """Experience, kept by row id in segments of fixed length.
 
 Each row fills a segment of its own and starts another when that is complete, so rows may advance at
-different rates, and an update never waits for the slowest worker of a pool.
+different rates: a player only on its turns, and no update waits for a pool's slowest worker.
 """
 
 import math
@@ -18,6 +18,7 @@ from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.rows.batch import Batch
 from vecenv.train.model.policy import Decision, Policy
+from vecenv.train.players import Turn
 
 Array = TypeVar("Array")
 Other = TypeVar("Other")
@@ -123,7 +124,7 @@ class Storage:
         self.versions = np.zeros(rows, np.int64)  # `version`, for each row
 
     def add_actions(
-        self, batch: Batch, inputs: Sequence[NDArray[Any]], state: Any, decision: Decision
+        self, batch: Batch | Turn, inputs: Sequence[NDArray[Any]], state: Any, decision: Decision
     ) -> None:
         """Begin a step for a batch's rows. `state` is the recurrent state before it."""
         ids = batch.ids

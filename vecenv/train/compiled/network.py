@@ -15,6 +15,7 @@ from vecenv.train.model.cores import ResettingLSTM
 from vecenv.train.model.encoders import SpaceEncoder, grid_counts
 from vecenv.train.model.features import VOCABULARY, Feature, Ids, Vector, Words, leaf_key
 from vecenv.train.model.policy import Decision, Policy
+from vecenv.train.model.pooling import PoolingEncoder
 
 Floats = NDArray[np.float32]
 
@@ -27,6 +28,8 @@ def obstacle(policy: Policy) -> str | None:
     """Why this policy cannot be compiled, or None if it can."""
     if policy.device.type != "cpu":
         return f"the device is {policy.device.type}"
+    if isinstance(policy.encoder, PoolingEncoder):
+        return "the observations vary in size"
     if not isinstance(policy.encoder, SpaceEncoder):
         return "the encoder is your own"
     if not isinstance(policy.core, ResettingLSTM):

@@ -11,7 +11,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from vecenv.rows.layout import Layout, Leaf
+from vecenv.rows.layout import Layout
+from vecenv.rows.nodes import Leaf
 from vecenv.rows.spaces import Space, discrete_range
 
 Floats = NDArray[np.float64]

@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vecenv.errors import InputError
-from vecenv.train.model.features import VOCABULARY, Feature, Features, Ids, Vector, Words
+from vecenv.train.model.features import (
+    STRUCTURE,
+    VOCABULARY,
+    Feature,
+    Features,
+    Ids,
+    Vector,
+    Words,
+    item_of,
+)
 
 _CELL_SIZE = 8  # the width of a grid cell's or a word's embedding
 _CONTRAST = 4  # centred pixels differ by much less than 1
@@ -123,6 +132,7 @@ class _Image(nn.Module):
 
 def first_layer_inputs(feature: Feature) -> int:
     """About how many weights this part's encoder has for each unit of the network's width."""
+    feature = item_of(feature)
     if isinstance(feature, Words):
         return feature.size * _CELL_SIZE
     entries = math.prod(feature.leaf.shape)
@@ -133,10 +143,10 @@ def first_layer_inputs(feature: Feature) -> int:
         )
     if feature.kind.startswith("image"):  # the convolutions leave about one number a pixel
         return math.prod(sorted(feature.leaf.shape)[-2:])
-    return 0 if feature.kind == "own" else entries
+    return 0 if feature.kind in ("own", STRUCTURE) else entries
 
 
-def _encoder_for(feature: Feature, size: int, center_images: bool) -> nn.Module:
+def encoder_for(feature: Feature, size: int, center_images: bool) -> nn.Module:
     if isinstance(feature, Vector):
         layer = linear(feature.size, size)
         # A constant is normalised to 0, where units with no bias would be off and never learn.
@@ -154,7 +164,7 @@ class SpaceEncoder(nn.Module):
 
     def __init__(self, features: Features, size: int, center_images: bool) -> None:
         super().__init__()
-        self.parts = nn.ModuleList(_encoder_for(x, size, center_images) for x in features.parts)
+        self.parts = nn.ModuleList(encoder_for(x, size, center_images) for x in features.parts)
         self.centred = {
             index: part
             for index, part in enumerate(self.parts)

@@ -9,6 +9,7 @@ import functools
 import math
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,14 +20,17 @@ from torch import nn
 
 from vecenv import _C
 from vecenv.errors import InputError, ObservationError, suggest
-from vecenv.rows.layout import Layout, Leaf, TextLeaf
+from vecenv.rows.layout import Layout
+from vecenv.rows.nodes import Leaf, TextLeaf
 from vecenv.rows.spaces import discrete_range
+from vecenv.rows.variable import presence, structure_of
 
 MIN_IMAGE_SIDE = 32
 MAX_GRID_IDS = 256
 MAX_CATEGORIES = 1 << 20
 VOCABULARY = 2048
 MAX_WORDS = 64
+STRUCTURE = "structure"  # the kind of a length, an index or a Graph's links, which are passed on
 LARGEST_NUMBER = 2.0**400  # past this, a variance could overflow; normalize.c refuses it too
 
 
@@ -151,6 +155,37 @@ def _hash_words(text: bytes, size: int) -> NDArray[np.int16]:
     return np.array(hashes + [0] * (size - len(hashes)), np.int16)
 
 
+class Items(Feature):
+    """A leaf inside a Sequence, a Graph or a OneOf. It is `live` where it holds a value.
+
+    The axes that count items are kept, at whatever length the rows have them.
+    """
+
+    def __init__(self, leaf: Leaf, item: Feature) -> None:
+        super().__init__(leaf, item.kind)
+        self.item = item
+
+    def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
+        # There is always one to encode, which gives the shape and the dtype.
+        found = values[live] if live.any() else values.reshape(-1, *self.item.leaf.shape)[:1]
+        try:
+            encoded = self.item(found, np.full(len(found), live.any()), learn)
+        except ObservationError as error:
+            raise ObservationError(str(error), int(np.argwhere(live)[error.row, 0])) from None
+        inputs = np.zeros((*live.shape, *encoded.shape[1:]), encoded.dtype)
+        inputs[live] = encoded
+        return inputs
+
+
+def item_of(feature: Feature) -> Feature:
+    """What reads one of the leaf's values."""
+    return feature.item if isinstance(feature, Items) else feature
+
+
+def _one_item(leaf: Leaf) -> Leaf:
+    return replace(leaf, shape=leaf.shape[len(leaf.outer) :], outer=())
+
+
 def _id_range(leaf: Leaf) -> tuple[Any, Any]:
     if isinstance(leaf.space, spaces.Box):
         # Clipped, so that an unbounded integer Box counts as many ids and does not overflow.
@@ -201,7 +236,11 @@ def _ordered(leaf: Leaf, channels_first: str, channels_last: str) -> list[str]:
 
 def choose_kinds(layout: Layout, overrides: Mapping[str, Any]) -> dict[str, str]:
     """How each leaf is read, by its key."""
-    fitting = {leaf_key(leaf): _fitting_kinds(leaf) for leaf in layout.leaves}
+    structure = structure_of(layout.root)
+    fitting = {
+        leaf_key(leaf): [STRUCTURE] if leaf.path in structure else _fitting_kinds(_one_item(leaf))
+        for leaf in layout.leaves
+    }
     if len(fitting) != len(layout.leaves):
         raise InputError(f"two observation keys read the same when joined by dots: {list(fitting)}")
     for key, kind in overrides.items():
@@ -223,11 +262,11 @@ class Features:
     def __init__(self, layout: Layout, kinds: Mapping[str, str]) -> None:
         self.layout = layout
         self.kinds = dict(kinds)
-        self.parts = [
-            _CLASSES.get(kind := kinds[leaf_key(leaf)], Feature)(leaf, kind)
-            for leaf in layout.leaves
-        ]
-        self.sources = layout.leaves
+        self.parts: list[Feature] = []
+        for leaf in layout.leaves:
+            part = _CLASSES.get(kind := kinds[leaf_key(leaf)], Feature)(_one_item(leaf), kind)
+            self.parts.append(Items(leaf, part) if layout.varies else part)
+        self.source, self.sources = layout, layout.leaves
         self.all_ids = all(isinstance(part, Ids | Words) for part in self.parts)
 
     @classmethod
@@ -237,9 +276,10 @@ class Features:
         return cls(layout, choose_kinds(layout, overrides))
 
     def for_layout(self, layout: Layout) -> "Features":
-        """These features, read from rows of an equal space with its Dict keys in any order."""
+        """These features, read from rows of an equal space, in any order and with any max_items."""
         places = {leaf.path: leaf for leaf in layout.leaves}
         features = copy.copy(self)
+        features.source = layout
         features.sources = [places[part.leaf.path] for part in self.parts]
         return features
 
@@ -247,6 +287,11 @@ class Features:
         self, obs: NDArray[Any], live: NDArray[np.bool_], learn: bool = False
     ) -> list[NDArray[Any]]:
         """New arrays for a batch of rows. With `learn`, the live rows join the statistics."""
+        if self.layout.varies:
+            root = self.source.root
+            present = dict(presence(root, root.view(obs), live))
+            pairs = zip(self.parts, self.sources, strict=True)
+            return [part(leaf.view(obs), present[leaf.path], learn) for part, leaf in pairs]
         return [
             part(source.view(obs) if self.layout.packed else obs, live, learn)
             for part, source in zip(self.parts, self.sources, strict=True)
@@ -254,5 +299,5 @@ class Features:
 
     def blank(self, rows: int) -> list[NDArray[Any]]:
         """Inputs of the right shapes and dtypes."""
-        nobody = np.zeros(rows, np.bool_)
-        return [p(np.zeros((rows, *p.leaf.shape), p.leaf.dtype), nobody, False) for p in self.parts]
+        obs = np.zeros((rows, *self.source.shape), self.source.dtype)
+        return self(obs, np.zeros(rows, np.bool_))

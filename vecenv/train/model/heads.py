@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vecenv.errors import InputError
-from vecenv.rows.layout import Layout, TextLeaf
+from vecenv.rows.layout import Layout
+from vecenv.rows.nodes import TextLeaf
 from vecenv.rows.spaces import choice_counts, discrete_range
 from vecenv.train.model.encoders import linear
 from vecenv.train.model.features import MAX_CATEGORIES

@@ -1,7 +1,8 @@
 """The parts of a run that a user may supply, each as an object or as the name of its factory."""
 
+import copy
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -26,6 +27,11 @@ class Parts:
 
     def any_own(self, config: Config) -> bool:
         return self.has_encoder(config) or config.core not in ("lstm", "gru")
+
+    def for_a_team(self) -> "Parts":
+        """Each team's policy has weights of its own, so it gets copies of the instances."""
+        modules = {name: x for name, x in vars(self).items() if isinstance(x, nn.Module)}
+        return replace(self, **copy.deepcopy(modules))
 
     def build_encoder(self, config: Config, space: Space) -> Any:
         """A factory that needs an argument gets the observation space."""

@@ -26,10 +26,11 @@ from vecenv.train.model.encoders import (
     with_repeats,
     without_repeats,
 )
-from vecenv.train.model.features import Features, Vector
+from vecenv.train.model.features import Features, Vector, item_of
 from vecenv.train.model.heads import ActionHead, Distribution, ValueHead
 from vecenv.train.model.own_core import GRU, OwnCore
 from vecenv.train.model.parts import Parts
+from vecenv.train.model.pooling import PoolingEncoder
 
 
 class Decision(NamedTuple):
@@ -89,15 +90,17 @@ class Policy(nn.Module):
         self.slots, self.joint_bounds = tuple(slots), joint_bounds
         self.features = Features.choose(observations, config.encoders, encoder is not None)
         self.encoder: nn.Module
-        if encoder is None:
-            self.encoder = SpaceEncoder(self.features, size, config.center_images)
-        else:
+        if encoder is not None:
             self.encoder = OwnEncoder(encoder, self.features, size)
+        elif observations.varies:
+            self.encoder = PoolingEncoder(self.features, size)
+        else:
+            self.encoder = SpaceEncoder(self.features, size, config.center_images)
         self.core = _core(config, parts)
         self.hidden = linear(size, 2 * size)  # a layer for the actor beside one for the critic
         self.actor = ActionHead(actions, size)
         self.critic = ValueHead(size)
-        vectors = (part for part in self.features.parts if isinstance(part, Vector))
+        vectors = (part for part in map(item_of, self.features.parts) if isinstance(part, Vector))
         self.normalizers = nn.ModuleList(vector.normalizer for vector in vectors)
 
     @property

@@ -52,7 +52,7 @@ class PlainDisplay(Display):
 
     def show(self, run: Run) -> None:
         self.recent.append(metrics := run.metrics)
-        self.others |= {name: metrics[name] for name in metrics if name not in METRICS}
+        self.others |= {name: metrics[name] for name in metrics if _is_shown(name)}
         self.stale = time.monotonic() - self.drawn_at < self.interval
         if not self.stale:
             self.drawn_at = time.monotonic()
@@ -160,6 +160,11 @@ class LiveDisplay(PlainDisplay):
 
     def stop(self) -> None:
         self.live.stop()
+
+
+def _is_shown(name: str) -> bool:
+    """Beside the usual figures. A team's own loss terms are only logged."""
+    return str(name).partition("/")[0] not in METRICS
 
 
 def _printable(name: object) -> str:

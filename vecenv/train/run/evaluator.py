@@ -11,9 +11,11 @@ import torch
 
 from vecenv.config.launch import make_envs
 from vecenv.config.settings import Config
+from vecenv.engine.vec_env import engine_of
 from vecenv.train import checkpoint
-from vecenv.train.evaluation import eval_config, measure
+from vecenv.train.evaluation import default_opponent, eval_config, measure
 from vecenv.train.infos import as_metrics
+from vecenv.train.playing import matches
 from vecenv.train.run.live import Run
 from vecenv.train.run.saver import BEST_NAME, Saver
 
@@ -33,6 +35,8 @@ class Evaluator:
         self.config = eval_config(config, config.eval_episodes, env, own)
         with _global_generators_kept():
             self.envs = make_envs(self.config, env, copy=False)
+        opponent = default_opponent(config)
+        self.seats = matches(engine_of(self.envs).spec, opponent, None) if opponent else []
 
     def __call__(self, run: Run) -> None:
         due = run.step // self.every > self.last_step // self.every or run.step >= self.total
@@ -41,8 +45,11 @@ class Evaluator:
             return
         config = self.config
         with _global_generators_kept():
-            result = measure(run.agent, self.envs, config.seed, config.eval_episodes, False, ())
+            result = measure(
+                run.agent, self.envs, config.seed, config.eval_episodes, False, (), self.seats
+            )
         run.metrics["eval_return"] = result.mean_return
+        run.metrics |= {f"eval_return/{team}": mean for team, mean in result.teams.items()}
         for name, value in as_metrics(result.infos, config.log_infos).items():
             run.metrics[f"eval_{name}"] = value
         if result.mean_return > self.best:

@@ -13,7 +13,10 @@ from vecenv.train import checkpoint
 from vecenv.train.checkpoint import Checkpoint
 
 # The saved weights depend on these, and on the parts, which a user may name in another way.
-_NETWORK = ("hidden_size", "lstm_layers", "encoders", "center_images", "drop_keys", "text_bytes")
+_NETWORK = (
+    *("hidden_size", "lstm_layers", "encoders", "center_images"),
+    *("drop_keys", "text_bytes", "teams"),
+)
 
 
 def to_resume(path: Path, settings: Mapping[str, Any]) -> tuple[Config, Checkpoint]:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,23 @@ from vecenv.train import checkpoint
 from vecenv.train.folder import write_atomically
 from vecenv.train.ppo import Learner
 from vecenv.train.progress import Progress
+from vecenv.train.self_play import Opponents
 
 BEST_NAME = "best.pt"
 
 
 class Saver:
-    def __init__(self, folder: Path, config: Config, learner: Learner, progress: Progress) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: Config,
+        learners: Mapping[str, Learner],
+        progress: Progress,
+        opponents: Opponents | None,
+    ) -> None:
         self.path = folder / checkpoint.FILE_NAME
         self.config = config
-        self.learner = learner
+        self.learners, self.opponents = learners, opponents
         self.progress = progress
         self.counters = progress.to_dict()  # `progress` moves on while the next batch is collected
         self.mid_update = False
@@ -64,8 +73,11 @@ class Saver:
 
     def write_copy(self, name: str, **more: Any) -> Path:
         path = self.path.with_name(name)
-        training = self.learner.state_dict() | {"progress": self.counters} | more
-        checkpoint.save(path, self.config, self.learner.policy, training)
+        training = checkpoint.by_team({team: x.state_dict() for team, x in self.learners.items()})
+        if self.opponents:
+            training["snapshots"] = self.opponents.state_dicts()
+        policies = {team: learner.policy for team, learner in self.learners.items()}
+        checkpoint.save(path, self.config, policies, training | {"progress": self.counters} | more)
         return path
 
     def _write(self) -> None:

@@ -138,7 +138,7 @@ def train(
         session.run(folder, log_file, display, factory, callback, on_update)
     progress = session.progress
     place = folder if run_dir and Path(run_dir).is_absolute() else shown(folder)
-    agent = Agent(config, session.policy.eval())
+    agent = Agent(config, {team: policy.eval() for team, policy in session.policies.items()})
     return Result(place, agent, progress.episode_return, progress.recent_return)
 
 

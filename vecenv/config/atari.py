@@ -1,0 +1,129 @@
+"""The preprocessing of the DQN paper. An episode stays a whole game, with its own rewards.
+
+ALE's vector env does it in C++. A game that has wrappers, or is to be drawn, gets the same from
+Gymnasium's wrappers instead. Saved runs name their family, so none of this may change.
+"""
+
+import importlib.util
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+
+from vecenv.adapters.factories import Factory, Registered
+from vecenv.errors import InputError
+
+LIFE_LOST = "life_lost"  # the trainer takes a step with this in its info as an ending
+_FRAME_SKIP = _FRAME_STACK = 4
+_MOST_NOOPS = 30
+_FIRE = 1  # among the actions of a game that has it
+# What ALE's vector env takes as its single env does.
+_SHARED = {"game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
+
+
+def _is_ales(factory: Factory) -> bool:
+    return isinstance(factory, Registered) and "ale_py" in str(factory.spec.entry_point)
+
+
+def vector_arguments(factory: Factory, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """Those of `vector_games` for this env, or None if only `single_game` can make it."""
+    if not (isinstance(factory, Registered) and _is_ales(factory)):
+        return None
+    merged = {key: x for key, x in factory.spec.kwargs.items() if key != "frameskip"} | kwargs
+    return merged if merged.keys() <= _SHARED and not factory.spec.max_episode_steps else None
+
+
+def vector_games(**kwargs: Any) -> Any:
+    """Its one thread leaves it to the workers to fill the cores."""
+    from ale_py.vector_env import AtariVectorEnv  # an optional package
+
+    games = AtariVectorEnv(
+        **kwargs,
+        num_threads=1,
+        autoreset_mode="SameStep",
+        frameskip=_FRAME_SKIP,
+        stack_num=_FRAME_STACK,
+        noop_max=_MOST_NOOPS,
+        reward_clipping=False,
+    )
+    return _VectorLives(games)
+
+
+class _VectorLives:
+    """`_Lives`, for ALE's vector env, which presses FIRE at a reset itself."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.num_envs = env, env.num_envs
+        self.single_observation_space = env.single_observation_space
+        self.single_action_space = env.single_action_space
+        self.has_fire = env.ale.get_action_set()[_FIRE].name == "FIRE"
+        self.lives = np.zeros(self.num_envs, np.int32)
+        self.lost = np.zeros(self.num_envs, np.bool_)
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        obs, infos = self.env.reset(**kwargs)
+        self.lives, self.lost = infos["lives"], np.zeros(self.num_envs, np.bool_)
+        return obs, infos
+
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        if self.has_fire:
+            actions = np.where(self.lost, _FIRE, actions)
+        obs, rewards, terminated, truncated, infos = self.env.step(actions)
+        self.lost = (infos["lives"] < self.lives) & ~(terminated | truncated)
+        self.lives = infos["lives"]
+        if self.lost.any():
+            infos[LIFE_LOST] = infos[f"_{LIFE_LOST}"] = self.lost
+        return obs, rewards, terminated, truncated, infos
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def single_game(factory: Factory, /, **kwargs: Any) -> Any:
+    if importlib.util.find_spec("cv2") is None:
+        raise InputError("the atari preset needs a package: pip install opencv-python-headless")
+    if _is_ales(factory):
+        kwargs = {"frameskip": 1, "obs_type": "grayscale"} | kwargs
+    env = factory(**kwargs)
+    game = getattr(env, "unwrapped", env)
+    if not hasattr(game, "ale") or hasattr(game, "num_envs"):
+        raise InputError(
+            f"the atari preset is for ALE's games, such as ALE/Pong-v5, not {type(game).__name__}"
+        )
+    if getattr(game, "_frameskip", 1) != 1 or len(env.observation_space.shape) < 2:
+        raise InputError(
+            "the atari preset skips frames itself, so the game must be made with frameskip=1, "
+            "and give its screen"
+        )
+    env = gymnasium.wrappers.AtariPreprocessing(env, _MOST_NOOPS, _FRAME_SKIP)
+    return gymnasium.wrappers.FrameStackObservation(_Lives(env), _FRAME_STACK, padding_type="zero")
+
+
+class _Lives(gymnasium.Wrapper):
+    """Reports a lost life. Some games then wait for FIRE, so that replaces the next action."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.ale, self.lives, self.lost = env.unwrapped.ale, 0, False
+        discrete = isinstance(env.action_space, gymnasium.spaces.Discrete)
+        self.has_fire = discrete and env.unwrapped.get_action_meanings()[_FIRE] == "FIRE"
+        self.unpaid = 0.0  # scored by the press that a reset made
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(**kwargs)
+        self.unpaid, self.lost = 0.0, False
+        if self.has_fire:
+            obs, reward, _, _, info = self.env.step(_FIRE)
+            self.unpaid = float(reward)
+        self.lives = self.ale.lives()
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        action = _FIRE if self.lost and self.has_fire else action
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        total, self.unpaid = float(reward) + self.unpaid, 0.0
+        self.lost = self.ale.lives() < self.lives and not (terminated or truncated)
+        self.lives = self.ale.lives()
+        if self.lost:
+            info[LIFE_LOST] = True
+        return obs, total, terminated, truncated, info

@@ -1,0 +1,162 @@
+"""The encoder for observations that hold a Sequence, a Graph or a OneOf.
+
+Only what is present is picked out and encoded, so padding changes neither output nor gradient, and
+the weights do not depend on `max_items`. Each module here takes every leaf's inputs, by path.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from vecenv.rows.nodes import Branch, Leaf
+from vecenv.rows.spaces import Path
+from vecenv.rows.variable import GraphNode, OneOfNode, SequenceNode
+from vecenv.train.model.encoders import encoder_for, linear
+from vecenv.train.model.features import Feature, Features, item_of
+
+Inputs = Mapping[Path, Tensor]
+
+
+class PoolingEncoder(nn.Module):
+    def __init__(self, features: Features, size: int) -> None:
+        super().__init__()
+        by_path = {part.leaf.path: item_of(part) for part in features.parts}
+        self.paths = list(by_path)
+        self.root = _Sum(features.layout.root, by_path, size)
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        return torch.relu(self.root(dict(zip(self.paths, inputs, strict=True)), len(inputs[0])))
+
+
+class _Sum(nn.Module):
+    """A node's parts, each encoded as (rows, size), and added up."""
+
+    zero: Tensor
+
+    def __init__(self, node: Leaf | Branch, features: Mapping[Path, Feature], size: int) -> None:
+        super().__init__()
+        self.path = node.path
+        self.parts = nn.ModuleList(_parts(node, features, size))
+        self.register_buffer("zero", torch.zeros(size), persistent=False)
+
+    def forward(self, inputs: Inputs, rows: int) -> Tensor:
+        encoded = (part(inputs) for part in self.parts) if rows else ()
+        return sum(encoded, self.zero.expand(rows, -1))
+
+    def at(self, inputs: Inputs, *index: Tensor) -> Tensor:
+        """For only some rows, or some (row, item) pairs."""
+        depth = len(self.path)
+        own = {path: x[index] for path, x in inputs.items() if path[:depth] == self.path}
+        return self(own, len(index[0]))  # type: ignore[no-any-return]
+
+
+def _parts(node: Leaf | Branch, features: Mapping[Path, Feature], size: int) -> list[nn.Module]:
+    if isinstance(node, Leaf):
+        return [_Leaf(features[node.path], size)]
+    if isinstance(node, SequenceNode):
+        return [_Sequence(node, features, size)]
+    if isinstance(node, GraphNode):
+        return [_Graph(node, features, size)]
+    if isinstance(node, OneOfNode):
+        return [_OneOf(node, features, size)]
+    return [module for part in node.parts.values() for module in _parts(part, features, size)]
+
+
+class _Leaf(nn.Module):
+    def __init__(self, feature: Feature, size: int) -> None:
+        super().__init__()
+        self.path = feature.leaf.path
+        self.encoder = encoder_for(feature, size, center_images=False)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        return self.encoder(inputs[self.path])  # type: ignore[no-any-return]
+
+
+def _present(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The row and the place of each item, where row r has `counts[r]`."""
+    rows = torch.repeat_interleave(counts)
+    return rows, torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[rows]
+
+
+class _Pool(nn.Module):
+    """Each row's items as one vector, from their mean, their maximum and their number."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.out = linear(2 * size + 1, size, gain=1.0)
+
+    def forward(self, items: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
+        """`items` are not negative, so the maximum of none is 0."""
+        zeros, number = items.new_zeros(len(counts), items.shape[1]), counts[:, None].float()
+        mean = zeros.index_add(0, rows, items) / number.clamp(min=1)
+        most = zeros.scatter_reduce(0, rows[:, None].expand_as(items), items, "amax")
+        return self.out(torch.cat([mean, most, number.log1p()], 1))  # type: ignore[no-any-return]
+
+
+class _Sequence(nn.Module):
+    def __init__(self, node: SequenceNode, features: Mapping[Path, Feature], size: int) -> None:
+        super().__init__()
+        self.length = node.parts["length"].path
+        self.items = _Sum(node.parts["items"], features, size)
+        # How near an item is to each end. From zero, order counts only once it proves useful.
+        self.order = nn.Parameter(torch.zeros(2, size))
+        self.hidden = linear(size, size)
+        self.pool = _Pool(size)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        counts = inputs[self.length]
+        rows, places = _present(counts)
+        nearness = 1 / torch.stack([places + 1, counts[rows] - places], 1)
+        items = torch.relu(self.items.at(inputs, rows, places) + nearness @ self.order)
+        return self.pool(torch.relu(self.hidden(items)), rows, counts)  # type: ignore[no-any-return]
+
+
+class _Graph(nn.Module):
+    """One round of message passing: each edge sends a message to each of its two nodes."""
+
+    def __init__(self, node: GraphNode, features: Mapping[Path, Feature], size: int) -> None:
+        super().__init__()
+        self.links, self.num_nodes, self.num_edges = (node.parts[k].path for k in node.structure)
+        self.nodes = _Sum(node.parts["nodes"], features, size)
+        self.edges = _Sum(node.parts["edges"], features, size) if "edges" in node.parts else None
+        self.messages = linear(2 * size + (size if self.edges else 0), 2 * size)
+        self.update = linear(2 * size, size)
+        self.pool = _Pool(size)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        counts = inputs[self.num_nodes]
+        rows, places = _present(counts)
+        nodes = torch.relu(self.nodes.at(inputs, rows, places))
+
+        edges = _present(inputs[self.num_edges])
+        first_node = counts.cumsum(0) - counts
+        sources, targets = (inputs[self.links][edges] + first_node[edges[0], None]).unbind(1)
+        seen = [nodes.index_select(0, sources), nodes.index_select(0, targets)]
+        if self.edges:
+            seen.append(torch.relu(self.edges.at(inputs, *edges)))
+        forward, backward = torch.relu(self.messages(torch.cat(seen, 1))).chunk(2, 1)
+        received = torch.zeros_like(nodes).index_add(0, targets, forward)
+        received = received.index_add(0, sources, backward)
+        # The root keeps a hub's sum near the size of the others, and still tells its degree.
+        degrees = torch.bincount(torch.cat([sources, targets]), minlength=len(nodes))
+        received = received / degrees.clamp(min=1).sqrt()[:, None]
+        nodes = torch.relu(self.update(torch.cat([nodes, received], 1)))
+        return self.pool(nodes, rows, counts)  # type: ignore[no-any-return]
+
+
+class _OneOf(nn.Module):
+    def __init__(self, node: OneOfNode, features: Mapping[Path, Feature], size: int) -> None:
+        super().__init__()
+        self.index = node.parts["index"].path
+        self.choices = nn.ModuleList(_Sum(choice, features, size) for choice in node.choices)
+        self.table = nn.Parameter(torch.randn(len(node.choices), size))
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        index = inputs[self.index]
+        encoded = self.table.index_select(0, index)
+        for number, choice in enumerate(self.choices):
+            assert isinstance(choice, _Sum)
+            (rows,) = torch.where(index == number)
+            encoded = encoded.index_add(0, rows, choice.at(inputs, rows))
+        return encoded
