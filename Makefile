@@ -20,7 +20,7 @@ test: lint pytest ray sanitize races
 
 # Every part runs, whether or not an earlier one missed a target.
 bench: $(PEERS)/.installed $(JAX)/.installed
-	@status=0; for part in throughput scaling breakdown native dropins learners training commands; do \
+	@status=0; for part in throughput scaling breakdown native dropins vector learners training commands; do \
 		$(PEERS)/bin/python -m bench.$$part || status=1; \
 	done; exit $$status
 

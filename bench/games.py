@@ -1,0 +1,61 @@
+"""Trains the presets for games, and plays each agent against random moves from every seat.
+
+python -m bench.games
+"""
+
+import tempfile
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench.command import run_sections
+from bench.report import Report
+from vecenv.train import Agent, SeatResult, evaluate, train
+
+GAMES = 1000  # in each seat
+
+
+def _agents(preset: str, args: Namespace) -> Iterator[tuple[str, Agent]]:
+    for seed in args.seeds:
+        name, log = f"{preset}, seed {seed}", []
+        with tempfile.TemporaryDirectory() as folder:
+            run = train(
+                preset, vec="serial", seed=seed, run_dir=folder, quiet=True, on_update=log.append
+            )
+        print(f"\n{name}: {log[-1]['step']:,} steps in {log[-1]['seconds']:.0f} s")
+        yield name, run.agent
+
+
+def _seats(agent: Agent) -> dict[str, SeatResult]:
+    return evaluate(agent, episodes=2 * GAMES, opponent="random").seats
+
+
+def tictactoe(report: Report, args: Namespace) -> None:
+    for name, agent in _agents("tictactoe", args):
+        for seat, result in _seats(agent).items():
+            report.aim(f"{name}: % lost as {seat}", 100 * result.loss_rate, at_most=2)
+
+
+def connect_four(report: Report, args: Namespace) -> None:
+    for name, agent in _agents("connect-four", args):
+        for seat, result in _seats(agent).items():
+            report.aim(f"{name}: % won as {seat}", 100 * result.win_rate, at_least=95)
+
+
+def tag(report: Report, args: Namespace) -> None:
+    """Against the trained other team, each team's policy beside random moves in its seat."""
+    for name, agent in _agents("tag", args):
+        trained = evaluate(agent, episodes=4 * GAMES).teams  # a game is four agents' episodes
+        for team, other in (("adversary", "agent"), ("agent", "adversary")):
+            episodes = GAMES * (3 if other == "adversary" else 1)
+            played = evaluate(agent, episodes=episodes, opponent="random", seat=other)
+            random = played.seats[other].opponent_return
+            print(f"  {team}: {trained[team]:.1f} trained, {random:.1f} at random")
+            report.aim(f"{name}: {team} above random", trained[team] - random, at_least=5)
+
+
+if __name__ == "__main__":
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202, 203])
+    parser.add_argument("--out", type=Path, default=Path("build/bench"))
+    run_sections("games", parser, tictactoe, connect_four, tag)
