@@ -47,6 +47,13 @@ LATER_RUNS = {
         },
     ),
 }
+# Envs whose observations `play` cannot feed, so they are recorded by `games`.
+GAMES = {
+    "teams": ("tests.games:Unlike", {"teams": ["cat", "mouse"]}),
+    "self-play": ("tests.games:Duel", {"self_play": True, "snapshot_every": 2}),
+    "sequence": ("tests.games:Needle", {"max_items": 6}),
+    "graph": ("tests.games:Neighbours", {"max_items": 8}),
+}
 
 
 def encoder_for(name):
@@ -126,6 +133,22 @@ def record_run(folder, name):
     (folder / "behaviour.json").write_text(json.dumps(behaviour(folder, name)) + "\n")
 
 
+def games(folder):
+    """The returns of seeded evaluations, which follow from each action taken."""
+    agent = vecenv.train.load_agent(folder)
+    return [
+        vecenv.train.evaluate(agent, episodes=60, deterministic=greedy).mean_return
+        for greedy in (False, True)
+    ]
+
+
+def record_games(folder, name):
+    env, settings = GAMES[name]
+    settings = SMALL | settings | {"hidden_size": 2, "learning_rate": 0.05}
+    vecenv.train.train(env, run_dir=folder, quiet=True, **settings)
+    (folder / "games.json").write_text(json.dumps(games(folder)) + "\n")
+
+
 def record(folder):
     (folder / "port").mkdir(parents=True, exist_ok=True)
     (folder / "interface.json").write_text(json.dumps(interface()) + "\n")
@@ -133,6 +156,8 @@ def record(folder):
     shutil.copy(ROOT / "examples/native_env/corridor.c", folder / "port")
     for name in RUNS | LATER_RUNS:
         record_run(folder / "runs" / name, name)
+    for name in GAMES:
+        record_games(folder / "runs" / name, name)
     flags = "--env cartpole --vec serial --num-envs 4 --hidden-size 2 --total-timesteps 512"
     main([*flags.split(), "--mode=sweep", "--gamma=0.9", "--trials=2", f"--run-dir={folder}/sweep"])
     for curve in folder.rglob("curve.png"):  # nothing reads them

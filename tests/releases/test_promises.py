@@ -121,6 +121,20 @@ def test_format_3_keeps_each_agents_own_spaces():
     assert len((folder / "metrics.jsonl").read_text().splitlines()) == 3
 
 
+@pytest.mark.parametrize(
+    "expected", sorted(FIXTURES.rglob("games.json")), ids=lambda path: path.parent.name
+)
+def test_an_old_run_of_a_game_or_of_variable_sizes_plays_as_it_did_and_resumes(expected):
+    folder = shutil.copytree(expected.parent, Path("run"))
+    assert record.games(folder) == pytest.approx(json.loads(expected.read_text()), rel=1e-4)
+    before = checkpoint.load(folder).training
+    train(run_dir=folder, resume=True, total_timesteps=400, quiet=True)
+    after = checkpoint.load(folder).training
+    assert before["progress"]["step"] < 400 <= after["progress"]["step"]
+    for old, new in zip(before.get("snapshots", ()), after.get("snapshots", ()), strict=False):
+        torch.testing.assert_close(new, old)
+
+
 @each_run
 def test_a_saved_config_means_what_its_checkpoint_does(run):
     saved = checkpoint.load(run).config
