@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 C_FILES := $(shell find csrc vecenv/include -name '*.[ch]')
 C_SOURCES := setup.py $(C_FILES)
+PY_SOURCES := $(shell find vecenv -name '*.py')
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
 # The tests start hundreds of interpreters, which should not each compile what they import.
@@ -16,7 +17,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.installed
 	$(BIN)/python demo.py --env minigrid --mode train --vec multiprocessing
 
-test: lint pytest ray sanitize races
+# Linting and each build take one core, so they go two at a time. The suites use both.
+test: $(VENV)/.dev
+	$(MAKE) -j2 lint $(VENV)/.strict build/sanitized/.built build/thread-sanitized/.built
+	$(MAKE) pytest ray sanitize races
 
 # Every part runs, whether or not an earlier one missed a target.
 bench: $(PEERS)/.installed $(JAX)/.installed
@@ -43,10 +47,7 @@ C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.p
 	tests/engine/test_data_faults.py tests/fuzz
 
 # The extension's tests again, on a separate build under AddressSanitizer and UBSan.
-sanitize: $(VENV)/.dev
-	rm -rf build/sanitized
-	CFLAGS="-Werror -g $(SANITIZE)" LDFLAGS="$(SANITIZE)" \
-		$(BIN)/python setup.py -q build --build-base build/sanitized --build-lib build/sanitized/lib
+sanitize: build/sanitized/.built
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" PYTHONMALLOC=malloc \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=32 \
 		$(BIN)/pytest -n 2 -o pythonpath="build/sanitized/lib ." --sanitized \
@@ -54,13 +55,18 @@ sanitize: $(VENV)/.dev
 
 # The compiled network's threads under ThreadSanitizer. Torch's own are not built for it, so it gets
 # none. Older sanitizers cannot start in a widely randomised address space.
-races: $(VENV)/.dev
-	rm -rf build/thread-sanitized
-	CFLAGS="-Werror -g -fsanitize=thread" LDFLAGS="-fsanitize=thread" $(BIN)/python setup.py -q \
-		build --build-base build/thread-sanitized --build-lib build/thread-sanitized/lib
+races: build/thread-sanitized/.built
 	setarch -R env LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so)" OMP_NUM_THREADS=1 \
 		TSAN_OPTIONS=halt_on_error=1 $(BIN)/pytest --capture=sys --sanitized \
 		-o pythonpath="build/thread-sanitized/lib ." tests/train/compiled -k "no_bit or long_pass"
+
+build/sanitized/.built: CHECKS := $(SANITIZE)
+build/thread-sanitized/.built: CHECKS := -fsanitize=thread
+build/sanitized/.built build/thread-sanitized/.built: $(VENV)/.dev $(C_SOURCES) $(PY_SOURCES)
+	rm -rf $(@D)
+	CFLAGS="-Werror -g $(CHECKS)" LDFLAGS="$(CHECKS)" \
+		$(BIN)/python setup.py -q build --build-base $(@D) --build-lib $(@D)/lib
+	touch $@
 
 # Each parser of our own under libFuzzer and both sanitizers, for FUZZ_SECONDS. It needs clang.
 FUZZ_SECONDS ?= 600
@@ -73,7 +79,7 @@ fuzz-%: build/fuzz/.built
 		PYTHONPATH=build/fuzz/lib:. $(BIN)/python tests/fuzz/guided.py $* \
 		-max_total_time=$(FUZZ_SECONDS) -timeout=20 -rss_limit_mb=4096 -artifact_prefix=build/fuzz/
 
-build/fuzz/.built: $(VENV)/.dev $(C_SOURCES) $(shell find vecenv -name '*.py')
+build/fuzz/.built: $(VENV)/.dev $(C_SOURCES) $(PY_SOURCES)
 	$(BIN)/pip install atheris
 	CC=clang LDSHARED="clang -shared" CFLAGS="-g -fsanitize=address,undefined,fuzzer-no-link \
 		-fsanitize-trap=undefined" $(BIN)/python setup.py -q build --build-base build/fuzz \

@@ -46,8 +46,7 @@ def test_the_custom_loop_learns():
 
 
 def test_the_exported_policy_needs_neither_vecenv_nor_torch():
-    quick = {"native": True, "vec": "serial", "target_return": 300, "quiet": True}
-    export(train("cartpole", **quick).agent, "pole.onnx")
+    export(train("cartpole", native=True, vec="serial", quiet=True).agent, "pole.onnx")
     source = f"""
         import runpy, sys
         sys.modules.update(vecenv=None, torch=None)
@@ -56,4 +55,4 @@ def test_the_exported_policy_needs_neither_vecenv_nor_torch():
     """
     code, out, err = finish(script(source))
     assert code == 0, err
-    assert int(out.split()[1]) > 150
+    assert int(out.split()[1]) > 300
