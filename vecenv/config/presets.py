@@ -43,7 +43,14 @@ _HILL = _NO_MEMORY | {
 }
 
 _PETTINGZOO = ("pettingzoo", "'pettingzoo[classic]'")
-_BOARD = {"self_play": True, "lstm_layers": 0, "num_envs": 128, "ent_coef": 0.05, "gamma": 0.97}
+# Much entropy keeps self-play meeting the odd positions that a weak opponent leads to.
+_BOARD = {
+    "self_play": True,
+    "lstm_layers": 0,
+    "num_envs": 128,
+    "update_epochs": 8,
+    "ent_coef": 0.08,
+}
 
 # What --preset names. preprocessing.py has what they do to the env.
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -188,23 +195,24 @@ PRESETS = {
         _NO_MEMORY
         | {
             "teams": ("adversary", "agent"),
-            "total_timesteps": 1_000_000,
+            "total_timesteps": 700_000,
             "num_envs": 32,
             "segment_length": 25,
             "minibatch_size": 400,
-            "hidden_size": 64,
-            "gamma": 0.9,
+            "update_epochs": 8,
+            "gamma": 0.95,
         },
         ("mpe2", "mpe2"),
     ),
     "tictactoe": Preset(
         "pettingzoo.classic.tictactoe.tictactoe:env",
-        _BOARD | {"total_timesteps": 400_000, "segment_length": 4},
+        _BOARD | {"total_timesteps": 600_000, "segment_length": 4, "gamma": 0.97},
         _PETTINGZOO,
     ),
     "connect-four": Preset(
         "pettingzoo.classic.connect_four.connect_four:env",
-        _BOARD | {"total_timesteps": 600_000, "segment_length": 8},
+        _BOARD
+        | {"total_timesteps": 700_000, "segment_length": 8, "gamma": 0.8, "snapshot_every": 40_000},
         _PETTINGZOO,
     ),
     "memory": Preset(
