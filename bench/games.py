@@ -56,6 +56,6 @@ def tag(report: Report, args: Namespace) -> None:
 
 if __name__ == "__main__":
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[203, 204])
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     run_sections("games", parser, tictactoe, connect_four, tag)

@@ -20,7 +20,7 @@ def assign(target: NDArray[Any], value: Any, name: str) -> None:
     """`target[...] = value`, but by value and without broadcasting."""
     array = as_numbers(value, name)
     require_shape(array, target.shape, name)
-    lossless = np.can_cast(array.dtype, target.dtype)
+    lossless = array.dtype == target.dtype or np.can_cast(array.dtype, target.dtype)
     target[...] = array if lossless else cast(array, target.dtype, name)
 
 

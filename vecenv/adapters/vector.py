@@ -101,7 +101,9 @@ class VectorAdapter(ArrayAdapter):
         if any_returning := np.count_nonzero(rows.mask) < self.count:
             returning = ~rows.mask
             rows.rewards[returning] = rows.terminated[returning] = rows.truncated[returning] = 0
-        done, mode = rows.terminated | rows.truncated, self.modes[index]
+        done, mode = rows.terminated.copy(), self.modes[index]
+        if np.count_nonzero(rows.truncated):  # seldom, as `|` uses AVX-512 and so slows some cores
+            done |= rows.truncated
         ended = done.nonzero()[0].tolist()
         if ended and mode is Autoreset.SAME_STEP:
             self._end_in_this_step(index, obs, infos, done, ended)

@@ -50,29 +50,40 @@ def vector_games(**kwargs: Any) -> Any:
 
 
 class _VectorLives:
-    """`_Lives`, for ALE's vector env, which presses FIRE at a reset itself."""
+    """`_Lives`, for ALE's vector env, which presses FIRE at a reset itself.
+
+    It uses lists: NumPy compares even tiny arrays with AVX-512, after which an Intel core has been
+    measured to emulate a quarter slower.
+    """
 
     def __init__(self, env: Any) -> None:
         self.env, self.num_envs = env, env.num_envs
         self.single_observation_space = env.single_observation_space
         self.single_action_space = env.single_action_space
         self.has_fire = env.ale.get_action_set()[_FIRE].name == "FIRE"
-        self.lives = np.zeros(self.num_envs, np.int32)
-        self.lost = np.zeros(self.num_envs, np.bool_)
+        self.lives: list[int] = []
+        self.lost: list[int] = []  # the members that lost a life in the last step
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, infos = self.env.reset(**kwargs)
-        self.lives, self.lost = infos["lives"], np.zeros(self.num_envs, np.bool_)
+        self.lives, self.lost = infos["lives"].tolist(), []
         return obs, infos
 
     def step(self, actions: Any) -> tuple[Any, ...]:
-        if self.has_fire:
-            actions = np.where(self.lost, _FIRE, actions)
+        if self.has_fire and self.lost:
+            actions = np.array(actions)
+            for member in self.lost:
+                actions[member] = _FIRE
         obs, rewards, terminated, truncated, infos = self.env.step(actions)
-        self.lost = (infos["lives"] < self.lives) & ~(terminated | truncated)
-        self.lives = infos["lives"]
-        if self.lost.any():
-            infos[LIFE_LOST] = infos[f"_{LIFE_LOST}"] = self.lost
+        before, self.lives = self.lives, infos["lives"].tolist()
+        self.lost = [
+            member
+            for member, lives in enumerate(self.lives)
+            if lives < before[member] and not (terminated[member] or truncated[member])
+        ]
+        if self.lost:
+            flags = np.array([member in self.lost for member in range(self.num_envs)])
+            infos[LIFE_LOST] = infos[f"_{LIFE_LOST}"] = flags
         return obs, rewards, terminated, truncated, infos
 
     def close(self) -> None:

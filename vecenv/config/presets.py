@@ -212,7 +212,13 @@ PRESETS = {
     "connect-four": Preset(
         "pettingzoo.classic.connect_four.connect_four:env",
         _BOARD
-        | {"total_timesteps": 700_000, "segment_length": 8, "gamma": 0.8, "snapshot_every": 40_000},
+        | {
+            "total_timesteps": 1_200_000,
+            "segment_length": 8,
+            "gamma": 0.8,
+            "ent_coef": 0.06,
+            "snapshot_every": 40_000,
+        },
         _PETTINGZOO,
     ),
     "memory": Preset(
