@@ -195,12 +195,13 @@ PRESETS = {
         _NO_MEMORY
         | {
             "teams": ("adversary", "agent"),
-            "total_timesteps": 700_000,
+            "total_timesteps": 1_200_000,
             "num_envs": 32,
             "segment_length": 25,
             "minibatch_size": 400,
             "update_epochs": 8,
             "gamma": 0.95,
+            "ent_coef": 0.02,
         },
         ("mpe2", "mpe2"),
     ),
