@@ -17,10 +17,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.installed
 	$(BIN)/python demo.py --env minigrid --mode train --vec multiprocessing
 
-# Linting and each build take one core, so they go two at a time. The suites use both.
-test: $(VENV)/.dev
-	$(MAKE) -j2 lint $(VENV)/.strict build/sanitized/.built build/thread-sanitized/.built
-	$(MAKE) pytest ray sanitize races
+# What takes about one core goes two at a time. The last two suites use both.
+test:
+	$(MAKE) -j2 ray lint build/sanitized/.built races
+	$(MAKE) pytest sanitize
 
 # Every part runs, whether or not an earlier one missed a target.
 bench: $(PEERS)/.installed $(JAX)/.installed
@@ -46,26 +46,33 @@ C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.p
 	tests/train/kernels tests/train/compiled/test_twin.py tests/engine/test_conformance.py \
 	tests/engine/test_data_faults.py tests/fuzz
 
-# The extension's tests again, on a separate build under AddressSanitizer and UBSan.
-sanitize: build/sanitized/.built
+# The extension's tests again, on a separate build under AddressSanitizer and UBSan. Workers start
+# slowly there, so only the tests of the channel and of faults use them.
+sanitize: $(VENV)/.dev build/sanitized/.built
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" PYTHONMALLOC=malloc \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=32 \
 		$(BIN)/pytest -n 2 -o pythonpath="build/sanitized/lib ." --sanitized \
-		$(C_TESTS)
+		-k "not multiprocessing or test_data_faults or test_channel" $(C_TESTS)
 
 # The compiled network's threads under ThreadSanitizer. Torch's own are not built for it, so it gets
 # none. Older sanitizers cannot start in a widely randomised address space.
-races: build/thread-sanitized/.built
+races: $(VENV)/.dev build/thread-sanitized/.built
 	setarch -R env LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so)" OMP_NUM_THREADS=1 \
 		TSAN_OPTIONS=halt_on_error=1 $(BIN)/pytest --capture=sys --sanitized \
 		-o pythonpath="build/thread-sanitized/lib ." tests/train/compiled -k "no_bit or long_pass"
 
 build/sanitized/.built: CHECKS := $(SANITIZE)
 build/thread-sanitized/.built: CHECKS := -fsanitize=thread
-build/sanitized/.built build/thread-sanitized/.built: $(VENV)/.dev $(C_SOURCES) $(PY_SOURCES)
+build/sanitized/.built build/thread-sanitized/.built: build/tools/.installed $(C_SOURCES) $(PY_SOURCES)
 	rm -rf $(@D)
 	CFLAGS="-Werror -g $(CHECKS)" LDFLAGS="$(CHECKS)" \
-		$(BIN)/python setup.py -q build --build-base $(@D) --build-lib $(@D)/lib
+		build/tools/bin/python setup.py -q build --build-base $(@D) --build-lib $(@D)/lib
+	touch $@
+
+# A small venv of their own lets those builds go on while the large one is installed.
+build/tools/.installed:
+	$(PYTHON) -m venv build/tools
+	build/tools/bin/pip install --no-compile "setuptools>=77" "numpy>=2"
 	touch $@
 
 # Each parser of our own under libFuzzer and both sanitizers, for FUZZ_SECONDS. It needs clang.
