@@ -19,7 +19,8 @@ demo: $(VENV)/.installed
 
 # What takes about one core goes two at a time. The last two suites use both.
 test:
-	$(MAKE) -j2 ray lint build/sanitized/.built races
+	$(MAKE) -j2 $(VENV)/.strict build/sanitized/.built build/thread-sanitized/.built
+	$(MAKE) -j2 ray lint races
 	$(MAKE) pytest sanitize
 
 # Every part runs, whether or not an earlier one missed a target.
