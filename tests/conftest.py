@@ -9,8 +9,9 @@ from tests.loopback import two_nodes
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-# A shell's background job ignores SIGINT, and so would every script that a test interrupts.
+# A background job ignores SIGINT and nohup SIGHUP, and so would every script that a test signals.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_addoption(parser):

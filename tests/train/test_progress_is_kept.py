@@ -164,7 +164,7 @@ def test_a_sweep_that_is_killed_at_random_moments_loses_no_trial(killed_at_rando
     reached, kills = {}, 0
     while code := killed_at_random(
         f"--mode sweep --trials 5 {'--resume sweep' if Path('sweep/sweep.toml').exists() else new}",
-        0.3 + 0.02 * kills,
+        0.03 * (kills + 1),  # soon enough for a fast machine, and in the end for a slow one
     ):
         assert code not in (1, 2)
         kills += 1
