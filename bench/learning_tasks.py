@@ -77,7 +77,7 @@ TASKS = {
         "PongNoFrameskip-v4",
         {"preset": "atari", "total_timesteps": 400_000},
         -15,
-        seeds=_ONE,
+        seeds=range(401, 402),
         drawn=True,
     ),
     "Pong-random": _random("pong", episodes=16),
