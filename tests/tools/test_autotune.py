@@ -14,8 +14,9 @@ SLEEPER = partial(Counter, hook=on("step", partial(time.sleep, 0.01)))
 
 def test_envs_that_sleep_get_more_workers_and_nothing_is_left_running(start, monkeypatch):
     monkeypatch.setattr("vecenv.tools.autotune.usable_cores", lambda: 2)
+    earlier = set(psutil.Process().children())  # such as multiprocessing's resource tracker
     tuning = vecenv.autotune(SLEEPER, 8, seconds=12)
-    assert psutil.Process().children() == []
+    assert set(psutil.Process().children()) <= earlier
     assert tuning.best["num_workers"] >= 4
     assert tuning.trials[0]["backend"] == "serial"
     assert 0 < tuning.trials[0]["steps_per_second"] <= 100
