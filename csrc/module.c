@@ -8,6 +8,8 @@ static PyMethodDef functions[] = {
     {"control_bytes", control_bytes, METH_O, NULL},
     {"start_watchdog", start_watchdog, METH_VARARGS, NULL},
     {"load_port", load_port, METH_VARARGS, NULL},
+    {"state_fields", state_fields, METH_VARARGS, NULL},
+    {"minigrid_levels", minigrid_levels, METH_NOARGS, NULL},
     {"gae", compute_gae, METH_VARARGS, NULL},
     {"mean_and_variance", mean_and_variance, METH_VARARGS, NULL},
     {"normalize", METHOD(normalize), METH_FASTCALL, NULL},

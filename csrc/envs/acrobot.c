@@ -1,13 +1,14 @@
 /* Acrobot: two links of unit mass and length, by the equations of Sutton and Barto's book. It is
  * chaotic, so the arithmetic is grouped as Gymnasium's is, and rounds alike. */
+#include "shipped.h"
+
 #include <math.h>
-#include <vecenv.h>
 
 #define PI 3.141592653589793
 #define GRAVITY 9.8
 #define DT 0.2
 
-/* The second angle is measured from the first link. vecenv/native/classic.py reads all four. */
+/* The second angle is measured from the first link. */
 typedef struct {
     double angle[2], spin[2];
 } Links;
@@ -92,4 +93,10 @@ VECENV_EXPORT const vecenv_port vecenv_acrobot = {
     .options = (const vecenv_setting[]){{"low", -0.1}, {"high", 0.1}, {0}},
     .reset = reset,
     .step = step,
+};
+
+VECENV_EXPORT const StateField vecenv_acrobot_fields[] = {
+    STATE_FIELD(Links, angle, "float64"),
+    STATE_FIELD(Links, spin, "float64"),
+    {0},
 };

@@ -1,7 +1,8 @@
 /* CartPole, by Euler's method. The arithmetic is grouped as Gymnasium's is, so it rounds alike. */
+#include "shipped.h"
+
 #include <math.h>
 #include <stdbool.h>
-#include <vecenv.h>
 
 #define GRAVITY 9.8
 #define POLE_MASS 0.1
@@ -12,7 +13,6 @@
 #define MAX_X 2.4
 #define MAX_ANGLE (12 * 2 * 3.141592653589793 / 360)
 
-/* vecenv/native/classic.py reads the first four. */
 typedef struct {
     double x, speed, angle, spin;
     bool sutton_barto; /* -1 for falling and 0 otherwise, instead of 1 for each step */
@@ -75,4 +75,12 @@ VECENV_EXPORT const vecenv_port vecenv_cartpole = {
     .init = init,
     .reset = reset,
     .step = step,
+};
+
+VECENV_EXPORT const StateField vecenv_cartpole_fields[] = {
+    STATE_FIELD(Cart, x, "float64"),
+    STATE_FIELD(Cart, speed, "float64"),
+    STATE_FIELD(Cart, angle, "float64"),
+    STATE_FIELD(Cart, spin, "float64"),
+    {0},
 };

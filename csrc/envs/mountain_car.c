@@ -1,14 +1,14 @@
 /* MountainCar, with three pushes or with a continuous one. Each rounds as Gymnasium's does. */
+#include "shipped.h"
+
 #include <math.h>
 #include <stdbool.h>
-#include <vecenv.h>
 
 #define LEFT_WALL -1.2
 #define RIGHT_WALL 0.6
 #define MAX_SPEED 0.07
 #define GRAVITY 0.0025
 
-/* vecenv/native/classic.py reads the first two. */
 typedef struct {
     double x, speed, goal_speed;
     bool single;  /* a Python float times a float32 is a float32, as it is from NumPy 2 on */
@@ -110,4 +110,10 @@ VECENV_EXPORT const vecenv_port vecenv_mountain_car_continuous = {
     .init = init,
     .reset = reset,
     .step = step_continuous,
+};
+
+VECENV_EXPORT const StateField vecenv_mountain_car_fields[] = {
+    STATE_FIELD(Car, x, "float64"),
+    STATE_FIELD(Car, speed, "float64"),
+    {0},
 };

@@ -1,15 +1,15 @@
 /* Pendulum, of unit mass and length. The arithmetic is grouped as Gymnasium's is, so it rounds
  * alike. */
+#include "shipped.h"
+
 #include <math.h>
 #include <stdbool.h>
-#include <vecenv.h>
 
 #define PI 3.141592653589793
 #define MAX_SPIN 8.0
 #define MAX_TORQUE 2.0f
 #define DT 0.05
 
-/* vecenv/native/classic.py reads the first three. */
 typedef struct {
     double angle, spin, torque, gravity;
     bool single; /* a Python float times a float32 is a float32, as it is from NumPy 2 on */
@@ -71,4 +71,11 @@ VECENV_EXPORT const vecenv_port vecenv_pendulum = {
     .init = init,
     .reset = reset,
     .step = step,
+};
+
+VECENV_EXPORT const StateField vecenv_pendulum_fields[] = {
+    STATE_FIELD(Pendulum, angle, "float64"),
+    STATE_FIELD(Pendulum, spin, "float64"),
+    STATE_FIELD(Pendulum, torque, "float64"),
+    {0},
 };

@@ -1,5 +1,6 @@
 /* Loads a port (vecenv/include/vecenv.h) from a shared library, and describes it to Python. */
 #include "core.h"
+#include "envs/shipped.h"
 
 #include <dlfcn.h>
 
@@ -31,14 +32,22 @@ static PyObject *settings(const vecenv_setting *setting) {
     return list;
 }
 
-static const vecenv_port *find(const char *path, const char *symbol) {
+/* `args` are a library's path and a name in it. */
+static const void *find_symbol(PyObject *args) {
+    PyObject *path;
+    const char *symbol;
+    if (!PyArg_ParseTuple(args, "O&s", PyUnicode_FSConverter, &path, &symbol)) return NULL;
     /* Never closed: steppers hold pointers into it. */
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    const vecenv_port *port = library ? dlsym(library, symbol) : NULL;
-    if (!port) {
-        PyErr_Format(PyExc_OSError, "%s", dlerror());
-        return NULL;
-    }
+    void *library = dlopen(PyBytes_AS_STRING(path), RTLD_NOW | RTLD_LOCAL);
+    const void *found = library ? dlsym(library, symbol) : NULL;
+    if (!found) PyErr_Format(PyExc_OSError, "%s", dlerror());
+    Py_DECREF(path);
+    return found;
+}
+
+static const vecenv_port *find_port(PyObject *args) {
+    const vecenv_port *port = find_symbol(args);
+    if (!port) return NULL;
     uint64_t abi;
     memcpy(&abi, (const char *)port, sizeof abi); /* the symbol may be anything, aligned or not */
     if (abi >> 8 != VECENV_ABI >> 8) {
@@ -55,14 +64,28 @@ static const vecenv_port *find(const char *path, const char *symbol) {
 }
 
 PyObject *load_port(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *path;
-    const char *symbol;
-    if (!PyArg_ParseTuple(args, "O&s", PyUnicode_FSConverter, &path, &symbol)) return NULL;
-    const vecenv_port *port = find(PyBytes_AS_STRING(path), symbol);
-    Py_DECREF(path);
+    const vecenv_port *port = find_port(args);
     if (!port) return NULL;
     return Py_BuildValue("NKNNNN", PyCapsule_New((void *)port, CAPSULE, NULL),
                          (unsigned long long)port->state_bytes, leaves(port->observations),
                          leaves(port->actions), settings(port->parameters),
                          settings(port->options));
+}
+
+PyObject *state_fields(PyObject *Py_UNUSED(module), PyObject *args) {
+    const StateField *field = find_symbol(args);
+    PyObject *list = field ? PyList_New(0) : NULL;
+    for (; list && field->name; field++) {
+        append(&list, Py_BuildValue("ssnn", field->name, field->dtype, (Py_ssize_t)field->offset,
+                                    (Py_ssize_t)field->bytes));
+    }
+    return list;
+}
+
+PyObject *minigrid_levels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    PyObject *list = PyList_New(0);
+    for (size_t level = 0; list && minigrid_level_name(level); level++) {
+        append(&list, PyUnicode_FromString(minigrid_level_name(level)));
+    }
+    return list;
 }

@@ -1,18 +1,28 @@
 """Each ported id against the minigrid package, exactly. `--port-seeds 200` is the full run."""
 
 import re
-from collections import Counter, deque
+from collections import Counter
+from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
+from minigrid import wrappers
+from minigrid.core.world_object import Wall
 
 import vecenv
-from vecenv.native import ported_ids
+from tests.native.solver import Endings, Solver
+from vecenv.adapters.factories import resolve, with_wrappers
+from vecenv.native import port_of, ported_ids
 
 IDS = [name for name in ported_ids() if name.startswith("MiniGrid")]
-LEFT, RIGHT, FORWARD, PICKUP, DROP, TOGGLE = range(6)
-STEPS = ((1, 0), (0, 1), (-1, 0), (0, -1))
+CAN_BE_LOST = "Lava|DistShift|Dynamic|Fetch|GoTo|Memory|PutNear|RedBlue"
+# Steps in which the script wins most episodes, where that is more than 40.
+LONG = {
+    "Maze-Full|Maze-2Q": 400,
+    "Maze-(1Q|2D)|LockedRoom|S[56]R3|N6": 160,
+    "Maze|Corridor|16x16|Blocked|N4|S11N5|FourRooms|Playground": 80,
+}
 
 
 @pytest.fixture
@@ -20,92 +30,152 @@ def seeds(request):
     return range(request.config.getoption("--port-seeds"))
 
 
-def first_move(world, target):
-    """Along a shortest safe way to face `target`; None if the agent faces it or has no way."""
-    start = (*map(int, world.agent_pos), int(world.agent_dir))
-    queue, moves = deque([start]), {start: None}
-    while queue:
-        x, y, heading = state = queue.popleft()
-        ahead = (x + STEPS[heading][0], y + STEPS[heading][1])
-        if ahead == target:
-            return moves[state]
-        cell = world.grid.get(*ahead)
-        following = {LEFT: (x, y, (heading - 1) % 4), RIGHT: (x, y, (heading + 1) % 4)}
-        if cell is None or (cell.type == "door" and cell.is_open):
-            following[FORWARD] = (*ahead, heading)
-        for move, after in following.items():
-            if after not in moves:
-                moves[after] = move if moves[state] is None else moves[state]
-                queue.append(after)
-    return None
+def play_scripted(name, seeds, steps, layers=(), **kwargs):
+    """How the episodes ended, once the port is seen to agree."""
+    counts = Counter()
+
+    def original(**kwargs):
+        env = Endings(gymnasium.make(name, disable_env_checker=True, **kwargs), counts)
+        for layer in layers:
+            env = layer(env)
+        return env
+
+    port = port_of(with_wrappers(resolve(name), layers))
+    vecenv.check_port(original, port, seeds=seeds, steps=steps, policy=Solver(), env_kwargs=kwargs)
+    return counts
 
 
-class Solver:
-    """Fetches keys, opens doors and heads for the goal, with some slips. It notes what it did."""
-
-    def __init__(self):
-        self.rng, self.did = np.random.default_rng(0), Counter()
-
-    def __call__(self, env):
-        world = env.unwrapped
-        if self.rng.random() < 0.1:
-            return int(self.rng.integers(7))
-        things = {
-            cell.type: (at % world.width, at // world.width)
-            for at, cell in enumerate(world.grid.grid)
-            if cell and not getattr(cell, "is_open", False)
-        }
-        if hasattr(world, "success_pos"):
-            name, target, deed = "goal", world.success_pos, FORWARD
-        elif "door" not in things:
-            name, target, deed = "goal", things["goal"], FORWARD
-        elif world.carrying:
-            name, target, deed = "door", things["door"], TOGGLE
-        else:
-            name, target, deed = "key", things["key"], PICKUP
-        if tuple(world.front_pos) == target:
-            self.did[name] += 1
-            return deed
-        move = first_move(world, target)
-        return int(self.rng.integers(7)) if move is None else move
-
-
-def test_every_registered_size_of_the_seven_families_is_ported():
-    family = "MiniGrid-(Empty|LavaGap|DoorKey|LavaCrossing|SimpleCrossing|FourRooms|Memory)"
-    assert sorted(name for name in gymnasium.registry if re.match(family, name)) == IDS
-    assert len(IDS) >= 28
+def test_every_id_but_those_of_wfc_is_ported():
+    assert sorted(name for name in gymnasium.registry if re.match("MiniGrid-(?!WFC)", name)) == IDS
+    assert len(IDS) >= 75
 
 
 @pytest.mark.parametrize("name", IDS)
 def test_random_play(name, seeds):
     # A short time limit, so that each seed goes through several levels.
-    assert vecenv.check_port(name, seeds=seeds, steps=80, env_kwargs={"max_steps": 20}) > len(seeds)
+    assert vecenv.check_port(name, seeds=seeds, steps=48, env_kwargs={"max_steps": 12}) > len(seeds)
 
 
 @pytest.mark.parametrize("name", IDS)
-def test_scripted_play_opens_doors_and_reaches_goals(name, seeds):
-    solver = Solver()
-    vecenv.check_port(name, seeds=seeds, steps=70, policy=solver)
-    assert solver.did["goal"] >= len(seeds) / 2
-    assert bool(solver.did["door"]) == ("DoorKey" in name)
+def test_scripted_play_wins_and_loses(name, seeds):
+    steps = next((count for pattern, count in LONG.items() if re.search(pattern, name)), 40)
+    counts = play_scripted(name, seeds, steps)
+    assert bool(counts["won"]) == ("Playground" not in name)
+    assert bool(counts["lost"]) == bool(re.search(CAN_BE_LOST, name))
 
 
-@pytest.mark.parametrize("name", ["DoorKey-5x5", "MemoryS7", "FourRooms", "SimpleCrossingS9N3"])
+@pytest.mark.parametrize("name", ["DoorKey-5x5", "Playground", "KeyCorridorS3R1", "Unlock"])
 def test_random_play_up_to_the_default_time_limit(name, seeds):
-    assert vecenv.check_port(f"MiniGrid-{name}-v0", seeds=seeds, steps=330) >= len(seeds)
+    assert vecenv.check_port(f"MiniGrid-{name}-v0", seeds=seeds, steps=290) >= len(seeds)
 
 
 @pytest.mark.parametrize(
     ("name", "kwargs"),
     [
         ("Empty-8x8", {"size": 4, "agent_start_pos": (2, 2), "agent_start_dir": 3}),
-        ("Empty-Random-5x5", {"size": 31}),
-        ("DoorKey-8x8", {"size": 31, "max_episode_steps": 7}),
+        ("Empty-Random-5x5", {"size": 31, "agent_view_size": 3}),
+        ("DoorKey-8x8", {"size": 31, "max_episode_steps": 7, "see_through_walls": True}),
         ("LavaCrossingS9N1", {"size": 31, "num_crossings": 99}),
         ("LavaCrossingS9N1", {"size": 5, "num_crossings": 0}),
+        ("LavaGapS5", {"obstacle_type": Wall, "agent_view_size": 31, "max_steps": 5}),
         ("MemoryS7", {"random_length": True}),
+        ("DistShift1", {"width": 31, "height": 4, "agent_start_pos": None}),
+        ("Dynamic-Obstacles-5x5", {"size": 4, "n_obstacles": 2}),
+        ("Dynamic-Obstacles-5x5", {"size": 31, "n_obstacles": 16}),
+        ("Fetch-5x5-N2", {"numObjs": 8}),
+        ("FourRooms", {"agent_pos": (9, 9), "goal_pos": (10, 9)}),
+        ("GoToDoor-5x5", {"size": 12, "agent_view_size": 11}),
+        ("GoToObject-6x6-N2", {"size": 7, "numObjs": 18}),
+        ("KeyCorridorS3R1", {"obj_type": "key", "num_rows": 15}),
+        ("KeyCorridorS3R1", {"obj_type": "box", "room_size": 8, "num_rows": 3, "num_cols": 4}),
+        ("LockedRoom", {"size": 12}),
+        ("LockedRoom", {"size": 31}),
+        ("MultiRoom-N6", {"minNumRooms": 1, "maxNumRooms": 7, "see_through_walls": True}),
+        ("ObstructedMaze-1Q", {"agent_room": (0, 2), "num_quarters": 3, "key_in_box": False}),
+        ("PutNear-6x6-N2", {"size": 12, "numObjs": 9}),
+        ("RedBlueDoors-6x6", {"size": 3}),
+        ("RedBlueDoors-6x6", {"size": 15}),
     ],
 )
-def test_keywords_at_their_extremes(name, kwargs):
+def test_keywords_at_their_extremes(name, kwargs, seeds):
     kwargs = {"max_steps": 9} | kwargs
-    assert vecenv.check_port(f"MiniGrid-{name}-v0", seeds=range(3), steps=40, env_kwargs=kwargs)
+    assert vecenv.check_port(f"MiniGrid-{name}-v0", seeds=seeds, steps=27, env_kwargs=kwargs)
+
+
+VIEW_5 = partial(wrappers.ViewSizeWrapper, agent_view_size=5)
+
+
+@pytest.mark.parametrize("name", ["Fetch-6x6-N2", "RedBlueDoors-6x6", "LockedRoom"])
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [wrappers.ImgObsWrapper],
+        [wrappers.FullyObsWrapper],
+        [wrappers.FlatObsWrapper],
+        [VIEW_5],
+        [VIEW_5, wrappers.FullyObsWrapper, wrappers.ImgObsWrapper],
+        [wrappers.FullyObsWrapper, VIEW_5, partial(wrappers.FlatObsWrapper, maxStrLen=90)],
+    ],
+)
+def test_wrappers_equal_the_originals(name, layers, seeds):
+    assert play_scripted(f"MiniGrid-{name}-v0", seeds, 20, layers, max_steps=10)
+
+
+def test_check_port_takes_wrappers():
+    settings = {"seeds": [0], "steps": 20, "wrappers": [wrappers.ImgObsWrapper]}
+    assert vecenv.check_port("MiniGrid-GoToDoor-5x5-v0", **settings)
+
+
+@pytest.mark.parametrize("drop_keys", [[], ["mission"], ["image", "direction"]])
+def test_a_mission_changes_with_the_episode_in_workers_too(make, start, drop_keys):
+    name, settings = "MiniGrid-Fetch-5x5-N2-v0", {"drop_keys": drop_keys, "text_bytes": 28}
+    settings |= {"env_kwargs": {"max_steps": 3}, "wrappers": [VIEW_5]}
+    pair = make(name, 4, native=True, **settings), start(name, 4, backend="serial", **settings)
+    batches = [envs.reset(seed=3) for envs in pair]
+    for _ in range(9):
+        assert np.array_equal(batches[0].obs, batches[1].obs)
+        assert np.array_equal(batches[0].final_obs, batches[1].final_obs)
+        batches = [envs.step([0, 1, 2, 3]) for envs in pair]
+
+
+class OwnImage(wrappers.ImgObsWrapper):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([wrappers.RGBImgObsWrapper], "cannot run RGBImgObsWrapper in C: FullyObsWrapper shows"),
+        ([wrappers.ActionBonus], "use --exploration-bonus, or leave out --native"),
+        ([wrappers.ImgObsWrapper, gymnasium.wrappers.TimeLimit], "max_episode_steps in env_kwargs"),
+        ([wrappers.ImgObsWrapper, VIEW_5], "ImgObsWrapper to be the last"),
+        ([OwnImage], "has the wrappers FullyObsWrapper.*cannot run OwnImage"),
+        ([partial(wrappers.FlatObsWrapper, maxStrLen=5)], "maxStrLen must be at least 13"),
+        (wrappers.ImgObsWrapper, "must be a list"),
+    ],
+)
+def test_other_wrappers_are_refused_with_the_nearest_thing(start, layers, message):
+    with pytest.raises(vecenv.InputError, match=message):
+        start("MiniGrid-Unlock-v0", backend="serial", native=True, wrappers=layers)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "message"),
+    [
+        ("PutNear-6x6-N2", {"numObjs": 9}, "no room for all"),
+        ("Dynamic-Obstacles-5x5", {"size": 4, "n_obstacles": 3}, "no room for all"),
+        ("MultiRoom-N6", {"minNumRooms": 64, "maxNumRooms": 64, "maxRoomSize": 999}, "no space"),
+        ("KeyCorridorS3R1", {"num_cols": 4, "room_size": 6}, "could not all be connected"),
+        ("KeyCorridorS3R1", {"num_cols": 2}, "too few rooms"),
+        ("KeyCorridorS3R1", {"obj_type": "door"}, "obj_type must be"),
+        ("Fetch-5x5-N2", {"numObjs": 9}, "leave a cell for the agent"),
+        ("GoToObject-8x8-N2", {"numObjs": 19}, "from 1 to 18"),
+        ("ObstructedMaze-1Q", {"agent_room": (3, 0)}, "agent_room"),
+        ("FourRooms", {"goal_pos": (0, 4)}, "goal_pos must be inside"),
+        ("RedBlueDoors-6x6", {"size": 16}, "at most 31 by 31"),
+        ("Unlock", {"agent_view_size": 33}, "from 3 to 31"),
+    ],
+)
+def test_a_level_that_cannot_be_built_is_an_error_and_not_a_hang(start, name, kwargs, message):
+    with pytest.raises((vecenv.InputError, vecenv.WorkerError), match=message):
+        start(f"MiniGrid-{name}-v0", backend="serial", native=True, env_kwargs=kwargs).reset(seed=0)

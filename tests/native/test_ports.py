@@ -96,6 +96,7 @@ def test_resets_and_keywords_for_each_env_follow_the_original(start):
     ("name", "actions"),
     [
         (DOOR, [3, 1, 2, 3]),
+        ("MiniGrid-KeyCorridorS3R2-v0", [0, 5, 2, 3]),
         ("Acrobot-v1", [2]),
         ("CartPole-v1", [1, 1]),
         ("MountainCar-v0", [2]),
@@ -120,12 +121,12 @@ def test_a_port_renders_the_originals_frames(start, name, actions):
         (
             "FrozenLake-v1",
             {},
-            "FrozenLake-v1 has no native port.*CartPole-v1.*MiniGrid-MemoryS7-v0",
+            "FrozenLake-v1 has no native port.*CartPole-v1.*each MiniGrid- id",
         ),
         (lambda: None, {}, "needs the id of an env.*Pendulum-v1"),
-        (LAVA, {"agent_view_size": 5}, "no keyword 'agent_view_size'.*It has: size, max_steps"),
+        (LAVA, {"numObjs": 5}, "no keyword 'numObjs'.*It has: size, obstacle_type, max_steps"),
         (LAVA, {"render_mode": "human"}, "only be 'rgb_array'"),
-        (LAVA, {"size": 32}, "size must be from 4 to 31"),
+        (LAVA, {"size": 32}, "size must be at most 31"),
         (LAVA, {"size": 4}, "too small"),
         (LAVA, {"max_steps": 0}, "max_steps must be"),
         ("MiniGrid-MemoryS7-v0", {"size": 8}, "must be odd"),
@@ -145,5 +146,5 @@ def test_nothing_is_silently_ignored(make):
     assert envs.get_attr("spec")[0].id == "CartPole-v1"
     with pytest.raises(vecenv.WorkerError, match=r"no option 'lo'.*It has: low, high"):
         envs.reset(options={"lo": 0})
-    with pytest.raises(vecenv.WorkerError, match="text_bytes=47"):
-        make(LAVA, native=True, text_bytes=8).reset()
+    with pytest.raises(vecenv.InputError, match="text_bytes=47"):
+        make(LAVA, native=True, text_bytes=8)

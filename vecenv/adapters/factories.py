@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -18,6 +18,7 @@ from vecenv.rows.plan import MAX_ENVS
 from vecenv.validation import require_int
 
 Factory = Callable[..., Any]
+Wrapper = tuple[Callable[..., Any], dict[str, Any]]  # with its keyword arguments
 
 # Packages whose ids are registered only once they are imported: prefix -> (module, pip name).
 _REGISTERED_BY_IMPORT = {
@@ -37,6 +38,31 @@ class Registered:
     def __call__(self, **kwargs: Any) -> Any:
         # Gymnasium's checker looks only at the first step, and costs a call on all of them.
         return gymnasium.make(self.spec, **{"disable_env_checker": True} | kwargs)
+
+
+class Wrapped:
+    """The factory of another's env inside wrappers, the first of them innermost."""
+
+    def __init__(self, factory: Factory, wrappers: Sequence[Wrapper]) -> None:
+        self.factory, self.wrappers = factory, wrappers
+
+    def __call__(self, /, **kwargs: Any) -> Any:
+        env = self.factory(**kwargs)
+        for wrapper, arguments in self.wrappers:
+            if (env := wrapper(env, **own_copy(arguments))) is None:
+                raise InputError(f"the wrapper {wrapper!r} returned None: it must return the env")
+        return env
+
+
+def with_wrappers(factory: Factory, wrappers: Any) -> Factory:
+    """`wrappers` is the argument of `make`."""
+    if not isinstance(wrappers, list | tuple) or not all(map(callable, wrappers)):
+        raise InputError(f"wrappers must be a list of classes or functions, got {wrappers!r}")
+    pairs = [
+        (x.func, x.keywords) if type(x) is functools.partial and not x.args else (x, {})
+        for x in wrappers
+    ]
+    return Wrapped(factory, pairs) if pairs else factory
 
 
 def env_factories(

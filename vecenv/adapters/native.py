@@ -4,8 +4,8 @@ import functools
 import math
 import numbers
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +18,14 @@ from vecenv.errors import InputError, StateError, suggest
 from vecenv.machine import usable_memory
 from vecenv.rows.layout import Layout
 from vecenv.rows.masks import KEY, mask_in_observation
+from vecenv.rows.nodes import Leaf
 from vecenv.rows.spaces import Space
 from vecenv.validation import require_int
 
 _STATE_ALIGNMENT = 64
 _NO_LIMIT = 2**63 - 1
+
+_Place = tuple[NDArray[np.uint8], int]  # some rows, and a leaf's offset in each
 
 
 def get_include() -> str:
@@ -74,8 +77,10 @@ class PortInstance:
     port: _Port
     parameters: NDArray[np.float64]
     time_limit: int
-    # Leaves of the observation that never change, which the port need not write.
-    constants: Mapping[str, Any] = field(default_factory=dict)
+    # For a shipped port whose observation depends on its parameters: from the leaves that a row
+    # keeps to those that the port is to write, by the port's keys. It is told each one's size in
+    # the parameter KEY_bytes, and leaves alone those of size 0.
+    choose_leaves: Callable[[Sequence[Leaf]], Mapping[str, Leaf]] | None = None
     state: NDArray[np.uint8] | None = None  # once it is in an engine
     generator: np.random.BitGenerator | None = None  # once it has been reset
 
@@ -146,22 +151,15 @@ class NativeAdapter(Adapter):
         self.instances = instances = [instance_of(env) for env in envs]
         count, self.port = len(envs), instances[0].port
         self.obs = self.rows.obs_bytes()
-        # The port writes every leaf. Those of `drop_keys` go to rows that nobody reads.
-        full_obs = Layout(envs[0].observation_space, "observation", self.spec.text_bytes)
-        aside = np.zeros((count, full_obs.nbytes if self.spec.drop_keys else 0), np.uint8)
-        self.places = {leaf.key: (aside, leaf) for leaf in full_obs.leaves}
-        self.places |= {leaf.key: (self.obs, leaf) for leaf in self.spec.obs.leaves}
-        written = {key: at for key, at in self.places.items() if key not in instances[0].constants}
+        self.masks: NDArray[Any] | None = None
+        observed = self._chosen_leaves() if instances[0].choose_leaves else self._declared_leaves()
         actions = {leaf.key: (self.rows.actions, leaf) for leaf in self.spec.actions.leaves}
         states = _states(count, self.port.state_bytes)
         self.stepper = _C.NativeStepper(
             self.port.handle,
             self.rows,
             states,
-            (
-                *_match("observation", self.port.observations, written),
-                *_match("action", self.port.actions, actions),
-            ),
+            (*observed, *_match("action", self.port.actions, actions)),
             np.array([instance.time_limit for instance in instances], np.int64),
             _values("option", self.port.options, {}),
         )
@@ -170,19 +168,35 @@ class NativeAdapter(Adapter):
             if instance.port is not self.port:
                 raise InputError("the native envs of an engine must all come from one port")
             try:
-                self.stepper.init(index, instance.parameters)
+                self.stepper.init(index, self._parameters(instance))
             except ValueError as error:
                 raise InputError(str(error)) from None
             instance.state = np.asarray(states[index, : self.port.state_bytes].data.toreadonly())
-        self.constant_codecs = {
-            key: _C.Codec(leaf.codec_spec(), self.obs.shape[1])
-            for key, (rows, leaf) in self.places.items()
-            if key not in written and rows is self.obs
-        }
-        self.masks = None
-        if KEY in self.places and mask_in_observation(full_obs.space, self.spec.mask_size):
-            rows, leaf = self.places[KEY]
-            self.masks = leaf.view(rows).reshape(count, -1)
+
+    def _declared_leaves(self) -> list[_Place]:
+        """The port writes every leaf. Those of `drop_keys` go to rows that nobody reads."""
+        full_obs = Layout(self.envs[0].observation_space, "observation", self.spec.text_bytes)
+        aside = np.zeros((len(self.obs), full_obs.nbytes if self.spec.drop_keys else 0), np.uint8)
+        places = {leaf.key: (aside, leaf) for leaf in full_obs.leaves}
+        places |= {leaf.key: (self.obs, leaf) for leaf in self.spec.obs.leaves}
+        if KEY in places and mask_in_observation(full_obs.space, self.spec.mask_size):
+            rows, leaf = places[KEY]
+            self.masks = leaf.view(rows).reshape(len(rows), -1)
+        return list(_match("observation", self.port.observations, places))
+
+    def _chosen_leaves(self) -> list[_Place]:
+        choose = self.instances[0].choose_leaves
+        assert choose
+        offsets = {key: leaf.offset for key, leaf in choose(self.spec.obs.leaves).items()}
+        return [(self.obs, offsets.get(key, 0)) for key, _, _ in self.port.observations]
+
+    def _parameters(self, instance: PortInstance) -> NDArray[np.float64]:
+        if not instance.choose_leaves:
+            return instance.parameters
+        chosen = instance.choose_leaves(self.spec.obs.leaves)
+        sizes = {f"{key}_bytes": leaf.nbytes for key, leaf in chosen.items()}
+        given = zip(self.port.parameters, instance.parameters.tolist(), strict=True)
+        return np.array([sizes.get(name, value) for (name, _), value in given], np.float64)
 
     @staticmethod
     def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
@@ -193,8 +207,6 @@ class NativeAdapter(Adapter):
         options = _values("option", self.port.options, kwargs.get("options", {}))
         if "seed" in kwargs or instance.generator is None:
             instance.generator = np.random.PCG64(kwargs.get("seed"))  # as Gymnasium seeds
-        for key, codec in self.constant_codecs.items():
-            codec.pack(instance.constants[key], self.obs, index)
         self.stepper.reset(index, instance.generator, options)
         self._copy_masks(index)
 
@@ -220,7 +232,7 @@ def _states(count: int, state_bytes: int) -> NDArray[np.uint8]:
 
 def _match(
     role: str, declared: Sequence[tuple[str, str, int]], places: Mapping[str, Any]
-) -> Iterator[tuple[NDArray[np.uint8], int]]:
+) -> Iterator[_Place]:
     """The rows and offset of each leaf that the port declares, once the space is seen to agree."""
     found = [(key, str(leaf.dtype), leaf.nbytes) for key, (_, leaf) in places.items()]
     if sorted(found) != sorted(declared):

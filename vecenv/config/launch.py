@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
-from vecenv.adapters.factories import Factory, resolve
+from vecenv.adapters.factories import Factory, Wrapped, resolve
 from vecenv.config import atari, wrappers
 from vecenv.config.preprocessing import PREPROCESSING, pong_court
 from vecenv.config.presets import factory_for
@@ -38,24 +38,19 @@ def engine_arguments(config: Config) -> dict[str, Any]:
     }
 
 
-def changes_the_env(config: Config) -> bool:
-    return bool(config.wrappers) or config.preset in PREPROCESSING
-
-
 def env_factory(config: Config, env: Factory | str | None = None) -> Factory:
     """The env with its preprocessing and wrappers. `env` stands in for `config.env`."""
     factory = factory_for(config.env) if env is None else resolve(env)
     if env is None and config.env == "pong" and config.preset is None:
         factory = pong_court
-    if config.native and changes_the_env(config):
+    if config.native and config.preset in PREPROCESSING:
         raise InputError(
-            "a native env steps in C, where no wrapper or preprocessing can reach it: leave out "
-            "--native"
+            "a native env steps in C, where no preprocessing can reach it: leave out --native"
         )
     if config.preset in PREPROCESSING:
         factory = partial(PREPROCESSING[config.preset], factory)
     if config.wrappers:
-        factory = partial(wrappers.wrapped, factory, list(map(wrappers.load, config.wrappers)))
+        factory = Wrapped(factory, list(map(wrappers.load, config.wrappers)))
     return factory
 
 

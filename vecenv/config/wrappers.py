@@ -1,15 +1,13 @@
 """The `wrappers` setting. An entry is "module:Name", or a table of `name` and keyword arguments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vecenv.adapters.arguments import own_copy
-from vecenv.adapters.factories import Factory, imported
+from vecenv.adapters.factories import Wrapper, imported
 from vecenv.config import names
 from vecenv.errors import InputError
 
 Entry = str | dict[str, Any]
-Wrapper = tuple[Callable[..., Any], dict[str, Any]]
 
 
 def as_entries(given: Any) -> tuple[Entry, ...]:
@@ -47,11 +45,3 @@ def name_of(entry: Entry) -> str:
 def load(entry: Entry) -> Wrapper:
     kwargs = {} if isinstance(entry, str) else {k: v for k, v in entry.items() if k != "name"}
     return imported(name_of(entry), "wrapper"), kwargs
-
-
-def wrapped(factory: Factory, wrappers: Sequence[Wrapper], /, **kwargs: Any) -> Any:
-    env = factory(**kwargs)
-    for wrapper, arguments in wrappers:
-        if (env := wrapper(env, **own_copy(arguments))) is None:
-            raise InputError(f"the wrapper {wrapper!r} returned None: it must return the env")
-    return env

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from vecenv.adapters.base import DropIn
-from vecenv.adapters.factories import Factory, env_factories, resolve
+from vecenv.adapters.factories import Factory, env_factories, resolve, with_wrappers
 from vecenv.backends.process.backend import Multiprocessing
 from vecenv.backends.protocol import Backend, Command, Settings
 from vecenv.backends.serial import Serial
@@ -51,6 +51,7 @@ def make(
     native: bool = False,
     close_timeout: float = CLOSE_TIMEOUT,
     max_items: int = MAX_ITEMS,
+    wrappers: Sequence[Callable[..., Any]] = (),
 ) -> VecEnv:
     """Start an engine. Close it when done, or use it in a `with` statement.
 
@@ -74,6 +75,8 @@ def make(
         close_timeout: Seconds that each env's `close` may take before its worker is killed.
         max_items: The most items of a Sequence observation, and the most nodes and the most edges
             of a Graph. More is an error.
+        wrappers: Applied to each env in order; `functools.partial` gives one keywords. A native
+            port takes only those that it reproduces.
 
     Returns:
         The engine, with its envs built but not yet reset.
@@ -83,7 +86,7 @@ def make(
         WorkerError: An env's constructor raised, or a worker died while starting.
     """
     engine = start(
-        factories_of(env, num_envs, env_kwargs, native),
+        factories_of(env, num_envs, env_kwargs, native, wrappers),
         backend=backend,
         num_workers=num_workers,
         batch_size=batch_size,
@@ -107,10 +110,14 @@ def make_with(env: Any, arguments: Mapping[str, Any]) -> VecEnv:
 
 
 def factories_of(
-    env: Any, num_envs: int | None, env_kwargs: Any, native: bool
+    env: Any, num_envs: int | None, env_kwargs: Any, native: bool, wrappers: Any = ()
 ) -> list[Callable[[], Any]]:
     """One factory for each env, from these arguments of `make`."""
-    resolver = (lambda entry: port_of(resolve(entry))) if native else resolve
+
+    def resolver(entry: Any) -> Factory:
+        factory = with_wrappers(resolve(entry), wrappers)
+        return port_of(factory) if native else factory
+
     return env_factories(env, num_envs, env_kwargs, resolver)
 
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import gymnasium
 
-from vecenv.adapters.factories import Factory, Registered, resolve
+from vecenv.adapters.factories import Factory, Registered, Wrapped, resolve
 from vecenv.errors import InputError, suggest
 from vecenv.native import classic
 from vecenv.native.base import Shipped
-from vecenv.native.minigrid import LEVELS
+from vecenv.native.minigrid import MiniGrid
+from vecenv.native.minigrid_levels import LEVELS
 
 _CLASSIC = "gymnasium.envs.classic_control"
 # By the name of the original's class, so that every id registered for it has the port.
@@ -19,18 +20,22 @@ _PORTS: dict[str, type[Shipped]] = {
     f"{_CLASSIC}.continuous_mountain_car:Continuous_MountainCarEnv": classic.MountainCarContinuous,
     f"{_CLASSIC}.mountain_car:MountainCarEnv": classic.MountainCar,
     f"{_CLASSIC}.pendulum:PendulumEnv": classic.Pendulum,
-    **{f"minigrid.envs:{level.__name__}Env": level for level in LEVELS},
+    **dict.fromkeys(LEVELS, MiniGrid),
 }
 
 
 def _port_class(spec: Any) -> type[Shipped] | None:
     port = _PORTS.get(spec.entry_point) if isinstance(spec.entry_point, str) else None
-    plain = port and not spec.additional_wrappers and set(spec.kwargs) <= set(port.keywords)
+    plain = (
+        port and not spec.additional_wrappers and set(spec.kwargs) <= set(port.keywords_of(spec))
+    )
     return port if plain else None
 
 
 def has_port(factory: Factory) -> bool:
-    return isinstance(factory, Registered) and _port_class(factory.spec) is not None
+    registered, wrappers = _unwrap(factory)
+    port = _port_class(registered.spec) if isinstance(registered, Registered) else None
+    return port is not None and not port.refusal_of(wrappers)
 
 
 def ported_ids() -> list[str]:
@@ -39,13 +44,26 @@ def ported_ids() -> list[str]:
 
 
 def port_of(factory: Factory) -> Factory:
-    """The factory of the port that stands in for a registered env."""
-    if isinstance(factory, Registered) and (port := _port_class(factory.spec)):
-        return functools.partial(port, factory)
-    ids = ported_ids()
-    problem = (
-        f"{factory.spec.id} has no native port.{suggest(factory.spec.id, ids)}"
-        if isinstance(factory, Registered)
-        else "native needs the id of an env, not a factory."
-    )
-    raise InputError(f"{problem} There are ports of: {', '.join(ids)}")
+    """The factory of the port that stands in for a registered env and its wrappers."""
+    registered, wrappers = _unwrap(factory)
+    if not isinstance(registered, Registered):
+        problem = "native needs the id of an env, not a factory; give any wrappers as `wrappers`."
+    elif not (port := _port_class(registered.spec)):
+        name = registered.spec.id
+        problem = f"{name} has no native port.{suggest(name, ported_ids())}"
+    elif refusal := port.refusal_of(wrappers):
+        raise InputError(
+            f"the native port of {registered.spec.id} {refusal}, or leave out --native"
+        )
+    else:
+        return functools.partial(port, factory, registered.spec)
+    others = ", ".join(name for name in ported_ids() if not name.startswith("MiniGrid-"))
+    raise InputError(f"{problem} There are ports of {others}, and each MiniGrid- id but WFC's")
+
+
+def _unwrap(factory: Factory) -> tuple[Factory, list[Any]]:
+    """The innermost factory, and the wrappers around it from the inside out."""
+    if not isinstance(factory, Wrapped):
+        return factory, []
+    inner, wrappers = _unwrap(factory.factory)
+    return inner, [*wrappers, *(wrapper for wrapper, _ in factory.wrappers)]

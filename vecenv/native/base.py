@@ -6,47 +6,80 @@ That instance supplies the spaces and the defaults, so they cannot drift apart, 
 import copy
 import functools
 import pickle
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vecenv import _C
-from vecenv.adapters.factories import Registered
-from vecenv.adapters.native import NativeEnv, instance_of
+from vecenv.adapters.factories import Factory
+from vecenv.adapters.native import NativeEnv
 from vecenv.errors import InputError, suggest
+
+# For wrappers that no port reproduces, what comes closest.
+_NEAREST = {
+    "TimeLimit": "put max_episode_steps in env_kwargs",
+    "FilterObservation": "use drop_keys",
+    **dict.fromkeys(
+        ("NormalizeObservation", "NormalizeReward", "RecordEpisodeStatistics"),
+        "remove it, as the trainer does the same",
+    ),
+    "ClipReward": "use --reward-clip",
+    "RecordVideo": "use --mode eval --video",
+}
 
 
 @functools.lru_cache(maxsize=64)
-def _original(factory: Registered, pickled_kwargs: bytes) -> Any:
+def _original(factory: Factory, pickled_kwargs: bytes) -> Any:
     """Building one takes far longer than all else, so equal envs share it."""
     return factory(**pickle.loads(pickled_kwargs))
 
 
+def name_of(wrapper: Any) -> str:
+    return getattr(wrapper, "__name__", repr(wrapper))
+
+
 class Shipped(NativeEnv):
     symbol: ClassVar[str]
+    fields: ClassVar[str]  # the symbol of its state's StateFields
     keywords: ClassVar[tuple[str, ...]]  # of the original, which the port honours
 
-    def __init__(self, factory: Registered, /, **kwargs: Any) -> None:
-        known = (*self.keywords, "max_episode_steps", "render_mode")
+    def __init__(self, factory: Factory, spec: Any, /, **kwargs: Any) -> None:
+        """`factory` builds the env that `spec` registers, with any wrappers."""
+        known = (*self.keywords_of(spec), "max_episode_steps", "render_mode")
         for name in kwargs:
             if name not in known:
                 raise InputError(
-                    f"the native port of {factory.spec.id} has no keyword {name!r}."
+                    f"the native port of {spec.id} has no keyword {name!r}."
                     f"{suggest(name, known)} It has: {', '.join(known)}"
                 )
         if kwargs.get("render_mode") not in (None, "rgb_array"):
             raise InputError("a native port's render_mode can only be 'rgb_array'")
-        wrapped = _original(factory, pickle.dumps(kwargs))
-        self._original = original = wrapped.unwrapped
-        self.spec, self.metadata = wrapped.spec, original.metadata
+        env = _original(factory, pickle.dumps(kwargs))
+        self._original = original = env.unwrapped
+        self.spec, self.metadata = env.spec, original.metadata
         self.render_mode = original.render_mode
         super().__init__(
             _C.__file__,
             self.symbol,
-            original.observation_space,
-            original.action_space,
-            parameters=self._port_parameters(original, factory.spec.kwargs | kwargs),
-            max_episode_steps=wrapped.spec.max_episode_steps,
+            env.observation_space,
+            env.action_space,
+            parameters=self._port_parameters(env, spec.kwargs | kwargs),
+            max_episode_steps=env.spec.max_episode_steps,
         )
-        instance_of(self).constants = self._constant_leaves(original)
+
+    @classmethod
+    def keywords_of(cls, spec: Any) -> tuple[str, ...]:
+        return cls.keywords
+
+    @classmethod
+    def refusal_of(cls, wrappers: Sequence[Any]) -> str | None:
+        """Why the port cannot stand in for these wrappers, with what to do instead."""
+        if not wrappers:
+            return None
+        name = name_of(wrappers[0])
+        return f"cannot run {name} in C: {_NEAREST.get(name, 'remove it')}"
 
     def render(self) -> Any:
         if self.render_mode is None:
@@ -55,13 +88,17 @@ class Shipped(NativeEnv):
         self._copy_state_to(original)
         return original.render()
 
-    def _port_parameters(self, original: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The port's parameters for an original that was made with `kwargs`."""
-        raise NotImplementedError
+    def _numbers(self, *names: str) -> NDArray[Any]:
+        """A copy of these fields of the C state, one after another."""
+        fields = {
+            name: self.state[offset : offset + size].view(dtype)
+            for name, dtype, offset, size in _C.state_fields(_C.__file__, self.fields)
+        }
+        return np.concatenate([fields[name] for name in names])
 
-    def _constant_leaves(self, original: Any) -> dict[str, Any]:
-        """The parts of the observation that never change, and that the port does not write."""
-        return {}
+    def _port_parameters(self, env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The port's parameters for an original, in its wrappers, that was made with `kwargs`."""
+        raise NotImplementedError
 
     def _copy_state_to(self, original: Any) -> None:
         """Give the original this env's state."""

@@ -12,36 +12,36 @@ _SINGLE = (3.0 * np.float32(1)).dtype == np.float32
 
 
 class Acrobot(Shipped):
-    symbol = "vecenv_acrobot"
+    symbol, fields = "vecenv_acrobot", "vecenv_acrobot_fields"
     keywords = ()
 
-    def _port_parameters(self, original: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _port_parameters(self, env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         return {}
 
     def _copy_state_to(self, original: Any) -> None:
-        original.state = self.state[:32].view(np.float64)
+        original.state = self._numbers("angle", "spin")
 
 
 class CartPole(Shipped):
-    symbol = "vecenv_cartpole"
+    symbol, fields = "vecenv_cartpole", "vecenv_cartpole_fields"
     keywords = ("sutton_barto_reward",)
 
-    def _port_parameters(self, original: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _port_parameters(self, env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         return {"sutton_barto_reward": bool(kwargs.get("sutton_barto_reward"))}
 
     def _copy_state_to(self, original: Any) -> None:
-        original.state = self.state[:32].view(np.float64)
+        original.state = self._numbers("x", "speed", "angle", "spin")
 
 
 class MountainCar(Shipped):
-    symbol = "vecenv_mountain_car"
+    symbol, fields = "vecenv_mountain_car", "vecenv_mountain_car_fields"
     keywords = ("goal_velocity",)
 
-    def _port_parameters(self, original: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        return {"goal_velocity": original.goal_velocity, "single": _SINGLE}
+    def _port_parameters(self, env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {"goal_velocity": env.unwrapped.goal_velocity, "single": _SINGLE}
 
     def _copy_state_to(self, original: Any) -> None:
-        original.state = self.state[:16].view(np.float64)
+        original.state = self._numbers("x", "speed")
 
 
 class MountainCarContinuous(MountainCar):
@@ -49,12 +49,12 @@ class MountainCarContinuous(MountainCar):
 
 
 class Pendulum(Shipped):
-    symbol = "vecenv_pendulum"
+    symbol, fields = "vecenv_pendulum", "vecenv_pendulum_fields"
     keywords = ("g",)
 
-    def _port_parameters(self, original: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        return {"g": original.g, "single": _SINGLE}
+    def _port_parameters(self, env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {"g": env.unwrapped.g, "single": _SINGLE}
 
     def _copy_state_to(self, original: Any) -> None:
-        *original.state, torque = self.state[:24].view(np.float64).tolist()
+        *original.state, torque = self._numbers("angle", "spin", "torque").tolist()
         original.last_u = None if math.isnan(torque) else torque

@@ -1,81 +1,132 @@
-"""Farama's MiniGrid. Each class is named after its original; csrc/envs/minigrid.h is its state."""
+"""Farama's MiniGrid, with the wrappers that change what its agent sees."""
 
-from typing import Any, ClassVar
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import numpy as np
+import gymnasium
 
+from vecenv import _C
+from vecenv.adapters.factories import Factory
+from vecenv.adapters.native import instance_of
 from vecenv.errors import InputError
-from vecenv.native.base import Shipped
+from vecenv.native.base import Shipped, name_of
+from vecenv.native.minigrid_levels import LEVELS
+from vecenv.rows.nodes import Leaf
 
-_CELLS_AT = 64
-_DRAWING = ("highlight", "tile_size", "agent_pov")
+_COMMON = ("max_steps", "agent_view_size", "highlight", "tile_size", "screen_size", "agent_pov")
+_VIEWS = ("FullyObsWrapper", "ViewSizeWrapper")
+_ARRAYS = ("ImgObsWrapper", "FlatObsWrapper")  # they leave a lone array, so they come last
+_BONUS = "use --exploration-bonus"
+_NEAREST = {
+    "RGBImgObsWrapper": "FullyObsWrapper shows the same cells as ids",
+    "SymbolicObsWrapper": "FullyObsWrapper shows the same cells",
+    "RGBImgPartialObsWrapper": "ImgObsWrapper shows the same cells as ids",
+    "OneHotPartialObsWrapper": "remove it, as the trainer reads each cell's ids as categories",
+    "DictObservationSpaceWrapper": "remove it, as the trainer reads the mission's words",
+    "FlattenObservation": "use FlatObsWrapper",
+    "ReseedWrapper": "pass seeds to reset",
+    **dict.fromkeys(("ActionBonus", "PositionBonus", "StateBonus"), _BONUS),
+}
 
 
-class _MiniGrid(Shipped):
-    symbol = "vecenv_minigrid"
-    keywords: ClassVar[tuple[str, ...]] = ("size", "max_steps", *_DRAWING)
+def longest_mission(space: Any) -> str:
+    """Of a MissionSpace."""
+    words = (max(options, key=len) for options in space.ordered_placeholders or ())
+    return str(space.mission_func(*words))
 
-    def _port_parameters(self, original: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        level = LEVELS.index(type(self))
-        common = {"level": level, "size": original.width, "max_steps": original.max_steps}
-        return common | self._level_parameters(original)
 
-    def _level_parameters(self, original: Any) -> dict[str, Any]:
-        return {}
+def _wrapper_name(wrapper: Any) -> str | None:
+    """Its name if it is one of MiniGrid's own, and so not a subclass that may differ."""
+    return name_of(wrapper) if getattr(wrapper, "__module__", "") == "minigrid.wrappers" else None
 
-    def _constant_leaves(self, original: Any) -> dict[str, Any]:
-        return {"mission": original.mission}
+
+def keeps_the_keys(wrapper: Any) -> bool:
+    return _wrapper_name(wrapper) in _VIEWS
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    """Its wrappers, from the inside out."""
+    if isinstance(env, gymnasium.Wrapper):
+        yield from _layers(env.env)
+        yield env
+
+
+@functools.cache
+def _level_number(name: str) -> int:
+    return _C.minigrid_levels().index(name)
+
+
+class MiniGrid(Shipped):
+    symbol, fields = "vecenv_minigrid", "vecenv_minigrid_fields"
+
+    def __init__(self, factory: Factory, spec: Any, /, **kwargs: Any) -> None:
+        self._level = LEVELS[spec.entry_point]
+        super().__init__(factory, spec, **kwargs)
+        mission = longest_mission(self._original.observation_space["mission"])
+        instance_of(self).choose_leaves = functools.partial(_choose_leaves, mission)
+
+    @classmethod
+    def keywords_of(cls, spec: Any) -> tuple[str, ...]:
+        return (*LEVELS[spec.entry_point].keywords, *_COMMON)
+
+    @classmethod
+    def refusal_of(cls, wrappers: Sequence[Any]) -> str | None:
+        for place, wrapper in enumerate(wrappers, 1):
+            name = name_of(wrapper)
+            if _wrapper_name(wrapper) in _ARRAYS and place < len(wrappers):
+                following = cls.refusal_of(wrappers[place : place + 1])
+                return following or f"needs {name} to be the last wrapper: move it there"
+            if _wrapper_name(wrapper) not in (*_VIEWS, *_ARRAYS):
+                nearest = f"cannot run {name} in C: {_NEAREST[name]}" if name in _NEAREST else None
+                known = ", ".join((*_VIEWS, *_ARRAYS))
+                return f"has the wrappers {known}. It {nearest or super().refusal_of([wrapper])}"
+        return None
+
+    def _port_parameters(self, env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        original = env.unwrapped
+        parameters = {
+            "level": _level_number(self._level.name),
+            "width": original.width,
+            "height": original.height,
+            "max_steps": original.max_steps,
+            "see_through": bool(original.see_through_walls),
+            "view_size": original.agent_view_size,
+        }
+        for layer in _layers(env):
+            match _wrapper_name(type(layer)):
+                case "FullyObsWrapper":
+                    parameters["view_size"] = 0
+                case "ViewSizeWrapper":
+                    parameters["view_size"] = layer.agent_view_size
+                case "FlatObsWrapper":
+                    parameters["letters"] = _letters(layer)
+        return parameters | self._level.parameters(original)
 
     def _copy_state_to(self, original: Any) -> None:
         from minigrid.core.grid import Grid
         from minigrid.core.world_object import WorldObj
 
-        size = original.width
-        place, original.agent_dir = self.state[:8].view(np.int32).tolist()
-        original.agent_pos = (place % size, place // size)
-        original.carrying = WorldObj.decode(*self.state[8:11].tolist())
-        cells = self.state[_CELLS_AT : _CELLS_AT + 4 * size * size].reshape(size, size, 4)
-        original.grid, _ = Grid.decode(cells.swapaxes(0, 1)[..., :3])
+        original.agent_pos = tuple(self._numbers("agent").tolist())
+        original.agent_dir = self._numbers("direction").item()
+        original.carrying = WorldObj.decode(*self._numbers("carried")[:3].tolist())
+        # A border of wall lies above the first row and to the left of each.
+        rows, columns = original.height + 1, original.width + 1
+        cells = self._numbers("cells")[: rows * columns * 4].reshape(rows, columns, 4)
+        original.grid, _ = Grid.decode(cells[1:, 1:, :3].swapaxes(0, 1))
 
 
-class Empty(_MiniGrid):
-    keywords = (*_MiniGrid.keywords, "agent_start_pos", "agent_start_dir")
-
-    def _level_parameters(self, original: Any) -> dict[str, Any]:
-        if original.agent_start_pos is None:
-            return {}
-        x, y = original.agent_start_pos
-        return {"start_x": x, "start_y": y, "start_direction": original.agent_start_dir}
-
-
-class LavaGap(_MiniGrid):
-    pass
+def _letters(flat: Any) -> int:
+    needed = len(longest_mission(flat.unwrapped.observation_space["mission"]))
+    if flat.maxStrLen < needed:
+        raise InputError(f"FlatObsWrapper's maxStrLen must be at least {needed} for this mission")
+    if flat.observation_space.dtype != "uint8" or flat.numCharCodes != 28:
+        raise InputError("the native FlatObsWrapper is that of minigrid 3: pip install -U minigrid")
+    return int(flat.maxStrLen)
 
 
-class DoorKey(_MiniGrid):
-    pass
-
-
-class Crossing(_MiniGrid):
-    keywords = (*_MiniGrid.keywords, "num_crossings", "obstacle_type")
-
-    def _level_parameters(self, original: Any) -> dict[str, Any]:
-        from minigrid.core.world_object import Lava, Wall
-
-        if original.obstacle_type not in (Lava, Wall):
-            raise InputError("the native port's obstacle_type can only be lava or wall")
-        return {"crossings": original.num_crossings, "walled": original.obstacle_type is Wall}
-
-
-class FourRooms(_MiniGrid):
-    keywords = ("max_steps", *_DRAWING)
-
-
-class Memory(_MiniGrid):
-    keywords = (*_MiniGrid.keywords, "random_length")
-
-    def _level_parameters(self, original: Any) -> dict[str, Any]:
-        return {"random_length": bool(original.random_length)}
-
-
-LEVELS: tuple[type[Shipped], ...] = (Empty, LavaGap, DoorKey, Crossing, FourRooms, Memory)
+def _choose_leaves(longest: str, leaves: Sequence[Leaf]) -> dict[str, Leaf]:
+    chosen = {leaf.key or "image": leaf for leaf in leaves}
+    if "mission" in chosen:
+        chosen["mission"].conform(longest)  # refuses a field that is too narrow
+    return chosen

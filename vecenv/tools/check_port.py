@@ -1,12 +1,12 @@
 """Plays a port beside its original, and finds where they first differ."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vecenv.adapters.factories import Factory, resolve
+from vecenv.adapters.factories import Factory, resolve, with_wrappers
 from vecenv.engine.make import make
 from vecenv.engine.vec_env import engine_of
 from vecenv.errors import MismatchError
@@ -27,6 +27,7 @@ def check_port(
     tolerance: float = 0.0,
     env_kwargs: Mapping[str, Any] | None = None,
     options: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Callable[..., Any]] = (),
 ) -> int:
     """Play a port beside its original, with the same seeds and actions. Infos are not compared.
 
@@ -39,6 +40,7 @@ def check_port(
         tolerance: How far floats may differ: this much, plus this share of the original's value.
         env_kwargs: For both envs' construction.
         options: For their first reset.
+        wrappers: Around the original, and so reproduced by the port that vecenv ships.
 
     Returns:
         How many episodes ended.
@@ -47,7 +49,7 @@ def check_port(
         MismatchError: At the first difference.
     """
     seeds, steps = list(seeds), require_int("steps", steps)
-    factory, instances = resolve(original), []
+    factory, instances = with_wrappers(resolve(original), wrappers), []
 
     def make_original(**kwargs: Any) -> Any:
         instances.append(factory(**kwargs))
@@ -60,7 +62,7 @@ def check_port(
         0,
     )
     with (
-        make(port or original, count, native=port is None, **common) as ported,
+        make(port or factory, count, native=port is None, **common) as ported,
         make(make_original, count, **common) as plain,
     ):
         spec = engine_of(plain).spec

@@ -1,0 +1,130 @@
+#include "room_grid.h"
+
+enum { CONNECT_TRIES = 5000 };
+
+static Room *room_at(RoomGrid *grid, Point room) {
+    return &grid->rooms[room.y][room.x];
+}
+
+static Area area_of(const RoomGrid *grid, Point room) {
+    int size = grid->world->keywords.room_size;
+    return (Area){room.x * (size - 1), room.y * (size - 1), size, size};
+}
+
+/* A wall belongs to the room on its west or north. */
+static Room *owner_of(RoomGrid *grid, Point room, int side) {
+    return room_at(grid, side >= WEST ? towards(room, side) : room);
+}
+
+const char *check_room_grid(const World *world, int columns, int rows) {
+    int pitch = world->keywords.room_size - 1;
+    if (pitch < 2) return "room_size must be at least 3";
+    bool enough = (world->width - 1) / pitch >= columns && (world->height - 1) / pitch >= rows;
+    return enough ? NULL : "there are too few rooms for this level";
+}
+
+void begin_room_grid(RoomGrid *grid, World *world, vecenv_rng *rng) {
+    int size = world->keywords.room_size, pitch = size - 1;
+    grid->world = world;
+    grid->rng = rng;
+    grid->columns = (world->width - 1) / pitch;
+    grid->rows = (world->height - 1) / pitch;
+    for (int j = 0; j < grid->rows; j++) {
+        for (int i = 0; i < grid->columns; i++) {
+            Area area = area_of(grid, (Point){i, j});
+            int right = area.x + pitch, bottom = area.y + pitch;
+            Room room = {0};
+            put_walls(world, area);
+            if (i < grid->columns - 1) {
+                room.door_places[EAST] = (Point){right, vecenv_integers(rng, area.y + 1, bottom)};
+            }
+            if (j < grid->rows - 1) {
+                room.door_places[SOUTH] = (Point){vecenv_integers(rng, area.x + 1, right), bottom};
+            }
+            grid->rooms[j][i] = room;
+        }
+    }
+    world->agent = (Point){grid->columns / 2 * pitch + size / 2, grid->rows / 2 * pitch + size / 2};
+}
+
+Point add_door(RoomGrid *grid, Point room, int side, Cell cell) {
+    Room *owner = owner_of(grid, room, side);
+    room_at(grid, room)->locked = cell.state == LOCKED;
+    owner->open[side % 2] = true;
+    *cell_at(grid->world, owner->door_places[side % 2]) = cell;
+    return owner->door_places[side % 2];
+}
+
+void remove_south_wall(RoomGrid *grid, Point room) {
+    Area area = area_of(grid, room);
+    int y = area.y + area.height - 1;
+    fill(grid->world, area.x + 1, y, area.x + area.width - 2, y, NOTHING);
+    room_at(grid, room)->open[SOUTH] = true;
+}
+
+static bool is_away_from_agent(const World *world, Point at) {
+    return distance(at, world->agent) >= 2;
+}
+
+void add_object(RoomGrid *grid, Point room, Cell cell) {
+    place_where(grid->world, grid->rng, area_of(grid, room), cell, is_away_from_agent);
+}
+
+void place_agent_in_room(RoomGrid *grid, Point room) {
+    World *world = grid->world;
+    for (int tries = 0; tries < MAX_TRIES; tries++) {
+        place_agent(world, grid->rng, area_of(grid, room));
+        if (cell_at(world, front_of(world))->type <= WALL) return;
+    }
+    world->problem = "wherever the agent stands in its room, it faces a door or an object";
+}
+
+static bool has_room(const RoomGrid *grid, Point room) {
+    return room.x >= 0 && room.x < grid->columns && room.y >= 0 && room.y < grid->rows;
+}
+
+/* Mark the rooms that can be reached from this one, and count those that were not marked yet. */
+static int reach(RoomGrid *grid, Point room, uint16_t marks[MAX_ROOMS_A_SIDE]) {
+    if (marks[room.y] >> room.x & 1) return 0;
+    marks[room.y] |= 1 << room.x;
+    int count = 1;
+    for (int side = 0; side < 4; side++) {
+        Point next = towards(room, side);
+        if (has_room(grid, next) && owner_of(grid, room, side)->open[side % 2]) {
+            count += reach(grid, next, marks);
+        }
+    }
+    return count;
+}
+
+static bool is_connected(RoomGrid *grid) {
+    uint16_t marks[MAX_ROOMS_A_SIDE] = {0};
+    return reach(grid, (Point){0, 0}, marks) == grid->columns * grid->rows;
+}
+
+void connect_all(RoomGrid *grid) {
+    bool connected = is_connected(grid);
+    for (int tries = 0; tries < CONNECT_TRIES && !connected; tries++) {
+        Point room;
+        room.x = vecenv_integers(grid->rng, 0, grid->columns);
+        room.y = vecenv_integers(grid->rng, 0, grid->rows);
+        int side = vecenv_integers(grid->rng, 0, 4);
+        Point next = towards(room, side);
+        if (!has_room(grid, next) || owner_of(grid, room, side)->open[side % 2]) continue;
+        if (room_at(grid, room)->locked || room_at(grid, next)->locked) continue;
+        add_door(grid, room, side, door(random_colour(grid->rng), CLOSED));
+        connected = is_connected(grid);
+    }
+    if (!connected) grid->world->problem = "the rooms could not all be connected";
+}
+
+void add_wanted_object(RoomGrid *grid, Point room, Cell cell) {
+    cell.wanted = true;
+    add_object(grid, room, cell);
+    SET_MISSION(grid->world, "pick up the ", colour_name(cell), " ", type_name(cell));
+}
+
+Outcome pick_up_wanted(World *world, int action, vecenv_rng *rng) {
+    act(world, action, rng);
+    return world->carried.wanted ? WON : PLAYING;
+}
