@@ -19,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from bench.learning_tasks import TASKS, Task
+from bench.learning_tasks import MINIGRID_TASKS, TASKS, Task
 from bench.report import machine
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.machine import usable_cores
@@ -77,9 +77,8 @@ def run(task: Task, seed: int, folder: Path) -> Outcome:
 
 def met(task: Task, outcomes: list[Outcome]) -> bool:
     scores = [outcome.score for outcome in outcomes]
-    return statistics.fmean(scores) >= task.mean and all(
-        task.each <= score < task.below for score in scores
-    )
+    typical = statistics.fmean(scores) >= task.mean and statistics.median(scores) >= task.median
+    return typical and all(task.each <= score < task.below for score in scores)
 
 
 def _number(value: float) -> str:
@@ -96,7 +95,7 @@ def _flags(task: Task) -> str:
 
 
 def _row(task: Task, outcomes: list[Outcome]) -> list[str]:
-    bounds = {"mean": task.mean, "each": task.each, "each below": task.below}
+    bounds = {"mean": task.mean, "median": task.median, "each": task.each, "each below": task.below}
     target = ", ".join(f"{name} {_number(x)}" for name, x in bounds.items() if math.isfinite(x))
     steps = outcomes[0].steps
     return [
@@ -106,7 +105,7 @@ def _row(task: Task, outcomes: list[Outcome]) -> list[str]:
         ", ".join(_number(outcome.score) for outcome in outcomes),
         ", ".join(f"{outcome.seconds:,.0f}" for outcome in outcomes),
         target + ("" if met(task, outcomes) else " (missed)"),
-        *(task.published or ()),
+        *task.published.values(),
     ]
 
 
@@ -115,11 +114,11 @@ def tables(results: dict[str, list[Outcome]]) -> str:
     versions = (f"{name} {installed[name].version}" for name in ENV_PACKAGES if name in installed)
     columns = ["run", "steps", "mean", "each seed", "seconds", "target"]
     lines = [f"The envs are those of {', '.join(versions)}."]
-    for published, heading in ((True, [*columns, "CleanRL", "Zoo"]), (False, columns)):
-        names = [name for name in results if bool(TASKS[name].published) == published]
+    for sources in dict.fromkeys(tuple(TASKS[name].published) for name in results):
+        names = [name for name in results if tuple(TASKS[name].published) == sources]
+        heading = [*columns, *sources]
         rows = [heading, ["---"] * len(heading), *(_row(TASKS[n], results[n]) for n in names)]
-        if names:
-            lines += ["", *(f"| {' | '.join(row)} |" for row in rows)]
+        lines += ["", *(f"| {' | '.join(row)} |" for row in rows)]
     return "\n".join(lines) + "\n"
 
 
@@ -174,6 +173,7 @@ def publish(results: dict[str, list[Outcome]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS), help=", ".join(TASKS))
+    parser.add_argument("--minigrid", action="store_true", help="the tasks of --preset minigrid")
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
     parser.add_argument("--seeds", type=int, nargs="+", help="in place of each task's own")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
@@ -181,6 +181,8 @@ def main() -> None:
         "--publish", action="store_true", help="put these tasks in docs/learning.md"
     )
     args = parser.parse_args()
+    if args.minigrid:
+        args.tasks = list(MINIGRID_TASKS)
     if unknown := set(args.tasks) - set(TASKS):
         parser.error(f"no such task: {', '.join(unknown)}")
     if args.publish and args.seeds:

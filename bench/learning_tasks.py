@@ -1,6 +1,7 @@
 """What bench.learning trains, with its targets and the published figures."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -21,9 +22,10 @@ class Task(NamedTuple):
     mean: float = -math.inf  # the least that the mean of the seeds may be
     each: float = -math.inf  # and that any seed may be
     below: float = math.inf
+    median: float = -math.inf
     seeds: range = range(201, 204)  # settings are tuned on seeds 1 to 99
     episodes: int = 100
-    published: tuple[str, str] | None = None  # by CleanRL and by the RL Baselines3 Zoo
+    published: Mapping[str, str] = {}  # by source. Tasks with the same sources share a table
     drawn: bool = False
 
 
@@ -31,7 +33,7 @@ _ONE, _FIVE = range(202, 203), range(201, 206)
 
 
 def _baseline(env: str, mean: float, cleanrl: str, zoo: str, **settings: Any) -> Task:
-    return Task(env, settings, mean, published=(cleanrl, zoo), drawn=True)
+    return Task(env, settings, mean, published={"CleanRL": cleanrl, "Zoo": zoo}, drawn=True)
 
 
 def _retuned(task: Task) -> Task:
@@ -46,7 +48,7 @@ def _mujoco(env: str, mean: float, cleanrl: str, zoo: str) -> Task:
 def _scaled(scale: float) -> Task:
     wrapper = {"name": f"{__name__}:ScaledReward", "scale": scale}
     settings = {"total_timesteps": 300_000, "wrappers": [wrapper]}
-    return Task("CartPole-v1", settings, 490 * scale, published=("", ""))
+    return Task("CartPole-v1", settings, 490 * scale, published={"CleanRL": "", "Zoo": ""})
 
 
 def _random(env: str, episodes: int = 100) -> Task:
@@ -55,6 +57,28 @@ def _random(env: str, episodes: int = 100) -> Task:
 
 
 _NATIVE, _NO_LSTM = {"native": True}, {"lstm_layers": 0}
+
+
+def _minigrid(level: str, median: float = -math.inf, zoo: str = "", **settings: Any) -> Task:
+    settings = {"preset": "minigrid"} | _NATIVE | settings
+    return Task(
+        f"MiniGrid-{level}-v0", settings, median=median, episodes=400, published={"Zoo": zoo}
+    )
+
+
+MINIGRID_TASKS = {
+    "Unlock": _minigrid("Unlock", 0.96, "0.963 (100k)"),
+    "KeyCorridorS3R1": _minigrid("KeyCorridorS3R1", 0.94, "0.949 (500k)"),
+    "RedBlueDoors-6x6": _minigrid("RedBlueDoors-6x6", 0.86, "0.860 (1M)"),
+    "FourRooms": _minigrid("FourRooms", 0.57, "0.573 (5M)"),
+    "GoToDoor-5x5": _minigrid("GoToDoor-5x5", 0.52, "0.525 (5M)"),
+    "PutNear-6x6-N2": _minigrid("PutNear-6x6-N2", 0.61, "0.612 (10M)"),
+    "MultiRoom-N4-S5": _minigrid("MultiRoom-N4-S5", 0.5, "0 (10M)"),
+    "ObstructedMaze-2Dlh": _minigrid("ObstructedMaze-2Dlh", zoo="0 (10M)"),
+    "LockedRoom": _minigrid("LockedRoom", zoo="0 (10M)"),
+    "MemoryS13": _minigrid("MemoryS13", 0.85),
+    "MemoryS13-without-lstm": _minigrid("MemoryS13", **_NO_LSTM),
+}
 
 TASKS = {
     "CartPole": _baseline("CartPole-v1", 490, "490 (500k)", "500 (100k)", total_timesteps=300_000),
@@ -81,6 +105,7 @@ TASKS = {
         drawn=True,
     ),
     "Pong-random": _random("pong", episodes=16),
+    **MINIGRID_TASKS,
     "minigrid": Task("minigrid", {}, each=0.90, seeds=_FIVE),
     "minigrid-native": Task("minigrid", _NATIVE, each=0.90, seeds=_FIVE),
     "doorkey-native": Task("doorkey", _NATIVE, each=0.90, seeds=_FIVE),

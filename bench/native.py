@@ -10,11 +10,12 @@ from bench.arena import race
 from bench.command import options, run_sections
 from bench.contenders import ENVPOOL, OURS, envpool, ours
 from bench.report import Report, best, ratio
-from bench.workloads import WORKLOADS
+from bench.workloads import WORKLOADS, Workload
+
+LEVELS = ("KeyCorridorS3R3", "MultiRoom-N6", "Dynamic-Obstacles-8x8")
 
 
-def _race(report: Report, args: Namespace, workload: str) -> None:
-    work = WORKLOADS[workload]
+def _race(report: Report, args: Namespace, work: Workload) -> None:
     assert work.envpool
     name, contenders = work.envpool[0], []
     for count in (48, 1024, 4096):
@@ -30,12 +31,18 @@ def _race(report: Report, args: Namespace, workload: str) -> None:
 
 def minigrid(report: Report, args: Namespace) -> None:
     """With the mission, which EnvPool gives too."""
-    _race(report, args, "MiniGrid")
+    _race(report, args, WORKLOADS["MiniGrid"])
+
+
+def levels(report: Report, args: Namespace) -> None:
+    """Those that cost most to build, or that draw numbers at every step."""
+    for name in (f"MiniGrid-{level}-v0" for level in LEVELS):
+        _race(report, args, Workload(name, envpool=(name, {})))
 
 
 def cartpole(report: Report, args: Namespace) -> None:
-    _race(report, args, "CartPole")
+    _race(report, args, WORKLOADS["CartPole"])
 
 
 if __name__ == "__main__":
-    run_sections("native", options(__doc__, seconds=0.2, repeats=9), minigrid, cartpole)
+    run_sections("native", options(__doc__, seconds=0.2, repeats=9), minigrid, levels, cartpole)

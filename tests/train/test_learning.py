@@ -9,7 +9,6 @@ from gymnasium import spaces
 
 from tests.envs import Constant, ScaleReward
 from vecenv.train import evaluate, load_agent, train
-from vecenv.train.exploration import novelty
 
 QUICK = {"num_envs": 32, "segment_length": 4, "minibatch_size": 64, "hidden_size": 32}
 
@@ -135,13 +134,3 @@ def test_the_critics_start_counts_terminations_and_can_be_zero(session):
     assert session(ending, gamma=1).collect().values == pytest.approx(4)
     assert not session(Constant, gamma=1).collect().values.any()
     assert not session(ending, value_init="zero").collect().values.any()
-
-
-def test_novelty_ranks_the_rare_above_the_common_and_ignores_the_dead(session):
-    segments = session(Constant, num_envs=1).collect()
-    assert not novelty(segments).any()
-    segments.inputs[0][0, :, 0] = [0, -0.0, 0.1, 0.2, 1, 1, 3, 9]
-    segments.live[0, 7] = False
-    bonus = novelty(segments)[0]
-    assert bonus[0] == bonus[1] == bonus[3] < bonus[4] == bonus[5] < bonus[6]
-    assert (bonus[7], bonus[:7].mean(), bonus[:7].std()) == pytest.approx((0, 0, 1), abs=1e-6)

@@ -23,7 +23,7 @@ class EvalKeywords(TypedDict, total=False):
 
 
 class TrainKeywords(EvalKeywords, total=False):
-    preset: Literal["atari", "carracing", "mujoco"] | None
+    preset: Literal["atari", "carracing", "minigrid", "mujoco"] | None
     drop_keys: Sequence[str]
     text_bytes: int
     total_timesteps: int
@@ -42,8 +42,10 @@ class TrainKeywords(EvalKeywords, total=False):
     hidden_size: int
     core: str | Callable[..., Any]
     lstm_layers: int
+    forget_bias: float
     encoders: Mapping[str, str]
     center_images: bool
+    scale_rare_ids: bool
     extra_loss: str | Callable[..., Any] | None
     segment_length: int
     batch_size: int | None
@@ -61,4 +63,5 @@ class TrainKeywords(EvalKeywords, total=False):
     min_return_std: float | None
     reward_clip: float | None
     exploration_bonus: float
+    episodic_bonus: float
     max_lag: int

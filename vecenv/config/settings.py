@@ -22,6 +22,7 @@ from vecenv.config.fields import (
     setting,
     validate,
 )
+from vecenv.config.missions import mission_settings
 from vecenv.config.names import is_imported, is_unnamed
 from vecenv.config.presets import FAMILIES, PRESETS
 from vecenv.config.wrappers import Entry, as_entries
@@ -36,7 +37,7 @@ class Config:
     """Checkpoints and config files hold these fields by name, so none may be renamed."""
 
     env: str = setting("minigrid", "A preset, a Gymnasium id, or module:factory.")
-    preset: Literal["atari", "carracing", "mujoco"] | None = setting(
+    preset: Literal["atari", "carracing", "minigrid", "mujoco"] | None = setting(
         None, "A family's settings and preprocessing, for any env of that family."
     )
     wrappers: tuple[Entry, ...] = setting(
@@ -113,6 +114,9 @@ class Config:
     lstm_layers: Annotated[NonNegativeInt, at_most(64)] = setting(
         1, "Depth of the LSTM or GRU; 0 for no memory."
     )
+    forget_bias: Finite = setting(
+        0.0, "The first bias of the LSTM's forget gates. At 2, a new network remembers for longer."
+    )
     encoder: str | None = setting(
         None, "module:factory for your own network from raw observations to features."
     )
@@ -122,6 +126,11 @@ class Config:
         "image-chw. A lone array's key is obs. As a flag, JSON.",
     )
     center_images: bool = setting(True, "Subtract the mean image before the convolutions.")
+    scale_rare_ids: bool = setting(
+        False,
+        "Start the embedding of each id in a grid, and of each word, larger the rarer it is in "
+        "the first batch.",
+    )
     extra_loss: str | None = setting(
         None, "module:name of a function, or of a module's class, that adds terms to the loss."
     )
@@ -162,6 +171,11 @@ class Config:
         0.0,
         "Size of a reward for rare observations, which falls to zero over the first half of the "
         "run. Reported returns leave it out.",
+    )
+    episodic_bonus: NonNegative = setting(
+        0.0,
+        "Size of a reward for observations that are new in their episode, and rare in the run. It "
+        "too ends halfway, and reported returns leave it out.",
     )
     max_lag: Count = setting(
         4, "In a pool, samples drawn more than this many updates ago give no loss."
@@ -214,6 +228,9 @@ _BEFORE_THEY_EXISTED = {
     "teams": (),
     "self_play": False,
     "snapshot_every": 10_000,
+    "forget_bias": 0.0,
+    "scale_rare_ids": False,
+    "episodic_bonus": 0.0,
 }
 
 
@@ -239,6 +256,10 @@ def configure(settings: Mapping[str, Any]) -> Config:
         chosen = preset.settings | (preset.native_settings if given.native else {})
     if given.preset and given.preset != chosen.get("preset"):
         chosen |= FAMILIES[given.preset]
+    if given.preset == "minigrid":
+        chosen |= {"vec": "serial"} if given.native else {}
+        if not {"drop_keys", "text_bytes"} <= settings.keys():
+            chosen |= mission_settings(given.env, given.wrappers)
     config = Config().updated(chosen | dict(settings))
     if config.batch_size and "num_envs" not in settings:
         # A batch holds a segment from each env, so a preset's count gives way, down to the default.

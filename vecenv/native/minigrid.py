@@ -15,7 +15,7 @@ from vecenv.native.minigrid_levels import LEVELS
 from vecenv.rows.nodes import Leaf
 
 _COMMON = ("max_steps", "agent_view_size", "highlight", "tile_size", "screen_size", "agent_pov")
-_VIEWS = ("FullyObsWrapper", "ViewSizeWrapper")
+VIEW_WRAPPERS = ("FullyObsWrapper", "ViewSizeWrapper")
 _ARRAYS = ("ImgObsWrapper", "FlatObsWrapper")  # they leave a lone array, so they come last
 _BONUS = "use --exploration-bonus"
 _NEAREST = {
@@ -39,10 +39,6 @@ def longest_mission(space: Any) -> str:
 def _wrapper_name(wrapper: Any) -> str | None:
     """Its name if it is one of MiniGrid's own, and so not a subclass that may differ."""
     return name_of(wrapper) if getattr(wrapper, "__module__", "") == "minigrid.wrappers" else None
-
-
-def keeps_the_keys(wrapper: Any) -> bool:
-    return _wrapper_name(wrapper) in _VIEWS
 
 
 def _layers(env: Any) -> Iterator[Any]:
@@ -77,9 +73,9 @@ class MiniGrid(Shipped):
             if _wrapper_name(wrapper) in _ARRAYS and place < len(wrappers):
                 following = cls.refusal_of(wrappers[place : place + 1])
                 return following or f"needs {name} to be the last wrapper: move it there"
-            if _wrapper_name(wrapper) not in (*_VIEWS, *_ARRAYS):
+            if _wrapper_name(wrapper) not in (*VIEW_WRAPPERS, *_ARRAYS):
                 nearest = f"cannot run {name} in C: {_NEAREST[name]}" if name in _NEAREST else None
-                known = ", ".join((*_VIEWS, *_ARRAYS))
+                known = ", ".join((*VIEW_WRAPPERS, *_ARRAYS))
                 return f"has the wrappers {known}. It {nearest or super().refusal_of([wrapper])}"
         return None
 
@@ -120,8 +116,6 @@ def _letters(flat: Any) -> int:
     needed = len(longest_mission(flat.unwrapped.observation_space["mission"]))
     if flat.maxStrLen < needed:
         raise InputError(f"FlatObsWrapper's maxStrLen must be at least {needed} for this mission")
-    if flat.observation_space.dtype != "uint8" or flat.numCharCodes != 28:
-        raise InputError("the native FlatObsWrapper is that of minigrid 3: pip install -U minigrid")
     return int(flat.maxStrLen)
 
 

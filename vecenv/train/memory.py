@@ -7,6 +7,7 @@ from vecenv.errors import InputError
 from vecenv.machine import usable_memory
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import choice_counts, discrete_range
+from vecenv.train.exploration import VISITS_BYTES
 from vecenv.train.model.encoders import first_layer_inputs
 from vecenv.train.model.features import MAX_CATEGORIES, Features
 from vecenv.train.storage import BatchShape
@@ -30,6 +31,8 @@ def require_room_to_train(
         _network(config): _weight_bytes(config, features, outputs)
         * (_COPIES_TO_TRAIN if on_cpu else 3),
     }
+    if config.episodic_bonus:
+        needs["episodic_bonus (lower num_envs)"] = rows * VISITS_BYTES
     if on_cpu:
         activations = inputs + 4 * (2 * outputs + (3 + 6 * layers) * size)
         name = f"minibatches of {shape.minibatch * length:,} samples (lower minibatch_size)"

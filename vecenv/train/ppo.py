@@ -15,7 +15,7 @@ from vecenv.config.settings import Config
 from vecenv.errors import NotFiniteError
 from vecenv.train.compiled.adam import CompiledAdam
 from vecenv.train.compiled.network import CompiledNetwork
-from vecenv.train.exploration import novelty
+from vecenv.train.exploration import Exploration
 from vecenv.train.extra_loss import ExtraLoss
 from vecenv.train.infos import as_metrics
 from vecenv.train.model.heads import Action
@@ -54,6 +54,7 @@ def loop(
     Each team has a learner. A run without teams has one team, whose name is empty.
     """
     progress, recorders = collector.progress, collector.recorders
+    explorations = {team: Exploration(config, own.storage) for team, own in recorders.items()}
     started = time.perf_counter()
     while progress.step < config.total_timesteps:
         first_step = progress.step
@@ -62,9 +63,8 @@ def loop(
 
         collecting = time.perf_counter()
         batches = collector.collect()
-        if config.exploration_bonus and done < 0.5:
-            for segments in batches.values():
-                segments.rewards[:] += config.exploration_bonus * (1 - 2 * done) * novelty(segments)
+        for team, segments in batches.items():
+            explorations[team].reward(segments, done)
         collected = time.perf_counter()
 
         before_update()
@@ -154,6 +154,8 @@ class Learner:
         config, critic = self.config, self.policy.critic
         if critic.untrained:  # afterwards only between updates, so that each sees what acting saw
             self.policy.follow_images(segments.inputs, segments.live)
+            if config.scale_rare_ids:
+                self.policy.scale_rare_ids(segments.inputs, segments.live)
         advantages = estimate_advantages(segments, config.gamma, config.gae_lambda)
         returns = advantages + segments.values
         return_mean, return_variance = _C.mean_and_variance(returns, segments.live)

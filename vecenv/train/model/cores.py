@@ -17,13 +17,15 @@ class ResettingLSTM(nn.Module):
 
     flag_weight: Tensor
 
-    def __init__(self, size: int, layers: int) -> None:
+    def __init__(self, size: int, layers: int, forget_bias: float = 0.0) -> None:
         super().__init__()
         self.size, self.remembers = size, layers > 0
         self.cells = nn.ModuleList(nn.LSTMCell(size, size) for _ in range(layers))
         for name, parameter in self.cells.named_parameters():
             (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)
         # torch orders the gates input, forget, cell, output.
+        for cell in self.cells:
+            nn.init.constant_(cell.get_parameter("bias_ih")[size : 2 * size], forget_bias)
         flag_weight = torch.tensor([_SHUT, _SHUT, 0, 0]).repeat_interleave(size)[:, None]
         self.register_buffer("flag_weight", flag_weight, persistent=False)
 

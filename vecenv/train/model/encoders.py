@@ -25,6 +25,9 @@ from vecenv.train.model.features import (
 _CELL_SIZE = 8  # the width of a grid cell's or a word's embedding
 _CONTRAST = 4  # centred pixels differ by much less than 1
 _MEAN_SAMPLES = 64  # of each batch, for the mean image
+# With scale_rare_ids, an embedding is multiplied by one of these gains, and divided by how often an
+# observation holds its id, but by no less than the last.
+_CELL_GAIN, _WORD_GAIN, _LEAST_COUNT = 2.5, 1.0, 0.25
 _MOST_DISTINCT = 0.75  # past this share of the samples, encoding each only once saves little
 
 
@@ -177,6 +180,24 @@ class SpaceEncoder(nn.Module):
             places = np.argwhere(live)
             chosen = places[np.linspace(0, len(places) - 1, _MEAN_SAMPLES, dtype=int)]
             part.follow(torch.from_numpy(inputs[index][tuple(chosen.T)]).to(part.mean.device))
+
+    @torch.no_grad()
+    def scale_rare_ids(self, inputs: Sequence[NDArray[Any]], live: NDArray[np.bool_]) -> None:
+        """Give one rare cell as much effect as all the cells with a common id have together.
+
+        Otherwise one key among 48 cells of wall and floor barely changes the encoder's output.
+        """
+        for part, ids in zip(self.parts, inputs, strict=True):
+            if isinstance(part, _Text):
+                table, rows, gain = part.words.weight, ids[live], _WORD_GAIN
+            elif isinstance(part, nn.Sequential) and isinstance(cells := part[0], Embedded):
+                offsets = cells.offsets.cpu().numpy()
+                rows = ids[live].reshape(-1, len(offsets)) + offsets
+                table, gain = cells.table, _CELL_GAIN
+            else:
+                continue
+            counts = np.bincount(rows.ravel(), minlength=len(table)) / np.count_nonzero(live)
+            table *= table.new_tensor(gain / np.maximum(counts, _LEAST_COUNT))[:, None]
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         first, *rest = (part(x) for part, x in zip(self.parts, inputs, strict=True))

@@ -68,8 +68,9 @@ def _core(config: Config, parts: Parts) -> ResettingLSTM | OwnCore:
     size, layers = config.hidden_size, config.lstm_layers
     if config.core not in ("lstm", "gru"):
         return OwnCore(parts.build_core(config), size)
-    gru = config.core == "gru" and layers
-    return OwnCore(GRU(size, layers), size) if gru else ResettingLSTM(size, layers)
+    if config.core == "gru" and layers:
+        return OwnCore(GRU(size, layers), size)
+    return ResettingLSTM(size, layers, config.forget_bias)
 
 
 class Policy(nn.Module):
@@ -117,6 +118,10 @@ class Policy(nn.Module):
     def follow_images(self, inputs: Sequence[NDArray[Any]], live: NDArray[np.bool_]) -> None:
         if isinstance(self.encoder, SpaceEncoder):
             self.encoder.follow(inputs, live)
+
+    def scale_rare_ids(self, inputs: Sequence[NDArray[Any]], live: NDArray[np.bool_]) -> None:
+        if isinstance(self.encoder, SpaceEncoder):
+            self.encoder.scale_rare_ids(inputs, live)
 
     def require_spaces(self, spec: SpaceSpec) -> None:
         """Refuse an env other than the kind that this was trained on."""
