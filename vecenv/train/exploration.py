@@ -99,12 +99,11 @@ class Visits:
         episodes = self.episodes[rows, None] + first.cumsum(1, np.uint64)
         self.episodes[rows] = episodes[:, -1]
         keys = _mixed(hashes + _mixed(episodes))
-        slots = (keys >> np.uint64(64 - _SLOT_BITS)).astype(np.int64) + (
-            rows[:, None] << _SLOT_BITS
-        )
+        slots = (keys >> np.uint64(64 - _SLOT_BITS)).astype(np.int64)
+        slots += rows[:, None] << _SLOT_BITS
         table, marks = self.table.ravel(), keys.astype(np.uint32) | 1
         new = np.empty(first.shape, np.bool_)
-        for step in range(new.shape[1]):
+        for step in range(first.shape[1]):
             new[:, step] = table[slots[:, step]] != marks[:, step]
             table[slots[:, step]] = marks[:, step]
         return new
@@ -116,8 +115,8 @@ def _hashes(inputs: Sequence[NDArray[Any]]) -> NDArray[np.uint64]:
     cells = (np.floor(x * _CELLS_PER_STD) + 0.0 if x.dtype.kind == "f" else x for x in inputs)
     parts = [np.ascontiguousarray(x).reshape(*shape, -1).view(np.uint8) for x in cells]
     padding = np.zeros((*shape, -sum(part.shape[2] for part in parts) % 4), np.uint8)
-    words: NDArray[np.uint32] = np.concatenate([*parts, padding], 2).view(np.uint32)
-    factors = _mixed(np.arange(1, words.shape[2] + 1, dtype=np.uint64)) | np.uint64(1)
+    words = np.concatenate([*parts, padding], 2).view(np.uint32)
+    factors = _mixed(np.arange(1, words.shape[-1] + 1, dtype=np.uint64)) | np.uint64(1)
     return np.einsum("stw,w->st", words, factors, dtype=np.uint64)  # type: ignore[no-any-return]
 
 
