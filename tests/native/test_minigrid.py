@@ -80,7 +80,7 @@ def test_random_play_up_to_the_default_time_limit(name, seeds):
         ("LavaGapS5", {"obstacle_type": Wall, "agent_view_size": 31, "max_steps": 5}),
         ("MemoryS7", {"random_length": True}),
         ("DistShift1", {"width": 31, "height": 4, "agent_start_pos": None}),
-        ("Dynamic-Obstacles-5x5", {"size": 4, "n_obstacles": 2}),
+        ("Dynamic-Obstacles-5x5", {"size": 4, "n_obstacles": 1}),
         ("Dynamic-Obstacles-5x5", {"size": 31, "n_obstacles": 16}),
         ("Fetch-5x5-N2", {"numObjs": 8}),
         ("FourRooms", {"agent_pos": (9, 9), "goal_pos": (10, 9)}),

@@ -59,12 +59,6 @@ Cell random_object(vecenv_rng *rng, int types) {
     return object(type, random_colour(rng));
 }
 
-bool try_place(World *world, vecenv_rng *rng, Area area, Point *found) {
-    found->x = vecenv_integers(rng, area.x, area.x + area.width);
-    found->y = vecenv_integers(rng, area.y, area.y + area.height);
-    return cell_at(world, *found)->type == EMPTY && distance(*found, world->agent);
-}
-
 Point place_where(World *world, vecenv_rng *rng, Area area, Cell cell,
                   bool (*suits)(const World *, Point)) {
     Point found;

@@ -9,28 +9,38 @@ static int clamp(int value, int size) {
     return value < -1 ? -1 : value > size ? size : value;
 }
 
-/* The image is [across][ahead][3], with the agent at [view / 2][view - 1], facing towards 0. */
-static inline __attribute__((always_inline)) void write_view(const World *world, int view,
-                                                             uint8_t *restrict image) {
-    const int width = world->width, height = world->height, stride = width + 1;
-    const int x = world->agent.x, y = world->agent.y;
-    const Point heading = towards((Point){0, 0}, world->direction);
-    const int dx = heading.x, dy = heading.y;
-    const Cell *origin = world->cells + index_of(world, 0, 0);
-    const uint32_t all = (1u << view) - 1, see_through = world->see_through ? all : 0;
-    /* A coordinate past the border of wall is held there. */
-    int across[MAX_SIDE];
+#define INLINE static inline __attribute__((always_inline))
+
+/* The share of an index into `cells` that comes from one axis, `steps` from the agent along it. A
+ * coordinate past the border of wall is held there. */
+INLINE int offset_along(const World *world, int direction, int steps) {
+    const Point heading = towards((Point){0, 0}, direction);
+    if (heading.x) return clamp(world->agent.x + heading.x * steps, world->width) + 1;
+    return (clamp(world->agent.y + heading.y * steps, world->height) + 1) * (world->width + 1);
+}
+
+/* Where walls hide nothing. Each cell is copied whole, and the next covers its fourth byte. */
+INLINE void write_all_cells(const World *world, int view, const int *across,
+                            uint8_t *restrict image) {
+    int ahead[MAX_SIDE];
+    for (int k = 0; k < view; k++) ahead[k] = offset_along(world, world->direction, view - 1 - k);
     for (int i = 0; i < view; i++) {
-        int side = i - view / 2;
-        across[i] = dx ? clamp(y + dx * side, height) * stride : clamp(x - dy * side, width);
+        const Cell *line = world->cells + across[i];
+        for (int k = 0; k < view - 1; k++, image += 3) memcpy(image, line + ahead[k], 4);
+        memcpy(image, line + ahead[view - 1], 3);
+        image += 3;
     }
+}
+
+/* Light spreads along a row through clear cells, and from those to the three cells beyond. */
+INLINE void write_lit_cells(const World *world, int view, const int *across,
+                            uint8_t *restrict image) {
+    const uint32_t all = (1u << view) - 1;
     memset(image, 0, view * view * 3); /* unseen */
-    /* Light spreads along a row through clear cells, and from those to the three cells beyond. */
-    uint32_t seen = 1u << view / 2 | see_through;
+    uint32_t seen = 1u << view / 2;
     for (int ahead = 0; ahead < view && seen; ahead++) {
-        const Cell *row =
-            origin + (dx ? clamp(x + dx * ahead, width) : clamp(y + dy * ahead, height) * stride);
-        uint32_t clear = see_through, lit, beyond;
+        const Cell *row = world->cells + offset_along(world, world->direction, ahead);
+        uint32_t clear = 0, lit, beyond;
         for (int i = 0; i < view; i++) clear |= (uint32_t)!row[across[i]].opaque << i;
         do {
             lit = seen & clear;
@@ -41,6 +51,18 @@ static inline __attribute__((always_inline)) void write_view(const World *world,
             memcpy(image + (i * view + view - 1 - ahead) * 3, &row[across[i]], 3);
         }
         seen = beyond;
+    }
+}
+
+/* The image is [across][ahead][3], with the agent at [view / 2][view - 1], facing towards 0. */
+INLINE void write_view(const World *world, int view, uint8_t *restrict image) {
+    const int right = (world->direction + 1) & 3;
+    int across[MAX_SIDE];
+    for (int i = 0; i < view; i++) across[i] = offset_along(world, right, i - view / 2);
+    if (world->see_through) {
+        write_all_cells(world, view, across, image);
+    } else {
+        write_lit_cells(world, view, across, image);
     }
     memcpy(image + (view / 2 * view + view - 1) * 3, &world->carried, 3);
 }

@@ -162,7 +162,11 @@ void shuffled_colours(vecenv_rng *rng, int colours[NUM_COLOURS]);
 Cell random_object(vecenv_rng *rng, int types); /* of the first `types` of key, ball and box */
 
 /* One try at a place in `area` that is empty and not the agent's. */
-bool try_place(World *world, vecenv_rng *rng, Area area, Point *found);
+static inline bool try_place(World *world, vecenv_rng *rng, Area area, Point *found) {
+    found->x = vecenv_integers(rng, area.x, area.x + area.width);
+    found->y = vecenv_integers(rng, area.y, area.y + area.height);
+    return cell_at(world, *found)->type == EMPTY && distance(*found, world->agent);
+}
 /* Put `cell` at such a place. `suits`, if given, may turn one down. */
 Point place_where(World *world, vecenv_rng *rng, Area area, Cell cell,
                   bool (*suits)(const World *, Point));
