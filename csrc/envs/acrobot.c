@@ -22,15 +22,21 @@ static void observe(const vecenv_batch *batch, size_t env, const Links *links) {
     }
 }
 
+/* Python's x**2 calls pow, whose last bit differs from that of x * x about once in a thousand. The
+ * exponent is volatile so that the compiler does not turn one into the other. */
+static double squared(double x) {
+    static const volatile double two = 2;
+    return pow(x, two);
+}
+
 static Links derivative(Links at, double torque) {
     const double sine = sin(at.angle[1]), cosine = cos(at.angle[1]), *spin = at.spin;
     double inertia = 0.25 + (1.25 + cosine) + 1 + 1, coupling = 0.25 + 0.5 * cosine + 1;
     double outer = 0.5 * GRAVITY * cos(at.angle[0] + at.angle[1] - PI / 2);
-    double inner = -0.5 * (spin[1] * spin[1]) * sine - spin[1] * spin[0] * sine +
+    double inner = -0.5 * squared(spin[1]) * sine - spin[1] * spin[0] * sine +
                    1.5 * GRAVITY * cos(at.angle[0] - PI / 2) + outer;
-    double second =
-        (torque + coupling / inertia * inner - 0.5 * (spin[0] * spin[0]) * sine - outer) /
-        (1.25 - coupling * coupling / inertia);
+    double second = (torque + coupling / inertia * inner - 0.5 * squared(spin[0]) * sine - outer) /
+                    (1.25 - squared(coupling) / inertia);
     return (Links){{spin[0], spin[1]}, {-(coupling * second + inner) / inertia, second}};
 }
 

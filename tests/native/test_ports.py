@@ -63,6 +63,17 @@ def test_swinging_reaches_the_goal_with_the_original(request, name, kwargs, back
     assert vecenv.check_port(name, seeds=seeds, steps=199, **settings) >= 0.9 * len(seeds)
 
 
+def test_acrobot_squares_as_python_does():
+    """With x * x for x**2, this seed's last bits grow to 2e-7 by step 187."""
+
+    def swing(env):
+        return 2 if env.unwrapped.state[-1] > 0 else 0
+
+    eps = np.finfo(np.float32).eps
+    ended = vecenv.check_port("Acrobot-v1", seeds=[170], steps=499, policy=swing, tolerance=eps)
+    assert ended >= 1
+
+
 def test_a_torque_beyond_its_bounds_is_clipped_alike():
     assert vecenv.check_port("Pendulum-v1", seeds=[1], policy=lambda _: [7.0], tolerance=1e-6) == 2
 
