@@ -77,14 +77,14 @@ static const char *reset(const vecenv_batch *batch, size_t env, const double *op
 }
 
 /* Each parameter's name and default. All are whole numbers. */
+// clang-format off
 #define PARAMETERS(X)                                                                              \
-    X(level, 0)                                                                                    \
-    X(width, 8)                                                                                    \
-    X(height, 8) X(max_steps, 100) X(see_through, 0) X(view_size, 7) X(letters, 0)                 \
-        X(direction_bytes, 0) X(image_bytes, 0) X(mission_bytes, 0) X(start_x, -1) X(start_y, -1)  \
-            X(start_direction, 0) X(goal_x, -1) X(goal_y, -1) X(count, 0) X(most_rooms, 0)         \
-                X(room_size, 0) X(lava_row, 0) X(object_type, 0) X(random_length, 0)               \
-                    X(key_in_box, 0) X(blocked, 0)
+    X(level, 0) X(width, 8) X(height, 8) X(max_steps, 100) X(see_through, 0) X(view_size, 7)       \
+    X(letters, 0) X(direction_bytes, 0) X(image_bytes, 0) X(mission_bytes, 0)                      \
+    X(start_x, -1) X(start_y, -1) X(start_direction, 0) X(goal_x, -1) X(goal_y, -1)                \
+    X(count, 0) X(most_rooms, 0) X(room_size, 0) X(lava_row, 0) X(object_type, 0)                  \
+    X(random_length, 0) X(key_in_box, 0) X(blocked, 0)
+// clang-format on
 #define AS_FIELD(name, value) int32_t name;
 #define AS_SETTING(name, value) {#name, value},
 #define READ(name, value) p.name = (int32_t)*values++;
