@@ -32,23 +32,39 @@ INLINE void write_all_cells(const World *world, int view, const int *across,
     }
 }
 
+/* The runs of `clear` bits that hold a bit of `lit`. No branch depends on either. */
+INLINE uint32_t runs_holding(uint32_t lit, uint32_t clear, int view) {
+    lit |= ((clear + lit) ^ clear) & clear; /* upwards, by the carry */
+    for (int reach = 1; reach < view; reach *= 2) {
+        lit |= clear & lit >> reach;
+        clear &= clear >> reach;
+    }
+    return lit;
+}
+
 /* Light spreads along a row through clear cells, and from those to the three cells beyond. */
 INLINE void write_lit_cells(const World *world, int view, const int *across,
                             uint8_t *restrict image) {
-    const uint32_t all = (1u << view) - 1;
-    memset(image, 0, view * view * 3); /* unseen */
+    /* Unseen. In two halves, as GCC clears the whole with a string instruction that is slow to
+     * start. */
+    const int bytes = view * view * 3;
+    memset(image, 0, bytes / 2), memset(image + bytes / 2, 0, bytes - bytes / 2);
     uint32_t seen = 1u << view / 2;
     for (int ahead = 0; ahead < view && seen; ahead++) {
         const Cell *row = world->cells + offset_along(world, world->direction, ahead);
-        uint32_t clear = 0, lit, beyond;
+        uint32_t clear = 0;
         for (int i = 0; i < view; i++) clear |= (uint32_t)!row[across[i]].opaque << i;
-        do {
-            lit = seen & clear;
-            seen |= beyond = (lit | lit << 1 | lit >> 1) & all;
-        } while ((seen & clear) != lit);
-        for (; seen; seen &= seen - 1) {
-            int i = __builtin_ctz(seen);
-            memcpy(image + (i * view + view - 1 - ahead) * 3, &row[across[i]], 3);
+        uint32_t lit = runs_holding(seen & clear, clear, view);
+        uint32_t beyond = (lit | lit << 1 | lit >> 1) & ((1u << view) - 1);
+        seen |= beyond;
+#pragma GCC unroll 7
+        for (int i = 0; i < view; i++) {
+            uint8_t *to = image + (i * view + view - 1 - ahead) * 3;
+            uint16_t mask = -(seen >> i & 1), type_and_colour;
+            memcpy(&type_and_colour, &row[across[i]], 2);
+            type_and_colour &= mask;
+            memcpy(to, &type_and_colour, 2);
+            to[2] = row[across[i]].state & mask;
         }
         seen = beyond;
     }
