@@ -98,10 +98,10 @@ def test_observation_spaces_may_differ_only_when_asked(ours):
     assert play_both(*(f(env_fns, observation_mode="different") for f in (ours, SyncVectorEnv)))
     custom = (spaces.Box(0, 3, (3, 2)), spaces.Box(0, 3, (2,)))
     assert ours(env_fns, observation_mode=custom).single_observation_space == custom[1]
-    with pytest.raises(ValueError, match="spaces differ"):
+    with pytest.raises(ValueError, match=r"spaces differ.*observation_mode='different'"):
         ours(env_fns)
     wider = partial(Sampler, spaces.Box(0, 1, (3,)), spaces.Discrete(2))
-    with pytest.raises(ValueError, match="spaces differ"):
+    with pytest.raises(ValueError, match=r"spaces differ.*in a wrapper"):
         ours([*env_fns, wider], observation_mode="different")
 
 

@@ -201,9 +201,11 @@ class Worker:
             raise InputError(f"it is not the same kind of env as env {other_env}")
         loosely = self.settings.drop_in and not self.settings.drop_in.same_bounds
         if differs := self.spec.difference(spec, bounds=not loosely):
+            remedy = "Make them equal in a wrapper, or use an engine for each"
+            if self.settings.drop_in and not self.spec.difference(spec, bounds=False):
+                remedy = "Only their bounds differ, which observation_mode='different' allows"
             raise _SpacesDifferError(
-                f"its spaces differ from those of env {other_env}: {differs}. "
-                "Make them equal in a wrapper, or use an engine for each"
+                f"its spaces differ from those of env {other_env}: {differs}. {remedy}"
             )
 
     def _failure(self, method: str, error: BaseException) -> Failure:
