@@ -234,4 +234,4 @@ def test_a_checkpoint_plays_and_renders_alike_on_the_port_and_the_original(capfd
 def test_native_is_checked_like_any_env_and_refused_where_there_is_no_port(capfd):
     assert "no faults found" in run(capfd, "--mode check --env pendulum --native")[1]
     code, _, err = run(capfd, "--env Blackjack-v1 --native")
-    assert (code, "There are ports of: Acrobot" in err) == (2, True)
+    assert (code, "There are ports of Acrobot" in err) == (2, True)
