@@ -24,6 +24,7 @@ SETTINGS = {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
 }
 KNOWN_CLUSTER = "ray_bootstrap_config.yaml"  # with this in HOME, Ray looks for no cloud provider
 GET_FLAGS, SET_FLAGS, UP = 0x8913, 0x8914, 1  # from <linux/sockios.h>

@@ -287,6 +287,9 @@ class Network:
     ) -> tuple[tuple[float, ...], float]:
         """Write the gradient of the `chosen` segments. Returns the loss terms, and its norm."""
 
+    def gradient_norm(self) -> float:
+        """Of the gradient as it is now."""
+
     def step(
         self,
         gradient_scale: float,

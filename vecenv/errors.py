@@ -29,6 +29,10 @@ class WorkerTimeoutError(WorkerError, TimeoutError):
     """A worker took longer than `timeout`."""
 
 
+class RankError(VecEnvError, RuntimeError):
+    """Another rank of a torchrun job failed, died or did not join. The message names it."""
+
+
 class InputError(VecEnvError, ValueError):
     """An argument, a space, an action or a file that cannot be used."""
 

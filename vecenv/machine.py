@@ -1,21 +1,39 @@
 """What this process has: its cores and memory, container limits included, and its streams."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_SHARERS = ContextVar("sharers", default=1)
+
+
+def affinity() -> frozenset[int]:
+    """The cores that this process may run on."""
+    known = hasattr(os, "sched_getaffinity")
+    return frozenset(os.sched_getaffinity(0) if known else range(os.cpu_count() or 1))
+
+
+@contextlib.contextmanager
+def sharing_cores(processes: int) -> Iterator[None]:
+    """Meanwhile, `usable_cores` is the share of one of this many processes."""
+    token = _SHARERS.set(processes)
+    try:
+        yield
+    finally:
+        _SHARERS.reset(token)
 
 
 def usable_cores() -> int:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    cores = len(affinity())
     for group in _groups("cpu"):
         quota = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(quota) == 2:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
-    return cores
+    return max(1, cores // _SHARERS.get())
 
 
 def usable_memory() -> int:

@@ -3,7 +3,6 @@
 import gymnasium
 import numpy as np
 import pytest
-import torch
 
 import vecenv
 from vecenv.config.atari import LIFE_LOST
@@ -49,7 +48,7 @@ def test_lives_and_clipping_shape_the_learning_but_not_the_score():
 
     config = atari("unnamed", num_envs=1, segment_length=100, hidden_size=4, seed=3)
     with make_envs(config, game) as envs:
-        run, batches = Session(config, envs, torch.device("cpu")), []
+        run, batches = Session(config, envs), []
         while not run.progress.episodes:
             batches.append(run.collector.collect()[""])
     rewards, dones, next_values = (

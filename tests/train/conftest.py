@@ -44,7 +44,7 @@ def session(request):
             SMALL | {"env": "unnamed", "compiled": request.param == "compiled"} | settings
         )
         engines.append(make_envs(config, env))
-        run = Session(config, engines[-1], torch.device("cpu"))
+        run = Session(config, engines[-1])
         name, team = next(iter(run.teams.items()))
         parts = vars(run) | vars(team)  # of its first team, which is usually its only one
         return SimpleNamespace(**parts, collect=lambda: run.collector.collect()[name])

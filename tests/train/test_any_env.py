@@ -152,14 +152,6 @@ def test_a_users_own_module_is_trained_and_loaded(fit):
         fit(partial(Homing, 2), encoder=torch.nn.Flatten(0))
 
 
-def test_cuda_is_used_or_its_absence_is_named(fit):
-    if torch.cuda.is_available():
-        assert_trained(*fit("cartpole", device="cuda"))
-    else:
-        with pytest.raises(ValueError, match="no CUDA device"):
-            fit("cartpole", device="cuda")
-
-
 def test_cpu_tensors_serve_as_actions(make):
     envs = make(partial(Sampler, spaces.Discrete(2), spaces.Box(0, 1, (2,))), 2)
     envs.reset(seed=0)

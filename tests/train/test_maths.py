@@ -58,7 +58,7 @@ def segment(ratios=(1, 1, 1, 1), rewards=(0, 0, 0, 0), values=(0, 0, 0, 0)):
 
 def loss_terms(policy, samples, advantages=(0, 0, 0, 0), returns=(0, 0, 0, 0)):
     advantages, returns = (torch.tensor([*numbers, 50.0]) for numbers in (advantages, returns))
-    terms = ppo.losses(policy, samples.map(policy.tensor), advantages, returns, CONFIG.clip_coef)
+    terms = ppo.losses(policy, samples.map(torch.from_numpy), advantages, returns, CONFIG.clip_coef)
     return {name: term.item() for name, term in terms.items()}
 
 

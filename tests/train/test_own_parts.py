@@ -37,7 +37,7 @@ def test_whole_segments_equal_a_plain_loop_that_starts_each_episode_afresh(make)
     torch.manual_seed(0)
     core, x, first = OwnCore(make(6), 6), torch.randn(5, 12, 6), torch.rand(5, 12) < 0.25
     assert core.resets_itself == (make is not parts.Heedless)
-    whole = core(x.flatten(0, 1), core.initial_state(5), first).view(5, 12, 6)
+    whole = core(x.flatten(0, 1), core.initial_state(5), first, first).view(5, 12, 6)
     for row in range(5):
         state = core.module.initial_state(1)
         for t in range(12):

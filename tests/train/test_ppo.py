@@ -21,7 +21,7 @@ from vecenv.train.storage import batch_shape
 
 def ratios(policy, segments):
     """Of the live samples: the probability now, over that with which the action was drawn."""
-    part = segments.map(policy.tensor)
+    part = segments.map(torch.from_numpy)
     with torch.no_grad():
         distribution, *_ = policy(part.inputs, part.state, part.first, part.action_mask)
     now = distribution.log_prob(Action(part.discrete.flatten(0, 1), part.continuous.flatten(0, 1)))

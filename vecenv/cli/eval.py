@@ -8,15 +8,15 @@ from vecenv.config.launch import FOUND_INFOS
 from vecenv.config.names import NETWORK_PARTS
 from vecenv.errors import InputError
 from vecenv.train.agent import load_agent, parts_of
-from vecenv.train.checkpoint import FILE_NAME
 from vecenv.train.evaluation import EVAL_SETTINGS, Evaluation, Playing, evaluate_and_report
 from vecenv.train.film import video_path
+from vecenv.train.folder import CHECKPOINT_NAME
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:
     path = command.checkpoint
-    if path is None and command.config and command.config.with_name(FILE_NAME).is_file():
-        path = command.config.with_name(FILE_NAME)
+    if path is None and command.config and command.config.with_name(CHECKPOINT_NAME).is_file():
+        path = command.config.with_name(CHECKPOINT_NAME)
     if path is None:
         raise InputError("--mode eval needs --checkpoint, with a run folder or a checkpoint file")
     parts = {name: settings.pop(name) for name in NETWORK_PARTS if name in settings}

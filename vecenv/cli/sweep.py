@@ -6,12 +6,15 @@ from typing import Any
 
 from vecenv.cli.arguments import Command
 from vecenv.errors import InputError
+from vecenv.train.run.job import has_many_ranks
 from vecenv.validation import require_int
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:
     if importlib.util.find_spec("optuna") is None:
         raise InputError("--mode sweep needs a package: pip install optuna")
+    if has_many_ranks():
+        raise InputError("--mode sweep runs in one process: start it without torchrun")
     from vecenv.train.sweep import sweep
 
     best = sweep(settings, require_int("trials", command.trials), command.run_dir, command.resume)

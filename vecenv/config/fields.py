@@ -32,6 +32,13 @@ Positive = Annotated[float, _FINITE, _ABOVE_ZERO]
 NonNegative = Annotated[float, _FINITE, _ZERO_OR_MORE]
 Finite = Annotated[float, _FINITE, Meta(ge=-sys.float_info.max, description="a number")]
 Fraction = Annotated[NonNegative, at_most(1)]
+Device = Annotated[
+    str,
+    Meta(
+        pattern=r"^(auto|cpu|mps|cuda(:[0-9]{1,3})?)\Z",
+        description="auto, cpu, cuda, cuda:N or mps",
+    ),
+]
 
 _TYPE_NAMES = {
     int: "a whole number",

@@ -29,7 +29,7 @@ class TrainKeywords(EvalKeywords, total=False):
     total_timesteps: int
     target_return: float | None
     init_from: str | os.PathLike[str] | None
-    device: Literal["auto", "cpu", "cuda"]
+    device: str
     compiled: bool
     checkpoint_seconds: float
     eval_every: int | None

@@ -12,6 +12,7 @@ import tomli_w
 
 from vecenv.config.fields import (
     Count,
+    Device,
     Finite,
     Fraction,
     NonNegative,
@@ -80,8 +81,8 @@ class Config:
     init_from: str | None = setting(
         None, "A checkpoint or run folder whose weights and normalisers a new run starts from."
     )
-    device: Literal["auto", "cpu", "cuda"] = setting(
-        "auto", "Where the network runs; auto takes CUDA if there is one."
+    device: Device = setting(
+        "auto", "Where the network runs; auto takes CUDA for a network that is faster there."
     )
     compiled: bool = setting(
         True, "On a CPU, run the built-in network in C. --no-compiled runs it in torch."

@@ -13,15 +13,10 @@ from vecenv.config.settings import Config
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError, suggest
 from vecenv.train import checkpoint
+from vecenv.train.device.choice import gains_from_gpu, pick_device
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy
 from vecenv.train.raw_policy import RawPolicy
-
-
-def pick_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError(f"device is cuda, but torch {torch.__version__} finds no CUDA device")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 class Agent:
@@ -127,7 +122,7 @@ def load_agent(
         encoder: A new instance of your own module, or "module:factory", if the run had one that
             has no such name. It gets the saved weights.
         core: Likewise.
-        device: "cpu", "cuda" or "auto".
+        device: "cpu", "cuda", "cuda:N", "mps" or "auto".
         max_items: In place of the run's. The weights do not depend on it.
 
     Returns:
@@ -144,9 +139,12 @@ def load_agent(
     if max_items is not None:
         config = config.updated({"max_items": max_items})
     check_names(config, saved.path, own=[*given, "env", "wrappers", "extra_loss"])
-    parts, target = Parts(**objects), pick_device(config.device)
+    parts = Parts(**objects)
     policies = {
-        team: saved.policy(config, parts.for_a_team() if team else parts, team).to(target).eval()
+        team: saved.policy(config, parts.for_a_team() if team else parts, team)
         for team in saved.policies
     }
-    return Agent(config, policies, saved.path)
+    rows = config.eval_episodes
+    large = any(gains_from_gpu(config, x.features, x.actor.layout, rows) for x in policies.values())
+    target = pick_device(config.device, large)
+    return Agent(config, {team: x.to(target).eval() for team, x in policies.items()}, saved.path)

@@ -14,7 +14,7 @@ from vecenv.config.settings import Config, completed
 from vecenv.errors import InputError
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import Space
-from vecenv.train.folder import write_atomically
+from vecenv.train.folder import CHECKPOINT_NAME, write_atomically
 from vecenv.train.isolation import initialising
 from vecenv.train.memory import require_room_to_load
 from vecenv.train.model.features import Features
@@ -25,7 +25,6 @@ from vecenv.train.saved_spaces import decode_space, encode_space
 FORMAT = 4
 # The network of model/policy.py. A change to what its weights mean needs a new name.
 ARCHITECTURE = "residual-lstm"
-FILE_NAME = "checkpoint.pt"
 
 
 def save(
@@ -126,7 +125,7 @@ class Checkpoint:
 
 def find(path: str | os.PathLike[str]) -> Path:
     """A checkpoint file, or the one in a run folder."""
-    file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+    file = Path(path) / CHECKPOINT_NAME if Path(path).is_dir() else Path(path)
     if not file.is_file():
         raise InputError(f"there is no checkpoint at {file}")
     return file

@@ -1,6 +1,7 @@
 """Bonuses for new observations, for envs in which random play never meets a reward."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from vecenv.config.settings import Config
 from vecenv.train.storage import Segments, Storage
+from vecenv.train.transfer import download
 
 _CELLS_PER_STD = 2  # how finely normalised numbers are told apart
 _SLOT_BITS, _COUNT_BITS = 11, 22  # the sizes of Visits' tables
@@ -25,9 +27,12 @@ class Exploration:
     def reward(self, segments: Segments[NDArray[Any]], done: float) -> None:
         """`segments` are those last taken from the storage, and `done` is the share of the run."""
         config, share = self.config, 1 - 2 * done
-        if config.exploration_bonus and share > 0:
+        if not (config.exploration_bonus or self.visits) or share <= 0 or not len(segments.live):
+            return
+        segments = replace(segments, inputs=download(*segments.inputs))
+        if config.exploration_bonus:
             segments.rewards[:] += config.exploration_bonus * share * novelty(segments)
-        if self.visits and share > 0:
+        if self.visits:
             # Some tasks need a large bonus to get started, and others a long time with a small one.
             bonus = self.visits.bonus(segments, self.storage.owners[self.storage.taken])
             segments.rewards[:] += config.episodic_bonus * share**3 * bonus

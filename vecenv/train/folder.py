@@ -12,7 +12,7 @@ from typing import IO
 
 from vecenv.errors import InputError
 
-LOG_NAME = "metrics.jsonl"
+LOG_NAME, CHECKPOINT_NAME = "metrics.jsonl", "checkpoint.pt"
 
 
 def new_folder(env: str, wanted: Path | None, start: Path) -> Path:
@@ -39,7 +39,7 @@ def new_folder(env: str, wanted: Path | None, start: Path) -> Path:
 def require_unused(folder: Path) -> None:
     """An empty log is only the lock of a run that never saved."""
     log = folder / LOG_NAME
-    names = ("config.toml", "checkpoint.pt", "sweep.toml")
+    names = ("config.toml", CHECKPOINT_NAME, "sweep.toml")
     if any((folder / name).exists() for name in names) or (log.exists() and log.stat().st_size):
         raise InputError(
             f"{shown(folder)} already holds a run. Continue it with --resume, or choose another "

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.machine import usable_memory
@@ -18,7 +20,12 @@ _SCALARS_BYTES = 32  # a sample's rewards, values and flags
 
 
 def require_room_to_train(
-    config: Config, features: Features, actions: Layout, rows: int, shape: BatchShape, on_cpu: bool
+    config: Config,
+    features: Features,
+    actions: Layout,
+    rows: int,
+    shape: BatchShape,
+    device: torch.device,
 ) -> None:
     size, layers, length = config.hidden_size, config.lstm_layers, config.segment_length
     logits, outputs = _outputs(actions)
@@ -28,24 +35,26 @@ def require_room_to_train(
     needs = {
         f"batches of {shape.batch * length:,} samples (lower batch_size, segment_length or "
         "num_envs)": segments * (length * sample + 8 * layers * size),
-        _network(config): _weight_bytes(config, features, outputs)
-        * (_COPIES_TO_TRAIN if on_cpu else 3),
+        _network(config): 4 * count_weights(config, features, actions) * _COPIES_TO_TRAIN,
     }
     if config.episodic_bonus:
         needs["episodic_bonus (lower num_envs)"] = rows * VISITS_BYTES
-    if on_cpu:
-        activations = inputs + 4 * (2 * outputs + (3 + 6 * layers) * size)
-        name = f"minibatches of {shape.minibatch * length:,} samples (lower minibatch_size)"
-        needs[name] = shape.minibatch * length * activations
-    _require("training", needs)
+    activations = inputs + 4 * (2 * outputs + (3 + 6 * layers) * size)
+    name = f"minibatches of {shape.minibatch * length:,} samples (lower minibatch_size)"
+    needs[name] = shape.minibatch * length * activations
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+        _require(f"training on {device}", needs, memory)
+    else:
+        _require("training", needs, usable_memory())
 
 
 def require_room_to_load(config: Config, features: Features, actions: Layout) -> None:
-    weights = _weight_bytes(config, features, _outputs(actions)[1])
+    weights = 4 * count_weights(config, features, actions)
     needs = {_network(config): _COPIES_TO_LOAD * weights}
     if features.layout.varies:
         needs[f"an observation with max_items={config.max_items:,}"] = features.layout.nbytes
-    _require("this agent", needs)
+    _require("this agent", needs, usable_memory())
 
 
 def _network(config: Config) -> str:
@@ -59,14 +68,15 @@ def _outputs(actions: Layout) -> tuple[int, int]:
     return (0, 0) if logits > MAX_CATEGORIES else (int(logits), int(logits) + continuous)
 
 
-def _weight_bytes(config: Config, features: Features, outputs: int) -> int:
-    size = config.hidden_size
+def count_weights(config: Config, features: Features, actions: Layout) -> int:
+    """About how many the built-in network has."""
+    size, outputs = config.hidden_size, _outputs(actions)[1]
     inputs = sum(map(first_layer_inputs, features.parts))
-    return 4 * size * (inputs + (8 * config.lstm_layers + 2) * size + outputs)
+    return size * (inputs + (8 * config.lstm_layers + 2) * size + outputs)
 
 
-def _require(what: str, needs: dict[str, int]) -> None:
-    if (total := sum(needs.values())) > (memory := usable_memory()):
+def _require(what: str, needs: dict[str, int], memory: int) -> None:
+    if (total := sum(needs.values())) > memory:
         largest = sorted(needs, key=needs.__getitem__, reverse=True)
         parts = "; ".join(f"{needs[name] / 2**30:,.1f} for {name}" for name in largest)
         raise InputError(

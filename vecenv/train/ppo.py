@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from vecenv import _C
 from vecenv.config.settings import Config
@@ -18,10 +18,17 @@ from vecenv.train.compiled.network import CompiledNetwork
 from vecenv.train.exploration import Exploration
 from vecenv.train.extra_loss import ExtraLoss
 from vecenv.train.infos import as_metrics
+from vecenv.train.model.encoders import OwnEncoder
 from vecenv.train.model.heads import Action
+from vecenv.train.model.own_core import OwnCore
 from vecenv.train.model.policy import Policy
+from vecenv.train.players import Indices
+from vecenv.train.progress import Progress
+from vecenv.train.ranks.base import ALONE, Ranks
+from vecenv.train.ranks.sums import copy_buffers, pooled, sum_gradients
 from vecenv.train.rollout import Collector
 from vecenv.train.storage import Segments
+from vecenv.train.transfer import download, upload
 from vecenv.train.turns import TurnCollector
 
 Metrics = dict[str, Any]
@@ -45,15 +52,17 @@ METRICS = frozenset(
 def loop(
     config: Config,
     collector: Collector | TurnCollector,
+    progress: Progress,
     learners: Mapping[str, "Learner"],
     before_update: Callable[[], None],
     after_update: Callable[[Metrics], bool],
 ) -> None:
     """Train until `total_timesteps`, or until `after_update`, which runs every hook, says so.
 
-    Each team has a learner. A run without teams has one team, whose name is empty.
+    Each team has a learner. A run without teams has one team, whose name is empty. `progress` is
+    that of all the ranks, once `before_update` has run.
     """
-    progress, recorders = collector.progress, collector.recorders
+    recorders = collector.recorders
     explorations = {team: Exploration(config, own.storage) for team, own in recorders.items()}
     started = time.perf_counter()
     while progress.step < config.total_timesteps:
@@ -109,7 +118,11 @@ def _over_teams(terms: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
 
 
 class Learner:
-    """Owns the optimiser, and improves the policy from segments. It knows nothing of envs."""
+    """Owns the optimiser, and improves the policy from segments. It knows nothing of envs.
+
+    With several ranks, a minibatch is one from each. Every statistic and gradient is then over all
+    their samples, so each rank takes the step that one learner would.
+    """
 
     def __init__(
         self,
@@ -119,8 +132,9 @@ class Learner:
         seed: int,
         compiled: CompiledNetwork | None = None,
         extra_loss: ExtraLoss | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.policy = policy
+        self.policy, self.ranks = policy, ranks
         self.config = config
         self.minibatch_segments = minibatch_segments
         self.extra_loss = extra_loss
@@ -130,7 +144,9 @@ class Learner:
             if compiled
             else torch.optim.Adam(self.parameters, eps=_ADAM_EPSILON, fused=True)
         )
-        self.generator = torch.Generator(policy.device).manual_seed(seed)
+        self.generator = torch.Generator().manual_seed(seed)
+        modules = [x.module for x in policy.children() if isinstance(x, OwnEncoder | OwnCore)]
+        self.own_modules = nn.ModuleList(modules + ([extra_loss.module] if extra_loss else []))
 
     def state_dict(self) -> dict[str, Any]:
         """What resuming needs, beside the policy."""
@@ -149,98 +165,153 @@ class Learner:
         self.optimizer.load_state_dict({"state": state, "param_groups": groups})
 
     @np.errstate(all="ignore")  # what is not finite is reported once it reaches the gradient
-    def update(self, segments: Segments[NDArray[Any]], learning_rate: float) -> dict[str, float]:
-        """A few epochs of clipped policy gradient. Returns the mean of each term of `losses`."""
-        config, critic = self.config, self.policy.critic
+    def update(self, segments: Segments[Any], learning_rate: float) -> dict[str, float]:
+        """A few epochs of clipped policy gradient. Returns the mean of each term of `losses`.
+
+        A rank that has no segments still takes the others' steps.
+        """
+        config, critic, ranks, live = self.config, self.policy.critic, self.ranks, segments.live
         if critic.untrained:  # afterwards only between updates, so that each sees what acting saw
-            self.policy.follow_images(segments.inputs, segments.live)
+            self.policy.follow_images(segments.inputs, live, ranks)
             if config.scale_rare_ids:
-                self.policy.scale_rare_ids(segments.inputs, segments.live)
+                self.policy.scale_rare_ids(segments.inputs, live, ranks)
         advantages = estimate_advantages(segments, config.gamma, config.gae_lambda)
         returns = advantages + segments.values
-        return_mean, return_variance = _C.mean_and_variance(returns, segments.live)
+        minibatches = self._minibatches(len(live))
+        own = self._statistics(segments, advantages, returns, minibatches) if len(live) else None
+        every = [statistics for statistics in ranks.gather(own) if statistics]
+
+        _, return_mean, return_variance = pooled([x.returns for x in every]).tolist()
         min_std = config.min_return_std or _MIN_RETURN_STD * critic.typical_reward(
-            segments.rewards[segments.live]
+            sum(x.rewards for x in every), sum(x.reward_squares for x in every)
         )
         return_std = critic.rescale(return_mean, return_variance, min_std)
-        mean, variance = _C.mean_and_variance(advantages, segments.live)
+        _, mean, variance = pooled([x.advantages for x in every]).tolist()
         advantages -= mean
         advantages /= max(math.sqrt(variance), _MIN_ADVANTAGE_STD * return_std)
 
+        # This rank's share of each minibatch's live samples.
+        shares = (own.sizes if own else 0) / np.sum([x.sizes for x in every], 0)
         self.optimizer.param_groups[0]["lr"] = learning_rate
         compiled = isinstance(self.optimizer, CompiledAdam)
         steps = self._compiled_steps if compiled else self._torch_steps
-        history = list(steps(segments, advantages, returns, self._minibatches(len(returns))))
-        self.policy.follow_images(segments.inputs, segments.live)
+        plan = minibatches.reshape(len(shares), minibatches.size // len(shares)), shares.tolist()
+        sums: dict[str, float] = {}
+        for terms, share in zip(steps(segments, advantages, returns, *plan), plan[1], strict=True):
+            for name, value in terms.items():
+                sums[name] = sums.get(name, 0) + share * value
+        self.policy.follow_images(segments.inputs, live, ranks)
+        copy_buffers(ranks, self.own_modules)
 
-        names = dict.fromkeys(name for terms in history for name in terms)
-        means = {
-            name: sum(terms.get(name, 0) for terms in history) / len(history) for name in names
-        }
+        by_rank = ranks.gather(sums)
+        names = dict.fromkeys(name for terms in by_rank for name in terms)
+        means = {name: sum(x.get(name, 0) for x in by_rank) / len(shares) for name in names}
         unexplained = variance / max(return_variance, 1e-10 * min_std**2)
         return means | {"explained_variance": 1 - unexplained}
 
-    def _minibatches(self, count: int) -> Iterator[NDArray[np.int64]]:
-        """The segments of each gradient step."""
-        for _ in range(self.config.update_epochs):
-            order = torch.randperm(count, generator=self.generator, device=self.generator.device)
-            yield from order.cpu().numpy().reshape(-1, self.minibatch_segments)
+    def _minibatches(self, count: int) -> Indices:
+        """The segments of each gradient step, as (steps, segments)."""
+        epochs = range(self.config.update_epochs)
+        orders = [torch.randperm(count, generator=self.generator).numpy() for _ in epochs]
+        return np.concatenate(orders).reshape(-1, self.minibatch_segments)
+
+    def _statistics(
+        self, segments: Segments[Any], advantages: Floats, returns: Floats, minibatches: Indices
+    ) -> "_Statistics":
+        live = segments.live
+        counts = np.count_nonzero(live, 1)
+        rewards = segments.rewards[live] if self.config.min_return_std is None else np.zeros(0)
+        return _Statistics(
+            (int(counts.sum()), *_C.mean_and_variance(returns, live)),
+            (int(counts.sum()), *_C.mean_and_variance(advantages, live)),
+            int(np.count_nonzero(rewards)),
+            float(np.square(rewards, dtype=np.float64).sum()),
+            counts[minibatches].sum(1),
+        )
 
     def _torch_steps(
         self,
-        segments: Segments[NDArray[Any]],
+        segments: Segments[Any],
         advantages: Floats,
         returns: Floats,
-        minibatches: Iterable[NDArray[np.int64]],
+        minibatches: Indices,
+        shares: list[float],
     ) -> Iterator[dict[str, float]]:
-        """Take a gradient step on each minibatch, and yield its loss terms."""
+        """Take a gradient step on each minibatch, and yield the loss terms of each.
+
+        Those are read together at the end, so that nothing before that waits for a GPU.
+        """
         policy, config, optimizer = self.policy, self.config, self.optimizer
         assert isinstance(optimizer, torch.optim.Adam)
-        batch = segments.map(policy.tensor)
-        targets = policy.tensor(advantages), policy.tensor(returns)
-        for chosen in map(policy.tensor, minibatches):
-            minibatch = batch.map(torch.index_select, 0, chosen)
-            aims = targets[0][chosen], targets[1][chosen]
-            terms = losses(policy, minibatch, *aims, config.clip_coef, self.extra_loss)
-            extra = [name for name in terms if name not in LOSS_TERMS]
-            loss = (
-                terms["policy_loss"]
-                + config.vf_coef * terms["value_loss"]
-                - config.ent_coef * terms["entropy"]
-                + sum(terms[name] for name in extra)
-            )
+        arrays = (minibatches, advantages, returns, *segments.arrays())
+        orders, all_advantages, all_returns, *fields = upload(policy.device, *arrays)
+        batch = segments.with_arrays(fields)
+        foreach = policy.device.type != "mps"  # which has no such kernels
+        names, found = [], []
+        for on_cpu, chosen, share in zip(minibatches, orders, shares, strict=True):
             optimizer.zero_grad()
-            loss.backward()
-            norm = torch.nn.utils.clip_grad_norm_(
-                self.parameters, config.max_grad_norm, foreach=True
-            )
-            *values, size = torch.stack([*terms.values(), norm]).tolist()
-            found = dict(zip(terms, values, strict=True))
-            _require_finite(size, [name for name in extra if not math.isfinite(found[name])])
+            terms = {}
+            if share:
+                minibatch = batch.map(torch.index_select, 0, chosen)
+                aims = all_advantages[chosen], all_returns[chosen]
+                first = torch.from_numpy(segments.first[on_cpu])
+                terms = losses(policy, minibatch, *aims, config.clip_coef, self.extra_loss, first)
+                loss = (
+                    terms["policy_loss"]
+                    + config.vf_coef * terms["value_loss"]
+                    - config.ent_coef * terms["entropy"]
+                    + sum(term for name, term in terms.items() if name not in LOSS_TERMS)
+                )
+                (loss if share == 1 else share * loss).backward()
+            sum_gradients(self.ranks, self.parameters)
+            norm = nn.utils.clip_grad_norm_(self.parameters, config.max_grad_norm, foreach=foreach)
             optimizer.step()
-            yield found
+            names.append(list(terms))
+            found.append(torch.stack([norm, *terms.values()]).detach())
+        for own, values in zip(names, download(*found), strict=True):
+            size, *numbers = values.tolist()
+            means = dict(zip(own, numbers, strict=True))
+            wrong = [x for x in own if x not in LOSS_TERMS and not math.isfinite(means[x])]
+            _require_finite(size, wrong)
+            yield means
 
     def _compiled_steps(
         self,
-        segments: Segments[NDArray[Any]],
+        segments: Segments[Any],
         advantages: Floats,
         returns: Floats,
-        minibatches: Iterable[NDArray[np.int64]],
+        minibatches: Indices,
+        shares: list[float],
     ) -> Iterator[dict[str, float]]:
         """`_torch_steps`, in C."""
         config, optimizer, s = self.config, self.optimizer, segments
         assert isinstance(optimizer, CompiledAdam)
-        optimizer.network.load()  # the value head has been rescaled
+        network = optimizer.network
+        network.load()  # the value head has been rescaled
         observed = (tuple(s.inputs), s.state, s.first, s.live, s.action_mask)
         acted = (s.discrete, s.continuous, s.log_probs, advantages, returns)
         coefficients = (config.clip_coef, config.vf_coef, config.ent_coef)
-        for chosen in minibatches:
-            terms, norm = optimizer.network.kernel.gradient(
-                *observed, *acted, chosen, *coefficients
-            )
+        for chosen, share in zip(minibatches, shares, strict=True):
+            terms: tuple[float, ...] = ()
+            if share:
+                terms, norm = network.kernel.gradient(*observed, *acted, chosen, *coefficients)
+            if self.ranks.count > 1:
+                network.gradient *= np.float32(share)
+                self.ranks.sum(torch.from_numpy(network.gradient))
+                norm = network.kernel.gradient_norm()
             _require_finite(norm)
             optimizer.step(norm, config.max_grad_norm)
-            yield dict(zip(LOSS_TERMS, terms, strict=True))
+            yield dict(zip(LOSS_TERMS, terms, strict=False))
+
+
+class _Statistics(NamedTuple):
+    """Of one rank's live samples."""
+
+    returns: tuple[int, float, float]  # count, mean and variance
+    advantages: tuple[int, float, float]
+    rewards: int  # that are not zero
+    reward_squares: float
+    sizes: Indices  # of each minibatch
 
 
 def _require_finite(gradient_norm: float, wrong_extra_terms: Sequence[str] = ()) -> None:
@@ -278,12 +349,13 @@ def losses(
     returns: Tensor,
     clip_coef: float,
     extra_loss: ExtraLoss | None = None,
+    first_on_cpu: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """The terms of the loss, and two measures of the step's size; each a mean over live samples.
 
     `advantages` and `returns` are (segments, steps).
     """
-    forward = policy(batch.inputs, batch.state, batch.first, batch.action_mask)
+    forward = policy(batch.inputs, batch.state, batch.first, batch.action_mask, first_on_cpu)
     extra = extra_loss(batch, advantages, returns, forward) if extra_loss else {}
     distribution, values = forward.distribution, forward.values
     action = Action(batch.discrete.flatten(0, 1), batch.continuous.flatten(0, 1))

@@ -7,7 +7,7 @@ has another mean than the whole.
 import bisect
 import itertools
 import statistics
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,12 +92,39 @@ class Progress:
             oldest = self.games.pop(0)
             del self.returns[:oldest], self.lengths[:oldest]
 
+    def add_parts(self, parts: Sequence["Progress"]) -> None:
+        """Add what several ranks counted over the same stretch of time."""
+        self.step += sum(part.step for part in parts)
+        episodes = self.episodes + sum(part.episodes for part in parts)
+        if any(part.games for part in parts):
+            for game in _interleaved([part.whole_games() for part in parts]):
+                self.add_game(*game)
+        else:
+            returns, lengths = [x.returns for x in parts], [x.lengths for x in parts]
+            self.add_episodes(_interleaved(returns), _interleaved(lengths))
+        self.episodes = episodes
+        for name in ("infos", "teams"):
+            for key in dict.fromkeys(key for part in parts for key in vars(part)[name]):
+                news = _interleaved([vars(part)[name].get(key, []) for part in parts])
+                vars(self)[name][key] = (vars(self)[name].get(key, []) + news)[-KEPT_EPISODES:]
+
+    def whole_games(self) -> list[tuple[list[float], list[int]]]:
+        edges = itertools.pairwise(itertools.accumulate(self.games, initial=0))
+        return [(self.returns[start:end], self.lengths[start:end]) for start, end in edges]
+
     def to_dict(self) -> dict[str, Any]:
         """A copy, from which `Progress(**values)` is made again."""
         values = {k: v.copy() if isinstance(v, list) else v for k, v in vars(self).items()}
         for name in ("infos", "teams"):
             values[name] = {key: kept.copy() for key, kept in vars(self)[name].items()}
         return values
+
+
+def _interleaved(lists: list[list[Any]]) -> list[Any]:
+    """Each list's items spread evenly, so that the last few of the result are a fair sample."""
+    times = np.concatenate([(np.arange(len(own)) + 0.5) / max(1, len(own)) for own in lists])
+    items = list(itertools.chain(*lists))
+    return [items[at] for at in times.argsort(kind="stable").tolist()]
 
 
 @dataclass

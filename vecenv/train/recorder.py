@@ -14,7 +14,9 @@ from vecenv.train.compiled.network import CompiledNetwork
 from vecenv.train.model.features import STRUCTURE
 from vecenv.train.model.policy import Policy
 from vecenv.train.players import Indices, Inputs, Player
+from vecenv.train.ranks.base import Ranks
 from vecenv.train.storage import Segments, Storage
+from vecenv.train.transfer import download
 
 _LARGEST_REWARD = 1e30  # returns are sums of these in float32
 _HUGE_INPUT = 1e6
@@ -28,17 +30,18 @@ class Recorder(Player):
         spec: SpaceSpec,
         storage: Storage,
         seed: int,
+        ranks: Ranks,
         compiled: CompiledNetwork | None,
     ) -> None:
         generator = torch.Generator(policy.device).manual_seed(seed)
         super().__init__(policy, spec, len(storage.filled), generator, compiled)
-        self.config, self.storage = config, storage
+        self.config, self.storage, self.ranks = config, storage, ranks
         self.critic_is_blank = config.value_init == "rewards" and policy.critic.untrained
         if self.critic_is_blank:
             policy.critic.mean.fill_(1)
 
-    def take(self) -> Segments[NDArray[Any]]:
-        """A batch of complete segments, which the storage must have."""
+    def take(self) -> Segments[Any]:
+        """A batch of complete segments, which some rank's storage must have."""
         if clip := self.config.reward_clip:
             self.storage.data.rewards.clip(-clip, clip, out=self.storage.data.rewards)
         if self.critic_is_blank:
@@ -55,8 +58,10 @@ class Recorder(Player):
         live = data.live[taken]
         # Every value so far is 1, so `next_values` is 0 after a termination and otherwise 1.
         rewards, continues = data.rewards[taken][live], data.next_values[taken][live]
-        ending = 1 - self.config.gamma * continues.mean(dtype=np.float64)
-        value = rewards.mean(dtype=np.float64) / ending if ending > 1e-5 else 0.0
+        sums = len(rewards), rewards.sum(dtype=np.float64), continues.sum(dtype=np.float64)
+        count, reward, continuing = map(sum, zip(*self.ranks.gather(sums), strict=True))
+        ending = 1 - self.config.gamma * (continuing / count)
+        value = reward / count / ending if ending > 1e-5 else 0.0
         data.values[:] *= value
         data.next_values[:] *= value
         self.policy.critic.mean.fill_(value)
@@ -77,20 +82,23 @@ class Recorder(Player):
     def _stopped(self, row: int, why: str) -> NotFiniteError:
         return NotFiniteError(f"training stopped: in env {row // self.spec.agents_per_env}, {why}")
 
-    def final_values(self, batch: Batch, rows: NDArray[np.bool_]) -> NDArray[np.float32]:
+    def final_values(self, batch: Batch, rows: NDArray[np.bool_]) -> NDArray[Any]:
         """Of these rows' `final_obs`, with the recurrent state of the episode that it ended."""
         ids = batch.ids[rows]
         inputs = self.read(batch.final_obs[rows], ids, np.ones(len(ids), np.bool_), False)
+        return self._values(inputs, ids)
+
+    def _values(self, inputs: Inputs, ids: Indices) -> NDArray[Any]:
         return self.act(inputs, self.states[ids], None, None, None).values
 
     def loss_not_finite(self, segments: Segments[NDArray[Any]]) -> NotFiniteError:
         """The error for a loss over the segments that were last taken."""
         rows = self.storage.owners[self.storage.taken]
-        return self.not_finite("the loss is", segments.inputs, rows)
+        return self.not_finite("the loss is", download(*segments.inputs), rows)
 
     def not_finite(self, what: str, inputs: Inputs, rows: Indices) -> NotFiniteError:
         """With its likely cause, if that is in these rows' inputs."""
-        for part, values in zip(self.features.parts, inputs, strict=True):
+        for part, values in zip(self.features.parts, inputs, strict=True) if len(rows) else ():
             sizes = np.abs(values, dtype=np.float64).reshape(len(values), -1).max(1, initial=0)
             if part.kind not in ("category", STRUCTURE) and sizes.max() > _HUGE_INPUT:
                 env = rows[sizes.argmax()] // self.spec.agents_per_env

@@ -40,7 +40,8 @@ class Collector:
         self.envs, self.scores, self.progress = envs, scores, scores.progress
         self.recorder, self.storage = recorder, recorder.storage
         self.recorders = {"": recorder}  # by team
-        self.pooled = envs.agents_per_batch < envs.num_agents
+        # Otherwise every batch has every row, and their states need no indexing.
+        self.by_id = envs.agents_per_batch < envs.num_agents or recorder.policy.device.type != "cpu"
         self.received: _Received | None = None
         self.env_seconds = 0.0  # spent in `send` and `recv` during the last `collect`
         envs.async_reset(seed=seed)
@@ -70,7 +71,7 @@ class Collector:
         recorder = self.recorder
         recorder.check_rewards(batch)
         inputs = recorder.read(batch.obs, batch.ids, batch.mask, True)
-        state = recorder.states[batch.ids] if self.pooled else recorder.states
+        state = recorder.states[batch.ids] if self.by_id else recorder.states
         self.received = _Received(batch, inputs, state)
         decision = self._decide(self.received)
 
@@ -109,7 +110,7 @@ class Collector:
         self.env_seconds += time.perf_counter() - started
 
         self.storage.add_actions(batch, inputs, state, decision)
-        if self.pooled:
+        if self.by_id:
             recorder.states[batch.ids] = decision.next_state
         else:
             recorder.states = decision.next_state

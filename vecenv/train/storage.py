@@ -18,11 +18,11 @@ from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.rows.batch import Batch
 from vecenv.train.model.policy import Decision, Policy
-from vecenv.train.players import Turn
+from vecenv.train.players import Indices, Turn
+from vecenv.train.transfer import download
 
 Array = TypeVar("Array")
 Other = TypeVar("Other")
-Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,14 @@ class Segments(Generic[Array]):
 
     def map(self, function: Callable[..., Other], *args: Any) -> "Segments[Other]":
         """`function(array, *args)` for each array."""
-        arrays = {k: function(array, *args) for k, array in vars(self).items() if k != "inputs"}
-        return Segments(inputs=[function(part, *args) for part in self.inputs], **arrays)
+        return self.with_arrays([function(array, *args) for array in self.arrays()])
+
+    def arrays(self) -> list[Array]:
+        return [*self.inputs, *(array for k, array in vars(self).items() if k != "inputs")]
+
+    def with_arrays(self, arrays: Sequence[Other]) -> "Segments[Other]":
+        """These in place of `self.arrays()`."""
+        return Segments(list(arrays[: len(self.inputs)]), *arrays[len(self.inputs) :])
 
 
 @dataclass(frozen=True)
@@ -88,26 +94,28 @@ class Storage:
         capacity = 2 * rows + batch
         inputs = policy.features.blank(1)
 
-        def steps(dtype: DTypeLike, *shape: int) -> NDArray[Any]:
-            return np.zeros((capacity, self.length, *shape), dtype)
+        def steps(dtype: DTypeLike, *shape: int) -> Any:
+            return self._zeros((capacity, self.length, *shape), dtype)
 
-        self.data: Segments[NDArray[Any]] = Segments(
+        def books(dtype: DTypeLike, *names: str) -> dict[str, NDArray[Any]]:
+            return {name: np.zeros((capacity, self.length), dtype) for name in names}
+
+        (state,) = download(policy.initial_state(1))
+        self.data: Segments[Any] = Segments(
             inputs=[steps(part.dtype, *part.shape[1:]) for part in inputs],
-            state=policy.initial_state(capacity).cpu().numpy(),
+            state=self._zeros((capacity, *state.shape[1:]), state.dtype),
             action_mask=steps(np.bool_, policy.actor.num_logits),
             discrete=steps(np.int64, policy.actor.num_discrete),
             continuous=steps(np.float32, policy.actor.num_continuous),
-            version=steps(np.int64),
-            **{name: steps(np.bool_) for name in ("first", "live", "dones")},
-            **{
-                name: steps(np.float32)
-                for name in ("log_probs", "values", "rewards", "next_values")
-            },
+            log_probs=steps(np.float32),
+            **books(np.int64, "version"),
+            **books(np.bool_, "first", "live", "dones"),
+            **books(np.float32, "values", "rewards", "next_values"),
         )
         data = self.data
         data.action_mask[:] = True  # until an env gives a mask; from then on every batch has one
-        self.outcome_fields = (data.rewards, data.dones, data.next_values)
-        self.action_fields = (
+        self.outcome_fields: tuple[Any, ...] = (data.rewards, data.dones, data.next_values)
+        self.action_fields: tuple[Any, ...] = (
             *(data.first, data.live, data.version),
             *(data.discrete, data.continuous, data.log_probs, data.values),
             *data.inputs,
@@ -115,6 +123,7 @@ class Storage:
         # A place counts steps through all the segments: segment * length + step.
         self.starts = np.arange(rows) * self.length  # of each row's open segment
         self.filled = np.zeros(rows, np.int64)  # how many actions are in that segment
+        self._append = partial(_C.append_step, self.starts, self.filled)
         self._amend = partial(_C.amend_step, self.starts, self.filled)
         self.owners = np.zeros(capacity, np.int64)  # the row that filled each complete segment
         self.taken = np.arange(0)
@@ -122,6 +131,10 @@ class Storage:
         self.free = np.arange(rows, capacity)
         self.version = 0
         self.versions = np.zeros(rows, np.int64)  # `version`, for each row
+
+    def _zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        """For a field that only the network reads."""
+        return np.zeros(shape, dtype)
 
     def add_actions(
         self, batch: Batch | Turn, inputs: Sequence[NDArray[Any]], state: Any, decision: Decision
@@ -132,10 +145,10 @@ class Storage:
             opening = filled == 0
             state = state if opening.all() else state[opening]
             self.data.state[self.starts[ids[opening]] // self.length] = (
-                state if isinstance(state, np.ndarray) else state.cpu().numpy()
+                state if isinstance(state, np.ndarray) else state.numpy()
             )
         values = (batch.first, batch.mask, self.versions[: len(ids)], *decision[:4], *inputs)
-        _C.append_step(self.starts, self.filled, ids, self.action_fields, values)
+        self._append(ids, self.action_fields, values)
         if batch.action_mask is not None:
             self._amend(ids, (self.data.action_mask,), (batch.action_mask,))
 
@@ -144,7 +157,7 @@ class Storage:
         ids: Indices,
         rewards: NDArray[Any],
         dones: NDArray[np.bool_],
-        next_values: NDArray[np.float32],
+        next_values: NDArray[Any],
         lost: NDArray[np.bool_],
     ) -> None:
         """Finish the step that these rows began. A `lost` one never had its result."""
@@ -173,14 +186,22 @@ class Storage:
             self.free = np.concatenate([self.free, complete[~useful]])
         return len(self.complete) >= self.batch
 
-    def take(self) -> Segments[NDArray[Any]]:
-        """The oldest complete segments. What is added from now on belongs to the next policy."""
-        taken, self.complete = self.complete[: self.batch], self.complete[self.batch :]
+    def take(self) -> Segments[Any]:
+        """The oldest complete segments. What is added from now on belongs to the next policy.
+
+        Short of a batch it takes none, which is a rank's share of an update that another began.
+        """
+        count = self.batch if len(self.complete) >= self.batch else 0
+        taken, self.complete = self.complete[:count], self.complete[count:]
         self.taken, self.free = taken, np.concatenate([self.free, taken])
         self.version += 1
         self.versions[:] = self.version
-        return self.data.map(np.ndarray.take, taken, 0)
+        return self._select(taken)
 
-    def lag(self, taken: Segments[NDArray[Any]]) -> int:
+    def _select(self, segments: Indices) -> Segments[Any]:
+        return self.data.map(np.ndarray.take, segments, 0)
+
+    def lag(self, taken: Segments[Any]) -> int:
         """How many updates before the last `take` its oldest live sample was drawn."""
-        return self.version - 1 - int(taken.version[taken.live].min())
+        newest = self.version - 1
+        return newest - int(taken.version[taken.live].min(initial=newest))

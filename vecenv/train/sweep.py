@@ -15,8 +15,14 @@ from vecenv.config.launch import make_envs
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError, NotFiniteError
-from vecenv.train.checkpoint import FILE_NAME
-from vecenv.train.folder import locked, new_folder, require_unused, shown, write_atomically
+from vecenv.train.folder import (
+    CHECKPOINT_NAME,
+    locked,
+    new_folder,
+    require_unused,
+    shown,
+    write_atomically,
+)
 from vecenv.train.ppo import Metrics
 from vecenv.train.run.start import new_config, train
 
@@ -139,7 +145,7 @@ def _run_trial(study: optuna.Study, trial: optuna.Trial, base: Config, folder: P
     settings = asdict(base.updated(trial.params))
     run_dir = folder / f"trial-{trial.number}"
     try:
-        resume = (run_dir / FILE_NAME).exists()
+        resume = (run_dir / CHECKPOINT_NAME).exists()
         result = train(run_dir=run_dir, resume=resume, on_update=report, quiet=True, **settings)
         if (score := getattr(result, measure)) is None:
             raise optuna.TrialPruned("as no episode ended")

@@ -38,7 +38,7 @@ class _Transitions:
         recorder.check_rewards(batch)
         recorder.policy.has_masks = batch.action_mask is not None
         self.rewards[ids] += batch.rewards
-        next_values = np.zeros(len(ids), np.float32)
+        next_values = np.zeros(len(ids))
         self.next = None
         if turn := recorder.see(batch, acting, learn=True):
             self.next = turn, (decision := recorder.decide(turn))
@@ -95,16 +95,18 @@ class TurnCollector:
 
     @torch.inference_mode()
     def collect(self) -> dict[str, Segments[NDArray[Any]]]:
-        """Step the envs until some team has a batch of segments. Returns each that has."""
+        """Step the envs until some team has a batch. Returns each that has one on any rank."""
         self.env_seconds = 0.0
         for team in self.teams:
             team.decide_again()
         if not self.shares:
             self._receive()
-        while not (ready := {k: x for k, x in self.recorders.items() if x.storage.has_batch()}):
+        while not (ready := [k for k, x in self.recorders.items() if x.storage.has_batch()]):
             self._send()
             self._receive()
-        return {name: recorder.take() for name, recorder in ready.items()}
+        if len(self.teams) > 1:
+            ready = [name for own in self.teams[0].recorder.ranks.gather(ready) for name in own]
+        return {name: x.take() for name, x in self.recorders.items() if name in ready}
 
     def _receive(self) -> None:
         started = time.perf_counter()

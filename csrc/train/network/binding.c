@@ -215,6 +215,10 @@ static PyObject *gradient(NetworkObject *self, PyObject *args) {
                          terms[APPROX_KL], terms[CLIP_FRACTION], minibatch.norm);
 }
 
+static PyObject *gradient_norm(NetworkObject *self, PyObject *Py_UNUSED(ignored)) {
+    return is_idle(self) ? PyFloat_FromDouble(network_gradient_norm(&self->net)) : NULL;
+}
+
 static PyObject *step(NetworkObject *self, PyObject *args) {
     double scale, learning_rate, count, beta1, beta2, epsilon;
     if (!is_idle(self) || !PyArg_ParseTuple(args, "ddd(dd)d", &scale, &learning_rate, &count,
@@ -342,6 +346,7 @@ static PyMethodDef methods[] = {
     {"load", METHOD(load), METH_VARARGS, NULL},
     {"act", METHOD(act), METH_VARARGS, NULL},
     {"gradient", METHOD(gradient), METH_VARARGS, NULL},
+    {"gradient_norm", METHOD(gradient_norm), METH_NOARGS, NULL},
     {"step", METHOD(step), METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -256,6 +256,7 @@ void network_load(Network *net); /* after the weights were changed from outside 
 Status network_act(Network *net, const Samples *samples, Size rows, const Decisions *decisions,
                    int threads);
 Status network_gradient(Network *net, const Samples *samples, Minibatch *minibatch);
+double network_gradient_norm(const Network *net); /* after it was changed from outside */
 void network_step(Network *net, const AdamStep *step, float *mean, float *square);
 
 #endif

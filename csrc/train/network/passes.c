@@ -201,6 +201,19 @@ Status network_gradient(Network *net, const Samples *samples, Minibatch *minibat
     return DONE;
 }
 
+double network_gradient_norm(const Network *net) {
+    const Size whole = net->size.flat - net->size.flat % LINE;
+    double squares = 0;
+    for (Size at = 0; at < whole; at += THREAD_FLOATS) {
+        squares +=
+            net->kernels->sum_squares(min_size(THREAD_FLOATS, whole - at), net->gradient + at);
+    }
+    for (Size at = whole; at < net->size.flat; at++) {
+        squares += (double)net->gradient[at] * net->gradient[at];
+    }
+    return sqrt(squares);
+}
+
 /* ---- the optimiser's step ---- */
 
 typedef struct {

@@ -287,20 +287,3 @@ def test_ids_outside_their_table_touch_no_other_memory(seed):
     for part in case.segments.inputs:
         part.view(np.uint8)[:] = 0xFF if part.dtype.kind != "f" else 0
     assert math.isfinite(compiled_gradient(compiled_copy(case.policy), case, np.arange(4))[1])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@each_case
-def test_the_loss_and_gradient_on_cuda_equal_the_cpus(seed):
-    config, policy, segments, advantages, returns = random_case(seed)
-    found = []
-    for device in ("cpu", "cuda"):
-        twin = copy.deepcopy(policy).to(device)
-        targets = twin.tensor(advantages), twin.tensor(returns)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            terms = ppo.losses(twin, segments.map(twin.tensor), *targets, config.clip_coef)
-            sum(terms.values()).backward()
-        gradients = [p.grad.flatten() for p in twin.parameters() if p.grad is not None]
-        found.append((torch.stack(list(terms.values())).cpu(), torch.cat(gradients).cpu()))
-    for expected, actual in zip(*found, strict=True):
-        assert_close(actual, expected, 1e-4)

@@ -7,7 +7,7 @@ SIZE = 8
 
 
 def fused(lstm, x, state, first):
-    return lstm(x.flatten(0, 1), state, first).view_as(x)
+    return lstm(x.flatten(0, 1), state, first, first).view_as(x)
 
 
 def loop_over_time(lstm, x, state, first):

@@ -42,14 +42,14 @@ class ResettingLSTM(nn.Module):
             x = after[-1][:, 0]
         return x, torch.stack(after, 1) if after else state
 
-    def forward(self, x: Tensor, state: Tensor, first: Tensor) -> Tensor:
+    def forward(self, x: Tensor, state: Tensor, first: Tensor, first_on_cpu: Tensor) -> Tensor:
         """Whole segments. `first` is (rows, steps); x and the result are (rows * steps, size)."""
         rows, steps = first.shape
         # A start on the first step needs no extra one: clear the state that it is given.
         state = state * ~first[:, 0, None, None, None]
         inserted = first.cumsum(1) - first[:, :1].long()
         times = torch.arange(steps, device=x.device) + inserted
-        length = steps + int(inserted.max())
+        length = steps + int(first_on_cpu[:, 1:].sum(1).max())
         places = (times * rows + torch.arange(rows, device=x.device)[:, None]).flatten()
 
         flag = x.new_ones(length * rows).index_fill_(0, places, 0).view(length, rows, 1)
@@ -58,10 +58,11 @@ class ResettingLSTM(nn.Module):
         for layer, cell in enumerate(self.cells):
             assert isinstance(cell, nn.LSTMCell)
             weight_ih = torch.cat([cell.weight_ih, self.flag_weight], 1)
+            weights = [weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
             x, _, _ = torch.lstm(
                 torch.cat([x, flag], 2),
                 [part[None].contiguous() for part in state[:, layer].unbind(1)],
-                [weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh],
+                _in_one_buffer(weights) if x.is_cuda else weights,
                 has_biases=True,
                 num_layers=1,
                 dropout=0.0,
@@ -70,3 +71,9 @@ class ResettingLSTM(nn.Module):
                 batch_first=False,
             )
         return x.flatten(0, 1).index_select(0, places)
+
+
+def _in_one_buffer(weights: list[Tensor]) -> list[Tensor]:
+    """As cuDNN wants them."""
+    parts = torch.cat([x.flatten() for x in weights]).split([x.numel() for x in weights])
+    return list(map(Tensor.view_as, parts, weights))

@@ -21,6 +21,8 @@ from vecenv.train.model.features import (
     Words,
     item_of,
 )
+from vecenv.train.ranks.base import Ranks
+from vecenv.train.transfer import download, upload
 
 _CELL_SIZE = 8  # the width of a grid cell's or a word's embedding
 _CONTRAST = 4  # centred pixels differ by much less than 1
@@ -128,9 +130,11 @@ class _Image(nn.Module):
             pixels = pixels.sub_(self.mean).mul_(_CONTRAST)
         return self.layers(pixels)  # type: ignore[no-any-return]
 
-    def follow(self, images: Tensor) -> None:
+    def follow(self, images: Tensor, ranks: Ranks) -> None:
+        total = self._pixels(images).sum(0).flatten()
+        ranks.sum(total)
         self.batches += 1
-        self.mean += (self._pixels(images).mean(0) - self.mean) / self.batches
+        self.mean += (total.view_as(self.mean) / _MEAN_SAMPLES - self.mean) / self.batches
 
 
 def first_layer_inputs(feature: Feature) -> int:
@@ -174,20 +178,26 @@ class SpaceEncoder(nn.Module):
             if isinstance(part, _Image) and part.centred
         }
 
-    def follow(self, inputs: Sequence[NDArray[Any]], live: NDArray[np.bool_]) -> None:
-        """Move each mean image towards that of these (segments, steps) of inputs."""
+    def follow(self, inputs: Sequence[Any], live: NDArray[np.bool_], ranks: Ranks) -> None:
+        """Move each mean image towards that of all the ranks' (segments, steps) of inputs."""
+        if not self.centred:
+            return
+        counts = ranks.gather(len(places := np.flatnonzero(live)))
+        chosen = np.linspace(0, sum(counts) - 1, _MEAN_SAMPLES, dtype=int)
+        chosen -= sum(counts[: ranks.rank])
+        places = places[chosen[(chosen >= 0) & (chosen < len(places))]]
         for index, part in self.centred.items():
-            places = np.argwhere(live)
-            chosen = places[np.linspace(0, len(places) - 1, _MEAN_SAMPLES, dtype=int)]
-            part.follow(torch.from_numpy(inputs[index][tuple(chosen.T)]).to(part.mean.device))
+            images, own = upload(part.mean.device, inputs[index], places)
+            part.follow(images.flatten(0, 1).index_select(0, own), ranks)
 
     @torch.no_grad()
-    def scale_rare_ids(self, inputs: Sequence[NDArray[Any]], live: NDArray[np.bool_]) -> None:
+    def scale_rare_ids(self, inputs: Sequence[Any], live: NDArray[np.bool_], ranks: Ranks) -> None:
         """Give one rare cell as much effect as all the cells with a common id have together.
 
         Otherwise one key among 48 cells of wall and floor barely changes the encoder's output.
         """
-        for part, ids in zip(self.parts, inputs, strict=True):
+        samples = sum(ranks.gather(np.count_nonzero(live)))
+        for part, ids in zip(self.parts, download(*inputs), strict=True):
             if isinstance(part, _Text):
                 table, rows, gain = part.words.weight, ids[live], _WORD_GAIN
             elif isinstance(part, nn.Sequential) and isinstance(cells := part[0], Embedded):
@@ -196,7 +206,7 @@ class SpaceEncoder(nn.Module):
                 table, gain = cells.table, _CELL_GAIN
             else:
                 continue
-            counts = np.bincount(rows.ravel(), minlength=len(table)) / np.count_nonzero(live)
+            counts = sum(ranks.gather(np.bincount(rows.ravel(), minlength=len(table)))) / samples
             table *= table.new_tensor(gain / np.maximum(counts, _LEAST_COUNT))[:, None]
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:

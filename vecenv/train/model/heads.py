@@ -5,12 +5,10 @@ which a bounded Box spans -1 to 1. decoding.py shifts, scales and clips the env'
 """
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vecenv.errors import InputError
@@ -71,7 +69,7 @@ class Distribution(NamedTuple):
 
 
 class ActionHead(nn.Module):
-    exists: Tensor
+    columns: Tensor  # (K, most choices): each choice's logit, or the one after the last
 
     def __init__(self, layout: Layout, size: int) -> None:
         super().__init__()
@@ -92,7 +90,8 @@ class ActionHead(nn.Module):
         self.out = linear(size, self.num_logits + self.num_continuous, gain=0.01)
         self.log_std = nn.Parameter(torch.full((self.num_continuous,), -0.5))
         exists = torch.arange(most) < torch.tensor(counts)[:, None]
-        self.register_buffer("exists", exists, persistent=False)
+        columns = (exists.flatten().cumsum(0) - 1).view_as(exists).where(exists, self.num_logits)
+        self.register_buffer("columns", columns, persistent=False)
 
     def forward(self, hidden: Tensor, action_mask: Tensor | None) -> Distribution:
         logits, mean = self.out(hidden).split([self.num_logits, self.num_continuous], 1)
@@ -100,9 +99,10 @@ class ActionHead(nn.Module):
             return Distribution(None, mean, self.log_std)
         if action_mask is not None:
             logits = logits.masked_fill(~action_mask, _ILLEGAL)
-        shape = (len(logits), *self.exists.shape)
-        if self.num_logits < self.exists.numel():
-            logits = logits.new_full(shape, _PADDING).masked_scatter(self.exists, logits)
+        shape = (len(logits), *self.columns.shape)
+        if self.num_logits < self.columns.numel():
+            padded = nn.functional.pad(logits, (0, 1), value=_PADDING)
+            logits = padded.index_select(1, self.columns.flatten())
         return Distribution(logits.reshape(shape).log_softmax(-1), mean, self.log_std)
 
 
@@ -125,6 +125,13 @@ class ValueHead(nn.Module):
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("std", torch.ones(()))
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The sums stay on the CPU, where reading them waits for nothing. MPS has no float64."""
+        kept = {name: self._buffers.pop(name) for name in ("moments", "reward_moments")}
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._buffers = kept | self._buffers
+        return self
+
     def forward(self, hidden: Tensor) -> Tensor:
         return torch.addcmul(self.mean, self.std, self.out(hidden)[:, 0])
 
@@ -133,33 +140,36 @@ class ValueHead(nn.Module):
         """It then predicts `mean` for every observation."""
         return not self.moments[0]
 
-    def typical_reward(self, rewards: NDArray[np.float32]) -> float:
-        """The root mean square of the rewards that were not zero: these, and all before them."""
-        count, squares = self.reward_moments.tolist()
-        count += np.count_nonzero(rewards)
-        squares += np.square(rewards, dtype=np.float64).sum()
-        self.reward_moments.copy_(torch.from_numpy(np.array([count, squares])))
-        return math.sqrt(squares / count) if count else 1.0
+    def typical_reward(self, count: int, squares: float) -> float:
+        """The root mean square of all rewards so far that were not zero, given `count` more."""
+        moments = self.reward_moments.numpy()
+        moments += count, squares
+        return math.sqrt(moments[1] / moments[0]) if moments[0] else 1.0
 
     def rescale(self, mean: float, variance: float, min_std: float) -> float:
         """Follow a batch of returns' statistics, leaving every prediction as it was.
 
         Returns the new standard deviation.
         """
-        # On a CPU through NumPy, whose operations cost a fraction of torch's.
-        arrays: Iterator[Any] = (
-            tensor.data.numpy() if tensor.is_cpu else tensor.data
-            for tensor in (self.out.weight, self.out.bias, self.moments, self.mean, self.std)
-        )
-        weight, bias, moments, kept_mean, kept_std = arrays
+        moments = self.moments.numpy()
         moments *= _RETURN_MEMORY
         for index, seen in enumerate((1.0, mean, variance + mean * mean)):
             moments[index] += (1 - _RETURN_MEMORY) * seen
         total, mean, square = moments.tolist()
         mean, square = mean / total, square / total
         std = math.sqrt(max(square - mean * mean, min_std**2))
-        old_mean, old_std = kept_mean.item(), kept_std.item()
-        weight *= old_std / std
-        bias[...] = (old_std * bias.item() + old_mean - mean) / std
-        kept_mean[...], kept_std[...] = mean, std
+        tensors = (self.out.weight.data, self.out.bias.data, self.mean, self.std)
+        if not self.std.is_cpu:
+            weight, bias, kept_mean, kept_std = tensors
+            weight.mul_(kept_std / std)
+            bias.mul_(kept_std).add_(kept_mean - mean).div_(std)
+            kept_mean.fill_(mean)
+            kept_std.fill_(std)
+            return std
+        # Through NumPy, whose operations cost a fraction of torch's.
+        weights, biases, means, stds = (tensor.numpy() for tensor in tensors)
+        old_mean, old_std = means.item(), stds.item()
+        weights *= old_std / std
+        biases[...] = (old_std * biases.item() + old_mean - mean) / std
+        means[...], stds[...] = mean, std
         return std

@@ -93,11 +93,12 @@ class OwnCore(nn.Module):
         y, state = self._call(x[:, None], state, first[:, None])
         return y[:, 0], state
 
-    def forward(self, x: Tensor, state: Tensor, first: Tensor) -> Tensor:
+    def forward(self, x: Tensor, state: Tensor, first: Tensor, first_on_cpu: Tensor) -> Tensor:
         """A core that does not reset itself gets the segments in pieces, cut at each start."""
         rows, steps = first.shape
         x, outputs = x.view(rows, steps, self.size), []
-        cuts = [] if self.resets_itself else (first[:, 1:].any(0).nonzero()[:, 0] + 1).tolist()
+        starts = first_on_cpu[:, 1:].any(0)
+        cuts = [] if self.resets_itself else (starts.nonzero()[:, 0] + 1).tolist()
         for start, end in itertools.pairwise([0, *cuts, steps]):
             state = self._reset(state, first[:, start])
             y, state = self._call(x[:, start:end], state, first[:, start:end])

@@ -31,6 +31,8 @@ from vecenv.train.model.heads import ActionHead, Distribution, ValueHead
 from vecenv.train.model.own_core import GRU, OwnCore
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.pooling import PoolingEncoder
+from vecenv.train.ranks.base import Ranks
+from vecenv.train.transfer import download, upload
 
 
 class Decision(NamedTuple):
@@ -112,16 +114,13 @@ class Policy(nn.Module):
     def num_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 
-    def tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
-
-    def follow_images(self, inputs: Sequence[NDArray[Any]], live: NDArray[np.bool_]) -> None:
+    def follow_images(self, inputs: Sequence[Any], live: NDArray[np.bool_], ranks: Ranks) -> None:
         if isinstance(self.encoder, SpaceEncoder):
-            self.encoder.follow(inputs, live)
+            self.encoder.follow(inputs, live, ranks)
 
-    def scale_rare_ids(self, inputs: Sequence[NDArray[Any]], live: NDArray[np.bool_]) -> None:
+    def scale_rare_ids(self, inputs: Sequence[Any], live: NDArray[np.bool_], ranks: Ranks) -> None:
         if isinstance(self.encoder, SpaceEncoder):
-            self.encoder.scale_rare_ids(inputs, live)
+            self.encoder.scale_rare_ids(inputs, live, ranks)
 
     def require_spaces(self, spec: SpaceSpec) -> None:
         """Refuse an env other than the kind that this was trained on."""
@@ -151,7 +150,7 @@ class Policy(nn.Module):
         distribution, values, next_state = self.step(inputs, state, first, action_mask)
         action = distribution.sample(generator)
         results = (*action, distribution.log_prob(action), values)
-        return Decision._make([*(result.cpu().numpy() for result in results), next_state])
+        return Decision._make([*download(*results), next_state])
 
     def step(
         self,
@@ -161,21 +160,39 @@ class Policy(nn.Module):
         action_mask: NDArray[np.bool_] | None = None,
     ) -> tuple[Distribution, Tensor, Tensor]:
         """One time step for some rows: their action distributions, values and next state."""
-        x = self.encoder([self.tensor(part) for part in inputs])
-        starts = self.tensor(first) if first is not None and first.any() else None
-        memory, state = self.core.step(x, state, starts)
-        mask = None if action_mask is None else self.tensor(action_mask)
-        return *self._heads(x, memory, mask)[:2], state
+        first = first if first is not None and first.any() else None
+        starts, mask, *parts = upload(self.device, first, action_mask, *inputs)
+        return self.step_on_device(parts, state, starts, mask)
+
+    def step_on_device(
+        self,
+        inputs: Sequence[Tensor],
+        state: Tensor,
+        first: Tensor | None,
+        action_mask: Tensor | None,
+    ) -> tuple[Distribution, Tensor, Tensor]:
+        x = self.encoder(inputs)
+        memory, state = self.core.step(x, state, first)
+        return *self._heads(x, memory, action_mask)[:2], state
 
     def forward(
-        self, inputs: Sequence[Tensor], state: Tensor, first: Tensor, action_mask: Tensor | None
+        self,
+        inputs: Sequence[Tensor],
+        state: Tensor,
+        first: Tensor,
+        action_mask: Tensor | None,
+        first_on_cpu: Tensor | None = None,
     ) -> Forward:
-        """Whole segments, as (segments, steps, ...). The results are flat, a sample a row."""
+        """Whole segments, as (segments, steps, ...). The results are flat, a sample a row.
+
+        A core's shapes depend on `first`, and with a copy on the CPU it need not wait for a GPU.
+        """
+        first_on_cpu = first if first_on_cpu is None else first_on_cpu
         inputs, places = [part.flatten(0, 1) for part in inputs], None
         if self.features.all_ids and first.is_cpu:
             inputs, places = without_repeats(inputs)
         x = with_repeats(self.encoder(inputs), places)
-        memory = self.core(x, state, first) if self.core.remembers else x
+        memory = self.core(x, state, first, first_on_cpu) if self.core.remembers else x
         return self._heads(x, memory, None if action_mask is None else action_mask.flatten(0, 1))
 
     def _heads(self, x: Tensor, memory: Tensor, action_mask: Tensor | None) -> Forward:

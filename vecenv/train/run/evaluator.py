@@ -16,17 +16,21 @@ from vecenv.train import checkpoint
 from vecenv.train.evaluation import default_opponent, eval_config, measure
 from vecenv.train.infos import as_metrics
 from vecenv.train.playing import matches
+from vecenv.train.ppo import Metrics
+from vecenv.train.ranks.base import Ranks
 from vecenv.train.run.live import Run
 from vecenv.train.run.saver import BEST_NAME, Saver
 
 
 class Evaluator:
-    """Every evaluation has the same seeds, so that their returns compare."""
+    """Every evaluation has the same seeds, so that their returns compare. Rank 0 plays them."""
 
-    def __init__(self, config: Config, env: Any, saver: Saver) -> None:
+    def __init__(self, config: Config, env: Any, saver: Saver, ranks: Ranks) -> None:
         assert config.eval_every
         self.every, self.total, self.saver = config.eval_every, config.total_timesteps, saver
-        self.last_step = saver.step
+        self.last_step, self.ranks = saver.step, ranks
+        if ranks.rank:
+            return
         self.best = -math.inf
         # From the file itself, which after a kill may be newer than the run's checkpoint.
         if (file := saver.path.with_name(BEST_NAME)).exists():
@@ -41,23 +45,27 @@ class Evaluator:
     def __call__(self, run: Run) -> None:
         due = run.step // self.every > self.last_step // self.every or run.step >= self.total
         self.last_step = run.step
-        if not due:
-            return
+        if due:
+            run.metrics |= self.ranks.broadcast({} if self.ranks.rank else self._evaluate(run))
+
+    def _evaluate(self, run: Run) -> Metrics:
         config = self.config
         with _global_generators_kept():
             result = measure(
                 run.agent, self.envs, config.seed, config.eval_episodes, False, (), self.seats
             )
-        run.metrics["eval_return"] = result.mean_return
-        run.metrics |= {f"eval_return/{team}": mean for team, mean in result.teams.items()}
-        for name, value in as_metrics(result.infos, config.log_infos).items():
-            run.metrics[f"eval_{name}"] = value
         if result.mean_return > self.best:
             self.saver.write_copy(BEST_NAME, eval_return=result.mean_return)
             self.best = result.mean_return
+        return {
+            "eval_return": result.mean_return,
+            **{f"eval_return/{team}": mean for team, mean in result.teams.items()},
+            **{f"eval_{k}": x for k, x in as_metrics(result.infos, config.log_infos).items()},
+        }
 
     def close(self) -> None:
-        self.envs.close()
+        if not self.ranks.rank:
+            self.envs.close()
 
 
 @contextlib.contextmanager

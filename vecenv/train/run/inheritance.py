@@ -11,6 +11,7 @@ from vecenv.config.trust import check_names
 from vecenv.errors import InputError
 from vecenv.train import checkpoint
 from vecenv.train.checkpoint import Checkpoint
+from vecenv.train.folder import CHECKPOINT_NAME
 
 # The saved weights depend on these, and on the parts, which a user may name in another way.
 _NETWORK = (
@@ -65,7 +66,7 @@ def _differences(config: Config, before: Config) -> list[str]:
 def _newest(path: Path) -> Checkpoint:
     """A resumed run saves to its folder's checkpoint.pt, which must not lose by that."""
     saved = checkpoint.load(path)
-    own = saved.path.with_name(checkpoint.FILE_NAME)
+    own = saved.path.with_name(CHECKPOINT_NAME)
     if saved.path == own:
         return saved
     try:

@@ -31,18 +31,21 @@ class Run:
             wait for the steps in flight and lose none.
         agent: The policy as it is now. It goes on learning, so copy it to keep a snapshot.
         metrics: This update's line of metrics.jsonl.
-        step: The agent steps so far.
+        step: The agent steps so far, over all ranks.
+        rank: Under torchrun, this process's rank, and otherwise 0. Each rank calls its own
+            callback, and `envs` are that rank's. Only rank 0 logs and saves; any may stop the run.
     """
 
     envs: VecEnv
     agent: Agent
     metrics: Metrics
     step: int
+    rank: int
 
-    def __init__(self, envs: VecEnv, agent: Agent, save: Callable[[str], Path]) -> None:
+    def __init__(self, envs: VecEnv, agent: Agent, save: Callable[[str], Path], rank: int) -> None:
         self.envs = _TrainersEnvs(engine_of(envs))
         self.agent = agent
-        self.metrics, self.step = {}, 0
+        self.metrics, self.step, self.rank = {}, 0, rank
         self._save = save
         self._stopping = False
 

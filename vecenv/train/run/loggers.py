@@ -19,7 +19,17 @@ from vecenv.train.ppo import Metrics
 from vecenv.train.run.live import Run
 
 
-class MetricsLog:
+class NoLog:
+    """That of a rank other than 0."""
+
+    def begin(self, run: Run) -> None: ...
+
+    def flush(self, _: object = None) -> None: ...
+
+    def draw_curve(self, title: str) -> None: ...
+
+
+class MetricsLog(NoLog):
     """Updates logged after the checkpoint are done again, and then replace their lines."""
 
     def __init__(self, folder: Path, file: IO[bytes], updates_done: int) -> None:

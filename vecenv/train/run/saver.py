@@ -9,7 +9,7 @@ from typing import Any
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.train import checkpoint
-from vecenv.train.folder import write_atomically
+from vecenv.train.folder import CHECKPOINT_NAME, write_atomically
 from vecenv.train.ppo import Learner
 from vecenv.train.progress import Progress
 from vecenv.train.self_play import Opponents
@@ -25,8 +25,11 @@ class Saver:
         learners: Mapping[str, Learner],
         progress: Progress,
         opponents: Opponents | None,
+        writes: bool,
     ) -> None:
-        self.path = folder / checkpoint.FILE_NAME
+        """A rank that does not own the folder only keeps count."""
+        self.writes = writes
+        self.path = folder / CHECKPOINT_NAME
         self.config = config
         self.learners, self.opponents = learners, opponents
         self.progress = progress
@@ -34,7 +37,7 @@ class Saver:
         self.mid_update = False
         self.saved_update = progress.update
         self.saved_at = -math.inf
-        self.wrote_config = False
+        self.config_is_due = writes
 
     @property
     def step(self) -> int:
@@ -67,12 +70,14 @@ class Saver:
         """For a callback."""
         if name == BEST_NAME and self.config.eval_every:
             raise InputError(f"save: eval_every keeps {BEST_NAME}, so choose another name")
-        if name == checkpoint.FILE_NAME:
+        if name == CHECKPOINT_NAME:
             self.saved_at = -math.inf  # again once the callback is done and its update is logged
         return self.write_copy(name)
 
     def write_copy(self, name: str, **more: Any) -> Path:
         path = self.path.with_name(name)
+        if not self.writes:
+            return path
         training = checkpoint.by_team({team: x.state_dict() for team, x in self.learners.items()})
         if self.opponents:
             training["snapshots"] = self.opponents.state_dicts()
@@ -82,8 +87,8 @@ class Saver:
 
     def _write(self) -> None:
         self.saved_at = time.perf_counter()
-        self.write_copy(checkpoint.FILE_NAME)
+        self.write_copy(CHECKPOINT_NAME)
         self.saved_update = self.counters["update"]
-        if not self.wrote_config:
+        if self.config_is_due:
             write_atomically(self.path.with_name("config.toml"), self.config.to_toml().encode())
-            self.wrote_config = True
+            self.config_is_due = False

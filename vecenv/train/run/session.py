@@ -19,14 +19,16 @@ from vecenv.train.isolation import torch_threads
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy
 from vecenv.train.progress import FEWEST_RECENT, Progress
+from vecenv.train.ranks.base import ALONE, Ranks
 from vecenv.train.rollout import Collector
 from vecenv.train.run.display import Display
 from vecenv.train.run.evaluator import Evaluator
 from vecenv.train.run.interrupts import Interrupts
 from vecenv.train.run.live import Run, is_stopping
-from vecenv.train.run.loggers import MetricsLog, TensorBoardLog, WandbLog
+from vecenv.train.run.loggers import MetricsLog, NoLog, TensorBoardLog, WandbLog
 from vecenv.train.run.saver import Saver
-from vecenv.train.run.team import TeamTrainer, derived_seed
+from vecenv.train.run.team import TeamTrainer, choose_device, derived_seed
+from vecenv.train.run.totals import Totals
 from vecenv.train.scores import Scorekeeper
 from vecenv.train.self_play import Opponents, require_two_players
 from vecenv.train.turns import TurnCollector
@@ -43,14 +45,14 @@ class Session:
         self,
         config: Config,
         envs: VecEnv,
-        device: torch.device,
         parts: Parts | None = None,
         saved: checkpoint.Checkpoint | None = None,
         resume: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
         """Without `resume`, only the network comes from `saved`."""
         self.config = config
-        self.envs = envs
+        self.envs, self.ranks = envs, ranks
         self.resumed = resume
         engine, seed, parts = engine_of(envs), config.seed, parts or Parts()
         if config.self_play:
@@ -60,8 +62,11 @@ class Session:
         if training:
             # Envs cannot be saved. They begin new episodes, from seeds that the run has not used.
             seed = derived_seed(seed, self.progress.update)
+        if ranks.rank:
+            seed = derived_seed(seed, 0, ranks.rank)
+        device = choose_device(config, engine, parts, ranks)
         self.teams = {
-            team.name: TeamTrainer(config, engine, team, device, parts, saved, seed)
+            team.name: TeamTrainer(config, engine, team, device, parts, saved, seed, ranks)
             for team in teams_of(engine.spec)
         }
         for name, team in self.teams.items() if training else ():
@@ -73,7 +78,8 @@ class Session:
         self.update_threads = max((team.update_threads for team in in_torch), default=1)
 
         recorders = {name: team.recorder for name, team in self.teams.items()}
-        scores = Scorekeeper(engine, self.progress, config.log_infos, config.self_play)
+        self.totals = Totals(ranks, self.progress, self.policies.values())
+        scores = Scorekeeper(engine, self.totals.own, config.log_infos, config.self_play)
         self.opponents = None
         if config.self_play:
             self.opponents = Opponents(engine, recorders[""], seed, training.get("snapshots", ()))
@@ -92,7 +98,7 @@ class Session:
     def run(
         self,
         folder: Path,
-        log_file: IO[bytes],
+        log_file: IO[bytes] | None,
         display: Display,
         env: Any,
         callback: Hook | None,
@@ -100,22 +106,24 @@ class Session:
     ) -> None:
         """Train to the end, in a folder that is locked. `env` is as for `make_envs`.
 
-        A resumed run changes no checkpoint, log or config until it has made an update.
+        A resumed run changes no checkpoint, log or config until it has made an update. Only rank 0
+        has the `log_file`, and writes anything.
         """
-        config = self.config
+        config, ranks = self.config, self.ranks
         if self.progress.step >= config.total_timesteps:
             display.finish_at_once(shown(folder), self.progress.step)
             return
         with contextlib.ExitStack() as stack:
-            log = MetricsLog(folder, log_file, self.progress.update)
+            log = MetricsLog(folder, log_file, self.progress.update) if log_file else NoLog()
             learners = {name: team.learner for name, team in self.teams.items()}
-            saver = Saver(folder, config, learners, self.progress, self.opponents)
-            run = Run(self.envs, Agent(config, self.policies), saver.save_as)
+            saver = Saver(folder, config, learners, self.progress, self.opponents, not ranks.rank)
+            run = Run(self.envs, Agent(config, self.policies), saver.save_as, ranks.rank)
 
             # These may add to the metrics, so they come before the logs.
             steering: list[Hook] = []
             if config.eval_every:
-                steering.append(stack.enter_context(closing(Evaluator(config, env, saver))))
+                evaluator = Evaluator(config, env, saver, ranks)
+                steering.append(stack.enter_context(closing(evaluator)))
             if config.target_return is not None:
                 steering.append(self._stop_at_target)
             if config.log_infos:
@@ -123,12 +131,12 @@ class Session:
             if callback:
                 steering.append(callback)
             records: list[Hook] = [log.flush, saver.save_if_due]
-            if config.wandb:
+            if config.wandb and log_file:
                 records.append(stack.enter_context(closing(WandbLog(folder, config))).add)
             interrupts = stack.enter_context(Interrupts())
             if not self.resumed:
                 saver.save_first()
-            if config.tensorboard:
+            if config.tensorboard and log_file:
                 board = TensorBoardLog(folder, self.progress.step)
                 records.append(stack.enter_context(closing(board)).add)
             stack.enter_context(torch_threads(self.rollout_threads))
@@ -137,6 +145,7 @@ class Session:
             # Ctrl-C waits for an update, and for the writing of its records.
             def before_update() -> None:
                 interrupts.hold()
+                self.totals.join()
                 saver.before_update()
                 self._set_torch_threads(self.update_threads)
 
@@ -153,15 +162,20 @@ class Session:
             if on_update:
                 hooks.append(lambda run: on_update(run.metrics))
 
+            any_callback = any(ranks.gather(callback is not None))
+
             def after_update(metrics: ppo.Metrics) -> bool:
                 run.metrics, run.step = metrics, metrics["step"]
                 for hook in hooks:
                     hook(run)
-                return is_stopping(run)
+                # All else that stops a run follows from what the ranks already share.
+                return any(ranks.gather(is_stopping(run))) if any_callback else is_stopping(run)
 
             display.start(self._summary(shown(folder)))
             try:
-                ppo.loop(config, self.collector, learners, before_update, after_update)
+                ppo.loop(
+                    config, self.collector, self.progress, learners, before_update, after_update
+                )
             finally:
                 interrupts.hold()
                 log.flush()
@@ -182,7 +196,8 @@ class Session:
         """The first episodes to end are the shortest, so each agent must have had its turn."""
         config = self.config
         mean = run.metrics.get("eval_return" if config.eval_every else "recent_return")
-        enough = self.progress.episodes >= max(FEWEST_RECENT, self.envs.num_agents)
+        agents = self.envs.num_agents * self.ranks.count
+        enough = self.progress.episodes >= max(FEWEST_RECENT, agents)
         if mean is not None and mean >= config.target_return and (enough or config.eval_every):
             self.reached_target = True
             run.stop()
@@ -207,6 +222,7 @@ class Session:
         return [
             f"{config.env}: {envs.num_envs} {kind} on {envs.num_workers} workers ({config.vec}), "
             f"block {block}, policy input {(envs.agents_per_batch, *block[2:])}",
+            *([f"ranks: {count}, each with such envs"] if (count := self.ranks.count) > 1 else []),
             *(line for team in self.teams.values() for line in team.summary()),
             f"run: {folder}{resumed}",
             *(f"note: {note}" for note in self.notes if note),

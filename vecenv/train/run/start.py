@@ -25,7 +25,8 @@ from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import CallError, InputError
 from vecenv.machine import reserve_standard_streams
 from vecenv.native import has_port
-from vecenv.train.folder import LOG_NAME, locked, new_folder, require_unused, shown
+from vecenv.train.folder import CHECKPOINT_NAME, LOG_NAME, locked, new_folder, require_unused, shown
+from vecenv.train.run.job import RestartNote, has_many_ranks, job_ranks
 
 if TYPE_CHECKING:
     from torch import nn
@@ -69,6 +70,8 @@ def train(
 ) -> Result:
     """Train a recurrent PPO agent. Ctrl-C and SIGTERM save a checkpoint before they end the run.
 
+    Under torchrun, every rank must call this with the same settings, and they train one policy.
+
     Args:
         env: A preset, a Gymnasium id, "module:name", a factory, or a list with one for each env.
         encoder: Your own module from a batch of raw observations to (rows, features), or its
@@ -88,6 +91,7 @@ def train(
     Raises:
         InputError: A setting, the env's spaces or the folder cannot be used.
         NotFiniteError: An env or the loss gave a value that cannot be learnt from.
+        RankError: Another rank failed or died.
         WorkerError: An env raised, or its worker died.
     """
     factory = None if env is None or isinstance(env, str) else env
@@ -102,44 +106,64 @@ def train(
     start = Path.cwd()  # an env or a callback may leave it
     wanted = None if run_dir is None else start / run_dir
     with contextlib.ExitStack() as stack:
-        saved = None
-        if resume:
+        if has_many_ranks():
+            _import_trainer()
+        ranks = stack.enter_context(job_ranks(given | {"resume": resume}, wanted))
+        note = RestartNote()
+        earlier = next(filter(None, ranks.gather(note.read())), None)
+        if earlier and ranks.broadcast((earlier / CHECKPOINT_NAME).exists()):
+            wanted, resume = earlier, True
+        # Rank 0 reads and writes for all, so the others need no shared file system.
+        folder = log_file = None
+        found: Any = None
+        if not ranks.rank and resume:
             if wanted is None:
                 raise InputError("resuming needs the run's folder: --resume FOLDER, or run_dir=")
-            _import_trainer()
-            from vecenv.train import checkpoint
+            folder = _folder_to_resume(wanted)
+            log_file = stack.enter_context(locked(folder / LOG_NAME))
             from vecenv.train.run.inheritance import to_resume
 
-            folder = checkpoint.find(shown(wanted)).absolute().parent
-            log_file = stack.enter_context(locked(folder / LOG_NAME))
-            config, saved = to_resume(shown(wanted), given)  # only now can no other run change it
-        else:
-            config, saved = new_config(given)
+            found = to_resume(shown(wanted), given)  # only now can no other run change it
+        elif not ranks.rank:
+            found = new_config(given)
             if wanted is not None:
                 require_unused(wanted)
+        config, saved = ranks.broadcast(found)
+        if ranks.rank and "device" in given:
+            config = config.updated({"device": given["device"]})
         config.to_toml()  # refuse what cannot be saved before any work is done
         for name in _PACKAGES:
-            if getattr(config, name) and not _is_installed(name):
+            if getattr(config, name) and not ranks.rank and not _is_installed(name):
                 raise InputError(f"--{name} needs a package: pip install {name}")
         envs = stack.enter_context(make_envs(config, factory, meanwhile=_import_trainer))
-        from vecenv.train.agent import Agent, pick_device
+        from vecenv.train.agent import Agent
         from vecenv.train.model.parts import Parts
         from vecenv.train.run.display import Display, choose_display
         from vecenv.train.run.session import Session
 
-        display = Display() if quiet else choose_display(config, _films(envs))
-        session = Session(config, envs, pick_device(config.device), Parts(**objects), saved, resume)
+        display = Display() if quiet or ranks.rank else choose_display(config, _films(envs))
+        session = Session(config, envs, Parts(**objects), saved, resume, ranks)
         if factory is None and not config.native and has_port(env_factory(config)):
             session.notes.append("this env has a faster C port that plays the same: add --native")
-        if not resume:
+        if not ranks.rank and not resume:
             folder = new_folder(config.env, wanted, start)
             log_file = stack.enter_context(locked(folder / LOG_NAME))
             require_unused(folder)  # another run may have come and gone since the first look
+        folder = ranks.broadcast(folder)
+        assert folder
+        note.write(folder)
         session.run(folder, log_file, display, factory, callback, on_update)
     progress = session.progress
     place = folder if run_dir and Path(run_dir).is_absolute() else shown(folder)
     agent = Agent(config, {team: policy.eval() for team, policy in session.policies.items()})
     return Result(place, agent, progress.episode_return, progress.recent_return)
+
+
+def _folder_to_resume(wanted: Path) -> Path:
+    _import_trainer()
+    from vecenv.train import checkpoint
+
+    return checkpoint.find(shown(wanted)).absolute().parent
 
 
 def new_config(settings: dict[str, Any]) -> tuple[Config, Checkpoint | None]:

@@ -8,15 +8,22 @@ from vecenv.engine.core import Engine
 from vecenv.errors import InputError, suggest
 from vecenv.machine import usable_cores
 from vecenv.rows.spec import SpaceSpec, Team
+from vecenv.rows.teams import teams_of
 from vecenv.train import checkpoint, ppo
 from vecenv.train.compiled.network import CompiledNetwork, obstacle
+from vecenv.train.device.choice import gains_from_gpu, pick_device
+from vecenv.train.device.recorder import DeviceRecorder
+from vecenv.train.device.storage import DeviceStorage
 from vecenv.train.extra_loss import ExtraLoss
 from vecenv.train.isolation import initialising, program_threads
 from vecenv.train.memory import require_room_to_train
 from vecenv.train.model.features import STRUCTURE, Features, leaf_key
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy, slots_of
+from vecenv.train.ranks.base import Ranks
+from vecenv.train.ranks.sums import copy_state
 from vecenv.train.recorder import Recorder
+from vecenv.train.run.job import require_same, threads_were_capped
 from vecenv.train.storage import Storage, batch_shape
 
 _WORK_PER_THREAD = 16_000_000  # parameters times samples in a minibatch
@@ -32,18 +39,16 @@ class TeamTrainer:
         parts: Parts,
         saved: checkpoint.Checkpoint | None,
         seed: int,
+        ranks: Ranks,
     ) -> None:
         """Only the network comes from `saved`. `seed` is for its sampling and its minibatches."""
         self.name, self.plan, spec = team.name, engine.plan, team.spec
+        config, features, rows = _outline(config, engine, team, parts)
         if team.name:
-            config, parts = _for_team(config, engine.spec, team), parts.for_a_team()
-            seed = derived_seed(seed, team.slots[0])
+            parts, seed = parts.for_a_team(), derived_seed(seed, team.slots[0])
         self.config = config
-        rows = engine.plan.num_envs * spec.agents_per_env
         self.shape, self.note = batch_shape(config, rows)
-        features = Features.choose(spec.obs, config.encoders, parts.has_encoder(config))
-        on_cpu = device.type == "cpu"
-        require_room_to_train(config, features, spec.actions, rows, self.shape, on_cpu)
+        require_room_to_train(config, features, spec.actions, rows, self.shape, device)
         if saved:
             self.policy = saved.policy(config, parts, team.name)
             self.policy.require_spaces(spec)
@@ -52,27 +57,39 @@ class TeamTrainer:
         else:
             with initialising(config.seed, parts.any_own(config)):
                 self.policy = Policy(config, spec.obs, spec.actions, parts, slots_of(spec))
+        shapes = [tuple(parameter.shape) for parameter in self.policy.parameters()]
+        require_same(ranks, {"the number of agents": rows, "the weights' shapes": shapes})
+        copy_state(ranks, self.policy)
         self.policy.to(device).train()
         extra_loss = None
         if config.extra_loss:
             with initialising(config.seed, own_modules=True):
                 extra_loss = ExtraLoss(parts.build_extra_loss(config), self.policy, ppo.METRICS)
+            copy_state(ranks, extra_loss.module)
         self.obstacle = "there is an extra loss" if extra_loss else obstacle(self.policy)
         if not config.compiled:
             self.obstacle = "--no-compiled was given"
-        self.rollout_threads, self.update_threads = self._thread_counts()
+        require_same(ranks, {"the path": "torch" if self.obstacle else "compiled"})
+        # Torch's rounding follows its threads, and the ranks' steps must be equal.
+        allowed = usable_cores() if threads_were_capped() else program_threads()
+        most = min(ranks.gather(min(allowed, usable_cores())))
+        self.rollout_threads, self.update_threads = self._thread_counts(most)
         self.compiled = None
         if not self.obstacle:
             self.compiled = CompiledNetwork(self.policy, self.update_threads, self.rollout_threads)
+        minibatch, sizes = self.shape.minibatch, (rows, self.shape.batch)
         self.learner = ppo.Learner(
-            self.policy, config, self.shape.minibatch, derived_seed(seed), self.compiled, extra_loss
+            self.policy, config, minibatch, derived_seed(seed), self.compiled, extra_loss, ranks
         )
-        storage = Storage(self.policy, config, rows, self.shape.batch)
-        self.recorder = Recorder(config, self.policy, spec, storage, seed, self.compiled)
+        if device.type == "cpu":
+            storage = Storage(self.policy, config, *sizes)
+            self.recorder = Recorder(config, self.policy, spec, storage, seed, ranks, self.compiled)
+        else:
+            storage = DeviceStorage(self.policy, config, *sizes)
+            self.recorder = DeviceRecorder(config, self.policy, spec, storage, seed, ranks)
 
-    def _thread_counts(self) -> tuple[int, int]:
+    def _thread_counts(self, most: int) -> tuple[int, int]:
         """The most threads for (rollout, update)."""
-        most = min(program_threads(), usable_cores())
         if self.obstacle:
             return self._torch_thread_counts(most)
         # While the policy acts, the rest of a pool is stepping. During an update all workers wait.
@@ -88,6 +105,8 @@ class TeamTrainer:
         The threads share the cores with the workers, so only a CNN acts with more than one. A small
         update gains little from a second, and is many times slower if that core is busy.
         """
+        if self.policy.device.type != "cpu":
+            return 1, 1
         kinds = set(self.policy.features.kinds.values())
         if any(kind.startswith("image") for kind in kinds):
             return most, most
@@ -97,7 +116,8 @@ class TeamTrainer:
         return 1, max(1, min(most, work // _WORK_PER_THREAD))
 
     def summary(self) -> list[str]:
-        config, policy, length = self.config, self.policy, self.config.segment_length
+        config, policy = self.config, self.policy
+        length = config.segment_length * self.learner.ranks.count
         kinds = policy.features.kinds.items()
         reading = ", ".join(f"{key} as {kind}" for key, kind in kinds if kind != STRUCTURE)
         memory = f"{config.core.upper()} {config.lstm_layers} x {config.hidden_size}"
@@ -119,6 +139,29 @@ class TeamTrainer:
             return lines
         agents = ", ".join(self.recorder.spec.agent_names)
         return [f"team {self.name}: {agents}", *(f"  {line}" for line in lines)]
+
+
+def choose_device(config: Config, engine: Engine, parts: Parts, ranks: Ranks) -> torch.device:
+    """One for all the teams. Where any rank would gain from a GPU, all take one."""
+    gains = []
+    for team in teams_of(engine.spec):
+        own, features, rows = _outline(config, engine, team, parts)
+        samples = batch_shape(own, rows)[0].minibatch * own.segment_length
+        gains.append(gains_from_gpu(own, features, team.spec.actions, samples))
+    device = pick_device(config.device, any(ranks.gather(any(gains))), ranks.local_rank)
+    require_same(ranks, {"the kind of device": device.type})
+    ranks.use(device)
+    return device
+
+
+def _outline(
+    config: Config, engine: Engine, team: Team, parts: Parts
+) -> tuple[Config, Features, int]:
+    """A team's settings, how it reads its observations, and how many rows it has."""
+    if team.name:
+        config = _for_team(config, engine.spec, team)
+    features = Features.choose(team.spec.obs, config.encoders, parts.has_encoder(config))
+    return config, features, engine.plan.num_envs * team.spec.agents_per_env
 
 
 def _for_team(config: Config, spec: SpaceSpec, team: Team) -> Config:

@@ -1,0 +1,57 @@
+"""Moments, gradients and buffers over all the ranks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from vecenv.train.ranks.base import Ranks
+
+
+def pooled(parts: Sequence[Any]) -> NDArray[np.float64]:
+    """The (count, mean, variance) of the samples of several such, each a number or a vector.
+
+    A part with a negative count is taken out. Deviations are from the joint mean, so nothing is
+    lost where a mean is far larger than its standard deviation.
+    """
+    if len(parts) == 1:
+        return np.asarray(parts[0], np.float64)
+    counts, means, variances = np.stack(parts, 1)
+    shares = counts / np.maximum(count := counts.sum(0), 1)
+    mean = means[0] + (shares * (means - means[0])).sum(0)
+    variance = (shares * (variances + np.square(means - mean))).sum(0).clip(0)
+    return np.stack([count, mean, np.where(count, variance, variances[0])])
+
+
+def sum_gradients(ranks: Ranks, parameters: Sequence[nn.Parameter]) -> None:
+    """A parameter that no rank's loss reached keeps no gradient, so that Adam leaves it alone."""
+    if ranks.count == 1:
+        return
+    learning = [x for x in parameters if x.requires_grad and x.numel()]
+    parts = [x.new_zeros(x.numel()) if x.grad is None else x.grad.flatten() for x in learning]
+    reached = learning[0].new_ones(len(learning))
+    missing = [at for at, x in enumerate(learning) if x.grad is None]
+    if missing:
+        reached[missing] = 0
+    ranks.sum(flat := torch.cat([*parts, reached]).float())
+    *sums, reached = flat.split([*map(len, parts), len(learning)])
+    used = reached.tolist() if missing else [True] * len(learning)
+    for parameter, total, is_used in zip(learning, sums, used, strict=True):
+        parameter.grad = total.view_as(parameter).to(parameter.dtype) if is_used else None
+
+
+def copy_buffers(ranks: Ranks, module: nn.Module) -> None:
+    """Rank 0's, to all. Those of a user's module may follow the data, as BatchNorm's do."""
+    if ranks.count > 1 and (buffers := list(module.buffers())):
+        for own, first in zip(buffers, ranks.broadcast([x.cpu() for x in buffers]), strict=True):
+            own.data.copy_(first)
+
+
+def copy_state(ranks: Ranks, module: nn.Module) -> None:
+    """Rank 0's, to all. A user's instance was not built from the run's seed."""
+    if ranks.count > 1:
+        state = {k: x.cpu() if torch.is_tensor(x) else x for k, x in module.state_dict().items()}
+        module.load_state_dict(ranks.broadcast(state))

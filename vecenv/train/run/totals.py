@@ -1,0 +1,31 @@
+"""Joins what each rank has counted since the last update: steps, episodes and observations."""
+
+from collections.abc import Iterable
+
+from vecenv.train.model.features import Normalizer
+from vecenv.train.model.policy import Policy
+from vecenv.train.progress import Progress
+from vecenv.train.ranks.base import Ranks
+from vecenv.train.ranks.sums import pooled
+
+
+class Totals:
+    """A rank normalises by the shared statistics and its own newer observations until `join`."""
+
+    def __init__(self, ranks: Ranks, progress: Progress, policies: Iterable[Policy]) -> None:
+        self.ranks, self.progress = ranks, progress
+        self.own = progress if ranks.count == 1 else Progress()  # what the collector adds to
+        modules = (module for policy in policies for module in policy.normalizers)
+        self.normalizers = [module for module in modules if isinstance(module, Normalizer)]
+        self.shared = [normalizer.moments.copy() for normalizer in self.normalizers]
+
+    def join(self) -> None:
+        if self.ranks.count == 1:
+            return
+        own = self.own, [normalizer.moments for normalizer in self.normalizers]
+        news, moments = zip(*self.ranks.gather(own), strict=True)
+        self.progress.add_parts(news)
+        vars(self.own).update(vars(Progress()))
+        for normalizer, shared, *parts in zip(self.normalizers, self.shared, *moments, strict=True):
+            shared[0] *= 1 - len(parts)  # each part holds those observations, and one should
+            normalizer.moments[:] = shared[:] = pooled([*parts, shared])

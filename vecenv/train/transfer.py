@@ -1,0 +1,54 @@
+"""Moves several arrays to or from a device in one copy. On the CPU nothing is copied."""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16
+
+
+def upload(device: torch.device, *values: Any) -> list[Any]:
+    """Each NumPy array as a tensor of its own dtype, and anything else as it is. It does not wait.
+
+    Torch hands out the pinned buffer again only once the copy is done.
+    """
+    if device.type == "cpu":
+        return [torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in values]
+    arrays = {at: x for at, x in enumerate(values) if isinstance(x, np.ndarray)}
+    if not arrays:
+        return list(values)
+    sizes = (x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays.values())
+    *starts, total = itertools.accumulate(sizes, initial=0)
+    pinned = device.type == "cuda"
+    packed = torch.empty(total, dtype=torch.uint8, pin_memory=pinned)
+    memory = packed.numpy()
+    for start, x in zip(starts, arrays.values(), strict=True):
+        np.ndarray(x.shape, x.dtype, memory, start)[...] = x
+    packed, results = packed.to(device, non_blocking=pinned), list(values)
+    for start, (at, x) in zip(starts, arrays.items(), strict=True):
+        results[at] = packed[start : start + x.nbytes].view(torch_dtype(x.dtype)).view(x.shape)
+    return results
+
+
+def download(*values: Any) -> list[Any]:
+    """Each as a NumPy array. This waits for the device, if any is on one."""
+    results = [x.numpy() if isinstance(x, Tensor) and x.is_cpu else x for x in values]
+    if far := {at: x for at, x in enumerate(results) if isinstance(x, Tensor)}:
+        # The widest first, so that each begins at a multiple of its item's size.
+        order = sorted(far, key=lambda at: -far[at].element_size())
+        parts = [far[at].contiguous().view(-1).view(torch.uint8) for at in order if far[at].numel()]
+        packed, start = torch.cat(parts).cpu() if parts else torch.empty(0, dtype=torch.uint8), 0
+        for at in order:
+            x = far[at]
+            own = packed[start : (start := start + x.nbytes)]
+            results[at] = own.view(x.dtype).view(x.shape).numpy()
+    return results
+
+
+@functools.cache
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
