@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv import _C
-from vecenv.backends.ray.actor import pack_rows, unpack_rows
+from vecenv.backends.ray.packing import pack_rows, unpack_rows
 from vecenv.cli.arguments import parse
 from vecenv.config.settings import Config, read_toml
 from vecenv.errors import InputError

@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from vecenv import _C, Batch
-from vecenv.backends.ray.actor import pack_rows, unpack_rows
+from vecenv.backends.ray.packing import pack_rows, unpack_rows
 from vecenv.engine.batches import batch_maker
 from vecenv.rows.block import Block, block_bytes
 from vecenv.rows.plan import Plan
@@ -60,6 +60,17 @@ def test_packed_rows_carry_every_field_but_the_actions(seed):
     expected = vars(sent) | {"actions": received.actions.copy()}
     unpack_rows(pack_rows(sent), received)
     np.testing.assert_equal(vars(received), expected)
+
+
+def test_an_absent_agents_observation_does_not_travel():
+    sent, received = new_block().rows_of(0), random_block(0).rows_of(0)
+    sent.obs[0], sent.mask[:] = 7, True
+    whole = len(pack_rows(sent))
+    sent.mask[1] = False
+    packed = pack_rows(sent)
+    assert len(packed) == whole - sent.obs[1].nbytes
+    unpack_rows(packed, received)
+    assert received.obs.tolist() == [[7] * 3, [0] * 3]
 
 
 def test_an_episode_is_totalled_ended_and_cleared():

@@ -2,20 +2,25 @@
 
 import json
 import os
+import signal
+import socket
 import sys
 import threading
 import time
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import vecenv
-from tests.envs import Counter, Holder, Saver, Village, on
+from tests.envs import Counter, Holder, Sampler, Saver, Village, on
 from tests.oracle import assert_identical
 from tests.processes import ROOT, alive, eventually, finish, launch, script
+from vecenv.engine.vec_env import VecEnv, engine_of
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -43,6 +48,51 @@ def test_agents_that_come_and_go_match_the_serial_backend(make, start):
     pair = make(Village, 2), start(Village, 2, backend="serial")
     for call in [lambda envs: envs.reset(), *[lambda envs: envs.step([0] * 6)] * 12]:
         assert_identical(*(asdict(call(envs)) for envs in pair))
+
+
+@pytest.mark.parametrize("reachable", [True, False])
+def test_megabytes_go_both_ways_over_a_link_or_else_through_ray(
+    make, start, monkeypatch, reachable
+):
+    if not reachable:
+        monkeypatch.setattr("vecenv.backends.ray.backend.ParentEnd", Mock(side_effect=TimeoutError))
+    large = spaces.Box(0, 255, (4_000_000,), np.uint8)
+    factory = partial(Sampler, large, large)  # whose infos repeat the actions
+    pair = make(factory, 2), start(factory, 2, backend="serial")
+    actions = np.random.default_rng(0).integers(256, size=(2, *large.shape), dtype=np.uint8)
+    for seed in range(2):
+        for call in [
+            partial(VecEnv.reset, seed=seed),
+            *[partial(VecEnv.step, actions=actions)] * 3,
+        ]:
+            assert_identical(*(asdict(call(envs)) for envs in pair))
+    assert len(engine_of(pair[0]).pool.backend.links) == 2 * reachable
+
+
+def test_a_link_serves_only_the_holder_of_its_token(make):
+    import ray
+
+    envs = make(Counter, 1)
+    envs.reset(seed=0)
+    address = ray.get(engine_of(envs).pool.backend.addresses[0])
+    with socket.create_connection(address[:2], timeout=10) as stranger:
+        stranger.sendall(bytes(len(address.token)))
+        assert envs.step([1]).rewards.tolist() == [1.125]
+        assert stranger.recv(1) == b""
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(address[:2])
+
+
+def test_ctrl_c_in_the_midst_of_a_reply_leaves_the_link_in_step(make):
+    image = spaces.Box(0, 255, (3_000_000,), np.uint8)
+    envs = make(Sampler, 2, env_kwargs={"space": image, "action_space": spaces.Discrete(2)})
+    expected = [envs.reset(seed=0).obs, envs.step([0, 1]).obs]
+    for seconds in np.random.default_rng(0).uniform(0.01, 0.06, 8):
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+            while True:
+                envs.step([0, 1])
+        assert_identical([envs.reset(seed=0).obs, envs.step([0, 1]).obs], expected)
 
 
 def test_an_exception_names_the_env(make):

@@ -1,60 +1,37 @@
 """A worker on another machine. It has a block of its own, and rows travel with its replies."""
 
+import contextlib
 import pickle
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.backends.protocol import Answer, Failure, Message
+from vecenv.backends.ray.link import ActorEnd, Address, Reply
+from vecenv.backends.ray.packing import pack_rows
 from vecenv.backends.remote import RemoteWorker, encode, exit_now
-from vecenv.rows.block import Role, Rows, block_bytes, field_names
-
-# Its message, and its rows; each None if there is nothing to send.
-Reply = tuple[bytes | None, bytes | None]
-
-_FLAGS = field_names(Role.FLAG)
-_EVERY_ROW = field_names(Role.STATE, Role.OUTCOME)
-_DONE_ROWS = field_names(Role.FINAL)
-
-
-def pack_rows(rows: Rows) -> bytes:
-    """All that a worker writes."""
-    done = rows.terminated | rows.truncated
-    arrays = [getattr(rows, name) for name in _FLAGS + _EVERY_ROW]
-    arrays += [getattr(rows, name)[done] for name in _DONE_ROWS]
-    return b"".join(array.tobytes() for array in arrays)
-
-
-def unpack_rows(packed: bytes, rows: Rows) -> None:
-    offset = 0
-
-    def read(field: NDArray[Any], count: int) -> NDArray[Any]:
-        nonlocal offset
-        values = np.ndarray((count, *field.shape[1:]), field.dtype, packed, offset)
-        offset += values.nbytes
-        return values
-
-    was_done = rows.terminated | rows.truncated
-    for name in _FLAGS:
-        field = getattr(rows, name)
-        field |= read(field, 1)
-    for name in _EVERY_ROW:
-        field = getattr(rows, name)
-        field[...] = read(field, len(field))
-    done = rows.terminated | rows.truncated
-    for name in _DONE_ROWS:
-        field = getattr(rows, name)
-        field[was_done] = 0
-        field[done] = read(field, int(np.count_nonzero(done)))
+from vecenv.rows.block import block_bytes
 
 
 class Host:
-    def __init__(self, index: int, settings: bytes) -> None:
+    def __init__(self, index: int, settings: bytes, host: str | None) -> None:
+        """`host` is the address to listen on for a link, if the parent wants one."""
         self.worker = RemoteWorker(
             index, pickle.loads(settings), self._block, np.zeros(1, np.int64)
         )
+        self.link: ActorEnd | None = None
+        if host:
+            with contextlib.suppress(OSError):  # a node may be known by an address of its router's
+                self.link = ActorEnd(host)
+
+    def address(self) -> Address | None:
+        return self.link.address if self.link else None
+
+    def serve(self) -> None:
+        assert self.link
+        with contextlib.suppress(OSError):  # the parent has gone, or will find that this has ended
+            self.link.serve(self.worker.rows.actions.nbytes, self.step)
 
     def _block(self) -> NDArray[np.uint8]:
         # Only the pages of this worker's slice are ever touched.
@@ -83,5 +60,5 @@ class Host:
         except SystemExit as error:
             exit_now(error)
         # After a call the parent keeps its rows: a replacement's are blank until it is reset.
-        rows = None if isinstance(message, Answer | Failure) else pack_rows(self.worker.rows)
-        return None if message is None else encode(message), rows
+        rows = b"" if isinstance(message, Answer | Failure) else pack_rows(self.worker.rows)
+        return b"" if message is None else encode(message), rows

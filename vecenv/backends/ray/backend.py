@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import os
 import pickle
+import select
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +15,8 @@ import ray
 
 from vecenv.backends.protocol import Command, DeadWorker, Message, Settings
 from vecenv.backends.ray import cluster
-from vecenv.backends.ray.actor import unpack_rows
+from vecenv.backends.ray.link import Address, ParentEnd, Reply
+from vecenv.backends.ray.packing import unpack_rows
 from vecenv.backends.remote import (
     GRACE_SECONDS,
     STARTUP_SECONDS,
@@ -23,25 +26,30 @@ from vecenv.backends.remote import (
     warn_unclosed,
     worker_name,
 )
+from vecenv.backends.signals import signals_deferred
 from vecenv.errors import WorkerError, WorkerTimeoutError
 from vecenv.rows.block import Block, Rows, block_bytes
 from vecenv.rows.spec import SpaceSpec
 
 _POLL_SECONDS = 0.05
+_MIXED_POLL_SECONDS = 0.001  # while some replies will come through Ray, and some through links
 _ACTOR_START_SECONDS = 30.0
+_RAY_NOTICES_SECONDS = 1.0  # after a link has closed, for Ray to learn why
+
+_Messages = list[tuple[int, Message]]
 
 
 def _actor_class() -> Any:
     """Local, so that it travels by value and can set sys.path before vecenv is imported."""
 
     class Actor:
-        def __init__(self, path: list[str], index: int, settings: bytes) -> None:
+        def __init__(self, path: list[str], index: int, settings: bytes, linked: bool) -> None:
             import sys
 
             sys.path[:0] = [entry for entry in path if entry not in sys.path]
             from vecenv.backends.ray.actor import Host
 
-            self.host = Host(index, settings)
+            self.host = Host(index, settings, ray.util.get_node_ip_address() if linked else None)
 
         def do(self, method: str, *args: Any) -> Any:
             return getattr(self.host, method)(*args)
@@ -52,9 +60,13 @@ def _actor_class() -> Any:
     return ray.remote(**options)(Actor)
 
 
+def _lost(error: Exception) -> str:
+    return f"was lost. Ray says: {error}"
+
+
 @dataclass
 class _Request:
-    worker: int
+    reference: Any  # Ray's; None for a step that a link carries
     allowance: float  # seconds on top of `timeout`
     since: float | None = None  # when the parent first waited for it
 
@@ -67,7 +79,13 @@ class Ray(RemoteBackend):
         self.actors: dict[int, Any] = {}
         self.places: dict[int, cluster.Node] = {}
         self.starting: set[int] = set()
-        self.requests: dict[Any, _Request] = {}  # by Ray's reference, oldest first
+        self.requests: dict[int, _Request] = {}  # by worker, oldest first
+        # Each of these is by worker. One that has no link steps through Ray.
+        self.addresses: dict[int, Any] = {}  # Ray's reference to each that is yet to be tried
+        self.links: dict[int, ParentEnd] = {}
+        self.serving: dict[int, Any] = {}  # Ray's reference to the call that serves the link
+        self.unreachable: set[str] = set()
+        self.next_poll = 0.0
         self.rows: list[Rows] = []
         self.connection = cluster.Connection()
         try:
@@ -87,12 +105,40 @@ class Ray(RemoteBackend):
         return block
 
     def step(self, workers: tuple[int, ...]) -> None:
+        cluster.require_connected()
         for worker in workers:
-            self._post(worker, "step", self.rows[worker].actions.tobytes())
+            actions = self.rows[worker].actions.tobytes()
+            if worker in self.addresses:
+                self._connect(worker)
+            if (link := self.links.get(worker)) is None:
+                self._post(worker, "step", actions)
+                continue
+            if worker not in self.serving:
+                with signals_deferred():
+                    self.serving[worker] = self.actors[worker].do.remote("serve")
+            link.begin_step(actions)
+            self.requests[worker] = _Request(None, 0.0)
+            with contextlib.suppress(OSError):  # `wait` meets it again
+                link.send()
+
+    def _connect(self, worker: int) -> None:
+        """The actor has answered a later call than the one for its address."""
+        address: Address | None = None
+        with contextlib.suppress(ray.exceptions.RayError):
+            address = ray.get(self.addresses.pop(worker), timeout=1)
+        if address and address.host not in self.unreachable:
+            try:
+                self.links[worker] = ParentEnd(address)
+            except OSError:
+                self.unreachable.add(address.host)
 
     def request(self, worker: int, commands: Sequence[Command]) -> None:
         rows = self.rows[worker] if self.rows else None
         cleared = rows and not (rows.rewards.any() or (rows.terminated | rows.truncated).any())
+        if worker in self.serving:
+            with signals_deferred(), contextlib.suppress(OSError):
+                del self.serving[worker]
+                self.links[worker].pause()
         self._post(worker, "run", pickle.dumps(commands), bool(cleared))
 
     def _post(self, worker: int, *message: Any) -> None:
@@ -101,48 +147,108 @@ class Ray(RemoteBackend):
         if worker in self.starting:
             self.starting.remove(worker)
             allowance = _ACTOR_START_SECONDS + STARTUP_SECONDS * self.settings.plan.envs_per_worker
-        self.requests[self.actors[worker].do.remote(*message)] = _Request(worker, allowance)
+        self.requests[worker] = _Request(self.actors[worker].do.remote(*message), allowance)
 
     def wait(self, need: int, ready: list[int]) -> Sequence[tuple[int, Message]]:
-        references, started = list(self.requests), time.monotonic()
-        if not references:
+        if not self.requests:
             return ()
         cluster.require_connected()
-        done: list[Any] = []
-        if need:
-            done, references = ray.wait(references, num_returns=need, timeout=_POLL_SECONDS)
-        if references:
-            done += ray.wait(references, num_returns=len(references), timeout=0)[0]
-        messages = [item for reference in done for item in self._collect(reference, ready)]
+        started, messages = time.monotonic(), _Messages()
+        calls = {x.reference: worker for worker, x in self.requests.items() if x.reference}
+        if len(calls) < len(self.requests):
+            seconds = _MIXED_POLL_SECONDS if calls else _POLL_SECONDS
+            self._wait_for_links(seconds if need else 0, ready, messages)
+            need = 0
+        if calls:
+            self._wait_for_calls(calls, need, ready, messages)
+        if (now := time.monotonic()) > self.next_poll:
+            self.next_poll = now + _POLL_SECONDS
+            messages += self._lost_links()
         if self.timeout is not None:
-            self.pauses.note(now := time.monotonic())
-            for reference, request in list(self.requests.items()):
+            self.pauses.note(now)
+            for worker, request in list(self.requests.items()):
                 request.since = request.since or started
                 waited = now - request.since - self.pauses.since(request.since)
                 if waited > self.timeout + request.allowance:
                     reason = f"timed out, with timeout={self.timeout:g}"
-                    messages.append(self._remove_dead(reference, WorkerTimeoutError, reason))
+                    messages.append(self._remove_dead(worker, WorkerTimeoutError, reason))
         return messages
 
-    def _collect(self, reference: Any, ready: list[int]) -> list[tuple[int, Message]]:
+    def _wait_for_links(self, seconds: float, ready: list[int], messages: _Messages) -> None:
+        poll, workers = select.poll(), {}
+        for worker, request in self.requests.items():
+            if not request.reference:
+                link = self.links[worker]
+                poll.register(link.socket, select.POLLOUT if link.has_unsent else select.POLLIN)
+                workers[link.socket.fileno()] = worker
+        # With no event all are looked at, as Ctrl-C may have come just after a reply's last byte.
+        for fd in [fd for fd, _ in poll.poll(1000 * seconds)] or list(workers):
+            link = self.links[worker := workers[fd]]
+            try:
+                if link.has_unsent:
+                    link.send()
+                elif reply := link.receive():
+                    self._deliver(worker, reply, ready, messages)
+            except OSError as error:
+                reason = self._why_lost(worker, _RAY_NOTICES_SECONDS) or f"was lost: {error}"
+                messages.append(self._remove_dead(worker, WorkerError, reason))
+
+    def _lost_links(self) -> _Messages:
+        """A node that is cut off closes no connection. Ray finds that out."""
+        waiting = {self.serving[w]: w for w, x in self.requests.items() if not x.reference}
+        ended = ray.wait(list(waiting), num_returns=len(waiting), timeout=0)[0] if waiting else []
+        return [
+            self._remove_dead(worker, WorkerError, self._why_lost(worker, 0) or "was disconnected")
+            for worker in map(waiting.__getitem__, ended)
+        ]
+
+    def _why_lost(self, worker: int, seconds: float) -> str | None:
         try:
-            data, rows = ray.get(reference)
+            if ray.wait([self.serving[worker]], timeout=seconds)[0]:
+                ray.get(self.serving[worker])
         except ray.exceptions.RayError as error:
-            return [self._remove_dead(reference, WorkerError, f"was lost. Ray says: {error}")]
-        worker = self.requests.pop(reference).worker
-        if rows is not None:
+            return _lost(error)
+        return None
+
+    def _wait_for_calls(
+        self, calls: dict[Any, int], need: int, ready: list[int], messages: _Messages
+    ) -> None:
+        references, done = list(calls), list[Any]()
+        if need:
+            done, references = ray.wait(references, num_returns=need, timeout=_POLL_SECONDS)
+        if references:
+            done += ray.wait(references, num_returns=len(references), timeout=0)[0]
+        for reference in done:
+            try:
+                self._deliver(calls[reference], ray.get(reference), ready, messages)
+            except ray.exceptions.RayError as error:
+                messages.append(self._remove_dead(calls[reference], WorkerError, _lost(error)))
+
+    def _deliver(self, worker: int, reply: Reply, ready: list[int], messages: _Messages) -> None:
+        message, rows = reply
+        if rows:
             unpack_rows(rows, self.rows[worker])
+        del self.requests[worker]
         ready.append(worker)
-        return [] if data is None else [(worker, decode(data, worker))]
+        if message:
+            messages.append((worker, decode(bytes(message), worker)))
 
     def _remove_dead(
-        self, reference: Any, kind: type[WorkerError], reason: str
+        self, worker: int, kind: type[WorkerError], reason: str
     ) -> tuple[int, Message]:
-        worker, plan = self.requests.pop(reference).worker, self.settings.plan
+        del self.requests[worker]
+        self._disconnect(worker)
         ray.kill(self.actors.pop(worker))
+        plan = self.settings.plan
         envs, node = plan.envs_of(worker), self.places.pop(worker)
         message = f"{worker_name(plan, worker)} on the node {node.address} {reason}"
         return worker, DeadWorker(kind(message, envs[0] if len(envs) == 1 else None))
+
+    def _disconnect(self, worker: int) -> None:
+        self.serving.pop(worker, None)
+        self.addresses.pop(worker, None)
+        if link := self.links.pop(worker, None):
+            link.close()
 
     def pending(self) -> int:
         return len(self.requests)
@@ -152,15 +258,20 @@ class Ray(RemoteBackend):
 
     def _start(self, worker: int, nodes: list[cluster.Node]) -> None:
         node = self.places[worker] = cluster.least_loaded(nodes, list(self.places.values()))
+        # A link is not encrypted, so it must not carry what Ray has been told to encrypt.
+        linked = os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true")
         strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, soft=True)
         self.actors[worker] = self.actor_class.options(scheduling_strategy=strategy).remote(
-            self.path, worker, pickle.dumps(self.settings)
+            self.path, worker, pickle.dumps(self.settings), linked
         )
+        self.addresses[worker] = self.actors[worker].do.remote("address")
         self.starting.add(worker)
 
     def close(self) -> None:
         actors, self.actors, self.requests, self.rows = self.actors, {}, {}, []
         with contextlib.closing(self.connection):
+            for worker in actors:
+                self._disconnect(worker)
             if actors and ray.is_initialized():
                 try:
                     unclosed = self._close_envs(actors)
