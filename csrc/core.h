@@ -133,6 +133,7 @@ extern PyTypeObject EpisodesType, StepperType, NativeStepperType, ActionWriterTy
 
 PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);
+PyObject *reach_barrier(PyObject *module, PyObject *args);
 PyObject *compute_gae(PyObject *module, PyObject *args);
 PyObject *normalize(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *mean_and_variance(PyObject *module, PyObject *args);

@@ -7,6 +7,7 @@ static PyMethodDef functions[] = {
     {"read_infos", read_infos, METH_VARARGS, NULL},
     {"control_bytes", control_bytes, METH_O, NULL},
     {"start_watchdog", start_watchdog, METH_VARARGS, NULL},
+    {"reach_barrier", reach_barrier, METH_VARARGS, NULL},
     {"load_port", load_port, METH_VARARGS, NULL},
     {"state_fields", state_fields, METH_VARARGS, NULL},
     {"minigrid_levels", minigrid_levels, METH_NOARGS, NULL},

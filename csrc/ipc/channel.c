@@ -11,12 +11,13 @@
  */
 #include "ipc/channel.h"
 
+#include "clock.h"
+
 #include <errno.h>
 #include <poll.h>
 #include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
-#include <time.h>
 #include <unistd.h>
 
 #define CACHE_LINE 64
@@ -53,12 +54,6 @@ typedef struct {
     int cores;
     bool crowded; /* more processes than cores: give the core away rather than hold it */
 } Spin;
-
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
 
 static void relax(Spin spin, int64_t spun) {
     if (spin.crowded || spun > HOLD_NS) {

@@ -5,6 +5,8 @@
 #define _GNU_SOURCE
 #include "threads.h"
 
+#include "clock.h"
+
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -12,7 +14,6 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 #ifdef __x86_64__
@@ -44,12 +45,6 @@ struct Team {
     alignas(64) _Atomic Size finished;
     Member members[];
 };
-
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
 
 static void relax(int64_t spun) {
     if (spun > HOLD_NS) sched_yield();

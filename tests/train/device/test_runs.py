@@ -1,4 +1,4 @@
-"""Runs on a GPU against their twins on the CPU. The GPU is pretended, and also real if there is one."""
+"""Runs against their twins on the CPU, on a pretended GPU and on a real one if there is one."""
 
 import copy
 import math

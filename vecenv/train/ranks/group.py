@@ -24,6 +24,7 @@ from vecenv import machine
 from vecenv.errors import RankError, VecEnvError
 from vecenv.train.ranks.base import Ranks, T
 from vecenv.train.ranks.meeting import meet
+from vecenv.train.ranks.shared import SLOT_BYTES, SharedExchange
 from vecenv.train.ranks.watch import TICK_SECONDS, Watch
 
 # A rank may wait long for another's envs or evaluation. The Watch ends the wait for a dead one.
@@ -57,6 +58,7 @@ class Group(Ranks):
         with self._collective(), _threads_that_wait_their_turn():
             self.gloo: Any = dist.ProcessGroupGloo(store, rank, count, _PATIENCE)
         self.nccl: Any = None
+        self.shared: SharedExchange | None = None
         self.width = 1024  # of each rank's place in a gather, which grows to what is sent
         own = _Place(
             socket.gethostname(), os.getpid(), psutil.Process().create_time(), machine.affinity()
@@ -65,6 +67,8 @@ class Group(Ranks):
         watch.local = {rank: found for rank, x in enumerate(places) if (found := x.process())}
         self.local_rank = sum(other < rank for other in watch.local)
         self.sharing = sum(places[other].cores == own.cores for other in watch.local)
+        if all(self.gather(len(watch.local) == count)):
+            self.shared = SharedExchange.open(self, self._check)
 
     def gather(self, value: T) -> list[T]:
         message = np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
@@ -78,6 +82,8 @@ class Group(Ranks):
             self.width = 1 << (most + _HEADER).bit_length()
 
     def _all_gather(self, own: Any) -> Any:
+        if self.shared and len(own) <= SLOT_BYTES:
+            return self.shared.all_gather(own)
         rows = torch.empty(self.count, len(own), dtype=torch.uint8)
         with self._collective():
             self.gloo.allgather([list(rows)], [torch.from_numpy(own)]).wait()
@@ -94,8 +100,11 @@ class Group(Ranks):
     def sum(self, tensor: Tensor) -> None:
         # gloo takes CUDA tensors, but no others that are not on the CPU.
         own = tensor if tensor.is_cpu or tensor.is_cuda else tensor.cpu()
-        with self._collective():
-            (self.nccl or self.gloo).allreduce([own]).wait()
+        if self.shared and own.is_cpu:
+            self.shared.sum(own.numpy())
+        else:
+            with self._collective():
+                (self.nccl or self.gloo).allreduce([own]).wait()
         if own is not tensor:
             tensor.copy_(own)
 
@@ -109,11 +118,15 @@ class Group(Ranks):
                 store, self.rank, self.count, dist.ProcessGroupNCCL.Options()
             )
 
+    def _check(self) -> None:
+        if self.watch.cause:
+            self.watch.noticed = True
+            raise _BrokenError(self.watch.cause)
+
     @contextlib.contextmanager
     def _collective(self) -> Iterator[None]:
+        self._check()
         try:
-            if self.watch.cause:
-                raise RuntimeError(self.watch.cause)
             yield
         except RuntimeError as error:
             self.watch.noticed = True

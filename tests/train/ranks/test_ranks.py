@@ -1,0 +1,129 @@
+"""Jobs of several ranks. Each runs in a network namespace of its own, by tests/loopback.py."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from tests.processes import ROOT, alive, eventually, finish, launch
+from vecenv.cli import main
+from vecenv.train import checkpoint
+
+PYTHON = shlex.quote(sys.executable)
+TORCHRUN = f"{PYTHON} -m torch.distributed.run --master-addr=127.0.0.1"
+FAULTY = (
+    "-m tests.train.ranks.faulty --env=cartpole --num-envs=2 --hidden-size=8 --segment-length=8 "
+    "--device=cpu --checkpoint-seconds=0"
+)
+
+
+def strays():
+    """The processes that were started in this test's folder."""
+    here = os.getcwd()
+    found = (x for x in psutil.process_iter(["cwd"]) if x.info["cwd"] == here)
+    return [x for x in found if x.pid != os.getpid() and alive(x.pid)]
+
+
+@pytest.fixture
+def job():
+    """Runs a shell command, and checks that it leaves no process."""
+
+    def run(command, timeout=100):
+        result = finish(launch(ROOT / "tests/loopback.py", "bash", "-c", command), timeout)
+        assert eventually(lambda: not strays()), [x.cmdline() for x in strays()]
+        return result
+
+    yield run
+    for process in strays():
+        process.send_signal(signal.SIGKILL)
+
+
+def steps(folder):
+    return [json.loads(x)["step"] for x in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_ranks_agree_with_each_other_and_with_one_learner(job, device):
+    count = int(os.environ.get("RANKS", 2))
+    command = f"DEVICE={device} {TORCHRUN} --nproc-per-node={count} -m tests.train.ranks.agreement"
+    code, out, err = job(command, 280)
+    assert code == 0, err
+    assert out.count("agrees") == count
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_ranks_with_a_gpu_each_sum_through_nccl(job):
+    Path("script.py").write_text(
+        "import torch\n"
+        "from vecenv.train.ranks.group import joined\n"
+        "with joined() as ranks:\n"
+        "    ranks.use(device := torch.device('cuda', ranks.local_rank))\n"
+        "    ranks.sum(ones := torch.ones(3, device=device))\n"
+        "    assert ranks.nccl and ones.tolist() == [ranks.count] * 3\n"
+    )
+    code, _, err = job(f"{TORCHRUN} --nproc-per-node=gpu script.py")
+    assert code == 0, err
+
+
+def test_two_nodes_end_when_a_rank_is_killed_and_the_run_resumes_on_one(job):
+    node = f"APART=1 FAULT=1:SIGKILL {TORCHRUN} --nnodes=2 --master-port=29400"
+    flags = f"{FAULTY} --run-dir=run"
+    code, out, err = job(f"{node} --node-rank=1 {flags} & {node} --node-rank=0 {flags}; wait $!")
+    assert code == 1
+    assert "error: rank 0 stopped, because rank 1 died or cannot be reached" in err
+    assert out.count("ranks: 2") == out.count("continue it") == 1
+    assert checkpoint.load("run").training["progress"]["step"] == 64
+    main(["--resume=run", "--total-timesteps=96", "--vec=serial"])
+    assert steps("run") == [32, 64, 80, 96]
+
+
+def test_a_restart_by_torchrun_continues_the_run(job):
+    flags = f"{FAULTY} --vec=serial --total-timesteps=160"
+    code, out, err = job(f"FAULT=0:SIGKILL {TORCHRUN} --nproc-per-node=2 --max-restarts=1 {flags}")
+    assert code == 0, err
+    assert "rank 1 stopped, because rank 0 (process" in err
+    assert "resumed at step 64" in out
+    (folder,) = Path("runs").iterdir()
+    assert steps(folder) == [32, 64, 96, 128, 160]
+
+
+def test_a_restart_does_not_take_over_another_run(job):
+    main(["--env=cartpole", "--vec=serial", "--total-timesteps=1", "--run-dir=run"])
+    command = f"{TORCHRUN} --max-restarts=1 -m vecenv --env=cartpole --run-dir=run"
+    code, _, err = job(command)
+    assert (code, err.count("already holds a run"), len(steps("run"))) == (1, 2, 1)
+
+
+def test_ctrl_c_saves_the_last_update_and_blames_no_rank(job):
+    flags = (
+        f"{FAULTY} --vec=serial --checkpoint-seconds=1000 --total-timesteps=1000000 --run-dir=run"
+    )
+    _, _, err = job(f"FAULT=1:SIGINT exec {TORCHRUN} --nproc-per-node=2 {flags}")
+    assert err.count("interrupted\n") == 2 and "stopped, because" not in err
+    assert checkpoint.load("run").training["progress"]["step"] == steps("run")[-1] >= 96
+
+
+def test_a_rank_that_freezes_is_named_even_without_torchrun(job):
+    rank = f"APART=1 FAULT=1:SIGSTOP WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29400 {PYTHON}"
+    flags = f"{FAULTY} --vec=serial --run-dir=run"
+    code, _, err = job(
+        f"RANK=1 {rank} {flags} & RANK=0 {rank} {flags}; code=$?; kill -9 $!; exit $code"
+    )
+    assert code == 1
+    assert "error: rank 0 stopped, because rank 1 has not answered for 3 s" in err
+    assert checkpoint.load("run").training["progress"]["step"] == 64
+
+
+def test_a_sweep_is_refused(monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    with pytest.raises(SystemExit):
+        main(["--mode=sweep"])
+    assert "without torchrun" in capsys.readouterr().err
