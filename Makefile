@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-bench
-JAX := .venv-jax
+JAX ?= .venv-jax
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 C_FILES := $(shell find csrc vecenv/include -name '*.[ch]')
@@ -12,7 +12,7 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 # The tests start hundreds of interpreters, which should not each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest ray sanitize races fuzz portable bench
+.PHONY: demo test lint pytest ray sanitize races fuzz portable arm bench gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python demo.py --env minigrid --mode train --vec multiprocessing
@@ -27,7 +27,13 @@ test:
 bench: $(PEERS)/.installed $(JAX)/.installed
 	@status=0; for part in throughput scaling breakdown native dropins vector learners training commands; do \
 		$(PEERS)/bin/python -m bench.$$part || status=1; \
-	done; exit $$status
+	done; $(PEERS)/bin/python tests/loopback.py $(PEERS)/bin/python -m bench.ranks && exit $$status
+
+# On a machine with a GPU. The benchmark runs even if a test has failed.
+gpu: $(PEERS)/.installed $(JAX)/.installed
+	$(PEERS)/bin/python -c "import torch; torch.cuda.init()"
+	$(PEERS)/bin/python -m pytest -n 6 tests/train/device tests/train/ranks -k "real or cuda"; status=$$?; \
+		$(PEERS)/bin/python -m bench.gpu --jax $(JAX)/bin/python && exit $$status
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -132,7 +138,7 @@ $(VENV)/.dev: pyproject.toml
 
 $(PEERS)/.installed: pyproject.toml bench/requirements.txt $(C_SOURCES)
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install $(TORCH) -e ".[atari,multiagent]" -r bench/requirements.txt
+	$(PEERS)/bin/pip install $(TORCH) -e ".[atari,box2d,memory,multiagent]" -r bench/requirements.txt
 	$(call install_pufferlib,$(PEERS))
 	$(PEERS)/bin/python -m bench.build_pufferlib
 	touch $@

@@ -3,6 +3,7 @@
 import ast
 import configparser
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -69,7 +70,7 @@ def train_for(settings: dict[str, Any], seconds: float) -> float:
             raise _EnoughError
 
     with contextlib.suppress(_EnoughError):
-        train(quiet=True, on_update=note, device="cpu", total_timesteps=10**9, **settings)
+        train(quiet=True, on_update=note, total_timesteps=10**9, **{"device": "cpu"} | settings)
     return (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
 
 
@@ -77,13 +78,14 @@ def ours(settings: dict[str, Any], cores: int, setting: str = "") -> Contender:
     return Contender(OURS, setting, lambda: partial(train_for, settings), threads=cores)
 
 
-def jax(shape: Shape, cores: int, python: Path) -> Contender:
+def jax(shape: Shape, cores: int, python: Path, platform: str = "cpu") -> Contender:
     def open_() -> Timer:
+        os.environ.update(JAX_PLATFORMS=platform, XLA_PYTHON_CLIENT_PREALLOCATE="false")
         from bench.jax_ppo import trainer
 
         return trainer(shape)
 
-    return Contender(JAX, "one jitted program", open_, threads=cores, python=python)
+    return Contender(JAX, f"one jitted program, {platform}", open_, threads=cores, python=python)
 
 
 class _AsPufferVector:
