@@ -68,6 +68,10 @@ races: $(VENV)/.dev build/thread-sanitized/.built
 		TSAN_OPTIONS=halt_on_error=1 $(BIN)/pytest --capture=sys --sanitized \
 		-o pythonpath="build/thread-sanitized/lib ." tests/train/compiled -k "no_bit or long_pass"
 
+# The same on aarch64, under emulation, with the workers' wake-ups and the ranks' barrier.
+arm:
+	tests/emulate-arm.sh -n 2 --timeout 1200 $(C_TESTS) tests/train/ranks/test_parts.py
+
 build/sanitized/.built: CHECKS := $(SANITIZE)
 build/thread-sanitized/.built: CHECKS := -fsanitize=thread
 build/sanitized/.built build/thread-sanitized/.built: build/tools/.installed $(C_SOURCES) $(PY_SOURCES)
@@ -100,12 +104,14 @@ build/fuzz/.built: $(VENV)/.dev $(C_SOURCES) $(PY_SOURCES)
 		--build-lib build/fuzz/lib
 	touch $@
 
-# What a user gets: a wheel built from the sdist, tested away from the checkout's own package.
+# What a user gets: a wheel built from the sdist, tested away from the checkout's own package, and
+# then an install from git. The main job trains with each.
 # By default beside the oldest version of each dependency that pyproject.toml allows.
 PINS ?= $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 SUITES ?= tests/rows tests/adapters/test_leaks.py tests/native tests/backends/test_channel.py \
 	tests/backends/test_process_faults.py tests/engine tests/tools tests/config/test_settings.py \
 	tests/train/kernels tests/train/compiled tests/train/test_ppo.py tests/train/test_runs.py
+MAIN_JOB := --env minigrid --mode train --vec multiprocessing
 portable:
 	rm -rf build/portable
 	$(PYTHON) -m venv build/portable/venv
@@ -113,7 +119,9 @@ portable:
 	build/portable/venv/bin/python -m build --outdir build/portable
 	build/portable/venv/bin/pip install build/portable/*.whl $(PINS)
 	cp -r tests examples pyproject.toml build/portable
-	cd build/portable && venv/bin/pytest $(SUITES)
+	cd build/portable && venv/bin/pytest $(SUITES) && venv/bin/vecenv $(MAIN_JOB)
+	build/portable/venv/bin/pip install --force-reinstall --no-deps git+file://$(CURDIR)
+	cd build/portable && venv/bin/vecenv $(MAIN_JOB)
 
 $(VENV)/.installed: pyproject.toml $(C_SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

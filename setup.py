@@ -1,9 +1,13 @@
 """Describes the C extension; everything else is in pyproject.toml."""
 
+import sys
 from glob import glob
 
 import numpy
 from setuptools import Extension, setup
+
+if sys.platform == "win32":
+    sys.exit("vecenv needs Linux or macOS. On Windows, install it in WSL: run `wsl --install`")
 
 setup(
     ext_modules=[

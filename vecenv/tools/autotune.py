@@ -223,10 +223,9 @@ class _Search:
 
 
 def _memory_mb() -> float:
-    """Of this process and its descendants, with shared pages counted once."""
+    """Of this process and its descendants. Only Linux tells a user which pages they share."""
     total, me = 0, psutil.Process()
     for process in (me, *me.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
-            memory = process.memory_full_info()
-            total += getattr(memory, "pss", memory.uss)
+            total += process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
     return total / 2**20
