@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from bench.arena import ROOT
 from bench.report import Report, machine
 
 
@@ -14,6 +15,11 @@ def options(description: str | None, seconds: float, repeats: int) -> argparse.A
     parser.add_argument("--repeats", type=int, default=repeats)
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     return parser
+
+
+def add_jax_option(parser: argparse.ArgumentParser) -> None:
+    default = ROOT / ".venv-jax/bin/python"
+    parser.add_argument("--jax", type=Path, default=default, help="the Python that has JAX")
 
 
 def run_sections(

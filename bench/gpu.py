@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 
 from bench import trainers
-from bench.arena import ROOT, Score, race
-from bench.command import options, run_sections
+from bench.arena import Score, race
+from bench.command import add_jax_option, options, run_sections
 from bench.contenders import LIMIT, OURS, limit, our_settings, peer_settings
 from bench.report import Report, best, best_peer, ratio
 from bench.trainers import Shape
@@ -128,7 +128,5 @@ if __name__ == "__main__":
         raise SystemExit(f"torch {torch.__version__} finds no CUDA device")
     print(torch.cuda.get_device_name())
     parser = options(__doc__, seconds=0.4, repeats=11)
-    parser.add_argument(
-        "--jax", type=Path, default=ROOT / ".venv-jax/bin/python", help="the Python that has JAX"
-    )
+    add_jax_option(parser)
     run_sections("gpu", parser, presets, devices, engines, learners)

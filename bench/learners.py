@@ -6,13 +6,12 @@ python -m bench.learners [SECTION ...]
 import importlib
 import resource
 from argparse import Namespace
-from pathlib import Path
 
 import psutil
 
 from bench import trainers
-from bench.arena import ROOT, race
-from bench.command import options, run_sections
+from bench.arena import race
+from bench.command import add_jax_option, options, run_sections
 from bench.contenders import OURS, Contender, Timer
 from bench.report import Report, best, ratio
 from bench.trainers import PUFFERLIB, Shape
@@ -77,7 +76,5 @@ def growth(report: Report, args: Namespace) -> None:
 
 if __name__ == "__main__":
     parser = options(__doc__, seconds=0.5, repeats=11)
-    parser.add_argument(
-        "--jax", type=Path, default=ROOT / ".venv-jax/bin/python", help="the Python that has JAX"
-    )
+    add_jax_option(parser)
     run_sections("learners", parser, peers, growth)

@@ -81,6 +81,8 @@ def values_of(field):
     if field.metadata["convert"]:
         return "a list"
     words = kind.choices or [kind.description, *(limit.description for limit in kind.limits)]
+    if words[0] == "a string" and kind.limits:  # whose limit lists them
+        words = words[1:]
     return ", ".join(dict.fromkeys(words))
 
 

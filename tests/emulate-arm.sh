@@ -28,7 +28,7 @@ END
     touch "$arm/.installed"
 fi
 
-rm -rf "$arm/lib"
+rm -rf "${arm:?}/lib"
 CFLAGS="-Werror -I$root/usr/include/python3.11 -idirafter $root/usr/include" \
     "$arm/bin/python" setup.py -q build --build-base "$arm" --build-lib "$arm/lib"
 PATH=$arm/bin:$PATH exec "$arm/bin/python" -P -m pytest -o pythonpath="$arm/lib ." "$@"

@@ -132,6 +132,17 @@ class AgentsAdapter(Adapter):
             self.episodes.begin(row)
         return self.live[index]
 
+    def write_outcome(
+        self, agent: Any, row: int, reward: Any, terminated: Any, truncated: Any
+    ) -> None:
+        try:
+            self.reward.pack(reward, self.rows.rewards, row)
+            if terminated is not False or truncated is not False:
+                self.terminated.pack(terminated, self.rows.terminated, row)
+                self.truncated.pack(truncated, self.rows.truncated, row)
+        except InputError as error:
+            raise about(agent, error) from None
+
     def observe(self, agent: Any, row: int, obs: Any, info: Any) -> None:
         slot = self.slots[row]
         try:

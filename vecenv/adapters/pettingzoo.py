@@ -24,7 +24,7 @@ class ParallelAdapter(AgentsAdapter):
         self._observe_all(self.begin_game(index), obs, infos)
 
     def step_env(self, index: int) -> None:
-        env, rows, slots, acted = self.envs[index], self.rows, self.slots, self.live[index]
+        env, slots, acted = self.envs[index], self.slots, self.live[index]
         actions = {agent: slots[row].read_action(row) for agent, row in acted.items()}
         obs, rewards, terminations, truncations, infos = _dicts("step", 5, env.step(actions))
         listed = dict.fromkeys(env.agents)
@@ -34,13 +34,7 @@ class ParallelAdapter(AgentsAdapter):
             terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
             if agent not in acted and (terminated or truncated):
                 continue  # dead before and after: what the env repeats about it was counted then
-            try:
-                self.reward.pack(rewards.get(agent, 0.0), rows.rewards, row)
-                if terminated is not False or truncated is not False:
-                    self.terminated.pack(terminated, rows.terminated, row)
-                    self.truncated.pack(truncated, rows.truncated, row)
-            except InputError as error:
-                raise about(agent, error) from None
+            self.write_outcome(agent, row, rewards.get(agent, 0.0), terminated, truncated)
             if terminated or truncated or agent not in listed:
                 self.retire(agent, row, obs.get(agent), infos.get(agent, {}), True)
                 continue

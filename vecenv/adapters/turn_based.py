@@ -7,7 +7,7 @@ observed when it joins, on each of its turns and when it ends; in between its ro
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from vecenv.adapters.agents import AgentsAdapter, about
+from vecenv.adapters.agents import AgentsAdapter
 from vecenv.adapters.base import Binding
 from vecenv.errors import InputError
 from vecenv.rows.masks import KEY
@@ -69,13 +69,7 @@ class TurnBasedAdapter(AgentsAdapter):
             terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
             if agent not in before and (terminated or truncated):
                 continue  # it has ended, and the env has yet to remove it
-            try:
-                self.reward.pack(rewards.get(agent, 0.0), rows.rewards, row)
-                if terminated is not False or truncated is not False:
-                    self.terminated.pack(terminated, rows.terminated, row)
-                    self.truncated.pack(truncated, rows.truncated, row)
-            except InputError as error:
-                raise about(agent, error) from None
+            self.write_outcome(agent, row, rewards.get(agent, 0.0), terminated, truncated)
             if terminated or truncated or agent not in listed:
                 ended[agent] = row
                 continue

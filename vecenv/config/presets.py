@@ -131,13 +131,15 @@ PRESETS = {
             "gae_lambda": 0.85,
             "clip_coef": 0.3,
             "ent_coef": 0.06,
+            "scale_rare_ids": True,  # two ranks make half the updates, and must learn as surely
         },
         native_settings=_NATIVE
         | {
             "total_timesteps": 450_000,
             "segment_length": 8,
             "minibatch_size": 512,
-            "learning_rate": 6e-3,
+            "learning_rate": 4.5e-3,
+            "gamma": 0.9,
             "ent_coef": 0.05,
         },
     ),

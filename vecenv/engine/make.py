@@ -31,7 +31,7 @@ BACKENDS = ("multiprocessing", "serial", "ray")
 MAX_TEXT_BYTES = 1 << 24
 CLOSE_TIMEOUT = 60
 _LARGEST_MAX_ITEMS = 1 << 20
-_PROCESS_BYTES = 20 << 20  # the least that an interpreter with NumPy and Gymnasium keeps to itself
+PROCESS_BYTES = 20 << 20  # the least that an interpreter with NumPy and Gymnasium keeps to itself
 
 
 def make(
@@ -243,7 +243,7 @@ def _seconds(name: str, value: Any, or_else: str) -> float:
 def _check_process_count(plan: Plan, chosen: bool) -> None:
     """A pool's workers must be equal, so sizes with no common factor need a process an env."""
     count, cores = plan.num_workers, usable_cores()
-    needed, memory = count * _PROCESS_BYTES, usable_memory()
+    needed, memory = count * PROCESS_BYTES, usable_memory()
     cost = f"{count:,} worker processes, which take at least {needed / 2**30:,.1f} GiB"
     remedy = "Use fewer workers"
     if not chosen:

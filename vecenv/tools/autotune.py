@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from vecenv.adapters.factories import Factory
-from vecenv.engine.make import make
+from vecenv.engine.make import PROCESS_BYTES, make
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
 from vecenv.machine import usable_cores, usable_memory
@@ -25,7 +25,6 @@ from vecenv.tools.random_actions import random_actions
 from vecenv.validation import require_int
 
 _ROUNDS = 7
-_BARE_WORKER_MB = 20.0  # an interpreter with NumPy and Gymnasium
 _MARGIN = 1.03  # simpler settings are tried first, and a later one must win by this much
 
 
@@ -212,10 +211,8 @@ class _Search:
         if not self.memory:
             return 0.0
         low, high = min(self.memory), max(self.memory)
-        each = (
-            (self.memory[high] - self.memory[low]) / (high - low) if high > low else _BARE_WORKER_MB
-        )
-        return self.memory[high] + max(each, _BARE_WORKER_MB) * (processes - high)
+        each = (self.memory[high] - self.memory[low]) / max(1, high - low)
+        return self.memory[high] + max(each, PROCESS_BYTES / 2**20) * (processes - high)
 
     def close(self) -> None:
         if self.leader:

@@ -30,6 +30,7 @@ from vecenv.train.model.features import Feature, Ids, Vector, leaf_key
 from vecenv.train.model.own_core import OwnCore
 from vecenv.train.model.policy import Policy
 from vecenv.train.raw_policy import bounds_differ
+from vecenv.train.transfer import torch_dtype
 
 _EXAMPLE_ROWS = 3
 
@@ -224,4 +225,4 @@ def _decode(decoder: Any, choices: list[Tensor], means: Tensor) -> Tensor:
     else:
         values = torch.stack(choices[decoder.columns], 1).reshape(means.shape[0], *leaf.shape)
         values = values + torch.tensor(decoder.low)
-    return values.to(torch.from_numpy(np.zeros(0, leaf.dtype)).dtype)
+    return values.to(torch_dtype(leaf.dtype))

@@ -19,7 +19,7 @@ NUMBERS = partial(Sampler, spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,)))
 POOL = {"num_envs": 6, "num_workers": 3, "env_batch_size": 2}
 
 CASES = {
-    "a grid": ("MiniGrid-LavaGapS5-v0", {"env_kwargs": {"max_steps": 5}}),
+    "a grid": ("MiniGrid-LavaGapS5-v0", {"env_kwargs": {"max_steps": 5}, "scale_rare_ids": True}),
     "two layers in a pool": (NUMBERS, {"lstm_layers": 2} | POOL),
     "no memory": (NUMBERS, {"lstm_layers": 0}),
     "masks and a GRU": ("Taxi-v4", {"core": "gru", "env_kwargs": {"max_episode_steps": 6}}),

@@ -33,7 +33,7 @@ def test_samples_and_updates_equal_the_cpus(session, gpu, case):
 
 
 OTHERS = {
-    "bonuses": ("MiniGrid-Empty-5x5-v0", {"exploration_bonus": 0.1, "scale_rare_ids": True}),
+    "bonuses": ("MiniGrid-Empty-5x5-v0", {"exploration_bonus": 0.1}),
     "teams": (Unlike, {"teams": ["cat", "mouse"]}),
     "self-play": (Duel, {"self_play": True, "snapshot_every": 40}),
     "a Sequence": (Needle, {"eval_every": 64, "eval_episodes": 2}),

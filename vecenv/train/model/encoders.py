@@ -22,7 +22,7 @@ from vecenv.train.model.features import (
     item_of,
 )
 from vecenv.train.ranks.base import Ranks
-from vecenv.train.transfer import download, upload
+from vecenv.train.transfer import upload
 
 _CELL_SIZE = 8  # the width of a grid cell's or a word's embedding
 _CONTRAST = 4  # centred pixels differ by much less than 1
@@ -196,18 +196,22 @@ class SpaceEncoder(nn.Module):
 
         Otherwise one key among 48 cells of wall and floor barely changes the encoder's output.
         """
-        samples = sum(ranks.gather(np.count_nonzero(live)))
-        for part, ids in zip(self.parts, download(*inputs), strict=True):
+        device = next(self.parameters()).device
+        samples = sum(ranks.gather(len(places := np.flatnonzero(live))))
+        chosen, *tensors = upload(device, places, *inputs)
+        for part, ids in zip(self.parts, tensors, strict=True):
             if isinstance(part, _Text):
-                table, rows, gain = part.words.weight, ids[live], _WORD_GAIN
+                table, offsets, gain = part.words.weight, chosen.new_zeros(1), _WORD_GAIN
             elif isinstance(part, nn.Sequential) and isinstance(cells := part[0], Embedded):
-                offsets = cells.offsets.cpu().numpy()
-                rows = ids[live].reshape(-1, len(offsets)) + offsets
-                table, gain = cells.table, _CELL_GAIN
+                table, offsets, gain = cells.table, cells.offsets, _CELL_GAIN
             else:
                 continue
-            counts = sum(ranks.gather(np.bincount(rows.ravel(), minlength=len(table)))) / samples
-            table *= table.new_tensor(gain / np.maximum(counts, _LEAST_COUNT))[:, None]
+            groups = ids.flatten(0, 1).index_select(0, chosen).reshape(-1, len(offsets))
+            rows = (groups + offsets).flatten()
+            counts = rows.new_zeros(len(table)).index_add_(0, rows, torch.ones_like(rows)).float()
+            ranks.sum(counts)
+            each = (counts if device.type == "mps" else counts.double()) / samples
+            table *= (gain / each.clamp(min=_LEAST_COUNT)).float()[:, None]
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         first, *rest = (part(x) for part, x in zip(self.parts, inputs, strict=True))
