@@ -1,6 +1,7 @@
 """Recurrent PPO, in the order it runs: collect segments, estimate advantages, update."""
 
 import math
+import operator
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -181,23 +182,25 @@ class Learner:
         own = self._statistics(segments, advantages, returns, minibatches) if len(live) else None
         every = [statistics for statistics in ranks.gather(own) if statistics]
 
-        _, return_mean, return_variance = pooled([x.returns for x in every]).tolist()
+        _, return_mean, return_variance = pooled([x.returns for x in every])
         min_std = config.min_return_std or _MIN_RETURN_STD * critic.typical_reward(
             sum(x.rewards for x in every), sum(x.reward_squares for x in every)
         )
         return_std = critic.rescale(return_mean, return_variance, min_std)
-        _, mean, variance = pooled([x.advantages for x in every]).tolist()
+        _, mean, variance = pooled([x.advantages for x in every])
         advantages -= mean
         advantages /= max(math.sqrt(variance), _MIN_ADVANTAGE_STD * return_std)
 
         # This rank's share of each minibatch's live samples.
-        shares = (own.sizes if own else 0) / np.sum([x.sizes for x in every], 0)
+        totals = list(map(sum, zip(*(x.sizes for x in every), strict=True)))
+        shares = list(map(operator.truediv, own.sizes, totals)) if own else [0.0] * len(totals)
         self.optimizer.param_groups[0]["lr"] = learning_rate
         compiled = isinstance(self.optimizer, CompiledAdam)
         steps = self._compiled_steps if compiled else self._torch_steps
-        plan = minibatches.reshape(len(shares), minibatches.size // len(shares)), shares.tolist()
+        minibatches = minibatches.reshape(len(shares), minibatches.size // len(shares))
+        history = steps(segments, advantages, returns, minibatches, shares)
         sums: dict[str, float] = {}
-        for terms, share in zip(steps(segments, advantages, returns, *plan), plan[1], strict=True):
+        for terms, share in zip(history, shares, strict=True):
             for name, value in terms.items():
                 sums[name] = sums.get(name, 0) + share * value
         self.policy.follow_images(segments.inputs, live, ranks)
@@ -226,7 +229,7 @@ class Learner:
             (int(counts.sum()), *_C.mean_and_variance(advantages, live)),
             int(np.count_nonzero(rewards)),
             float(np.square(rewards, dtype=np.float64).sum()),
-            counts[minibatches].sum(1),
+            counts[minibatches].sum(1).tolist(),
         )
 
     def _torch_steps(
@@ -262,8 +265,8 @@ class Learner:
                     - config.ent_coef * terms["entropy"]
                     + sum(term for name, term in terms.items() if name not in LOSS_TERMS)
                 )
-                (loss if share == 1 else share * loss).backward()
-            sum_gradients(self.ranks, self.parameters)
+                loss.backward()
+            sum_gradients(self.ranks, self.parameters, share)
             norm = nn.utils.clip_grad_norm_(self.parameters, config.max_grad_norm, foreach=foreach)
             optimizer.step()
             names.append(list(terms))
@@ -290,14 +293,14 @@ class Learner:
         network.load()  # the value head has been rescaled
         observed = (tuple(s.inputs), s.state, s.first, s.live, s.action_mask)
         acted = (s.discrete, s.continuous, s.log_probs, advantages, returns)
+        gradient = torch.from_numpy(network.gradient)
         coefficients = (config.clip_coef, config.vf_coef, config.ent_coef)
         for chosen, share in zip(minibatches, shares, strict=True):
             terms: tuple[float, ...] = ()
             if share:
                 terms, norm = network.kernel.gradient(*observed, *acted, chosen, *coefficients)
             if self.ranks.count > 1:
-                network.gradient *= np.float32(share)
-                self.ranks.sum(torch.from_numpy(network.gradient))
+                self.ranks.sum(gradient, share)
                 norm = network.kernel.gradient_norm()
             _require_finite(norm)
             optimizer.step(norm, config.max_grad_norm)
@@ -311,7 +314,7 @@ class _Statistics(NamedTuple):
     advantages: tuple[int, float, float]
     rewards: int  # that are not zero
     reward_squares: float
-    sizes: Indices  # of each minibatch
+    sizes: list[int]  # of each minibatch
 
 
 def _require_finite(gradient_norm: float, wrong_extra_terms: Sequence[str] = ()) -> None:

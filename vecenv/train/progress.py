@@ -97,15 +97,14 @@ class Progress:
         self.step += sum(part.step for part in parts)
         episodes = self.episodes + sum(part.episodes for part in parts)
         if any(part.games for part in parts):
-            for game in _interleaved([part.whole_games() for part in parts]):
+            for game in _interleaved([part.whole_games() for part in parts])[0]:
                 self.add_game(*game)
         else:
-            returns, lengths = [x.returns for x in parts], [x.lengths for x in parts]
-            self.add_episodes(_interleaved(returns), _interleaved(lengths))
+            self.add_episodes(*_interleaved([x.returns for x in parts], [x.lengths for x in parts]))
         self.episodes = episodes
         for name in ("infos", "teams"):
             for key in dict.fromkeys(key for part in parts for key in vars(part)[name]):
-                news = _interleaved([vars(part)[name].get(key, []) for part in parts])
+                (news,) = _interleaved([vars(part)[name].get(key, []) for part in parts])
                 vars(self)[name][key] = (vars(self)[name].get(key, []) + news)[-KEPT_EPISODES:]
 
     def whole_games(self) -> list[tuple[list[float], list[int]]]:
@@ -120,11 +119,11 @@ class Progress:
         return values
 
 
-def _interleaved(lists: list[list[Any]]) -> list[Any]:
-    """Each list's items spread evenly, so that the last few of the result are a fair sample."""
-    times = np.concatenate([(np.arange(len(own)) + 0.5) / max(1, len(own)) for own in lists])
-    items = list(itertools.chain(*lists))
-    return [items[at] for at in times.argsort(kind="stable").tolist()]
+def _interleaved(*columns: list[list[Any]]) -> list[list[Any]]:
+    """Each column's lists as one, spread evenly, so that its last few items are a fair sample."""
+    times = [(at + 0.5) / len(own) for own in columns[0] for at in range(len(own))]
+    order = sorted(range(len(times)), key=times.__getitem__)
+    return [list(map([*itertools.chain(*lists)].__getitem__, order)) for lists in columns]
 
 
 @dataclass

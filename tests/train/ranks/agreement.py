@@ -212,7 +212,7 @@ def gloo_and_shared_memory_agree():
                     parts = ranks.gather(every[RANK, RANK:size])
                     np.testing.assert_equal(parts, [x[at:size] for at, x in enumerate(every)])
             checked_run(NUMBERS, updates=2)
-    assert pooled([(0, 0, 1), (0, 0, 1)]).tolist() == [0, 0, 1]
+    assert pooled([(0, 0, 1), (0, 0, 1)]) == (0, 0, 1)
 
 
 if __name__ == "__main__":

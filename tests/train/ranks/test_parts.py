@@ -20,7 +20,7 @@ def test_sums_through_shared_memory_are_exact_and_in_order(count):
         exchange = SharedExchange(memory, SimpleNamespace(rank=number, count=count), lambda: None)
         for size in sizes:
             every = np.random.default_rng(size).standard_normal((count, size), np.float32)
-            exchange.sum(own := every[number].copy())
+            exchange.sum(own := every[number] / 2**number, 2**number)
             assert np.array_equal(own, sum(every))
             assert np.array_equal(exchange.all_gather(every[number, :9]), every[:, :9])
 

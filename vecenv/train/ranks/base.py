@@ -24,8 +24,11 @@ class Ranks:
         """Rank 0's value."""
         return value
 
-    def sum(self, tensor: torch.Tensor) -> None:
-        """Replace a flat float32 tensor with the sum of all the ranks'."""
+    def sum(self, tensor: torch.Tensor, weight: float = 1.0) -> None:
+        """Replace a flat float32 tensor with the weighted sum of all the ranks'.
+
+        A lone rank's weight must be 1.
+        """
 
     def use(self, device: torch.device) -> None:
         """Say, once, where the tensors to be summed will be."""

@@ -71,15 +71,17 @@ class Group(Ranks):
             self.shared = SharedExchange.open(self, self._check)
 
     def gather(self, value: T) -> list[T]:
-        message = np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
+        pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        message = (_HEADER + len(pickled)).to_bytes(_HEADER) + pickled
         while True:
-            own, fitting = np.zeros(self.width, np.uint8), message[: self.width - _HEADER]
-            own[:_HEADER].view(np.int64)[0] = len(message)
-            own[_HEADER : _HEADER + len(fitting)] = fitting
-            rows = self._all_gather(own)
-            if (most := int(rows[:, :_HEADER].view(np.int64).max())) <= self.width - _HEADER:
-                return [pickle.loads(row[_HEADER:].data) for row in rows]
-            self.width = 1 << (most + _HEADER).bit_length()
+            own = np.frombuffer(bytearray(message[: self.width].ljust(self.width)), np.uint8)
+            rows = [row.data for row in self._all_gather(own)]
+            if (most := max(int.from_bytes(row[:_HEADER]) for row in rows)) <= self.width:
+                return [
+                    value if rank == self.rank else pickle.loads(row[_HEADER:])
+                    for rank, row in enumerate(rows)
+                ]
+            self.width = 1 << most.bit_length()
 
     def _all_gather(self, own: Any) -> Any:
         if self.shared and len(own) <= SLOT_BYTES:
@@ -97,12 +99,13 @@ class Group(Ranks):
             self.gloo.broadcast([data]).wait()
         return pickle.loads(data.numpy().data) if self.rank else value
 
-    def sum(self, tensor: Tensor) -> None:
+    def sum(self, tensor: Tensor, weight: float = 1.0) -> None:
         # gloo takes CUDA tensors, but no others that are not on the CPU.
         own = tensor if tensor.is_cpu or tensor.is_cuda else tensor.cpu()
         if self.shared and own.is_cpu:
-            self.shared.sum(own.numpy())
+            self.shared.sum(own.numpy(), weight)
         else:
+            own *= weight
             with self._collective():
                 (self.nccl or self.gloo).allreduce([own]).wait()
         if own is not tensor:

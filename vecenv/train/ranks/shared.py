@@ -54,11 +54,23 @@ class SharedExchange:
                 return None
         return cls(memory, ranks, check)
 
-    def sum(self, values: NDArray[np.float32]) -> None:
-        """Each rank adds up some of the columns, in the ranks' order, for all of them."""
+    def all_gather(self, own: NDArray[Any]) -> NDArray[Any]:
+        """A row for each rank, good until the next call. `own` must fit in a slot."""
+        rows = self._next_slots(own)
+        rows[self.rank] = own
+        self._wait_for_all()
+        return rows
+
+    def sum(self, values: NDArray[np.float32], weight: float) -> None:
+        """In the ranks' order. Past two ranks, each adds up only some of the columns, for all."""
         most = SLOT_BYTES // values.itemsize
         for start in range(0, len(values), most):
-            rows = self.all_gather(piece := values[start : start + most])
+            rows = self._next_slots(piece := values[start : start + most])
+            np.multiply(piece, np.float32(weight), out=rows[self.rank])
+            self._wait_for_all()
+            if self.count == 2:
+                np.add(rows[0], rows[1], out=piece)
+                continue
             low, high = (len(piece) * x // self.count for x in (self.rank, self.rank + 1))
             total, *others = rows[:, low:high]
             for other in others:
@@ -66,13 +78,9 @@ class SharedExchange:
             self._wait_for_all()
             piece[:] = rows[0]
 
-    def all_gather(self, own: NDArray[Any]) -> NDArray[Any]:
-        """A row for each rank, good until the next call. `own` must fit in a slot."""
+    def _next_slots(self, like: NDArray[Any]) -> NDArray[Any]:
         self.slots.reverse()
-        rows = self.slots[0].view(own.dtype)[:, : len(own)]
-        rows[self.rank] = own
-        self._wait_for_all()
-        return rows
+        return self.slots[0].view(like.dtype)[:, : len(like)]
 
     def _wait_for_all(self) -> None:
         self.turn += 1

@@ -3,30 +3,28 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
 from vecenv.train.ranks.base import Ranks
 
 
-def pooled(parts: Sequence[Any]) -> NDArray[np.float64]:
+def pooled(parts: Sequence[Any]) -> tuple[Any, ...]:
     """The (count, mean, variance) of the samples of several such, each a number or a vector.
 
     A part with a negative count is taken out. Deviations are from the joint mean, so nothing is
     lost where a mean is far larger than its standard deviation.
     """
     if len(parts) == 1:
-        return np.asarray(parts[0], np.float64)
-    counts, means, variances = np.stack(parts, 1)
-    shares = counts / np.maximum(count := counts.sum(0), 1)
-    mean = means[0] + (shares * (means - means[0])).sum(0)
-    variance = (shares * (variances + np.square(means - mean))).sum(0).clip(0)
-    return np.stack([count, mean, np.where(count, variance, variances[0])])
+        return tuple(parts[0])
+    count, (_, origin, unseen) = sum(part[0] for part in parts), parts[0]
+    none = count == 0
+    mean = origin + sum(n * (own - origin) for n, own, _ in parts) / (count + none)
+    squares = sum(n * (variance + (own - mean) * (own - mean)) for n, own, variance in parts)
+    return count, mean, (squares > 0) * squares / (count + none) + none * unseen
 
 
-def sum_gradients(ranks: Ranks, parameters: Sequence[nn.Parameter]) -> None:
+def sum_gradients(ranks: Ranks, parameters: Sequence[nn.Parameter], weight: float) -> None:
     """A parameter that no rank's loss reached keeps no gradient, so that Adam leaves it alone."""
     if ranks.count == 1:
         return
@@ -36,7 +34,7 @@ def sum_gradients(ranks: Ranks, parameters: Sequence[nn.Parameter]) -> None:
     missing = [at for at, x in enumerate(learning) if x.grad is None]
     if missing:
         reached[missing] = 0
-    ranks.sum(flat := torch.cat([*parts, reached]).float())
+    ranks.sum(flat := torch.cat([*parts, reached]).float(), weight)
     *sums, reached = flat.split([*map(len, parts), len(learning)])
     used = reached.tolist() if missing else [True] * len(learning)
     for parameter, total, is_used in zip(learning, sums, used, strict=True):
