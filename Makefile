@@ -110,12 +110,12 @@ build/fuzz/.built: $(VENV)/.dev $(C_SOURCES) $(PY_SOURCES)
 PINS ?= $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 SUITES ?= tests/rows tests/adapters/test_leaks.py tests/native tests/backends/test_channel.py \
 	tests/backends/test_process_faults.py tests/engine tests/tools tests/config/test_settings.py \
-	tests/train/kernels tests/train/compiled tests/train/test_ppo.py tests/train/test_runs.py
+	tests/train/kernels tests/train/compiled tests/train/device tests/train/test_ppo.py tests/train/test_runs.py
 MAIN_JOB := --env minigrid --mode train --vec multiprocessing
 portable:
 	rm -rf build/portable
 	$(PYTHON) -m venv build/portable/venv
-	build/portable/venv/bin/pip install build pytest pytest-timeout tensorboard $(PINS)
+	build/portable/venv/bin/pip install build pettingzoo pytest pytest-timeout tensorboard $(PINS)
 	build/portable/venv/bin/python -m build --outdir build/portable
 	build/portable/venv/bin/pip install build/portable/*.whl $(PINS)
 	cp -r tests examples pyproject.toml build/portable

@@ -113,13 +113,21 @@ class Group(Ranks):
 
     def use(self, device: torch.device) -> None:
         """NCCL refuses ranks that share a GPU."""
-        usable = device.type == "cuda" and dist.is_nccl_available()
-        gpus = self.gather(str(torch.cuda.get_device_properties(device).uuid) if usable else None)
+        gpu = None
+        if device.type == "cuda" and dist.is_nccl_available():
+            torch.cuda.set_device(device)
+            gpu = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), device.index
+        gpus = self.gather(gpu)
         if None not in gpus and len(set(gpus)) == self.count:
             store = dist.PrefixStore("nccl", self.store)
             self.nccl = dist.ProcessGroupNCCL(
                 store, self.rank, self.count, dist.ProcessGroupNCCL.Options()
             )
+
+    def end_nccl(self) -> None:
+        """Even in the midst of a collective. Older torch has another name for this."""
+        if self.nccl:
+            getattr(self.nccl, "abort" if hasattr(self.nccl, "abort") else "_shutdown")()
 
     def _check(self) -> None:
         if self.watch.cause:
@@ -149,12 +157,13 @@ def joined() -> Iterator[Group]:
             group.gather(None)
             watch.close()
             group.gather(None)  # so that no rank's watch takes another's exit for a death
+            group.end_nccl()
         except BaseException as error:
             watch.noticed = True
             with _on_sigterm(signal.SIG_IGN):  # which torchrun sends once any rank has ended
                 blamed = _blame(watch, error)
-                if group and group.nccl:
-                    group.nccl.abort()
+                if group:
+                    group.end_nccl()
             if blamed:
                 raise RankError(watch.stopped(blamed)) from None
             raise

@@ -38,7 +38,9 @@ def sum_gradients(ranks: Ranks, parameters: Sequence[nn.Parameter], weight: floa
     *sums, reached = flat.split([*map(len, parts), len(learning)])
     used = reached.tolist() if missing else [True] * len(learning)
     for parameter, total, is_used in zip(learning, sums, used, strict=True):
-        parameter.grad = total.view_as(parameter).to(parameter.dtype) if is_used else None
+        if is_used:  # into the parameter's own layout, which the fused Adam needs
+            own = torch.empty_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = own.copy_(total.view_as(parameter))
 
 
 def copy_buffers(ranks: Ranks, module: nn.Module) -> None:
