@@ -11,10 +11,10 @@ from vecenv.validation import require_int
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:
-    if importlib.util.find_spec("optuna") is None:
-        raise InputError("--mode sweep needs a package: pip install optuna")
     if has_many_ranks():
         raise InputError("--mode sweep runs in one process: start it without torchrun")
+    if importlib.util.find_spec("optuna") is None:
+        raise InputError("--mode sweep needs a package: pip install optuna")
     from vecenv.train.sweep import sweep
 
     best = sweep(settings, require_int("trials", command.trials), command.run_dir, command.resume)

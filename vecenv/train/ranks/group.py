@@ -86,8 +86,9 @@ class Group(Ranks):
     def _all_gather(self, own: Any) -> Any:
         if self.shared and len(own) <= SLOT_BYTES:
             return self.shared.all_gather(own)
-        rows = torch.empty(self.count, len(own), dtype=torch.uint8)
-        with self._collective():
+        # gloo's own thread writes the rows, which it may not do to a collector's kind of tensor.
+        with self._collective(), torch.inference_mode(False):
+            rows = torch.empty(self.count, len(own), dtype=torch.uint8)
             self.gloo.allgather([list(rows)], [torch.from_numpy(own)]).wait()
         return rows.numpy()
 
