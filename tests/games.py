@@ -148,7 +148,8 @@ class Neighbours(Question):
 
 
 class Either(Question):
-    observation_space = spaces.OneOf([spaces.Discrete(2), spaces.Box(-1, 1, (2,))])
+    def __init__(self):  # not in the class, as Gymnasium 0.29 has no OneOf
+        self.observation_space = spaces.OneOf([spaces.Discrete(2), spaces.Box(-1, 1, (2,))])
 
     def ask(self, rng, answer):
         return (0, 1 - answer) if rng.integers(2) else (1, np.float32([rng.random(), answer]))

@@ -24,7 +24,7 @@ def random_variable_space(rng, depth=2):
         return space
 
     kind = rng.integers(6 if depth else 4)
-    if kind == 0:
+    if kind == 0 or (kind == 3 and not hasattr(spaces, "OneOf")):  # Gymnasium 0.29 has none
         return spaces.Sequence(inner())
     if kind == 1:
         return spaces.Sequence(arrays(), stack=True)

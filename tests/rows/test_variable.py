@@ -56,9 +56,15 @@ def test_a_graph_may_have_links_with_no_edge_space():
         (GRAPH, GraphInstance(np.zeros(2), None, LINK), "0 edges but 1 edge_links"),
         (spaces.Graph(THREE, None), GraphInstance(np.zeros(2), [1], LINK), "no edge_space"),
         (GRAPH, {"nodes": [0]}, "expected a GraphInstance"),
-        (spaces.OneOf([THREE, PAIR]), (2, 0), "the index is 2, not 0 to 1"),
-        (spaces.OneOf([THREE, PAIR]), (1, 0), r"\['values'\]\[1\]: expected shape \(2,\)"),
-        (spaces.OneOf([THREE, PAIR]), 1, r"expected \(index, value\)"),
+        *(
+            [
+                (spaces.OneOf([THREE, PAIR]), (2, 0), "the index is 2, not 0 to 1"),
+                (spaces.OneOf([THREE, PAIR]), (1, 0), r"\['values'\]\[1\]: expected shape \(2,\)"),
+                (spaces.OneOf([THREE, PAIR]), 1, r"expected \(index, value\)"),
+            ]
+            if hasattr(spaces, "OneOf")
+            else []
+        ),  # Gymnasium 0.29 has none
     ],
 )
 def test_a_wrong_value_is_refused(space, value, message):

@@ -54,7 +54,7 @@ def test_a_pool_stores_each_rows_steps_in_order(session):
 
 def test_lag_is_zero_without_a_pool_and_bounded_in_one(fit):
     assert {m["lag"] for m in fit(Counter)[1]} == {0}
-    factories = [partial(Counter, delay=delay) for delay in (0, 0.02)]
+    factories = [partial(Counter, delay=delay) for delay in (0, 0.003)]
     pool = {"vec": "multiprocessing", "num_envs": 2, "env_batch_size": 1}
     _, metrics = fit(factories, max_lag=2, total_timesteps=1500, **pool)
     assert 1 <= max(m["lag"] for m in metrics) <= 2

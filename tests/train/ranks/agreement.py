@@ -115,7 +115,8 @@ def a_team_whose_batch_is_ready_on_only_one_rank():
 def other_networks():
     checked_run(CASES["images and mixed actions"][0], updates=2)
     checked_run("MiniGrid-Empty-5x5-v0", scale_rare_ids=True, episodic_bonus=0.1, updates=2)
-    checked_run(Either, minibatch_size=2, segment_length=1)  # some weights get no gradient
+    if hasattr(spaces, "OneOf"):
+        checked_run(Either, minibatch_size=2, segment_length=1)  # some weights get no gradient
     checked_run(Duel, self_play=True, snapshot_every=30)
     torch.manual_seed(RANK)
     encoder = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5))
