@@ -22,7 +22,7 @@ CASES = {
     "a grid": ("MiniGrid-LavaGapS5-v0", {"env_kwargs": {"max_steps": 5}, "scale_rare_ids": True}),
     "two layers in a pool": (NUMBERS, {"lstm_layers": 2} | POOL),
     "no memory": (NUMBERS, {"lstm_layers": 0}),
-    "masks and a GRU": ("Taxi-v4", {"core": "gru", "env_kwargs": {"max_episode_steps": 6}}),
+    "masks and a GRU": ("Taxi", {"core": "gru", "env_kwargs": {"max_episode_steps": 6}}),
     "images and mixed actions": (partial(Sampler, PICTURES, MIXED), {}),
     "agents that die": (Village, {}),
     "turns": (Table, {}),
