@@ -122,8 +122,9 @@ def test_a_rank_that_freezes_is_named_even_without_torchrun(job):
 
 
 def test_a_sweep_is_refused(monkeypatch, capsys):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    job = {"WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29400"}
+    for name, value in job.items():
+        monkeypatch.setenv(name, value)
     with pytest.raises(SystemExit):
         main(["--mode=sweep"])
     assert "without torchrun" in capsys.readouterr().err

@@ -24,7 +24,7 @@ def meet() -> tuple[dist.Store, dist.Store, int, int]:
         shared = dist.PrefixStore("vecenv", store)
         prefix = _ask_for_prefix(shared, rank) if rank else _give_prefix(shared, count)
     except ValueError as error:
-        raise InputError(f"WORLD_SIZE is set, but not all of torchrun's others: {error}") from None
+        raise InputError(f"RANK, WORLD_SIZE or MASTER_PORT cannot be used: {error}") from None
     except dist.DistError as error:
         raise RankError(f"rank {os.environ['RANK']} could not meet the others: {error}") from None
     return dist.PrefixStore(prefix, store), dist.PrefixStore(prefix, second), rank, count

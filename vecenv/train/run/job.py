@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from vecenv.errors import InputError
+from vecenv.train.folder import CHECKPOINT_NAME
 from vecenv.train.ranks.base import ALONE, Ranks
 
 _calls = itertools.count()
 
 
 def has_many_ranks() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") not in ("", "1") and "MASTER_ADDR" in os.environ
+    is_rank = all(name in os.environ for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"))
+    return is_rank and os.environ.get("WORLD_SIZE", "1") not in ("", "1")
 
 
 def threads_were_capped() -> bool:
@@ -72,10 +74,14 @@ class RestartNote:
         name = f"vecenv-{os.environ.get('LOCAL_RANK')}-{next(_calls)}"
         self.path = parents[2] / name if len(parents) > 3 and parents[2].is_dir() else None
 
-    def read(self) -> Path | None:
-        if self.path is None or not self.path.exists():
+    def run_to_continue(self, ranks: Ranks, wanted: Path | None) -> Path | None:
+        """The folder of an earlier try, if it was saved and this call asks for no other."""
+        own = os.fsdecode(self.path.read_bytes()) if self.path and self.path.exists() else None
+        if not (noted := next(filter(None, ranks.gather(own)), None)):
             return None
-        return Path(os.fsdecode(self.path.read_bytes()))
+        folder = Path(noted)
+        same = wanted is None or wanted == folder or (wanted.is_file() and wanted.parent == folder)
+        return ranks.broadcast(folder if same and (folder / CHECKPOINT_NAME).exists() else None)
 
     def write(self, folder: Path) -> None:
         if self.path:

@@ -25,7 +25,7 @@ from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import CallError, InputError
 from vecenv.machine import reserve_standard_streams
 from vecenv.native import has_port
-from vecenv.train.folder import CHECKPOINT_NAME, LOG_NAME, locked, new_folder, require_unused, shown
+from vecenv.train.folder import LOG_NAME, locked, new_folder, require_unused, shown
 from vecenv.train.run.job import RestartNote, has_many_ranks, job_ranks
 
 if TYPE_CHECKING:
@@ -110,31 +110,17 @@ def train(
             _import_trainer()
         ranks = stack.enter_context(job_ranks(given | {"resume": resume}, wanted))
         note = RestartNote()
-        earlier = next(filter(None, ranks.gather(note.read())), None)
-        if earlier and ranks.broadcast((earlier / CHECKPOINT_NAME).exists()):
+        if earlier := note.run_to_continue(ranks, wanted):
             wanted, resume = earlier, True
         # Rank 0 reads and writes for all, so the others need no shared file system.
         folder = log_file = None
-        found: Any = None
-        if not ranks.rank and resume:
-            if wanted is None:
-                raise InputError("resuming needs the run's folder: --resume FOLDER, or run_dir=")
+        if resume and not ranks.rank:
             folder = _folder_to_resume(wanted)
-            log_file = stack.enter_context(locked(folder / LOG_NAME))
-            from vecenv.train.run.inheritance import to_resume
-
-            found = to_resume(shown(wanted), given)  # only now can no other run change it
-        elif not ranks.rank:
-            found = new_config(given)
-            if wanted is not None:
-                require_unused(wanted)
+            log_file = stack.enter_context(locked(folder / LOG_NAME))  # before anything is read
+        found: Any = None if ranks.rank else _checked_config(given, wanted, resume)
         config, saved = ranks.broadcast(found)
         if ranks.rank and "device" in given:
             config = config.updated({"device": given["device"]})
-        config.to_toml()  # refuse what cannot be saved before any work is done
-        for name in _PACKAGES:
-            if getattr(config, name) and not ranks.rank and not _is_installed(name):
-                raise InputError(f"--{name} needs a package: pip install {name}")
         envs = stack.enter_context(make_envs(config, factory, meanwhile=_import_trainer))
         from vecenv.train.agent import Agent
         from vecenv.train.model.parts import Parts
@@ -159,11 +145,33 @@ def train(
     return Result(place, agent, progress.episode_return, progress.recent_return)
 
 
-def _folder_to_resume(wanted: Path) -> Path:
+def _folder_to_resume(wanted: Path | None) -> Path:
+    if wanted is None:
+        raise InputError("resuming needs the run's folder: --resume FOLDER, or run_dir=")
     _import_trainer()
     from vecenv.train import checkpoint
 
     return checkpoint.find(shown(wanted)).absolute().parent
+
+
+def _checked_config(
+    settings: dict[str, Any], wanted: Path | None, resume: bool
+) -> tuple[Config, Checkpoint | None]:
+    """With the checkpoint to start from. It refuses what it can before any work is done."""
+    found: tuple[Config, Checkpoint | None]
+    if wanted and resume:
+        from vecenv.train.run.inheritance import to_resume
+
+        found = to_resume(shown(wanted), settings)
+    else:
+        found = new_config(settings)
+        if wanted:
+            require_unused(wanted)
+    found[0].to_toml()
+    for name in _PACKAGES:
+        if getattr(found[0], name) and not _is_installed(name):
+            raise InputError(f"--{name} needs a package: pip install {name}")
+    return found
 
 
 def new_config(settings: dict[str, Any]) -> tuple[Config, Checkpoint | None]:
