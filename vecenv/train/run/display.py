@@ -90,7 +90,7 @@ class PlainDisplay(Display):
             self.draw(self.figures())
         self.stop()
         outcome = "Finished" if complete else "Stopped"
-        if self.recent:
+        if self.recent and self.recent[-1]["recent_return"] is not None:
             outcome += f" with a mean return of {self.figures()['return']}"
         if (rate := self.others.get("success_rate")) is not None:
             outcome += f" and a success rate of {rate:.2f}"
