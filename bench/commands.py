@@ -16,7 +16,7 @@ from bench.arena import ROOT, Score
 from bench.command import options, run_sections
 from bench.compare import build
 from bench.contenders import OURS
-from bench.learning import SEEDS
+from bench.learning_tasks import FIVE_SEEDS
 from bench.report import Report, ratio
 
 RELEASE = "74e0eac"
@@ -69,7 +69,9 @@ def presets(report: Report, _: Namespace) -> None:
         for checkout in checkouts.values():
             one_update(checkout, PYTHON_ENVS)
         for flags, share in ((NATIVE, 1 / 3), (PYTHON_ENVS, 1 / 2)):
-            rounds = [[whole_run(at, flags, seed) for at in checkouts.values()] for seed in SEEDS]
+            rounds = [
+                [whole_run(at, flags, seed) for at in checkouts.values()] for seed in FIVE_SEEDS
+            ]
             name = " ".join(flags)
             seconds, rates, returns = (
                 report.add(

@@ -29,7 +29,7 @@ class Task(NamedTuple):
     drawn: bool = False
 
 
-_ONE, _FIVE = range(202, 203), range(201, 206)
+_ONE, FIVE_SEEDS = range(202, 203), range(201, 206)
 
 
 def _baseline(env: str, mean: float, cleanrl: str, zoo: str, **settings: Any) -> Task:
@@ -106,10 +106,10 @@ TASKS = {
     ),
     "Pong-random": _random("pong", episodes=16),
     **MINIGRID_TASKS,
-    "minigrid": Task("minigrid", {}, each=0.90, seeds=_FIVE),
-    "minigrid-native": Task("minigrid", _NATIVE, each=0.90, seeds=_FIVE),
-    "doorkey-native": Task("doorkey", _NATIVE, each=0.90, seeds=_FIVE),
-    "hallway-native": Task("hallway", _NATIVE, each=0.85, seeds=_FIVE),
+    "minigrid": Task("minigrid", {}, each=0.90, seeds=FIVE_SEEDS),
+    "minigrid-native": Task("minigrid", _NATIVE, each=0.90, seeds=FIVE_SEEDS),
+    "doorkey-native": Task("doorkey", _NATIVE, each=0.90, seeds=FIVE_SEEDS),
+    "hallway-native": Task("hallway", _NATIVE, each=0.85, seeds=FIVE_SEEDS),
     "hallway-native-without-lstm": Task("hallway", _NATIVE | _NO_LSTM),
     "cartpole": Task("cartpole", {}, each=475),
     "pendulum": Task("pendulum", {}, each=-200),

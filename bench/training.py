@@ -15,7 +15,7 @@ import gymnasium
 from bench.arena import Score
 from bench.command import options, run_sections
 from bench.contenders import OURS
-from bench.learning import SEEDS
+from bench.learning_tasks import FIVE_SEEDS
 from bench.report import Report, ratio
 from bench.workloads import minigrid
 from vecenv.train import train
@@ -117,7 +117,7 @@ def goal(report: Report, args: Namespace) -> None:
     logged(native=True, total_timesteps=1)  # torch imports much on first use
     python, native = Score(OURS, "the minigrid preset"), Score(OURS, "the same with --native")
     peer = Score("SB3", f"PPO, cut off at {args.cut_off:g} s")
-    for seed in SEEDS:
+    for seed in FIVE_SEEDS:
         python.rates.append(our_seconds(seed, native=False))
         native.rates.append(our_seconds(seed, native=True))
         peer.rates.append(sb3_seconds(seed, args.cut_off))

@@ -1,17 +1,26 @@
 """The benchmarks count the right things. No speed is asserted here."""
 
+import importlib
 import json
+import pkgutil
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
+import bench
 from bench import contenders, learning
 from bench.compare import is_slower
 from bench.workloads import Workload
 from tests.envs import Counter
 from tests.processes import finish, launch
 from vecenv.train import train
+
+
+def test_every_benchmark_imports():
+    needs_a_peer = {"jax_ppo", "build_pufferlib"}
+    names = {module.name for module in pkgutil.iter_modules(bench.__path__)} - needs_a_peer
+    assert len([importlib.import_module(f"bench.{name}") for name in names]) > 20
 
 
 def test_a_slide_is_caught_and_noise_is_not():
