@@ -71,7 +71,8 @@ class TeamTrainer:
             self.obstacle = "--no-compiled was given"
         require_same(ranks, {"the path": "torch" if self.obstacle else "compiled"})
         # Torch's rounding follows its threads, and the ranks' steps must be equal.
-        allowed = usable_cores() if threads_were_capped() else program_threads()
+        capped = ranks.count > 1 and threads_were_capped()
+        allowed = usable_cores() if capped else program_threads()
         most = min(ranks.gather(min(allowed, usable_cores())))
         self.rollout_threads, self.update_threads = self._thread_counts(most)
         self.compiled = None
