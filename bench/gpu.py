@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,7 +29,7 @@ from vecenv.train import train
 
 # These are short enough to finish, and must then have this return. The others must only run.
 GOALS = {"minigrid": 0.93, "minigrid --native": 0.93, "cartpole": 450, "memory": 0.9}
-SECONDS_TO_FINISH, SECONDS_TO_RUN = 150, 25
+SECONDS_TO_START, SECONDS_TO_FINISH, SECONDS_TO_RUN = 60, 150, 25
 
 NETWORKS = {
     "minigrid --native": {"env": "minigrid", "native": True},
@@ -54,12 +55,14 @@ def train_preset(flags: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         own = ["--env", *flags.split(), "--device=cuda", "--num-workers=2", f"--run-dir={folder}"]
         run = subprocess.Popen([sys.executable, "-m", "vecenv", *own], stdout=subprocess.DEVNULL)
+        log, deadline = Path(folder, "metrics.jsonl"), time.monotonic() + SECONDS_TO_START
+        while not log.exists() and run.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.1)
         try:
             failed = run.wait(SECONDS_TO_FINISH if flags in GOALS else SECONDS_TO_RUN)
         except subprocess.TimeoutExpired:
             run.send_signal(signal.SIGINT)
             failed = run.wait() not in (0, 130)
-        log = Path(folder, "metrics.jsonl")
         lines = [] if failed or not log.exists() else log.read_text().splitlines()
         return json.loads(lines[-1]) if lines else {"update": 0, "step": 0, "recent_return": None}
 

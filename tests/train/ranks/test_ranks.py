@@ -49,9 +49,10 @@ def steps(folder):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
-def test_ranks_agree_with_each_other_and_with_one_learner(job, device):
-    count = int(os.environ.get("RANKS", 2))
+@pytest.mark.parametrize(
+    ("device", "count"), [("cpu", 2), ("cpu", 3), *[("cuda", 2)] * torch.cuda.is_available()]
+)
+def test_ranks_agree_with_each_other_and_with_one_learner(job, device, count):
     command = f"DEVICE={device} {TORCHRUN} --nproc-per-node={count} -m tests.train.ranks.agreement"
     code, out, err = job(command, 280)
     assert code == 0, err

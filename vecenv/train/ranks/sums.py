@@ -28,6 +28,9 @@ def sum_gradients(ranks: Ranks, parameters: Sequence[nn.Parameter], weight: floa
     """A parameter that no rank's loss reached keeps no gradient, so that Adam leaves it alone."""
     if ranks.count == 1:
         return
+    for parameter in parameters:
+        if not parameter.numel():  # or the norm would have one more term on some ranks
+            parameter.grad = None
     learning = [x for x in parameters if x.requires_grad and x.numel()]
     parts = [x.new_zeros(x.numel()) if x.grad is None else x.grad.flatten() for x in learning]
     reached = learning[0].new_ones(len(learning))
