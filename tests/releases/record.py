@@ -53,6 +53,9 @@ GAMES = {
     "self-play": ("tests.games:Duel", {"self_play": True, "snapshot_every": 2}),
     "sequence": ("tests.games:Needle", {"max_items": 6}),
     "graph": ("tests.games:Neighbours", {"max_items": 8}),
+    "constant-feature": ("tests.releases.envs:Shifted", {}),
+    "stacks": ("tests.releases.envs:Stacks", {}),
+    "own-generator": ("tests.releases.envs:Shifted", {"encoder": "tests.releases.envs:Projection"}),
 }
 
 
@@ -136,8 +139,9 @@ def record_run(folder, name):
 def games(folder):
     """The returns of seeded evaluations, which follow from each action taken."""
     agent = vecenv.train.load_agent(folder)
+    moved = {"env_kwargs": {"shift": 0.001}} if folder.name == "constant-feature" else {}
     return [
-        vecenv.train.evaluate(agent, episodes=60, deterministic=greedy).mean_return
+        vecenv.train.evaluate(agent, episodes=60, deterministic=greedy, **moved).mean_return
         for greedy in (False, True)
     ]
 

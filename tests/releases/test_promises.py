@@ -122,10 +122,12 @@ def test_format_3_keeps_each_agents_own_spaces():
 
 
 @pytest.mark.parametrize(
-    "expected", sorted(FIXTURES.rglob("games.json")), ids=lambda path: path.parent.name
+    "expected",
+    sorted(FIXTURES.rglob("games.json")),
+    ids=lambda path: str(path.parent.relative_to(FIXTURES)),
 )
 def test_an_old_run_of_a_game_or_of_variable_sizes_plays_as_it_did_and_resumes(expected):
-    folder = shutil.copytree(expected.parent, Path("run"))
+    folder = shutil.copytree(expected.parent, Path(expected.parent.name))
     assert record.games(folder) == pytest.approx(json.loads(expected.read_text()), rel=1e-4)
     before = checkpoint.load(folder).training
     train(run_dir=folder, resume=True, total_timesteps=400, quiet=True)
