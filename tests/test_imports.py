@@ -16,6 +16,7 @@ LAYERS = [
     *("_C", "errors", "validation", "machine", "lazy"),
     *("rows", "adapters", "native", "backends", "engine"),
     *("compat", "tools", "config", "train.folder", "train.chart", "train.comparison"),
+    "train.seeds",
     *("train.isolation", "train.transfer", "train.ranks", "train.model", "train.compiled"),
     *("train.players", "train.storage", "train.exploration"),
     *("train.memory", "train.progress", "train.infos", "train.scores", "train.recorder"),

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from vecenv.config.formats import RUN_FORMAT
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.rows.layout import Layout
@@ -62,6 +63,14 @@ class Slot(NamedTuple):
     action_space: Space
 
 
+class Origin(NamedTuple):
+    """What a policy must remember of its beginnings, to be rebuilt and to act as it did."""
+
+    seed: int  # that it was built from: a user's module may draw buffers that are not saved
+    built_in_format: int = RUN_FORMAT  # the run format when it was first built
+    run_format: int = RUN_FORMAT  # and when its run began, which is later after `init_from`
+
+
 def slots_of(spec: SpaceSpec) -> list[Slot]:
     return [Slot(name, *own) for name, own in zip(spec.agent_names, spec.unpadded, strict=False)]
 
@@ -91,6 +100,7 @@ class Policy(nn.Module):
         encoder = parts.build_encoder(config, observations.space)
         self.has_masks: bool | None = False  # whether its env gave any; None if that is unknown
         self.slots, self.joint_bounds = tuple(slots), joint_bounds
+        self.origin = Origin(config.seed)
         self.features = Features.choose(observations, config.encoders, encoder is not None)
         self.encoder: nn.Module
         if encoder is not None:
