@@ -33,11 +33,16 @@ _WITH_WRAPPERS = (*_WITH_ENVS, "stable_baselines3")
 _WRITE_FILES = ("RecordVideo", "RecordVideoV0", "Monitor")  # wherever their arguments say
 
 
-def check_names(config: Config, file: str | os.PathLike[str], own: Collection[str]) -> None:
+def check_names(
+    config: Config, file: str | os.PathLike[str], own: Collection[str], trust: bool = False
+) -> None:
     """Refuse what `file` may not name, and say what else it is about to import.
 
-    `own` are the settings that the user gave, rather than the file.
+    `own` are the settings that the user gave, rather than the file. With `trust`, the file may
+    name anything.
     """
+    if trust:
+        return
     if "env" not in own and is_imported(config.env):
         _check(config.env, "env", file, resolve, _WITH_ENVS, _is_env)
     for entry in () if "wrappers" in own else config.wrappers:
