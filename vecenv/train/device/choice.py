@@ -39,3 +39,12 @@ def pick_device(name: str, wants_gpu: bool, local_rank: int | None = None) -> to
         raise InputError(f"device is {name}, but the last CUDA device here is cuda:{count - 1}")
     own = torch.cuda.current_device() if local_rank is None else local_rank % count
     return torch.device(kind, int(number) if number else own)
+
+
+def is_available(name: str) -> bool:
+    """Whether this process can use the device that a `device` setting names."""
+    try:
+        pick_device(name, wants_gpu=False)
+    except InputError:
+        return False
+    return True
