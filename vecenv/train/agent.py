@@ -26,16 +26,21 @@ class Agent:
     """
 
     def __init__(
-        self, config: Config, policy: Policy | dict[str, Policy], file: Path | None = None
+        self,
+        config: Config,
+        policy: Policy | dict[str, Policy],
+        file: Path | None = None,
+        trusted: bool = False,
     ) -> None:
-        self._config, self._file = config, file
+        self._config, self._file, self._trusted = config, file, trusted
         self._policies = policy if isinstance(policy, dict) else {"": policy}
         self._raw = {team: RawPolicy(config, own) for team, own in self._policies.items()}
         device = next(iter(self._policies.values())).device
         self._generator = torch.Generator(device).manual_seed(config.seed)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Agent, (self._config, self._policies, self._file), self._generator.get_state()
+        arguments = (self._config, self._policies, self._file, self._trusted)
+        return Agent, arguments, self._generator.get_state()
 
     def __setstate__(self, random_state: torch.Tensor) -> None:
         self._generator.set_state(random_state)
@@ -104,6 +109,11 @@ def file_of(agent: Agent) -> Path | None:
     return agent._file  # noqa: SLF001
 
 
+def is_trusted(agent: Agent) -> bool:
+    """Whether it was loaded with `trust=True`, which lets its checkpoint name any factory."""
+    return agent._trusted  # noqa: SLF001
+
+
 def load_agent(
     path: str | os.PathLike[str],
     *,
@@ -111,6 +121,7 @@ def load_agent(
     core: nn.Module | str | None = None,
     device: str = "cpu",
     max_items: int | None = None,
+    trust: bool = False,
 ) -> Agent:
     """Load a trained agent, from this release or an earlier one.
 
@@ -124,6 +135,8 @@ def load_agent(
         core: Likewise.
         device: "cpu", "cuda", "cuda:N", "mps" or "auto".
         max_items: In place of the run's. The weights do not depend on it.
+        trust: Let the file name any factory. The agent remembers this for `evaluate` and `export`,
+            which build the env that the file names. Use it only for a file whose author you trust.
 
     Returns:
         The agent.
@@ -138,7 +151,7 @@ def load_agent(
     config = saved.config.updated(names | {"device": device})
     if max_items is not None:
         config = config.updated({"max_items": max_items})
-    check_names(config, saved.path, own=[*given, "env", "wrappers", "extra_loss"])
+    check_names(config, saved.path, own=[*given, "env", "wrappers", "extra_loss"], trust=trust)
     parts = Parts(**objects)
     policies = {
         team: saved.policy(config, parts.for_a_team() if team else parts, team)
@@ -147,4 +160,5 @@ def load_agent(
     rows = config.eval_episodes
     large = any(gains_from_gpu(config, x.features, x.actor.layout, rows) for x in policies.values())
     target = pick_device(config.device, large)
-    return Agent(config, {team: x.to(target).eval() for team, x in policies.items()}, saved.path)
+    placed = {team: policy.to(target).eval() for team, policy in policies.items()}
+    return Agent(config, placed, saved.path, trust)

@@ -23,7 +23,7 @@ from vecenv.config.trust import check_names
 from vecenv.errors import InputError
 from vecenv.rows import masks
 from vecenv.rows.nodes import Leaf, TextLeaf
-from vecenv.train.agent import Agent, file_of, parts_of, team_of
+from vecenv.train.agent import Agent, file_of, is_trusted, parts_of, team_of
 from vecenv.train.folder import write_atomically
 from vecenv.train.model.decoding import BoxLeaf
 from vecenv.train.model.features import Feature, Ids, Vector, leaf_key
@@ -101,7 +101,7 @@ def _has_masks(agent: Agent, policy: Policy) -> bool:
             "this checkpoint does not say whether its env gives action masks: resume it for one "
             "update, and export that"
         )
-    check_names(config, file_of(agent) or "", own=PARTS)
+    check_names(config, file_of(agent) or "", own=PARTS, trust=is_trusted(agent))
     one = {"vec": "serial", "num_envs": 1, "env_batch_size": None, "timeout": None}
     with make_envs(config.updated(one)) as envs:
         return envs.reset(seed=0).action_mask is not None
