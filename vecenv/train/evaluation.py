@@ -17,20 +17,19 @@ from vecenv.config.settings import Config
 from vecenv.config.trust import check_names
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
-from vecenv.train.agent import Agent, file_of, load_agent, parts_of
+from vecenv.train.agent import Agent, file_of, is_trusted, load_agent, parts_of
 from vecenv.train.film import Video, film, video_path, watched
 from vecenv.train.infos import InfoReader
 from vecenv.train.isolation import torch_threads
 from vecenv.train.playing import Match, Opponent, matches, play
 from vecenv.train.progress import Game
+from vecenv.train.seeds import evaluation_seed
 from vecenv.train.tallies import play_episodes
 from vecenv.validation import require_int
 
 # A run's own way of splitting its envs need not fit another number of them.
 _UNPOOLED = {"env_batch_size": None, "num_workers": None}
 EVAL_SETTINGS = ("env", *EvalKeywords.__annotations__)
-# Added to the run's seed by default, so that evaluation does not replay the first training levels.
-_SEED_OFFSET = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -100,6 +99,7 @@ def evaluate(
     render: bool = False,
     opponent: Agent | str | os.PathLike[str] | None = None,
     seat: str | None = None,
+    trust: bool = False,
     **settings: Unpack[EvalKeywords],
 ) -> Evaluation:
     """Play `episodes` episodes, by default in the env that the agent was trained on.
@@ -119,8 +119,11 @@ def evaluate(
             checkpoint. The agent takes each seat in turn, for an equal share of the episodes. After
             self-play the default is "random"; otherwise the agent plays every seat at once.
         seat: The only seat to take: an agent's name, or the start of several.
+        trust: Let the checkpoints of the agent and of its opponent name any factory. Use it only
+            for files whose authors you trust.
         settings: Any of env_kwargs, wrappers, native, max_items, vec, num_envs, num_workers,
-            env_batch_size, timeout, max_restarts, seed and log_infos.
+            env_batch_size, timeout, max_restarts, seed and log_infos. The default seed depends on
+            the run's, and gives episodes that the agent was not trained on.
 
     Returns:
         The statistics of the episodes' returns and lengths.
@@ -132,7 +135,7 @@ def evaluate(
     """
     films = [video_path(gif, is_gif=True), video_path(video, is_gif=False)]
     how = Playing(episodes, deterministic, render, films, opponent, seat)
-    return evaluate_and_report(agent, env, how, dict(settings), lambda _: None)
+    return evaluate_and_report(agent, env, how, dict(settings), lambda _: None, trust)
 
 
 class Playing(NamedTuple):
@@ -150,15 +153,17 @@ def evaluate_and_report(
     how: Playing,
     settings: dict[str, Any],
     report: Callable[[Evaluation], None],
+    trust: bool = False,
 ) -> Evaluation:
     """`evaluate`, which calls `report` before it films, since that may fail."""
     episodes = require_int("episodes", how.episodes)
     factory = None if isinstance(env, str) else env
     first = factory[0] if isinstance(factory, list) else factory
-    config = eval_config(parts_of(agent)[0], episodes, env, settings)
+    config = eval_config(agent, episodes, env, settings)
     if file := file_of(agent):
-        check_names(config, file, own=[*settings, *PARTS, *([] if env is None else ["env"])])
-    opponent = _opponent(how.opponent, how.seat, config)
+        own = [*settings, *PARTS, *([] if env is None else ["env"])]
+        check_names(config, file, own, trust=trust or is_trusted(agent))
+    opponent = _opponent(how.opponent, how.seat, config, trust)
     with watched(config, first) if how.render else make_envs(config, factory, copy=False) as envs:
         seats = matches(engine_of(envs).spec, opponent, how.seat) if opponent else []
         greedy = how.deterministic
@@ -174,12 +179,14 @@ def evaluate_and_report(
     return result
 
 
-def _opponent(given: Any, seat: str | None, config: Config) -> Opponent | None:
+def _opponent(given: Any, seat: str | None, config: Config, trust: bool) -> Opponent | None:
     if given is None:
         given = default_opponent(config)
     if given is None and seat is not None:
         raise InputError("seat needs an opponent for the other seats: random, or a checkpoint")
-    return given if given in (None, "random") or isinstance(given, Agent) else load_agent(given)
+    if given in (None, "random") or isinstance(given, Agent):
+        return given
+    return load_agent(given, trust=trust)
 
 
 def default_opponent(config: Config) -> Opponent | None:
@@ -236,10 +243,13 @@ def _seat_result(games: Sequence[Game], slots: Sequence[int]) -> SeatResult:
     return SeatResult(len(games), *means)
 
 
-def eval_config(trained: Config, episodes: int, env: Any, settings: dict[str, Any]) -> Config:
+def eval_config(agent: Agent, episodes: int, env: Any, settings: dict[str, Any]) -> Config:
+    """The agent's own settings, fitted to an evaluation, and then the user's `settings`."""
+    trained, policies = parts_of(agent)
+    run_format = next(iter(policies.values())).origin.run_format
     defaults: dict[str, Any] = _UNPOOLED | {
         "num_envs": len(env) if isinstance(env, list) else min(trained.num_envs, episodes),
-        "seed": (trained.seed + _SEED_OFFSET) % 2**32,
+        "seed": evaluation_seed(trained.seed, run_format),
     }
     if trained.vec == "ray":
         defaults["vec"] = "multiprocessing"  # the cluster may be long gone

@@ -13,6 +13,7 @@ from vecenv.config.launch import make_envs
 from vecenv.config.settings import Config
 from vecenv.engine.vec_env import engine_of
 from vecenv.train import checkpoint
+from vecenv.train.agent import Agent
 from vecenv.train.evaluation import default_opponent, eval_config, measure
 from vecenv.train.infos import as_metrics
 from vecenv.train.playing import matches
@@ -36,7 +37,8 @@ class Evaluator:
         if (file := saver.path.with_name(BEST_NAME)).exists():
             self.best = checkpoint.load(file).training.get("eval_return", -math.inf)
         own = {"native": config.native, "vec": config.vec}
-        self.config = eval_config(config, config.eval_episodes, env, own)
+        agent = Agent(config, {team: x.policy for team, x in saver.learners.items()})
+        self.config = eval_config(agent, config.eval_episodes, env, own)
         with _global_generators_kept():
             self.envs = make_envs(self.config, env, copy=False)
         opponent = default_opponent(config)
