@@ -6,6 +6,7 @@
 #include <Python.h>
 
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_22_API_VERSION /* the first with custom allocators */
 #define PY_ARRAY_UNIQUE_SYMBOL vecenv_ARRAY_API
 #ifndef VECENV_MODULE_FILE
 #define NO_IMPORT_ARRAY
@@ -125,6 +126,19 @@ const vecenv_port *as_port(PyObject *handle);
 /* The methods `write` of an ActionWriter, which gives 1, 0 or -1, and `make` of a Gatherer. */
 int write_actions(PyObject *writer, PyObject *values, PyObject *workers);
 PyObject *make_batch(PyObject *gatherer, PyObject *workers, bool copy);
+
+/* ---- batch/recycle.c ---- */
+
+/* Smaller arrays are left to NumPy's own allocator, which reuses their memory well. */
+#define RECYCLED_BYTES (32 << 10)
+
+/* Arrays made between these two calls get recycled memory. The first returns NULL on failure. The
+ * second takes what the first returned, and passes on `result`, which may be NULL. */
+PyObject *begin_recycling(void);
+PyObject *end_recycling(PyObject *previous, PyObject *result);
+
+PyObject *call_recycling(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
+PyObject *allow_spare_bytes(PyObject *module, PyObject *change);
 
 /* ---- the rest ---- */
 

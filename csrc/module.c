@@ -5,6 +5,8 @@
 static PyMethodDef functions[] = {
     {"map_file", map_file, METH_VARARGS, NULL},
     {"read_infos", read_infos, METH_VARARGS, NULL},
+    {"call_recycling", METHOD(call_recycling), METH_FASTCALL, NULL},
+    {"allow_spare_bytes", allow_spare_bytes, METH_O, NULL},
     {"control_bytes", control_bytes, METH_O, NULL},
     {"start_watchdog", start_watchdog, METH_VARARGS, NULL},
     {"reach_barrier", reach_barrier, METH_VARARGS, NULL},
@@ -37,5 +39,6 @@ PyMODINIT_FUNC PyInit__C(void) {
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++) {
         if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);
     }
+    if (module && PyModule_AddIntMacro(module, RECYCLED_BYTES) < 0) Py_CLEAR(module);
     return module;
 }

@@ -7,6 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Batch = TypeVar("_Batch")
+_Result = TypeVar("_Result")
+
+RECYCLED_BYTES: int  # the size from which an array's memory is recycled
 
 class Codec:
     def __init__(self, spec: tuple[Any, ...], nbytes: int, /) -> None: ...
@@ -177,6 +180,12 @@ def state_fields(library: str, symbol: str, /) -> list[tuple[str, str, int, int]
 
 def minigrid_levels() -> list[str]: ...
 def map_file(fd: int, /) -> NDArray[np.uint8]: ...
+def call_recycling(function: Callable[..., _Result], /, *args: Any) -> _Result:
+    """`function(*args)`, whose arrays take recycled memory. It must be one of NumPy's own."""
+
+def allow_spare_bytes(change: int, /) -> None:
+    """Change how much memory may be kept for recycling. Lowering it frees all that is kept."""
+
 def control_bytes(num_workers: int, /) -> int: ...
 def start_watchdog(parent: int, closing: NDArray[np.int64], close_timeout: float, /) -> None: ...
 def reach_barrier(turns: NDArray[np.int64], rank: int, turn: int, /) -> bool:

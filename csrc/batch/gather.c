@@ -13,7 +13,7 @@ typedef struct {
     npy_intp shape[NPY_MAXDIMS];
     Py_ssize_t row_bytes;
     bool repeats; /* it has the array of the field before it, and so gets the same value */
-    bool sparse;  /* zero outside the few rows that are done: fresh zeros cost less than a copy */
+    bool sparse;  /* zero outside the few rows that are done, so only those are copied */
 } Field;
 
 typedef struct {
@@ -37,12 +37,19 @@ static void copy_done_rows(Gatherer *self, const Field *field, Span span, char *
     }
 }
 
-static PyObject *gather_field(Gatherer *self, Field *field, PyObject *workers, Py_ssize_t rows) {
+static PyObject *new_array(Field *field, Py_ssize_t rows) {
+    PyObject *allocator = NULL;
+    if (rows * field->row_bytes >= RECYCLED_BYTES && !(allocator = begin_recycling())) return NULL;
     field->shape[0] = rows;
     Py_INCREF(field->dtype);
     PyObject *array = field->sparse
                           ? PyArray_Zeros(field->ndim, field->shape, field->dtype, 0)
                           : PyArray_SimpleNewFromDescr(field->ndim, field->shape, field->dtype);
+    return allocator ? end_recycling(allocator, array) : array;
+}
+
+static PyObject *gather_field(Gatherer *self, Field *field, PyObject *workers, Py_ssize_t rows) {
+    PyObject *array = new_array(field, rows);
     if (!array) return NULL;
     char *dst = PyArray_DATA((PyArrayObject *)array);
     for (Py_ssize_t w = 0; w < PyTuple_GET_SIZE(workers); w++) {

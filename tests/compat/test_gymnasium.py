@@ -2,8 +2,8 @@
 
 import contextlib
 import multiprocessing
-import time
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -14,6 +14,7 @@ from gymnasium.wrappers import vector as wrappers
 
 from tests.envs import Counter, Sampler, Scripted, Village, on
 from tests.oracle import assert_identical
+from tests.processes import PATIENCE_SECONDS, eventually
 from tests.random_spaces import random_space
 from vecenv.compat import GymnasiumVectorEnv
 
@@ -132,17 +133,21 @@ def test_an_info_called_action_mask_is_just_an_info(ours):
 
 
 def test_a_wait_can_time_out_and_be_tried_again(ours):
-    slow = partial(Counter, hook=on("step", partial(time.sleep, 1.5)))
-    envs = ours([slow], backend="multiprocessing", context="spawn", max_concurrency=1)
+    gate = Path("gate").absolute()  # a step waits for this file
+    held = partial(Counter, hook=on("step", partial(eventually, gate.exists)))
+    envs = ours([held], backend="multiprocessing", context="spawn", max_concurrency=1)
     envs.reset_async(seed=1)
-    envs.reset_wait(timeout=60)
+    envs.reset_wait(timeout=PATIENCE_SECONDS)
     envs.step_async([1])
     with pytest.raises(multiprocessing.TimeoutError, match="step_wait"):
         envs.step_wait(timeout=0.1)
+    gate.touch()
     assert envs.step_wait()[1].tolist() == [1.125]
+    gate.unlink()
     envs.call_async("happen", "step")
     with pytest.raises(multiprocessing.TimeoutError, match="call_wait"):
         envs.call_wait(timeout=0.1)
+    gate.touch()
     assert envs.reset(seed=4)[0][0, 0] == 4
 
 

@@ -1,6 +1,6 @@
 """What both drop-ins ask of the engine. adapters/drop_in.py is the workers' side of it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, WorkerError, also
 from vecenv.rows.batch import Batch
 from vecenv.rows.nodes import TextLeaf
+from vecenv.rows.recycling import is_large, recycled
 from vecenv.rows.spaces import Space
 from vecenv.validation import describe
 
@@ -35,6 +36,8 @@ class Driver:
         self.envs = envs = VecEnv(start(factories, copy=False, drop_in=drop_in, **arguments))
         self.engine = engine_of(envs)
         self.layout = self.engine.spec.obs
+        large = is_large(envs.num_envs * self.layout.nbytes)
+        self._copy: Callable[[Any], Any] = recycled(np.ndarray.copy) if large else np.ndarray.copy
         try:
             self.observation_space = self._own_space("observation", drop_in.same_bounds)
             self.action_space = self._own_space("action", True)
@@ -105,14 +108,14 @@ class Driver:
         """Nested like the space: an array for each leaf, and a tuple of str for a string."""
         layout = self.layout
         if not layout.packed:
-            return rows.copy() if copy else rows
+            return self._copy(rows) if copy else rows
         leaves = []
         for leaf in layout.leaves:
             values: Any = leaf.view(rows)
             if isinstance(leaf, TextLeaf):
                 values = tuple(text.decode() for text in values.tolist())
             elif copy:
-                values = np.array(values, order="C")
+                values = self._copy(values)
             leaves.append(values)
         return layout.nest(leaves)
 

@@ -1,5 +1,6 @@
 """Checks a batch of actions and writes it into the block, before any worker moves."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,10 +22,10 @@ class Writers(NamedTuple):
     in_c: _C.ActionWriter | None  # what `write` tries first, if an action is one array of numbers
 
 
-def action_writers(spec: SpaceSpec, rows: Rows, per_worker: int) -> Writers:
-    layout = spec.actions
+def action_writers(spec: SpaceSpec, rows: Rows, per_worker: int, drop_in: bool) -> Writers:
+    layout, number_writer = spec.actions, _DropInWriter if drop_in else _NumberWriter
     writers = [
-        (_TextWriter if isinstance(leaf, TextLeaf) else _NumberWriter)(leaf, spec, rows, per_worker)
+        (_TextWriter if isinstance(leaf, TextLeaf) else number_writer)(leaf, spec, rows, per_worker)
         for leaf in layout.leaves
     ]
     if isinstance(layout.root, Leaf):
@@ -84,7 +85,7 @@ class _NumberWriter(_LeafWriter):
     def write(self, values: Any, workers: Workers) -> None:
         if self.fast(values, workers):
             return
-        array = as_numbers(values, self.leaf.name)
+        array = self.as_array(values)
         if array is not values and self.fast(array, workers):
             return
         ids = self.ids(workers)
@@ -94,6 +95,9 @@ class _NumberWriter(_LeafWriter):
         array = cast(array, self.leaf.dtype, self.leaf.name)
         if not self.fast(array, workers):
             raise InputError(self._fault(array, ids))
+
+    def as_array(self, values: Any) -> NDArray[Any]:
+        return as_numbers(values, self.leaf.name)
 
     def _fault(self, array: NDArray[Any], ids: NDArray[np.int64]) -> str:
         if self.bounds.size:
@@ -108,3 +112,13 @@ class _NumberWriter(_LeafWriter):
             f"{self.leaf.name} at {list(index)}, for env {ids[index[0]] // self.agents_per_env}: "
             f"expected {expected}, got {array[index]}"
         )
+
+
+class _DropInWriter(_NumberWriter):
+    """Like Gymnasium and SB3, it takes a bare number for each env if an action has only one."""
+
+    def as_array(self, values: Any) -> NDArray[Any]:
+        array = super().as_array(values)
+        if array.ndim == 1 and math.prod(self.leaf.shape) == 1:
+            return array.reshape(len(array), *self.leaf.shape)
+        return array

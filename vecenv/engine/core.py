@@ -21,6 +21,7 @@ from vecenv.engine.batches import Workers
 from vecenv.engine.pool import DeadlineError, Pool, Reset
 from vecenv.errors import CallError, InputError, StateError, WorkerError
 from vecenv.rows.batch import Batch
+from vecenv.rows.recycling import keep_spare_memory
 from vecenv.rows.spec import EnvKind, SpaceSpec
 from vecenv.validation import describe, require_int
 
@@ -67,10 +68,13 @@ class Engine:
         self.plan = pool.plan
         self.pool = pool
         self.state = State.NEW
-        block = pool.block
-        self.write_actions, self.c_writer = action_writers(spec, block.rows, block.rows_per_worker)
+        block, drop_in = pool.block, pool.backend.settings.drop_in is not None
+        self.write_actions, self.c_writer = action_writers(
+            spec, block.rows, block.rows_per_worker, drop_in
+        )
         self._workers: Workers = ()  # those of the last batch
         self._failure: WorkerError | None = None
+        self._free_spare_memory = keep_spare_memory(self, block.rows)
         self._finalizer = weakref.finalize(self, _close_backend, pool.backend, os.getpid())
         if pool.backend.remote:
             _WITH_REMOTE_WORKERS.add(self)
@@ -172,6 +176,7 @@ class Engine:
         self.state = State.CLOSED
         for holds_the_block in ("pool", "write_actions", "c_writer"):
             vars(self).pop(holds_the_block, None)
+        self._free_spare_memory()
         self._finalizer()
 
     def refusal(self, call: str) -> Exception:

@@ -1,5 +1,6 @@
 """Splits a batch among an env's teams, and joins their actions."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from vecenv.rows.batch import Batch
 from vecenv.rows.layout import Layout
 from vecenv.rows.nodes import TextLeaf
+from vecenv.rows.recycling import is_large, recycled
 from vecenv.rows.spec import SpaceSpec, Team
 
 _PLAIN_FIELDS = (
@@ -36,9 +38,10 @@ def split_batch(spec: SpaceSpec, batch: Batch) -> list[Batch]:
     for team in spec.teams:
         own, places = team.spec, places_of(spec, team, len(batch.ids))
         masks = batch.action_mask if own.mask_size else None
+        obs, final_obs = _observations(batch, places, own.obs.nbytes)
         share = Batch(
-            obs=_typed(batch.obs, places, own.obs),
-            final_obs=_typed(batch.final_obs, places, own.obs),
+            obs=_typed(obs, own.obs),
+            final_obs=_typed(final_obs, own.obs),
             ids=np.add.outer(envs * own.agents_per_env, np.arange(own.agents_per_env)).ravel(),
             action_mask=None if masks is None else masks[places, : own.mask_size],
             infos={},
@@ -49,8 +52,21 @@ def split_batch(spec: SpaceSpec, batch: Batch) -> list[Batch]:
     return shares
 
 
-def _typed(rows: NDArray[np.uint8], places: NDArray[np.int64], layout: Layout) -> NDArray[Any]:
-    return rows[places, : layout.nbytes].view(layout.dtype).reshape(len(places), *layout.shape)
+def _observations(
+    batch: Batch, places: NDArray[np.int64], nbytes: int
+) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """Copies of the first `nbytes` of `obs` and of `final_obs`, in these rows."""
+    if not is_large(len(places) * nbytes):
+        return batch.obs[places, :nbytes], batch.final_obs[places, :nbytes]
+    obs = recycled(operator.getitem)(batch.obs[:, :nbytes], places)
+    final_obs = recycled(np.zeros)(obs.shape, np.uint8)
+    for row in np.flatnonzero(batch.terminated[places] | batch.truncated[places]):
+        final_obs[row] = batch.final_obs[places[row], :nbytes]
+    return obs, final_obs
+
+
+def _typed(rows: NDArray[np.uint8], layout: Layout) -> NDArray[Any]:
+    return rows.view(layout.dtype).reshape(len(rows), *layout.shape)
 
 
 def join_actions(spec: SpaceSpec, actions: Sequence[Any], rows: int) -> Any:
