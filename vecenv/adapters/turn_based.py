@@ -9,6 +9,7 @@ from typing import Any
 
 from vecenv.adapters.agents import AgentsAdapter
 from vecenv.adapters.base import Binding
+from vecenv.adapters.last_rewards import LastRewards
 from vecenv.errors import InputError
 from vecenv.rows.masks import KEY
 from vecenv.rows.spec import EnvKind
@@ -21,6 +22,7 @@ class TurnBasedAdapter(AgentsAdapter):
         super().__init__(envs, binding)
         self.movers = [0] * len(envs)  # the row whose turn it is
         self.unmoved: list[int] = []  # rows whose episode ended before their first move
+        self.last_rewards = [LastRewards(env) for env in envs]
 
     @staticmethod
     def sample_observations(env: Any) -> Iterator[Any]:
@@ -45,7 +47,7 @@ class TurnBasedAdapter(AgentsAdapter):
         if not live:
             raise InputError("every agent is terminated or truncated after reset")
         self._remove_finished(index, {})
-        self._next_turn(index, list(live))
+        self.last_rewards[index].begin_game(self._next_turn(index, list(live)))
 
     def step(self) -> None:
         if self.unmoved:  # Episodes finds the endings that it must clear by their lengths
@@ -69,7 +71,10 @@ class TurnBasedAdapter(AgentsAdapter):
             terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
             if agent not in before and (terminated or truncated):
                 continue  # it has ended, and the env has yet to remove it
-            self.write_outcome(agent, row, rewards.get(agent, 0.0), terminated, truncated)
+            reward = rewards.get(agent, 0.0)
+            self.write_outcome(agent, row, reward, terminated, truncated)
+            if reward:
+                self.last_rewards[index].add_paid(agent, rows.rewards.item(row))
             if terminated or truncated or agent not in listed:
                 ended[agent] = row
                 continue
@@ -81,7 +86,15 @@ class TurnBasedAdapter(AgentsAdapter):
         if ended or len(live) < len(listed):
             self._remove_finished(index, ended)
         if live:
-            self._next_turn(index, joined)
+            agent = self._next_turn(index, joined)
+            if unpaid := self.last_rewards[index].unpaid(agent):
+                self._pay_late(live[agent], unpaid)
+
+    def _pay_late(self, row: int, reward: float) -> None:
+        """Add to the reward of a row whose step has been recorded."""
+        recorded, self.rows.rewards[row] = self.rows.rewards[row], reward
+        self.episodes.record(row, False)
+        self.rows.rewards[row] += recorded
 
     def _remove_finished(self, index: int, ended: dict[Any, int]) -> None:
         """PettingZoo gives an agent that has ended a last turn, to observe and to play None."""
@@ -98,11 +111,13 @@ class TurnBasedAdapter(AgentsAdapter):
     def _end(self, index: int, agent: Any, row: int) -> None:
         env = self.envs[index]
         obs = env.observe(agent) if agent in env.agents else None
+        self.rows.rewards[row] += self.last_rewards[index].unpaid(agent)
         self.retire(agent, row, obs, env.infos.get(agent, {}), row == self.movers[index])
         if not self.rows.episode_lengths[row]:
             self.unmoved.append(row)
 
-    def _next_turn(self, index: int, joined: Sequence[Any]) -> None:
+    def _next_turn(self, index: int, joined: Sequence[Any]) -> Any:
+        """Observe the agent whose turn it is, and return it."""
         env, live = self.envs[index], self.live[index]
         if (mover := env.agent_selection) not in live:
             raise InputError(f"agent_selection is {mover!r}, but the agents in play are {[*live]}")
@@ -114,3 +129,4 @@ class TurnBasedAdapter(AgentsAdapter):
         self.movers[index] = row = live[mover]
         self.observe(mover, row, env.observe(mover), infos.get(mover, {}))
         self.rows.acting[row] = True
+        return mover

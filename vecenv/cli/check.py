@@ -9,7 +9,7 @@ from vecenv.cli.arguments import Command
 from vecenv.cli.output import stdout_to_stderr
 from vecenv.config.launch import engine_arguments, env_factory
 from vecenv.config.settings import configure
-from vecenv.tools.check_env import Report, check_env
+from vecenv.tools.check_env import ENOUGH_STEPS, Report, check_env
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:
@@ -41,5 +41,10 @@ def _lines(report: Report) -> list[str]:
             ("seed", "reproduces" if report.seed_reproduces else "does not reproduce"),
         ]
     facts += [("note", note) for note in report.notes]
-    facts += [("FAULT", fault) for fault in report.faults] or [("result", "no faults found")]
+    if report.faults:
+        facts += [("FAULT", fault) for fault in report.faults]
+    elif report.steps < ENOUGH_STEPS:
+        facts.append(("result", f"inconclusive: {report.steps} steps are too few to tell"))
+    else:
+        facts.append(("result", "no faults found"))
     return [f"{name:<14}{value}" for name, value in facts]

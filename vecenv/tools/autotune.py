@@ -26,6 +26,10 @@ from vecenv.validation import require_int
 
 _ROUNDS = 7
 _MARGIN = 1.03  # simpler settings are tried first, and a later one must win by this much
+# A warm-up goes in rounds, in each of which every env steps once. It ends after a few quick rounds
+# in a row, or at one of the two limits.
+_QUICK_ROUNDS, _QUICK_SECONDS = 3, 0.02
+_MOST_WARM_UP_ROUNDS, _MOST_WARM_UP_SECONDS = 10, 10.0
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,8 @@ def autotune(
     Args:
         env: As for `make`.
         num_envs: Likewise.
-        seconds: The time to spend. A step or a start-up under way is always finished.
+        seconds: The time to spend. A step or a start-up under way is always finished, and the
+            time that an env's first reset and steps spend on compiling or loading is not counted.
         max_memory_mb: What the engine may add to this process's memory. By default, four fifths
             of what is free.
         arguments: Passed to `make`. A `backend`, `num_workers` or `batch_size` is held fixed.
@@ -119,23 +124,44 @@ def _candidates(
 
 
 class _Runner:
-    def __init__(self, open_engine: Callable[..., VecEnv], settings: dict[str, Any]) -> None:
+    def __init__(
+        self, open_engine: Callable[..., VecEnv], settings: dict[str, Any], quick_seconds: float
+    ) -> None:
         self.settings = settings
         self.rate = 0.0
         before = _memory_mb()
         self.envs: VecEnv | None = open_engine(**settings)
         try:
+            started = time.perf_counter()
             self.batch = self.envs.reset(seed=0)
+            engine_of(self.envs).wait_for_all()
+            reset_seconds = time.perf_counter() - started
             spec, rng = engine_of(self.envs).spec, np.random.default_rng(0)
             self.draw: Callable[[Batch], Any] = lambda batch: random_actions(
                 spec, len(batch.mask), batch.action_mask, rng
             )
             self.ready_made = itertools.cycle([self.draw(self.batch) for _ in range(16)])
-            self.run(0)
+            rounds = self._warm_up(quick_seconds)
         except BaseException:
             self.close()
             raise
         self.memory_mb = max(0.0, _memory_mb() - before)
+        self.round_seconds = min(rounds)
+        # What the envs spent only because they were new, as when Numba compiles.
+        self.one_off_seconds = reset_seconds + sum(rounds) - len(rounds) * self.round_seconds
+
+    def _warm_up(self, quick_seconds: float) -> list[float]:
+        """Step until slow first steps are over. Returns the seconds of each round."""
+        assert self.envs
+        rounds: list[float] = []
+        while len(rounds) < _MOST_WARM_UP_ROUNDS and sum(rounds[1:]) < _MOST_WARM_UP_SECONDS:
+            started = time.perf_counter()
+            for _ in range(0, self.envs.num_envs, self.settings["batch_size"]):
+                self.run(0)
+            rounds.append(time.perf_counter() - started)
+            if len(rounds) >= _QUICK_ROUNDS and max(rounds[-_QUICK_ROUNDS:]) < quick_seconds:
+                break
+        return rounds
 
     def run(self, seconds: float) -> float:
         """Env steps a second. Nothing is left in flight to slow the next runner down."""
@@ -173,13 +199,16 @@ class _Search:
         expected_mb, started = self._expected_mb(processes), time.perf_counter()
         if expected_mb > self.cap_mb:
             return trial | {"skipped": "would pass the memory cap"}
-        if self.leader and started + self.start_seconds * processes > self.deadline:
+        if self.leader and not self._has_time_to_start(processes):
             return trial | {"skipped": "out of time"}
         if self.leader and self.leader.memory_mb + expected_mb > self.cap_mb:
             self.leader.close()  # no room for both: its last rate stands for it
-        runner = _Runner(self.open_engine, settings)
+        known_round = self.leader.round_seconds if self.leader else 0.0
+        runner = _Runner(self.open_engine, settings, max(_QUICK_SECONDS, 2 * known_round))
         try:
-            self.start_seconds = (time.perf_counter() - started) / max(processes, usable_cores())
+            self.deadline += runner.one_off_seconds
+            took = time.perf_counter() - started - runner.one_off_seconds
+            self.start_seconds = took / max(processes, usable_cores())
             trial["memory_mb"] = self.memory[processes] = runner.memory_mb
             if runner.memory_mb > self.cap_mb:
                 return trial | {"skipped": "passed the memory cap"}
@@ -191,6 +220,9 @@ class _Search:
         finally:
             if runner is not self.leader:
                 runner.close()
+
+    def _has_time_to_start(self, processes: int) -> bool:
+        return time.perf_counter() + self.start_seconds * processes <= self.deadline
 
     def _beats_leader(self, runner: _Runner, seconds: float) -> bool:
         leader, until = self.leader, time.perf_counter() + seconds

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from vecenv.adapters.attributes import has_attr
 from vecenv.adapters.factories import Factory
+from vecenv.adapters.last_rewards import DISAGREEMENT
 from vecenv.engine.make import make_with
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, WorkerError
@@ -25,11 +26,16 @@ from vecenv.rows.infos import encode_infos, read_infos
 from vecenv.rows.layout import Layout
 from vecenv.rows.nodes import TextLeaf
 from vecenv.rows.spaces import discrete_range
+from vecenv.rows.spec import EnvKind
 from vecenv.rows.teams import split_batch, teams_of
 from vecenv.rows.variable import presence
 from vecenv.tools.random_actions import random_actions
 
 _SECONDS, _MOST_STEPS, _RESETS = 1.0, 2000, 3
+ENOUGH_STEPS = 50  # with fewer, finding no fault says little
+_FEWEST_STEPS = 5
+_PATIENCE_SECONDS = 10.0  # for an env whose steps stay slow
+_REPLAY_SECONDS = 2.0
 _TIMEOUT = 30.0
 _PAIRED_STEPS = 300
 
@@ -144,8 +150,28 @@ class _ResetRecorder:
         return env
 
 
+def _play_for_a_while(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
+    """`_play` for about `_SECONDS`, of which a slow step uses only a small share.
+
+    The first reset and steps may take far longer than the rest, as when Numba compiles them.
+    """
+    share = _SECONDS / ENOUGH_STEPS
+    used = waited = 0.0
+    previous = time.perf_counter()
+    for step, played in enumerate(_play(envs, seed)):
+        yield played
+        now = time.perf_counter()
+        took, previous = now - previous, now  # with the caller's work on the batch
+        if step > 1:
+            used += min(took, share)
+            waited += took
+        stays_slow = step >= _FEWEST_STEPS and waited > _PATIENCE_SECONDS and took > share
+        if step >= _MOST_STEPS or used > _SECONDS or stays_slow:
+            return
+
+
 def _examine(envs: VecEnv, seed: int, report: Report) -> list[int]:
-    """Returns the checksum of each batch."""
+    """Returns the checksums of the first batches: as many as there is time to replay."""
     spec = engine_of(envs).spec
     teams = [(f"{team.name}: " if team.name else "", team.spec) for team in teams_of(spec)]
     report.agents_per_env = envs.num_agents
@@ -160,8 +186,7 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> list[int]:
 
     reported: set[tuple[str, bool]] = set()
     checksums, seconds, info_costs, episodes = [], [], [], 0
-    deadline = time.perf_counter() + _SECONDS
-    for batch, took in _play(envs, seed):
+    for batch, took in _play_for_a_while(envs, seed):
         checksums.append(_checksum(batch))
         seconds.append(took)
         info_costs.append(_info_cost(batch))
@@ -173,9 +198,10 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> list[int]:
                     reported.add((team + name, is_fault))
                     said = report.faults if is_fault else report.notes
                     said.append(f"{team}{text}, at step {len(checksums) - 1}")
-        if len(checksums) > _MOST_STEPS or (len(checksums) > 2 and time.perf_counter() > deadline):
-            break
+    steps, step_seconds = len(checksums) - 1, statistics.median(seconds[1:])
+    report.faults += _reward_faults(envs)
 
+    del checksums[1 + max(2, int(_REPLAY_SECONDS / step_seconds)) :]
     replay = zip(checksums, _play(envs, seed), strict=False)
     differs_at = next(
         (n for n, (was, (now, _)) in enumerate(replay) if was != _checksum(now)), None
@@ -187,9 +213,11 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> list[int]:
         )
     report.seed_reproduces = differs_at is None
     report.reset_us = 1e6 * statistics.median(next(_play(envs, n))[1] for n in range(_RESETS))
-    report.step_us = 1e6 * statistics.median(seconds[1:])
+    report.step_us = 1e6 * step_seconds
     report.info_us, report.info_bytes = np.mean(info_costs[1:], axis=0).tolist()
-    report.steps = len(checksums) - 1
+    report.steps = steps
+    if steps < ENOUGH_STEPS:
+        report.notes.append(f"the env is so slow that only {steps} steps were played")
     report.notes += _conversions(envs, spec.obs)
     if not episodes:
         report.notes.append(f"no episode ended in {report.steps:,} steps")
@@ -269,6 +297,19 @@ def _within_rounding(values: NDArray[Any], low: Any, high: Any) -> NDArray[np.bo
     width = np.minimum(high - low, 1)  # the scale of a bound that is 0
     below, above = (2 * precision * np.maximum(np.abs(bound), width) for bound in (low, high))
     return (values >= low - below) & (values <= high + above) & np.isfinite(values)  # type: ignore[no-any-return]
+
+
+def _reward_faults(envs: VecEnv) -> list[str]:
+    """Whether a turn-based env's two ways of showing rewards have disagreed."""
+    if engine_of(envs).spec.kind is not EnvKind.TURN_BASED:
+        return []
+    (disagreement,) = engine_of(envs).apply(getattr, {0: (DISAGREEMENT, None)})
+    if disagreement is None:
+        return []
+    return [
+        f"{disagreement}. Only `rewards` is paid from then on. In step(), set the mover's "
+        "_cumulative_rewards to 0, set `rewards` to this move's, and call _accumulate_rewards()"
+    ]
 
 
 def _conversions(envs: VecEnv, layout: Layout) -> list[str]:

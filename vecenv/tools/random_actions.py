@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 from numpy.typing import NDArray
 
 from vecenv.rows.spaces import Space, choice_counts, discrete_range
@@ -30,7 +31,12 @@ def random_actions(
         else:
             (counts,) = choice_counts(leaf.space)
             mask = action_mask[:, column : (column := column + counts.sum())]
-            parts = np.split(rng.random(mask.shape) + mask, np.cumsum(counts)[:-1], axis=1)
+            scores = rng.random(mask.shape) + mask
+            # Where no choice is legal, one of the agent's own must still beat its padding.
+            for slot, (_, space) in enumerate(spec.unpadded):
+                if isinstance(space, Discrete):
+                    scores[slot :: spec.agents_per_env, int(space.n) :] = -1
+            parts = np.split(scores, np.cumsum(counts)[:-1], axis=1)
             chosen = np.stack([part.argmax(1) for part in parts], 1)
             leaves.append(chosen.reshape(rows, *leaf.shape) + found[0])
     return spec.actions.nest(leaves)
