@@ -21,7 +21,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from bench.contenders import OURS, Contender
+from bench.contenders import DEFAULTS, OURS, Contender
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 300
@@ -38,6 +38,10 @@ class Score:
     @property
     def median(self) -> float:
         return statistics.median(self.rates)
+
+    @property
+    def is_default(self) -> bool:
+        return self.setting.startswith(DEFAULTS)
 
     def __str__(self) -> str:
         style = ",.0f" if self.median >= 100 else ".3g"
@@ -125,7 +129,8 @@ def race(
 ) -> list[Score]:
     """With `screen`, a peer's setting that falls well behind its best is not run again.
 
-    Rounds are then shorter, so that the runs which are compared lie closer together.
+    Rounds are then shorter, so that the runs which are compared lie closer together. Default
+    settings always run to the end.
     """
     with contextlib.ExitStack() as stack:
         seats, starting = [], []
@@ -150,7 +155,7 @@ def race(
 def _outclassed(score: Score, scores: Sequence[Score]) -> bool:
     """By each one's best run, which a busy spell of the machine cannot spoil."""
     best = max(max(other.rates) for other in scores if other.family == score.family)
-    return score.family != OURS and max(score.rates) < 0.55 * best
+    return score.family != OURS and not score.is_default and max(score.rates) < 0.55 * best
 
 
 def weigh(contender: Contender) -> Score:

@@ -1,7 +1,8 @@
 """Each engine, set up to step a workload. A contender is opened in a process of its own.
 
 Opening one gives a function that runs it for some seconds and returns its real env steps a second.
-Every engine gets its no-copy mode if it has one, and the same kind of ready-made random actions.
+Every engine gets the same kind of ready-made random actions. It also gets its no-copy mode if it
+has one, except in `default_settings`.
 """
 
 import importlib.util
@@ -22,6 +23,7 @@ from bench.workloads import Workload
 Timer = Callable[[float], float]
 
 OURS, LIMIT, ENVPOOL = "vecenv", "limit", "EnvPool"
+DEFAULTS = "defaults"  # begins the setting of an engine that was given only its envs
 
 
 class Contender(NamedTuple):
@@ -79,16 +81,18 @@ def _all_real(envs: Any, actions: Iterator[Any], count: int) -> Timer:
     return timed(step)
 
 
+def _vecenv(work: Workload, count: int, **settings: Any) -> Timer:
+    import vecenv
+
+    envs = vecenv.make(work.factory, count, **settings)
+    envs.reset(seed=0)
+    actions = random_actions(envs.single_action_space, envs.agents_per_batch)
+    return _all_real(envs, actions, settings.get("batch_size") or count)
+
+
 def ours(work: Workload, count: int, **settings: Any) -> Contender:
-    def open_() -> Timer:
-        import vecenv
-
-        envs = vecenv.make(work.factory, count, **{"copy": False} | settings)
-        envs.reset(seed=0)
-        actions = random_actions(envs.single_action_space, envs.agents_per_batch)
-        return _all_real(envs, actions, settings.get("batch_size") or count)
-
-    return Contender(OURS, _words(settings), open_)
+    opener = partial(_vecenv, work, count, **{"copy": False} | settings)
+    return Contender(OURS, _words(settings), opener)
 
 
 def _vector_class(library: Any, kind: str) -> Any:
@@ -100,8 +104,8 @@ def _vector_class(library: Any, kind: str) -> Any:
     return getattr(compat, kind)
 
 
-def _gymnasium(work: Workload, count: int, kind: str) -> Timer:
-    envs = _vector_class(gymnasium.vector, kind)([work.factory] * count, copy=False)
+def _gymnasium(work: Workload, count: int, kind: str, **settings: Any) -> Timer:
+    envs = _vector_class(gymnasium.vector, kind)([work.factory] * count, **settings)
     envs.reset(seed=0)
     return _less_fillers(work, envs, random_actions(envs.single_action_space, count), count)
 
@@ -237,7 +241,8 @@ def peer_settings(work: Workload, count: int, cores: int) -> list[Contender]:
     found = []
     if work.agents == 1:
         for kind in ("SyncVectorEnv", "AsyncVectorEnv"):
-            found.append(Contender("Gymnasium", kind, partial(_gymnasium, work, count, kind)))
+            opener = partial(_gymnasium, work, count, kind, copy=False)
+            found.append(Contender("Gymnasium", kind, opener))
         for kind in ("DummyVecEnv", "SubprocVecEnv") * _installed("stable_baselines3"):
             found.append(Contender("SB3", kind, partial(_sb3, work, count, kind)))
     elif _installed("supersuit"):
@@ -255,10 +260,35 @@ def peer_settings(work: Workload, count: int, cores: int) -> list[Contender]:
     return found
 
 
+def default_settings(work: Workload, count: int) -> list[Contender]:
+    """Each installed engine as a new user starts it: with the envs, and no other argument.
+
+    For Gymnasium and SB3 that is the class that `make_vec` and `make_vec_env` give a Python env.
+    """
+    found = [Contender(OURS, DEFAULTS, partial(_vecenv, work, count))]
+    if work.agents == 1:
+        opener = partial(_gymnasium, work, count, "SyncVectorEnv")
+        found.append(Contender("Gymnasium", f"{DEFAULTS} (SyncVectorEnv)", opener))
+        if _installed("stable_baselines3"):
+            opener = partial(_sb3, work, count, "DummyVecEnv")
+            found.append(Contender("SB3", f"{DEFAULTS} (DummyVecEnv)", opener))
+    elif _installed("supersuit"):
+        found.append(Contender("SuperSuit", DEFAULTS, partial(_supersuit, work, count, 0)))
+    if _installed("pufferlib"):
+        # Its default backend takes only its own kind of env, and Serial needs no other argument.
+        serial = puffer(work, count, backend="Serial")
+        found.append(serial._replace(setting=f"{DEFAULTS} (Serial)"))
+    if work.envpool and _installed("envpool"):
+        found.append(envpool(work, count, count)._replace(setting=DEFAULTS))
+    return found
+
+
 def drop_ins(work: Workload, count: int) -> list[Contender]:
+    """In the same modes as `peer_settings` gives the classes that they stand in for."""
+    openers = {"GymnasiumVectorEnv": partial(_gymnasium, copy=False), "SB3VecEnv": _sb3}
     return [
         Contender(OURS, kind, partial(opener, work, count, kind))
-        for opener, kind in ((_gymnasium, "GymnasiumVectorEnv"), (_sb3, "SB3VecEnv"))
+        for kind, opener in openers.items()
     ]
 
 

@@ -37,6 +37,11 @@ def best(scores: list[Score], *families: str) -> Score:
     return max(chosen, key=lambda score: (len(score.rates), score.median))
 
 
+def default(scores: list[Score], family: str) -> Score | None:
+    """That engine's score with its default settings, if it ran with them."""
+    return next((s for s in scores if s.family == family and s.is_default), None)
+
+
 def ratio(score: Score, other: Score) -> float:
     """The median of each round's ratio: runs of one round share the machine's mood."""
     return statistics.median(a / b for a, b in zip(score.rates, other.rates, strict=False))
@@ -83,13 +88,18 @@ class Report:
 
     def tables(self) -> str:
         lines = [
-            "| workload | engine, at its best setting | steps/s (range) |",
-            "| --- | --- | --- |",
+            "Steps a second: the median, and the range.",
+            "",
+            "| workload | engine | with its defaults | at its best | that setting |",
+            "| --- | --- | --- | --- | --- |",
         ]
         for title, scores in self.throughput.items():
             for place, family in enumerate(dict.fromkeys(score.family for score in scores)):
-                top = best(scores, family)
-                lines.append(f"| {'' if place else title} | {family}: {top.setting} | {top} |")
+                cells = ["" if place else title, family, default(scores, family) or "", "", ""]
+                if not all(score.is_default for score in scores):
+                    top = best(scores, family)
+                    cells[-2:] = top, top.setting
+                lines.append(f"| {' | '.join(map(str, cells))} |")
         lines += [
             "",
             "| ratio | target | measured |",
@@ -98,14 +108,14 @@ class Report:
         ]
         return "\n".join(lines) + "\n"
 
-    def finish(self, folder: Path, name: str) -> None:
+    def finish(self, folder: Path, name: str, *, chart: bool = True) -> None:
         """Write the results, and exit with 1 if a target was missed."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{name}.json").write_text(
             json.dumps({"machine": machine(), **asdict(self)}, indent=1)
         )
         (folder / f"{name}.md").write_text(f"{machine()}\n\n{self.tables()}")
-        if self.throughput:
+        if chart and self.throughput:
             self._draw(folder / f"{name}.png")
         missed = [target.name for target in self.targets if not target.met]
         print(f"\nWrote {folder / name}.*" + "".join(f"\nMissed: {name}" for name in missed))

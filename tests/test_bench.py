@@ -10,7 +10,9 @@ import numpy as np
 
 import bench
 from bench import contenders, learning
+from bench.arena import Score
 from bench.compare import is_slower
+from bench.report import Report
 from bench.workloads import Workload
 from tests.envs import Counter
 from tests.processes import finish, launch
@@ -51,7 +53,26 @@ def test_the_suite_runs_on_a_users_env_and_writes_its_results():
     assert (code in (0, 1), err) == (True, "")
     scores = json.loads(Path("out/throughput.json").read_text())["throughput"]["tests.envs:Counter"]
     assert {score["family"] for score in scores} >= {"vecenv", "Gymnasium", "PufferLib", "limit"}
+    with_defaults = {score["family"] for score in scores if score["setting"].startswith("defaults")}
+    assert with_defaults >= {"vecenv", "Gymnasium", "PufferLib"}
+    assert "defaults over Gymnasium's" in Path("out/throughput.md").read_text()
     assert Path("out/throughput.png").exists()
+
+
+def test_default_settings_copy_and_are_shown_beside_the_best(monkeypatch):
+    monkeypatch.setattr(contenders, "_all_real", lambda envs, *_: envs)
+    monkeypatch.setattr(contenders, "_less_fillers", lambda _, envs, *__: envs)
+    mine, gymnasiums, *_ = contenders.default_settings(Workload(Counter), 1)
+    with mine.open() as envs:
+        assert envs.reset().obs.flags.owndata
+    assert gymnasiums.open().copy
+
+    report = Report()
+    scores = [Score("vecenv", mine.setting, [200.0]), Score("vecenv", "serial", [300.0])]
+    report.add("both", scores, chart=True)
+    report.add("only", scores[:1], chart=True)
+    assert "| both | vecenv | 200 (200 to 200) | 300 (300 to 300) | serial |" in report.tables()
+    assert "| only | vecenv | 200 (200 to 200) |  |  |" in report.tables()
 
 
 def test_a_short_soak_passes():
