@@ -1,14 +1,19 @@
 import contextlib
 import os
 import signal
+import sys
 
 import pytest
 
 import vecenv
+from tests.gates import limit_only_timed_work
 from tests.loopback import two_nodes
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+# The tests start hundreds of interpreters, which should not each compile what they import.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # A background job ignores SIGINT and nohup SIGHUP, and so would every script that a test signals.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -28,6 +33,9 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    yield
+    # The command line adds the current folder, where every later worker would look for each module.
+    sys.path[:] = [entry for entry in sys.path if not str(entry).startswith(str(tmp_path))]
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -51,6 +59,11 @@ def backend(request):
 def cluster():
     with two_nodes() as nodes:
         yield nodes
+
+
+@pytest.fixture
+def only_timed_work_is_limited(monkeypatch):
+    limit_only_timed_work(monkeypatch)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Helpers for tests that run scripts and watch processes."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,8 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[1]
+# Only a hang should take this long, however busy the machine. It is below pytest's own timeout.
+PATIENCE_SECONDS = 270
 
 
 def launch(*arguments, **options):
@@ -25,7 +28,7 @@ def script(source):
     return launch("script.py")
 
 
-def finish(process, timeout=90):
+def finish(process, timeout=PATIENCE_SECONDS):
     try:
         out, err = process.communicate(timeout=timeout)
     finally:
@@ -40,10 +43,16 @@ def alive(pid):
         return False
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=PATIENCE_SECONDS):
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             return False
         time.sleep(0.02)
     return True
+
+
+def kill(pid):
+    """Send SIGKILL, and wait until the process has died."""
+    os.kill(pid, signal.SIGKILL)
+    assert eventually(lambda: not alive(pid))

@@ -1,5 +1,4 @@
 import os
-import signal
 from functools import partial
 
 import numpy as np
@@ -11,6 +10,7 @@ from pettingzoo.classic.tictactoe import tictactoe
 import vecenv
 from tests.games import Table
 from tests.oracle import compare
+from tests.processes import kill
 
 
 def openspiel(name):
@@ -47,7 +47,7 @@ def test_a_replaced_worker_truncates_the_waiting_players_too(start):
     envs = start(tictactoe.env, max_restarts=1)
     envs.reset()
     envs.step([4, 0])
-    os.kill(envs._engine.apply(lambda env: os.getpid(), {0: ()})[0], signal.SIGKILL)
+    kill(envs._engine.apply(lambda env: os.getpid(), {0: ()})[0])
     with pytest.warns(RuntimeWarning, match="replacing it"):
         batch = envs.step([0, 0])
     assert batch.truncated.all() and batch.restarted.all() and batch.first.all()

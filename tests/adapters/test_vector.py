@@ -1,7 +1,6 @@
 """Real vector envs, wrapped and stepped directly."""
 
 import os
-import signal
 from functools import partial
 
 import gymnasium
@@ -12,8 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import vecenv
 from tests.envs import Counter, OneLegal
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
+from tests.processes import kill
 
 
 def cartpoles(render_mode=None):
@@ -124,7 +122,7 @@ def test_a_replaced_worker_truncates_only_the_members_in_play(start):
     batch = envs.reset(seed=0)
     while batch.mask[:3].all():
         batch = envs.step([0, 1, 0, 0, 0, 0] if batch.obs[1, 2] > 0 else [0] * 6)
-    os.kill(envs._engine.apply(lambda env: os.getpid(), {0: ()})[0], signal.SIGKILL)
+    kill(envs._engine.apply(lambda env: os.getpid(), {0: ()})[0])
     with pytest.warns(RuntimeWarning, match="replacing it"):
         after = envs.step([0] * 6)
     assert after.restarted.tolist() == [True] * 3 + [False] * 3

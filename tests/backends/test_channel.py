@@ -7,10 +7,19 @@ import time
 
 import pytest
 
+from tests.processes import PATIENCE_SECONDS
 from vecenv import _C
 from vecenv.backends.process.files import anonymous_file
 
-PATIENCE_MS = 20_000
+# A lost wake-up shows as a wait that never ends, which pytest's timeout reports.
+FOREVER_MS = 10**9
+
+
+def nonblocking_pipe():
+    ends = os.pipe()
+    for end in ends:
+        os.set_blocking(end, False)
+    return ends
 
 
 @pytest.fixture
@@ -19,7 +28,7 @@ def wire():
     descriptors, threads, parents = [], [], []
 
     def connect(count, spin_ns, serve):
-        pipes = [os.pipe2(os.O_NONBLOCK) for _ in range(count + 1)]
+        pipes = [nonblocking_pipe() for _ in range(count + 1)]
         fd = anonymous_file("test")
         descriptors.extend([fd, *(end for pipe in pipes for end in pipe)])
         os.ftruncate(fd, _C.control_bytes(count))
@@ -41,7 +50,7 @@ def wire():
     for parent in parents:
         parent.stop()
     for thread in threads:
-        thread.join(10)
+        thread.join(PATIENCE_SECONDS)
         assert not thread.is_alive()
     for fd in descriptors:
         os.close(fd)
@@ -59,36 +68,54 @@ def test_no_wake_up_is_lost_and_no_reply_repeated(wire, count, spin_ns):
     for number in range(1, 8_000):
         parent.post(tuple(idle), number)
         asked |= dict.fromkeys(idle, number)
-        idle, need, started = [], rng.randint(1, count), time.monotonic()
-        message = parent.wait(need, idle, PATIENCE_MS)
-        # A lost wake-up shows as a wait that runs out.
+        idle, need = [], rng.randint(1, count)
+        message = parent.wait(need, idle, FOREVER_MS)
         assert len(idle) >= need
-        assert time.monotonic() - started < PATIENCE_MS / 2000
         assert message == [(worker, asked.pop(worker)) for worker in idle]
 
 
 def test_the_signalling_holds_between_processes_that_never_spin(start, monkeypatch):
     monkeypatch.setattr("vecenv.backends.process.backend._SPIN_NS", 0)
-    monkeypatch.setattr("vecenv.backends.process.backend._POLL_MS", PATIENCE_MS)
+    monkeypatch.setattr("vecenv.backends.process.backend._POLL_MS", FOREVER_MS)
     envs = start("tests.envs:Counter", 3, num_workers=3, batch_size=2)
     envs.reset(seed=0)
     for _ in range(10_000):
-        started = time.monotonic()
         envs.step([0, 0])
-        assert time.monotonic() - started < PATIENCE_MS / 2000
     assert sum(envs.get_attr("steps")) == 20_000
 
 
-def test_an_urgent_reply_ends_the_wait_for_the_rest(wire):
+@pytest.mark.parametrize("delay", [0, 0.05], ids=["at once", "after the parent has time to sleep"])
+def test_an_urgent_reply_ends_the_wait_for_the_rest(wire, delay):
     def serve(channel):
         while (message := channel.wait()) >= 0:
-            time.sleep(0.05)
+            time.sleep(delay)
             channel.reply(message, True)
 
-    parent, ready, started = wire(2, 0, serve), [], time.monotonic()
+    parent = wire(2, 0, serve)
     parent.post((1,), 5)
-    assert parent.wait(2, ready, PATIENCE_MS) == [(1, 5)]
-    assert time.monotonic() - started < PATIENCE_MS / 2000
+    assert parent.wait(2, [], FOREVER_MS) == [(1, 5)]
+
+
+def test_a_workers_clock_runs_from_the_first_wait_for_a_request_until_the_reply(wire):
+    may_reply, has_replied = threading.Semaphore(0), threading.Semaphore(0)
+
+    def serve(channel):
+        while channel.wait() >= 0:
+            may_reply.acquire()
+            channel.reply(0, False)
+            has_replied.release()
+
+    parent = wire(1, 0, serve)
+    for _ in range(2):
+        parent.post((0,), 0)
+        assert parent.pending() == {0: 0}
+        started = time.perf_counter()
+        parent.wait(1, [], 20)
+        assert 0.02 <= parent.pending()[0] <= time.perf_counter() - started + 0.01
+        may_reply.release()
+        has_replied.acquire()
+        assert parent.pending() == {0: 0}
+        parent.wait(1, [], FOREVER_MS)
 
 
 def test_a_worker_outside_the_block_is_refused(wire):

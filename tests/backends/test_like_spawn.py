@@ -21,8 +21,10 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from tests.envs import Counter, Holder, Saver, Scripted, on
-from tests.processes import alive, eventually, finish, launch, script
+from tests.envs import Counter, Holder, Scripted, on
+from tests.gates import hang, open_gate, wait_at_gate
+from tests.processes import PATIENCE_SECONDS, alive, eventually, finish, kill, launch, script
+from vecenv.backends.process.spawn import Ending
 
 
 def test_a_worker_has_the_programs_arguments_flags_and_logging():
@@ -70,13 +72,14 @@ def test_with_standard_streams_closed_output_lands_in_no_block_or_log(closed):
 
         chat = lambda: [os.write(fd, b"x" * 99) for fd in (1, 2)]
         chatty = lambda: Counter(hook=on("step", chat))
-        with vecenv.make(chatty, 2, num_workers=1, timeout=20) as envs:
+        with vecenv.make(chatty, 2, num_workers=1) as envs:
             envs.reset(seed=0)
             seen = envs.step([1, 2]).obs.tolist()
         open("seen", "w").write(str(seen))
     """))  # fmt: skip
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    subprocess.run(f"{sys.executable} script.py {closed}", shell=True, env=environment, timeout=60)
+    command = f"{sys.executable} script.py {closed}"
+    subprocess.run(command, shell=True, env=environment, timeout=PATIENCE_SECONDS)
     assert Path("seen").read_text() == "[[0, 1, 1, 1], [1, 1, 1, 2]]"
 
 
@@ -146,7 +149,7 @@ def test_a_manager_proxy_and_a_shared_memory_stay_shared(start):
         assert envs.call("read", "level") == (2, 2)
         envs.close()
     code, out, err = finish(script("""
-        import time, vecenv
+        import psutil, vecenv
         from multiprocessing.shared_memory import SharedMemory
         from tests.envs import Holder
 
@@ -154,7 +157,8 @@ def test_a_manager_proxy_and_a_shared_memory_stay_shared(start):
         with vecenv.make(Holder, 2, num_workers=1, env_kwargs={"held": memory}) as envs:
             memory.buf[0] = 7
             print(envs.call("apply", lambda held: held.buf[0]))
-        time.sleep(0.3)
+            # The worker has started no resource tracker, which would unlink the memory.
+            assert psutil.Process(envs.call("pid")[0]).children() == []
         memory.unlink()
     """))  # fmt: skip
     assert (code, out, err) == (0, "(7, 7)\n", "")
@@ -213,8 +217,21 @@ def test_set_attr_refuses_shared_memory_and_a_call_copies_it(start):
     assert envs.call("add", shared)[0].tolist() == [-1]
 
 
-def savers(*seconds):
-    return [partial(Saver, Path(f"saved-{n}").absolute(), s) for n, s in enumerate(seconds)]
+class Closer(Counter):
+    """Calls `wait` when it is closed, and then leaves a file."""
+
+    def __init__(self, number, wait):
+        super().__init__()
+        self.number, self.wait = number, wait
+
+    def close(self):
+        if self.wait:
+            self.wait()
+        Path(f"saved-{self.number}").touch()
+
+
+def closers(*waits):
+    return [partial(Closer, number, wait) for number, wait in enumerate(waits)]
 
 
 def saved():
@@ -222,13 +239,26 @@ def saved():
 
 
 @pytest.mark.filterwarnings("error")
-def test_each_env_has_close_timeout_to_close(start):
-    start(savers(3.2, 3.2), num_workers=1, close_timeout=6).close()
+def test_each_env_has_close_timeout_to_close(start, monkeypatch):
+    advance = Ending.advance
+
+    def let_each_env_take_50_seconds(ending, _seconds):
+        env = ending.process.closing
+        if env not in (0, 1) or Path(f"gate-{env}").exists():
+            return advance(ending, 0)
+        running = advance(ending, 50)
+        open_gate(f"gate-{env}")
+        return running
+
+    monkeypatch.setattr(Ending, "advance", let_each_env_take_50_seconds)
+    waits = [partial(wait_at_gate, f"gate-{env}") for env in (0, 1)]
+    start(closers(*waits), num_workers=1, close_timeout=51).close()
     assert saved() == [0, 1]
 
 
+@pytest.mark.usefixtures("only_timed_work_is_limited")
 def test_an_env_that_takes_longer_is_named_and_the_rest_are_closed(start):
-    envs = start(savers(0, 1000, 0), num_workers=1, close_timeout=0.5)
+    envs = start(closers(None, hang, None), num_workers=1, close_timeout=0.5)
     with pytest.warns(RuntimeWarning, match=r"envs \[1\] were killed.*close_timeout=0.5"):
         envs.close()
     assert saved() == [0, 2]
@@ -246,9 +276,10 @@ def test_envs_get_their_time_to_close_when_the_parent_is_killed():
     assert (code, saved()) == (-9, [0])
 
 
+@pytest.mark.usefixtures("only_timed_work_is_limited")
 def test_a_timeout_does_not_wait_for_envs_that_hang_in_close(start):
-    envs = start(savers(*[1000] * 200), num_workers=1, timeout=0.3)
-    envs.set_attr("hook", on("reset", partial(time.sleep, 1000)))
+    envs = start(closers(*[hang] * 200), num_workers=1, timeout=0.3, close_timeout=1000)
+    envs.set_attr("hook", on("reset", hang))
     with pytest.raises(vecenv.WorkerTimeoutError):
         envs.reset()
 
@@ -261,6 +292,7 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+@pytest.mark.usefixtures("only_timed_work_is_limited")
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -282,8 +314,7 @@ def test_an_env_with_a_thread_cannot_leave_unnoticed(start, fault, message):
 
 
 def test_an_exit_is_reported_though_close_then_hangs(start):
-    (factory,) = savers(1000)
-    envs = start(factory)
+    envs = start(closers(hang), close_timeout=1000)
     envs.set_attr("hook", on("reset", sys.exit))
     with pytest.raises(vecenv.WorkerError, match=r"is exiting, after sys\.exit"):
         envs.reset()
@@ -314,7 +345,7 @@ def test_an_env_that_touches_the_terminal_is_not_stopped():
     """))  # fmt: skip
     ends = pty.openpty()
     options = {"stdin": ends[1], "process_group": None, "start_new_session": True}
-    code, out, err = finish(launch("script.py", **options), timeout=30)
+    code, out, err = finish(launch("script.py", **options))
     for end in ends:
         os.close(end)
     assert code == 0, err
@@ -322,31 +353,30 @@ def test_an_env_that_touches_the_terminal_is_not_stopped():
 
 
 def test_time_for_which_the_job_is_suspended_is_no_timeout():
-    parent = script("""
-        import time, vecenv
+    code, out, err = finish(script("""
+        import os, pytest, signal, time, vecenv
         from tests.envs import Counter, on
+        from tests.gates import hang, limit_only_timed_work
 
-        def slow():
-            print("stepping", flush=True)
-            for _ in range(30):
-                time.sleep(0.01)
+        def suspend_the_parent_and_hang():
+            os.kill(os.getppid(), signal.SIGSTOP)
+            time.sleep(1)
+            os.kill(os.getppid(), signal.SIGCONT)
+            hang()
 
-        with vecenv.make(lambda: Counter(hook=on("step", slow)), timeout=2) as envs:
-            envs.reset()
-            print(envs.step([0]).rewards)
-    """)
-    assert parent.stdout.readline() == "stepping\n"
-    job = [psutil.Process(parent.pid), *psutil.Process(parent.pid).children()]
-    time.sleep(0.1)
-    for process in job:
-        process.suspend()
-    time.sleep(2.5)
-    for process in job:
-        process.resume()
-    assert finish(parent) == (0, "[1.]\n", "")
+        limit_only_timed_work(pytest.MonkeyPatch())
+        envs = vecenv.make(lambda: Counter(hook=on("step", suspend_the_parent_and_hang)), timeout=1)
+        envs.reset()
+        started = time.monotonic()
+        with pytest.raises(vecenv.WorkerTimeoutError):
+            envs.step([0])
+        print(time.monotonic() - started)
+    """))  # fmt: skip
+    assert (code, err) == (0, "")
+    # The timeout's second comes after the suspended one, of which only a tenth counts.
+    assert float(out) > 1.8
 
 
-@pytest.mark.filterwarnings("ignore:.*replacing it")
 @pytest.mark.parametrize("call", ["step", "crash"])
 @pytest.mark.parametrize(("owner", "name"), [(os, "pwrite"), (subprocess.Popen, "__init__")])
 def test_ctrl_c_while_a_worker_is_replaced(start, monkeypatch, owner, name, call):
@@ -354,7 +384,7 @@ def test_ctrl_c_while_a_worker_is_replaced(start, monkeypatch, owner, name, call
     envs = start(Counter, max_restarts=5)
     envs.reset(seed=0)
     (pid,) = envs.call("pid")
-    os.kill(pid, signal.SIGKILL)
+    kill(pid)
     real, skipped = getattr(owner, name), [None] * (name == "pwrite" and call == "crash")
 
     def interrupted(*args, **kwargs):
@@ -366,24 +396,24 @@ def test_ctrl_c_while_a_worker_is_replaced(start, monkeypatch, owner, name, call
         return result
 
     monkeypatch.setattr(owner, name, interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        envs.step([0]) if call == "step" else envs.call("pid")
-    assert envs.reset(seed=3).obs[0, 0] == 3
+    with pytest.warns(RuntimeWarning, match="replacing it"):
+        with pytest.raises(KeyboardInterrupt):
+            envs.step([0]) if call == "step" else envs.call("pid")
+        assert envs.reset(seed=3).obs[0, 0] == 3
     assert len(set(psutil.Process().children()) - children) == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*replacing it")
 def test_a_replacement_starts_in_the_folder_that_the_first_did(start, monkeypatch):
     envs, first = start(Holder, max_restarts=1), os.getcwd()
-    os.kill(envs.call("pid")[0], signal.SIGKILL)
+    kill(envs.call("pid")[0])
     monkeypatch.chdir("/")
-    assert envs.call("apply", lambda _: os.getcwd()) == (first,)
+    with pytest.warns(RuntimeWarning, match="replacing it"):
+        assert envs.call("apply", lambda _: os.getcwd()) == (first,)
 
 
 def test_a_large_message_gives_its_memory_back(start):
     def message_bytes():
-        files = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
-        return sum(os.stat(f).st_size for f in files if "vecenv-message" in os.path.realpath(f))
+        return sum(os.fstat(fd).st_size for fd in envs._engine.pool.backend.message_fds)
 
     envs = start(Counter)
     envs.reset()
@@ -396,7 +426,7 @@ def test_a_large_message_gives_its_memory_back(start):
 
 def test_it_runs_without_the_calls_that_macos_lacks(start, monkeypatch):
     for name in ("waitid", "memfd_create", "sched_getaffinity"):
-        monkeypatch.delattr(os, name)
+        monkeypatch.delattr(os, name, raising=False)
     envs = start(partial(Counter, hook=on("step", partial(os._exit, 6))))
     (pid,) = envs.call("pid")
     envs.reset()

@@ -1,11 +1,12 @@
 """Envs that raise, crash and hang; parents that are killed or careless.
 
-Time limits here only tell a prompt answer from a hang. bench/faults.py measures the real delays.
+No test here needs anything to be quick. bench/faults.py measures the real delays.
 """
 
 import ctypes
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,7 +22,8 @@ from gymnasium import spaces
 
 import vecenv
 from tests.envs import Counter, Scripted, on
-from tests.processes import alive, eventually, finish, script
+from tests.gates import hang, open_gate, timed, wait_at_gate
+from tests.processes import alive, eventually, finish, kill, script
 
 
 def with_fault(event, action, step=None, count=4, **kwargs):
@@ -73,6 +75,7 @@ def test_an_error_does_not_wait_for_a_stuck_neighbour(start):
         run_a_while(start, [partial(Counter, hook=hook) for hook in hooks])
 
 
+@pytest.mark.usefixtures("only_timed_work_is_limited")
 @pytest.mark.parametrize(
     ("event", "action", "batch_size", "message"),
     [
@@ -91,7 +94,7 @@ def test_a_death_gives_its_code_or_signal(start, event, action, batch_size, mess
 
 
 def test_a_worker_that_dies_before_it_has_started(start, monkeypatch):
-    monkeypatch.setattr(sys, "executable", "/bin/false")
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
     with pytest.raises(vecenv.WorkerError, match="exited with code 1, while starting"):
         start(Counter)
 
@@ -99,34 +102,62 @@ def test_a_worker_that_dies_before_it_has_started(start, monkeypatch):
 def test_a_worker_killed_while_idle(start):
     envs = start(Counter, 2, num_workers=2)
     envs.reset()
-    os.kill(envs.call("pid")[0], signal.SIGKILL)
+    kill(envs.call("pid")[0])
     with pytest.raises(vecenv.WorkerError, match=r"worker 0 .*SIGKILL"):
         envs.step([0, 0])
 
 
+@pytest.mark.usefixtures("only_timed_work_is_limited")
 @pytest.mark.parametrize(("event", "batch_size"), [("step", None), ("step", 2), ("init", None)])
-def test_a_timeout_names_the_env(start, event, batch_size):
+def test_a_timeout_names_the_env(start, monkeypatch, event, batch_size):
+    monkeypatch.setattr("vecenv.backends.process.backend.STARTUP_SECONDS", 0.1)
     with pytest.raises(
-        vecenv.WorkerError, match=r"timed out in env 3, with timeout=0\.5"
+        vecenv.WorkerError, match=r"timed out in env 3, with timeout=0\.2"
     ) as caught:
-        run_a_while(start, with_fault(event, forever), timeout=0.5, batch_size=batch_size)
+        run_a_while(start, with_fault(event, hang), timeout=0.2, batch_size=batch_size)
     assert isinstance(caught.value, TimeoutError)
 
 
-def test_slow_is_legal_without_a_timeout_and_idle_time_never_counts(start):
+@pytest.mark.usefixtures("only_timed_work_is_limited")
+def test_building_an_env_may_take_longer_than_the_timeout(start, monkeypatch):
+    monkeypatch.setattr("vecenv.backends.process.backend.STARTUP_SECONDS", 1000)
+
+    def build_slowly():
+        with timed():
+            time.sleep(0.4)
+
+    assert start(with_fault("init", build_slowly), timeout=0.1).reset().mask.all()
+
+
+def test_slow_is_legal_without_a_timeout(start):
     assert start(with_fault("reset", partial(time.sleep, 3))).reset().mask.all()
-    envs = start(Counter, timeout=0.5)
-    envs.async_reset()
-    time.sleep(1)
-    assert envs.recv().first.all()
     with pytest.raises(ValueError, match="timeout needs backend='multiprocessing'"):
         start(Counter, backend="serial", timeout=2)
 
 
+@pytest.mark.usefixtures("only_timed_work_is_limited")
+def test_the_time_before_recv_is_called_never_counts(start):
+    envs = start(partial(Counter, hook=on("step", hang)), timeout=0.3)
+    envs.async_reset()
+    time.sleep(0.4)
+    assert envs.recv().first.all()
+    envs.send([0])
+    time.sleep(0.4)
+    started = time.monotonic()
+    with pytest.raises(vecenv.WorkerTimeoutError):
+        envs.recv()
+    assert time.monotonic() - started >= 0.3
+
+
 BUSY_SCRIPT = """
-    import subprocess, time, vecenv
+    import subprocess, vecenv
     from pathlib import Path
     from tests.envs import Counter, on
+    from tests.gates import hang
+
+    # A stuck worker is signalled soon, and then has all the time that it needs to answer.
+    vecenv.backends.process.backend.GRACE_SECONDS = (0.5, 1000)
+    vecenv.backends.process.spawn.GRACE_SECONDS = (0.5, 1000)
 
     def stall():
         Path("child").write_text(str(subprocess.Popen(["sleep", "1000"]).pid))
@@ -134,14 +165,14 @@ BUSY_SCRIPT = """
 
     factories = [lambda hook=hook: Counter(hook=hook, closed_log="closed")
                  for hook in (None, None, on("step", stall), None)]
-    envs = vecenv.make(factories, num_workers=2, backend="{backend}")
+    envs = vecenv.make(factories, num_workers=2, backend="{backend}", close_timeout=1000)
     envs.reset()
     print(*set(envs.call("pid")), flush=True)
     {ending}
 """
 
 
-def busy(stall="time.sleep(1000)", ending="envs.step([0] * 4)", backend="multiprocessing"):
+def busy(stall="hang()", ending="envs.step([0] * 4)", backend="multiprocessing"):
     parent = script(BUSY_SCRIPT.format(stall=stall, ending=ending, backend=backend))
     return parent, [int(pid) for pid in parent.stdout.readline().split()]
 
@@ -151,12 +182,12 @@ def stalled_child():
     return int(Path("child").read_text())
 
 
-@pytest.mark.parametrize("stall", ["time.sleep(1000)", "sum(range(10**13))  # holds the GIL"])
+@pytest.mark.parametrize("stall", ["hang()", "sum(range(10**13))  # holds the GIL"])
 def test_workers_end_when_their_parent_is_killed(stall):
     parent, workers = busy(stall)
     everyone = [*workers, stalled_child()]
     parent.kill()
-    assert eventually(lambda: not any(map(alive, everyone)), seconds=10)
+    assert eventually(lambda: not any(map(alive, everyone)))
     assert finish(parent)[2] == ""
 
 
@@ -165,7 +196,8 @@ def test_workers_outlive_the_thread_that_started_them(start):
     thread = threading.Thread(target=lambda: made.append(start(Counter)))
     thread.start()
     thread.join()
-    time.sleep(0.6)
+    # The system's thread ends a little after `join` returns.
+    assert eventually(lambda: thread.native_id not in [t.id for t in psutil.Process().threads()])
     assert made[0].reset().first.all()
 
 
@@ -183,14 +215,19 @@ def test_after_ctrl_c_a_reset_recovers(make):
     me = os.getpid()
 
     def interrupt():
-        time.sleep(0.2)
+        wait_at_gate("receiving")
         os.kill(me, signal.SIGINT)
-        time.sleep(0.3)
+        wait_at_gate("interrupted")
 
     envs = make(with_fault("step", interrupt, step=1), num_workers=2)
     envs.reset()
+    pool = envs._engine.pool
+    recv = pool.recv
+    pool.recv = lambda: open_gate("receiving") or recv()
     with pytest.raises(KeyboardInterrupt):
         envs.step([0] * 4)
+    del pool.recv
+    open_gate("interrupted")
     with pytest.raises(vecenv.VecEnvError, match=r"interrupted: call reset\(\)"):
         envs.step([0] * 4)
     assert envs.reset(seed=0).obs.tolist() == [[tag, 1, 0, -1] for tag in range(4)]
@@ -200,7 +237,7 @@ def test_after_ctrl_c_a_reset_recovers(make):
 @pytest.mark.parametrize(("ending", "code"), [("pass", 0), ("raise KeyError", 1)])
 def test_a_script_that_forgets_close_leaves_nothing(backend, ending, code):
     parent, workers = busy(ending=ending, backend=backend)
-    returncode, _, err = finish(parent, timeout=20)
+    returncode, _, err = finish(parent)
     assert (returncode, err.count("Traceback")) == (code, code)
     assert not any(map(alive, workers))
     assert len(Path("closed").read_text().split()) == 4
@@ -230,8 +267,8 @@ def test_engines_come_and_go_without_a_trace(make, tmp_path):
     me, log = psutil.Process(), tmp_path / "closed"
 
     def held():
-        mappings = [m for m in me.memory_maps(grouped=False) if "vecenv-" in m.path]
-        return me.num_fds(), len(mappings), me.children()
+        mappings = me.memory_maps(grouped=False) if hasattr(me, "memory_maps") else []
+        return me.num_fds(), sum("vecenv-" in m.path for m in mappings), me.children()
 
     gc.collect()
     before = held()
@@ -262,7 +299,8 @@ def test_a_stuck_worker_is_killed_after_a_grace_period(start):
     workers = envs.call("pid")
     envs.send([0] * 4)
     assert eventually(Path("deaf").exists)
-    envs.close()
+    with pytest.warns(RuntimeWarning, match=r"3\] were killed before they had closed"):
+        envs.close()
     assert not any(map(alive, workers))
 
 
@@ -282,7 +320,7 @@ def test_an_envs_children_end_with_the_engine(start):
     (children,) = envs.get_attr("children")
     assert all(map(alive, children))
     envs.close()
-    assert eventually(lambda: not any(map(alive, children)), seconds=5)
+    assert eventually(lambda: not any(map(alive, children)))
 
 
 def test_a_script_needs_no_main_guard(backend):
@@ -346,7 +384,8 @@ def test_crowded_workers_make_progress_and_idle_ones_sleep(start):
         envs.step([0] * 16)
     assert envs.get_attr("steps") == (300,) * 16
     workers = [psutil.Process(pid) for pid in envs.call("pid")]
-    assert eventually(lambda: all(w.status() == psutil.STATUS_SLEEPING for w in workers))
+    if psutil.LINUX:  # on macOS, psutil says that every process is running
+        assert eventually(lambda: all(w.status() == psutil.STATUS_SLEEPING for w in workers))
     before = sum(sum(w.cpu_times()[:2]) for w in workers)
     time.sleep(2)
     assert sum(sum(w.cpu_times()[:2]) for w in workers) - before < 0.1

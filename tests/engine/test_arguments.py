@@ -1,5 +1,6 @@
 """What an env is given, and by which name it is found."""
 
+import shutil
 import threading
 import types
 from functools import partial
@@ -99,7 +100,7 @@ def test_a_pool_that_needs_a_process_an_env_says_so_first(start, monkeypatch):
     with pytest.raises(vecenv.InputError, match=r"1,000 worker processes.*19\.5 GiB.*8\.0 GiB"):
         start(Counter, 1000, batch_size=333)
     with pytest.warns(RuntimeWarning, match="100 worker processes"):
-        monkeypatch.setattr("sys.executable", "/bin/false")
+        monkeypatch.setattr("sys.executable", shutil.which("false"))
         with pytest.raises(vecenv.WorkerError):
             start(Counter, 100, batch_size=33)
 

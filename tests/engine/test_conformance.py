@@ -11,6 +11,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import vecenv
 from tests.envs import Counter, OneLegal, Sampler, Scripted, Village
+from tests.games import Table
 from tests.oracle import compare
 from tests.random_spaces import random_space, random_variable_space
 
@@ -81,9 +82,6 @@ def test_a_vector_env_may_have_any_spaces(start, mode):
 
 @SPLITS
 def test_a_turn_based_env_gives_what_its_own_loop_gives(make, batch_size):
-    pytest.importorskip("pettingzoo")
-    from tests.games import Table
-
     envs = make(Table, 4, num_workers=2, batch_size=batch_size)
     assert envs.possible_agents == ["north", "east", "south"]
     assert compare(envs, Table, steps=150) > 30

@@ -1,30 +1,31 @@
 import os
-import signal
-import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import vecenv
 from tests.envs import Counter, Village, on
-from tests.processes import alive, eventually
+from tests.gates import hang, open_gate, wait_at_gate
+from tests.processes import kill
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*replacing it")
+
+def warns_of_a_replacement():
+    return pytest.warns(RuntimeWarning, match="replacing it")
 
 
 def kill_worker_of(envs, env):
-    pid = envs.call("pid")[env]
-    os.kill(pid, signal.SIGKILL)
-    assert eventually(lambda: not alive(pid))
+    kill(envs.call("pid")[env])
 
 
+@pytest.mark.usefixtures("only_timed_work_is_limited")
 @pytest.mark.parametrize(
-    ("fault", "reason"), [(partial(os._exit, 3), "code 3"), (partial(time.sleep, 99), "timed out")]
+    ("fault", "reason"), [(partial(os._exit, 3), "code 3"), (hang, "timed out")]
 )
 def test_a_lost_worker_reports_a_truncation_and_the_others_lose_nothing(start, fault, reason):
     factories = [partial(Counter, hook=on("step", fault, 2) if i == 3 else None) for i in range(4)]
-    envs = start(factories, num_workers=2, max_restarts=1, timeout=1, copy=False)
+    envs = start(factories, num_workers=2, max_restarts=1, timeout=0.2, copy=False)
     envs.reset(seed=0)
     envs.set_attr("level", [5, 6, 7, 8])
     last_good = envs.step([1] * 4).obs.copy()
@@ -51,7 +52,8 @@ def test_a_replacements_seed_follows_from_the_first(start):
         envs = start(Counter, max_restarts=1)
         envs.reset(seed=seed)
         kill_worker_of(envs, 0)
-        return envs.step([0]).obs[0, 0]
+        with warns_of_a_replacement():
+            return envs.step([0]).obs[0, 0]
 
     assert seed_after_a_crash(1) == seed_after_a_crash(1) != seed_after_a_crash(2)
 
@@ -63,7 +65,8 @@ def test_a_death_found_by_a_call_is_reported_by_the_next_step(start, in_flight):
     envs.send([1, 1])
     batch = None if in_flight else envs.recv()
     kill_worker_of(envs, 1)
-    assert envs.get_attr("steps") == (1, 0)
+    with warns_of_a_replacement():
+        assert envs.get_attr("steps") == (1, 0)
     batch = batch or envs.recv()
     assert (batch.obs[1].tolist(), batch.restarted.any()) == ([1, 1, 1, 1], False)
     batch = envs.step([2, 2])
@@ -75,24 +78,40 @@ def test_a_reset_is_carried_out_by_the_replacement(start):
     envs = start(Counter, 2, num_workers=1, max_restarts=2)
     envs.reset(seed=0)
     kill_worker_of(envs, 0)
-    batch = envs.reset(seed=10, options={"hard": 1})
+    with warns_of_a_replacement():
+        batch = envs.reset(seed=10, options={"hard": 1})
     assert (batch.obs[:, 0].tolist(), batch.truncated.any()) == ([10, 11], False)
     assert envs.get_attr("options") == ({"hard": 1},) * 2
     kill_worker_of(envs, 0)
-    batch = envs.reset(seed=20, env_ids=[0])
+    with warns_of_a_replacement():
+        batch = envs.reset(seed=20, env_ids=[0])
     assert (batch.obs[0, 0], batch.truncated.tolist()) == (20, [False, True])
     assert batch.first.all()
 
 
 def test_a_pool_serves_the_others_while_a_replacement_starts(start):
-    envs = start(partial(Counter, delay=0.001), 2, num_workers=2, batch_size=1, max_restarts=1)
+    def hold_a_replacement():
+        if Path("first workers started").exists():
+            open_gate("replacement starting")
+            wait_at_gate("replacement may finish")
+
+    factory = partial(Counter, hook=on("init", hold_a_replacement))
+    envs = start(factory, 2, num_workers=2, batch_size=1, max_restarts=1)
     batch, steps = envs.reset(seed=0), 0
+    open_gate("first workers started")
     kill_worker_of(envs, 1)
-    while not batch.restarted.any():
-        steps += batch.ids[0] == 0
-        batch = envs.step([0])
+    served_meanwhile = []
+    with warns_of_a_replacement():
+        while not batch.restarted.any():
+            steps += batch.ids[0] == 0
+            batch = envs.step([0])
+            if Path("replacement starting").exists():
+                served_meanwhile += batch.ids.tolist()
+            if len(served_meanwhile) == 5:
+                open_gate("replacement may finish")
+    assert served_meanwhile[:5] == [0] * 5
     assert batch.ids.tolist() == [1]
-    assert envs.get_attr("steps")[0] == steps > 2
+    assert envs.get_attr("steps")[0] == steps
 
 
 class MortalVillage(Village):
@@ -104,7 +123,8 @@ def test_only_live_agents_are_truncated(start):
     envs.reset()
     envs.step([0] * 3)
     kill_worker_of(envs, 0)
-    batch = envs.step([0] * 3)
+    with warns_of_a_replacement():
+        batch = envs.step([0] * 3)
     assert batch.restarted.all()
     assert batch.truncated.tolist() == [False, True, False]
 
@@ -125,7 +145,7 @@ def test_a_crash_during_a_partial_reset_keeps_the_other_envs_reset_infos(start, 
     envs = start(partial(Counter, hook=on("reset", crash_once)), 3, num_workers=1, max_restarts=1)
     envs.reset(seed=0)
     (tmp_path / "armed").touch()
-    with pytest.warns(RuntimeWarning, match="replacing it"):
+    with warns_of_a_replacement():
         batch = envs.reset(seed=[7], env_ids=[1])
     assert {row: info["tag"] for row, info in batch.infos.items()} == dict(
         enumerate(batch.obs[:, 0])

@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 import vecenv
 from tests.adapters.test_leaks import assert_flat
-from tests.processes import ROOT, finish, launch
+from tests.processes import ROOT, eventually, finish, launch
 
 EXAMPLE = ROOT / "examples/native_env/corridor.c"
 
@@ -78,7 +78,7 @@ def test_a_library_that_does_not_fit_is_refused(start):
     library = build(source + "const char text[64] = {0};")
     for factory, message in [
         (corridor("absent.so"), "cannot load the port 'corridor' from .*absent.so"),
-        (corridor(library, "hall"), "undefined symbol: hall"),
+        (corridor(library, "hall"), "undefined symbol: hall|hall.: symbol not found"),
         (corridor(library, "text"), "not a vecenv_port"),
         (corridor(build(source.replace("_ABI", "_ABI + 1"), "new")), "version 2 .* this is 1"),
         (corridor(library, space=spaces.Box(0, 9, (1,))), r"'int64', 8.*'float32', 4"),
@@ -132,8 +132,7 @@ def test_the_gil_is_released_and_a_second_thread_is_turned_away(start):
     thread = threading.Thread(target=envs.step, args=([0],))
     thread.start()
     try:
-        while not flag.value:
-            pass
+        assert eventually(lambda: flag.value)
         with pytest.raises(ValueError, match="another thread"):
             envs._engine.pool.backend.workers[0].adapter.reset(0, {"seed": 1})
     finally:
