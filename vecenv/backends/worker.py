@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import inspect
 import sys
 import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from vecenv.adapters.base import Adapter, Binding
 from vecenv.adapters.drop_in import DropInAdapter
 from vecenv.adapters.gymnasium import GymnasiumAdapter
 from vecenv.adapters.native import NativeEnv
+from vecenv.backends.env_stream import EnvStream
 from vecenv.backends.protocol import Answer, Command, Failure, Message, Settings
 from vecenv.errors import (
     CallError,
@@ -64,6 +67,7 @@ class Worker:
         self.current_env = current_env
         self.env_ids = settings.plan.envs_of(index)
         self.envs: list[Any] = []
+        self.streams: defaultdict[int, EnvStream] = defaultdict(EnvStream)  # by index in `envs`
         self.infos = info_writer(settings.info_keys, settings.summarise)
         self.kind: type[Adapter]
         self.adapter: Adapter
@@ -180,6 +184,8 @@ class Worker:
             span = slice(index * count, (index + 1) * count)
             self.rows.clear_outcomes(span)
             self.rows.action_mask[span] = True
+            if seed is not None:
+                self.streams[index].restart(seed)
             given = {"seed": seed, "options": own_copy(options.get(env_id))}
             self.adapter.reset(index, {k: v for k, v in given.items() if v is not None})
         return self.infos.take()
@@ -232,6 +238,21 @@ class Worker:
             message = f"env {env} raised in {doing}: {summary}\n\nIn worker {self.index}:\n{trace}"
         fatal = doing in ("construction", "reset", "step")
         return WorkerError(message, env) if fatal else CallError(message)
+
+
+def stream_of_calling_env() -> EnvStream | None:
+    """The stream of the env whose code made this call, or None if no engine is running the caller.
+
+    A worker calls its envs only from `step` and `run`, so this looks for those on the call stack.
+    Having each step record its worker instead would slow down the envs that never ask.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is Worker.step.__code__ or frame.f_code is Worker.run.__code__:
+            worker: Worker = frame.f_locals["self"]
+            return worker.streams[int(worker.current_env[0])]
+        frame = frame.f_back
+    return None
 
 
 def _sample_observations(

@@ -2,12 +2,16 @@
 
 import copy
 import os
+import threading
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from vecenv.backends.worker import stream_of_calling_env
 from vecenv.config.names import split_parts
 from vecenv.config.settings import Config
 from vecenv.config.trust import check_names
@@ -22,7 +26,13 @@ from vecenv.train.raw_policy import RawPolicy
 class Agent:
     """A trained policy, or one for each team, from `train` or `load_agent`. Normalisers are frozen.
 
-    It can be pickled, and so sent to an env in a worker. A copy has weights of its own.
+    A copy has weights of its own. An agent can also be pickled, to hand it to another process, such
+    as an env's worker. The pickle holds CPU tensors and your own encoder and core, so it loads on a
+    machine with no GPU, and the loaded agent acts on the CPU. Do not use a pickle for storage,
+    since another release may not read it: keep the checkpoint.
+
+    In your own loop, an agent's samples follow from its run's seed. Inside an env that vecenv runs,
+    they follow from that env's seed, so opponents in different envs play differently.
     """
 
     def __init__(
@@ -34,19 +44,32 @@ class Agent:
     ) -> None:
         self._config, self._file, self._trusted = config, file, trusted
         self._policies = policy if isinstance(policy, dict) else {"": policy}
-        self._raw = {team: RawPolicy(config, own) for team, own in self._policies.items()}
+        self._raw = {team: RawPolicy(config, own, team) for team, own in self._policies.items()}
         device = next(iter(self._policies.values())).device
         self._generator = torch.Generator(device).manual_seed(config.seed)
+        # If an env's factory or `set_attr` made this agent, that env's stream; otherwise None.
+        self._home_stream = stream_of_calling_env()
+        self._home_thread = threading.get_ident()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = (self._config, self._policies, self._file, self._trusted)
-        return Agent, arguments, self._generator.get_state()
+        config, policies = self._config, self._policies
+        if any(policy.device.type != "cpu" for policy in policies.values()):
+            config = config.updated({"device": "cpu"})
+            policies = {team: _copy_on_cpu(policy) for team, policy in policies.items()}
+        arguments = (config, policies, self._file, self._trusted)
+        return Agent, arguments, _state_for_cpu(self._generator)
 
     def __setstate__(self, random_state: torch.Tensor) -> None:
         self._generator.set_state(random_state)
 
     def __copy__(self) -> "Agent":
         return copy.deepcopy(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Agent":
+        """Unlike a pickle, a copy stays on the agent's device."""
+        twin = Agent(self._config, copy.deepcopy(self._policies, memo), self._file, self._trusted)
+        twin.__setstate__(self._generator.get_state())
+        return twin
 
     @torch.no_grad()
     def act(
@@ -66,7 +89,8 @@ class Agent:
             state: None at the start of each episode; after that, what the last call returned.
                 In a turn-based game keep one for each player, and call this only on its turns.
             action_mask: The legal actions, from the info or from `action_masks()`. A mask in the
-                observation is found without this.
+                observation is found without this. An agent that was trained with masks warns, once,
+                if it gets none.
             deterministic: Take the likeliest action instead of sampling.
             agent: The name of the PettingZoo agent that acts. It is needed only where agents with
                 observations of one shape have actions with different bounds.
@@ -81,8 +105,49 @@ class Agent:
         """
         if team is None and agent is not None and self._config.teams:
             team = next((x for x in self._config.teams if str(agent).startswith(x)), str(agent))
-        generator = None if deterministic else self._generator
+        generator = None if deterministic else self._generator_for_caller()
         return self._raw[team_of(self, team)].act(obs, state, action_mask, generator, agent)
+
+    def _generator_for_caller(self) -> torch.Generator:
+        """Inside an env, one seeded from that env's stream; anywhere else, the agent's own.
+
+        The env keeps the stream, so one agent can serve many envs, and an agent that replaces
+        another goes on from where that one stopped.
+        """
+        stream = stream_of_calling_env()
+        if stream is None and threading.get_ident() != self._home_thread:
+            stream = self._home_stream  # the env plays in a thread of its own
+        if stream is None:
+            return self._generator
+        return torch.Generator(self._generator.device).manual_seed(stream.next_seed())
+
+
+def _copy_on_cpu(policy: Policy) -> Policy:
+    """Unlike `deepcopy(policy).cpu()`, this takes no GPU memory, and moves unregistered tensors."""
+    copies: dict[int, Any] = {}  # deepcopy's memo: what to use in place of each object
+    for module in policy.modules():
+        for tensor in _tensors_in(vars(module)):
+            moved = tensor.detach().cpu().clone()
+            if isinstance(tensor, nn.Parameter):
+                moved = nn.Parameter(moved, tensor.requires_grad)
+            copies[id(tensor)] = moved
+    return copy.deepcopy(policy, copies)
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+def _state_for_cpu(generator: torch.Generator) -> torch.Tensor:
+    """A GPU's generator uses another algorithm, so its state can only serve as a seed."""
+    state = generator.get_state()
+    if generator.device.type == "cpu":
+        return state
+    return torch.Generator().manual_seed(zlib.crc32(state.numpy().tobytes())).get_state()
 
 
 def parts_of(agent: Agent) -> tuple[Config, dict[str, Policy]]:

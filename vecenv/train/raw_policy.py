@@ -1,6 +1,7 @@
 """One policy, acting on one raw observation of an ordinary env."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,9 @@ from vecenv.validation import as_numbers
 
 
 class RawPolicy:
-    def __init__(self, config: Config, policy: Policy) -> None:
-        self.policy = policy
+    def __init__(self, config: Config, policy: Policy, team: str) -> None:
+        self.policy, self.team = policy, team
+        self.has_warned = False  # of a missing mask
         space, actions = policy.features.layout.space, policy.actor.layout
         readings = (path for key in config.drop_keys for path in Dotted(key).readings(space))
         dropped = [path for path in readings if not declares(space, path)]
@@ -45,7 +47,8 @@ class RawPolicy:
     ) -> tuple[Any, torch.Tensor]:
         """Agent.act says what these are."""
         policy, layout = self.policy, self.layout
-        slot = self._slot_of(obs, agent)
+        candidates = self._slots_for(obs, agent)
+        slot = candidates[0] if candidates and not _actions_differ(candidates) else None
         if slot and isinstance(slot.observation_space, spaces.Box):
             obs = _padded(
                 as_numbers(obs, "observation"), slot.observation_space.shape, layout.shape
@@ -54,14 +57,9 @@ class RawPolicy:
         self.obs_codec.pack(obs, row, 0)
         if action_mask is None and self.mask_in_obs and isinstance(obs, Mapping):
             action_mask = obs.get(masks.KEY)
-        if slot and isinstance(slot.action_space, spaces.Discrete) and self.mask_size:
-            choices = (int(slot.action_space.n),)
-            given = np.ones(choices, np.bool_) if action_mask is None else action_mask
-            action_mask = _padded(as_numbers(given, masks.KEY), choices, (self.mask_size,))
-        mask_row = None
-        if action_mask is not None:
-            mask_row = np.zeros((1, self.mask_size), np.bool_)
-            self.mask_codec.pack(action_mask, mask_row, 0)
+        if action_mask is None and not self.has_warned and _learnt_with_masks(policy):
+            self._warn_of_missing_mask()
+        mask_row = self._mask_row(action_mask, slot, candidates)
         initial, first = policy.initial_state(1), np.array([state is None])
         if state is None:
             state = initial
@@ -80,26 +78,70 @@ class RawPolicy:
             action = action[tuple(map(slice, slot.action_space.shape))].copy()
         return action, decision.next_state
 
-    def _slot_of(self, obs: Any, agent: Any) -> Slot | None:
-        """Whose observation this is, where agents' spaces differ and that can be told."""
+    def _warn_of_missing_mask(self) -> None:
+        who = f"the team {self.team!r}" if self.team else "this agent"
+        warnings.warn(
+            f"{who} was trained with action masks, but act got none, so it may choose illegal "
+            "actions. Pass action_mask=info['action_mask'] or action_mask=env.action_masks(), "
+            "or leave the mask in the observation if the env puts it there",
+            stacklevel=5,  # above this are RawPolicy.act, Agent.act and its no_grad
+        )
+        self.has_warned = True
+
+    def _mask_row(
+        self, mask: Any, slot: Slot | None, candidates: list[Slot]
+    ) -> NDArray[np.bool_] | None:
+        """The mask as a batch of one row. It also forbids the choices that pad a small Discrete."""
+        counts = _choice_counts(candidates) if self.mask_size else []
+        if slot and counts:
+            given = np.ones(counts[0], np.bool_) if mask is None else as_numbers(mask, masks.KEY)
+            mask = _padded(given, (counts[0],), (self.mask_size,))
+        if mask is None:
+            return None
+        row = np.zeros((1, self.mask_size), np.bool_)
+        self.mask_codec.pack(mask, row, 0)
+        if counts and min(counts) < self.mask_size:
+            row[0, max(counts) :] = False
+            # With every choice forbidden, the policy would pick among all, padding included. Every
+            # agent has the first choice, and an exported graph takes that one too.
+            if not row.any():
+                row[0, 0] = True
+        return row
+
+    def _slots_for(self, obs: Any, agent: Any) -> list[Slot]:
+        """Whose observation this may be. It is empty if all the agents have the same spaces."""
         slots = self.policy.slots
         names = [slot.name for slot in slots]
         if not slots:
-            return None
+            return []
         if agent is not None:
             if str(agent) not in names:
                 raise InputError(f"agent {agent!r} is not among {names}.{suggest(agent, names)}")
-            return slots[names.index(str(agent))]
+            return [slots[names.index(str(agent))]]
         shape = None if self.layout.packed else as_numbers(obs, "observation").shape
         fitting = [slot for slot in slots if shape in (None, slot.observation_space.shape)]
-        if not any(difference(s.action_space, fitting[0].action_space, "") for s in fitting):
-            return fitting[0] if fitting else None
-        if shape not in (None, self.layout.shape) or bounds_differ(fitting):
+        is_padded = shape not in (None, self.layout.shape)
+        if _actions_differ(fitting) and (is_padded or bounds_differ(fitting)):
             raise InputError(
                 f"this observation may be that of any of {[slot.name for slot in fitting]}, "
                 "whose actions differ: pass agent="
             )
-        return None  # the action is then one of the padded space
+        return fitting  # if their actions differ, the action is one of the padded space
+
+
+def _actions_differ(slots: list[Slot]) -> bool:
+    return any(difference(slot.action_space, slots[0].action_space, "") for slot in slots[1:])
+
+
+def _choice_counts(slots: Sequence[Slot]) -> list[int]:
+    """The size of each slot's actions, if they are Discrete."""
+    own = (slot.action_space for slot in slots)
+    return [int(space.n) for space in own if isinstance(space, spaces.Discrete)]
+
+
+def _learnt_with_masks(policy: Policy) -> bool:
+    """The engine also makes masks of its own, to pad unequal Discretes. `act` repeats those."""
+    return bool(policy.has_masks) and len(set(_choice_counts(policy.slots))) <= 1
 
 
 def _padded(values: NDArray[Any], own: tuple[int, ...], full: tuple[int, ...]) -> NDArray[Any]:
