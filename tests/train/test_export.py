@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -17,7 +18,7 @@ from tests.envs import OneLegal
 from tests.processes import ROOT
 from tests.train import parts
 from vecenv.cli import main
-from vecenv.train import export, load_agent
+from vecenv.train import export, exporting, load_agent
 
 VECTOR = Box(-50, 900, (2, 3), np.float64)
 GRID, IMAGE = Box(1, 6, (5, 5, 2), np.uint8), Box(0, 255, (36, 36, 3), np.uint8)
@@ -51,8 +52,11 @@ def leaves(value, name=""):
     return {k: v for key, x in items for k, v in leaves(x, f"{name}.{key}".lstrip(".")).items()}
 
 
-def assert_plays_alike(agent, file, make_env, rows):
-    """Over whole episodes, which begin at different times in different rows."""
+def assert_plays_alike(agent, file, make_env, rows, renamed=(("state", "obs.state"),)):
+    """Over whole episodes, which begin at different times in different rows.
+
+    `renamed` pairs a key with its input's name, where they differ.
+    """
     session = onnxruntime.InferenceSession(file)
     inputs, outputs = {x.name: x for x in session.get_inputs()}, session.get_outputs()
     state = np.zeros((rows, *inputs["state"].shape[1:]), np.float32)
@@ -61,7 +65,7 @@ def assert_plays_alike(agent, file, make_env, rows):
     for _ in range(30):
         named = [{k or "obs": v for k, v in leaves(obs).items()} for obs, _ in now]
         feed = {key: np.stack([row[key] for row in named]) for key in named[0]}
-        feed = {f"obs.{key}" if key == "state" else key: x for key, x in feed.items()}
+        feed = {dict(renamed).get(key, key): x for key, x in feed.items()}
         if "action_mask" in inputs.keys() - feed.keys():
             feed["action_mask"] = np.stack([info["action_mask"] for _, info in now]).astype(bool)
         *actions, state = session.run(None, feed | {"state": state})
@@ -109,6 +113,83 @@ def test_onnxruntime_takes_the_agents_own_actions(fit, spaces, settings):
     assert assert_plays_alike(agent, "agent.onnx", env, rows=7) > 2
     assert [path.name for path in Path().glob("*agent*")] == ["agent.onnx"]
     assert str(ROOT).encode() not in Path("agent.onnx").read_bytes()
+
+
+def test_stacked_frames_are_read_as_the_agent_reads_them(fit):
+    stacks = Dict(
+        last=Box(0, 255, (4, 36, 36, 3), np.uint8),
+        first=Box(0, 255, (4, 3, 36, 36), np.uint8),
+        grids=Box(0, 9, (4, 7, 7, 3), np.uint8),
+        planes=Box(0, 9, (4, 3, 7, 7), np.uint8),
+    )
+    env = partial(Noise, stacks, STEERING)
+    agent = stirred(fit(env, lstm_layers=0, total_timesteps=32)[0].agent)
+    kinds = {"last": "image-hwc", "first": "image-chw", "grids": "grid-stack", "planes": "grid-chw"}
+    assert agent._policies[""].features.kinds == kinds
+    export(agent, "agent.onnx")
+    assert assert_plays_alike(agent, "agent.onnx", env, rows=2) > 2
+
+
+def test_a_feature_that_was_constant_and_then_moves_is_ignored_alike(fit):
+    constant, moving = (Box(np.float32([-1, 2]), np.float32([1, top])) for top in (2, 3))
+    agent = stirred(fit(partial(Noise, constant, STEERING), lstm_layers=0)[0].agent)
+    still, moved = (agent.act(np.float32([0.5, x]), deterministic=True)[0] for x in (2, 2.5))
+    np.testing.assert_array_equal(still, moved)
+    export(agent, "agent.onnx")
+    assert assert_plays_alike(agent, "agent.onnx", partial(Noise, moving, STEERING), rows=2) > 2
+
+
+def test_any_observation_key_names_an_input(fit):
+    operators = ["view", "stack", "linear", "linear_1", "relu", "cat", "val_0", "inputs_0", "Add"]
+    weights = ["policy.actor.out.weight", "policy.hidden.bias", "_policy.hidden.bias"]
+    others = ["_view", "rows", "obs.state", "a.b", "größe 速度", "", 7]
+    renamed = {
+        "state": "obs.obs.state",
+        "next_state": "obs.next_state",
+        "action.view": "obs.action.view",
+        "action_mask": "obs.action_mask",  # which is no mask, as its size shows
+        "nul\0\udc80": r"nul\x00\udc80",
+    }
+    keys = [*operators, *weights, *others, *renamed]
+    observations = Dict([(key, Box(-1, 1, (2, 2))) for key in keys])
+    observations["pair"] = Tuple([Discrete(3), Box(-1, 1, (2,))])
+    env = partial(Noise, observations, Dict(view=Discrete(5), wheel=STEERING), 5)
+    agent = stirred(fit(env, lstm_layers=0)[0].agent)
+    names = export(agent, "agent.onnx")
+    expected = [renamed.get(key, str(key) or "obs") for key in keys]
+    assert names["inputs"] == [*expected, "pair.0", "pair.1", "action_mask", "state"]
+    assert assert_plays_alike(agent, "agent.onnx", env, 2, renamed) > 2
+
+
+def test_action_keys_that_read_the_same_get_outputs_of_their_own(fit):
+    actions = Dict([("a.b", Discrete(1, start=1)), ("a", Dict(b=Discrete(1, start=2)))])
+    actions[""], actions[0] = Discrete(1, start=3), Discrete(1, start=4)
+    agent = fit(partial(Noise, Box(-1, 1, (1,)), actions), lstm_layers=0)[0].agent
+    outputs = export(agent, "agent.onnx")["outputs"]
+    assert outputs == ["action.a.b", "action.action.a.b", "action.", "action.0", "next_state"]
+    feed = dict.fromkeys(["obs", "state"], np.zeros((1, 1), np.float32))
+    chosen = onnxruntime.InferenceSession("agent.onnx").run(outputs[:-1], feed)
+    assert np.ravel(chosen).tolist() == [1, 2, 3, 4]
+
+
+def test_an_invalid_graph_is_refused_and_the_old_file_is_kept(fit, monkeypatch):
+    def misname(graph, inputs, outputs):
+        graph.inputs[0].name = graph[0].outputs[0].name
+
+    monkeypatch.setattr(exporting, "name_inputs_and_outputs", misname)
+    Path("agent.onnx").write_text("old")
+    with pytest.raises(vecenv.InputError, match="invalid ONNX graph"):
+        export(fit("cartpole", lstm_layers=0)[0].agent, "agent.onnx")
+    assert [path.read_text() for path in Path().glob("*agent*")] == ["old"]
+
+
+def test_an_input_with_a_weights_name_is_refused_though_onnxs_checker_allows_it():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 20]>
+        policy (float[1] bias) => (float[1] action) <float[1] bias = {1}> { action = Relu(bias) }
+    """)
+    with pytest.raises(vecenv.InputError, match="wrong names"):
+        exporting.require_valid(model, ["bias"], ["action"])
 
 
 def test_a_mask_in_the_observation_is_one_input(fit):

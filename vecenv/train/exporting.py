@@ -29,6 +29,7 @@ from vecenv.train.model.decoding import BoxLeaf
 from vecenv.train.model.features import Feature, Ids, Vector, leaf_key
 from vecenv.train.model.own_core import OwnCore
 from vecenv.train.model.policy import Policy
+from vecenv.train.onnx_names import name_inputs_and_outputs, require_valid, unique_names
 from vecenv.train.raw_policy import bounds_differ
 from vecenv.train.transfer import torch_dtype
 
@@ -43,7 +44,14 @@ def export(
     Its inputs are each observation key by name ("obs" for a lone array), raw and with any number
     of rows; "action_mask" if the env gave masks; and "state", which is zeros where an episode
     begins. Its outputs are the likeliest "action" ("action.KEY" for each part of a Dict or Tuple)
-    and "next_state".
+    and "next_state". Nested keys are joined by dots. An observation key whose name is taken gets
+    "obs." in front, so the key "state" is the input "obs.state".
+
+    Where agents have Discrete actions of unequal sizes, "action_mask" is as wide as the largest. It
+    must be false for the choices that a row's agent lacks, even if the env gives no masks. A row
+    whose mask is all false gets the first choice.
+
+    The graph must pass onnx's checker before it is written. If export fails, `path` is untouched.
 
     Args:
         agent: From `train` or `load_agent`.
@@ -69,8 +77,6 @@ def export(
             program = torch.onnx.export(
                 graph,
                 (list(examples.values()),),
-                input_names=list(examples),
-                output_names=graph.outputs,
                 dynamic_shapes=([{0: rows}] * len(examples),),
                 dynamo=True,
                 verbose=False,
@@ -79,6 +85,7 @@ def export(
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(f"torch cannot export this network: {cause}") from error
     assert program
+    name_inputs_and_outputs(program.model.graph, list(examples), graph.outputs)
     model = program.model_proto
     if any(x.type.tensor_type.shape.dim[0].dim_value for x in model.graph.input):
         raise InputError(
@@ -87,6 +94,7 @@ def export(
         )
     for node in model.graph.node:
         del node.metadata_props[:]  # tracebacks, with this machine's paths
+    require_valid(model, list(examples), graph.outputs)
     write_atomically(Path(path), model.SerializeToString())
     return {"inputs": list(examples), "outputs": graph.outputs}
 
@@ -155,16 +163,16 @@ class _Graph(nn.Module):
         if bounds_differ(list(policy.slots)) and not policy.joint_bounds:
             raise InputError("the agents' actions have different bounds, and a graph has only one")
         self.decoders = policy.decoder([]).leaves
-        self.outputs = [".".join(["action", *map(str, x.leaf.path)]) for x in self.decoders]
-        self.outputs.append("next_state")
-        # An observation may itself be called "state", or "action" in the env's own words.
-        taken = ("state", *self.outputs)
-        self.names = [f"obs.{key}" if key in taken else key for key in self.keys]
+        actions = [".".join(["action", *map(str, x.leaf.path)]) for x in self.decoders]
+        self.outputs = [*unique_names(actions, (), "action."), "next_state"]
         # A mask in the observation, in any dtype, is one input for both purposes.
-        leaves = {leaf_key(part.leaf): part.leaf for part in policy.features.parts}
-        self.mask_in_obs = has_masks and masks.KEY in leaves
-        if self.mask_in_obs and np.prod(leaves[masks.KEY].shape) != policy.actor.num_logits:
-            self.mask_in_obs, self.names[self.keys.index(masks.KEY)] = False, f"obs.{masks.KEY}"
+        sizes = {leaf_key(x.leaf): np.prod(x.leaf.shape) for x in policy.features.parts}
+        self.mask_in_obs = has_masks and sizes.get(masks.KEY) == policy.actor.num_logits
+        # An observation may itself be called "state", or "action" in the env's own words.
+        reserved = ["state", *self.outputs]
+        if has_masks and not self.mask_in_obs:
+            reserved.append(masks.KEY)
+        self.names = unique_names(self.keys, reserved, "obs.")
 
     def examples(self) -> dict[str, Tensor]:
         rows, policy = _EXAMPLE_ROWS, self.policy
@@ -204,12 +212,11 @@ class _Graph(nn.Module):
 
 def _read(feature: Feature, values: Tensor) -> Tensor:
     if isinstance(feature, Vector):
-        _, mean, variance = feature.normalizer.moments
+        mean, scales = feature.normalizer.moments[1], feature.normalizer.scales()
         centred = values.reshape(values.shape[0], feature.size).double() - torch.tensor(mean)
-        return (centred / torch.tensor(np.sqrt(variance + 1e-8))).float().clamp(-10, 10)
+        return (centred * torch.tensor(scales)).float().clamp(-10, 10)
     if isinstance(feature, Ids):
-        values = values.permute(0, 2, 3, 1) if feature.kind == "grid-chw" else values
-        return values.long() - torch.tensor(feature.low)
+        return feature.channels_last(values).long() - torch.tensor(feature.low)
     return values
 
 
