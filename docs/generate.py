@@ -79,7 +79,7 @@ def table(owner, heading, third_column):
 def values_of(field):
     kind = field_type(field)
     if field.metadata["convert"]:
-        return "a list"
+        return "a string, or a list" if field.name == "env" else "a list"
     words = kind.choices or [kind.description, *(limit.description for limit in kind.limits)]
     if words[0] == "a string" and kind.limits:  # whose limit lists them
         words = words[1:]
@@ -91,7 +91,7 @@ def settings():
         "# Settings",
         NOTICE,
         "Each setting is a flag and, with underscores, a keyword of `train` and a key of a\n"
-        "[config file](training.md#settings). A true-or-false flag has a `--no-` form. A preset\n"
+        "[config file](files.md#config-files). A true-or-false flag has a `--no-` form. A preset\n"
         "changes these defaults, and `--env PRESET --help` shows its own.",
         table(Config, "values", values_of),
         "## Options of the command line alone",

@@ -23,6 +23,17 @@ from vecenv.cli.arguments import Command, parse
             {},
             {"env_kwargs": {"a_b": "="}, "env": "None"},
         ),
+        (
+            """--env-kwargs '{"size": (4, 5), "on": true, "names": {1: None}}'""",
+            {},
+            {"env_kwargs": {"size": (4, 5), "on": True, "names": {1: None}}},
+        ),
+        (
+            """--wrappers '{"name": "a:B", "shape": (2,)}'""",
+            {},
+            {"wrappers": ({"name": "a:B", "shape": (2,)},)},
+        ),
+        ("--mode eval --trust", {"mode": "eval", "trust": True}, {}),
         ("--resume a", {"resume": True, "run_dir": Path("a")}, {}),
         ("--resume --run-dir a", {"resume": True, "run_dir": Path("a")}, {}),
         ("--resume --no-resume --run-dir None", {}, {}),
@@ -38,6 +49,7 @@ def test_only_what_the_user_wrote_is_given(line, options, settings):
     [
         ("--num-workers two", "--num-workers: invalid int value: 'two'"),
         ("--env-kwargs {a}", "--env-kwargs: '{a}' is not JSON"),
+        ("--env-kwargs {1:print(2)}", "nor a Python literal"),
         ("--mode trian", "--mode: invalid choice: 'trian'"),
         ("--seed", "--seed: expected one argument"),
         ("cartpole", "no flag cartpole"),

@@ -5,6 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import gymnasium
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ import vecenv
 from tests.processes import ROOT
 from vecenv.cli import main
 from vecenv.config import trust
+from vecenv.config.presets import PRESETS
 from vecenv.config.settings import Config
 from vecenv.train import evaluate, load_agent, train
 
@@ -151,3 +153,167 @@ def test_no_route_calls_a_wrapper_that_a_file_may_not_name(capsys):
         assert "a file may not name" in capsys.readouterr().err
     assert not Path("made").exists()
     assert evaluate(load_agent(folder), wrappers=[], episodes=1).episodes == 1
+
+
+TOOLS = """
+from pathlib import Path
+def write(*args, path="made", **kwargs): Path(path).touch()
+"""
+ENVS = """
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+class Pole(CartPoleEnv): pass
+def make(): return Pole()
+"""
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Lays out a package called `theirs` as pip would."""
+
+    def install(modules, requires=None, installer="pip", from_folder=False):
+        site = Path("site-packages").absolute()
+        files = {f"theirs/{name}.py": text for name, text in ({"__init__": ""} | modules).items()}
+        info = {"RECORD": "".join(f"{name},,\n" for name in files), "INSTALLER": installer}
+        info["METADATA"] = "Metadata-Version: 2.1\nName: theirs\nVersion: 1\n"
+        info["METADATA"] += f"Requires-Dist: {requires}\n" if requires else ""
+        if from_folder:
+            info["direct_url.json"] = '{"url": "file:///src", "dir_info": {}}'
+        for name, text in (files | {f"theirs-1.dist-info/{k}": x for k, x in info.items()}).items():
+            (site / name).parent.mkdir(parents=True, exist_ok=True)
+            (site / name).write_text(text)
+        monkeypatch.syspath_prepend(site)
+
+    yield install
+    for name in [name for name in sys.modules if name.partition(".")[0] == "theirs"]:
+        del sys.modules[name]
+
+
+def is_refused(**settings):
+    try:
+        trust.check_names(Config(**settings), "theirs.pt", own=())
+    except vecenv.InputError as error:
+        assert "--trust" in str(error)
+        return True
+    return False
+
+
+def planted(**settings):
+    """A run whose checkpoint has these settings."""
+    file = train("CartPole-v1", run_dir="sent", **SMALL).run_dir / "checkpoint.pt"
+    contents = torch.load(file)
+    contents["config"] |= settings
+    if "encoder" in settings:
+        contents["encoders"] = {"obs": "own"}
+    torch.save(contents, file)
+
+
+@pytest.mark.parametrize(
+    ("how", "refused"),
+    [
+        ({}, True),
+        ({"requires": "numpy"}, True),
+        ({"requires": 'gymnasium; extra == "rl"'}, True),
+        ({"from_folder": True, "installer": "conda"}, True),
+        ({"from_folder": True}, False),
+        ({"requires": "Gymnasium>=1"}, False),
+        ({"requires": "mpe2"}, False),
+    ],
+)
+def test_a_packages_functions_are_open_if_it_is_the_users_or_needs_an_env_library(
+    install, how, refused
+):
+    install({"tools": TOOLS}, **how)
+    name = "theirs.tools:write"
+    for settings in ({"env": name}, {"env": ["CartPole-v1", name]}, {"wrappers": [name]}):
+        assert is_refused(**settings) == refused
+    assert is_refused(env="theirs.tools:CartPole-v1") == is_refused(core=name) == refused
+    assert ("theirs" not in sys.modules) == refused
+
+
+def test_any_package_may_give_an_env_or_a_layer_but_not_its_other_functions(install):
+    layers = "from torch import nn\nclass Net(nn.Identity): pass"
+    install({"tools": TOOLS, "envs": ENVS + "from theirs.tools import write", "layers": layers})
+    assert not is_refused(env="theirs.envs:Pole", encoder="theirs.layers:Net")
+    assert not is_refused(env="theirs.envs:make")
+    for name in ("theirs.tools:write", "theirs.envs:write", "theirs.layers:Net"):
+        assert is_refused(env=name)
+
+
+@pytest.mark.parametrize("name", ["this:CartPole-v1", "os:mkdir", "theirs.tools:write"])
+def test_a_name_among_the_arguments_is_checked(install, name):
+    install({"tools": TOOLS})
+    assert is_refused(env="shimmy:GymV26CompatibilityV0", env_kwargs={"env_id": name})
+    assert is_refused(env="gymnasium:make_vec", env_kwargs={"id": name})
+    assert is_refused(env_kwargs={"spec": [{"entry_point": name}]})
+    assert is_refused(wrappers=[{"name": "gymnasium.wrappers:TimeLimit", "inner": name}])
+    assert not {"this", "theirs"} & sys.modules.keys()
+
+
+@pytest.mark.usefixtures("mine")
+def test_text_with_a_colon_stays_text():
+    texts = ["cuda:0", "12:30", "https://a.b/c", "os:linux", "level:easy", "mine:make", "a: b"]
+    assert not is_refused(env_kwargs={"texts": texts})
+    assert "mine" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"env": preset} for preset in PRESETS),
+        {"env": "pettingzoo.classic.tictactoe_v3:env"},
+        {"wrappers": ["pettingzoo.utils:aec_to_parallel", "popgym.wrappers:PreviousAction"]},
+        {"env": "rware:rware-tiny-2ag-v2"},
+        {"env": "ale_py:ALE/Pong-v5"},
+        {"env": "shimmy:OpenSpielCompatibilityV0", "env_kwargs": {"game_name": "tic_tac_toe"}},
+        {"env": "envpool:make_gymnasium", "env_kwargs": {"task_id": "CartPole-v1"}},
+        {"encoder": "stable_baselines3.common.torch_layers:NatureCNN", "core": "torch.nn:GRU"},
+    ],
+    ids=lambda settings: str(next(iter(settings.values()))),
+)
+def test_an_ordinary_run_needs_no_flag(settings):
+    assert not is_refused(**settings)
+
+
+@pytest.mark.skipif(gymnasium.__version__ < "1.1", reason="its vector envs have no autoreset modes")
+def test_gymnasiums_vector_envs_and_wrappers_evaluate_and_resume():
+    wrappers = [{"name": "gymnasium.wrappers.vector:ClipReward", "max_reward": 0.5}]
+    kwargs = {"id": "CartPole-v1", "num_envs": 2}
+    folder = train("gymnasium:make_vec", env_kwargs=kwargs, wrappers=wrappers, **SMALL).run_dir
+    result = evaluate(load_agent(folder), episodes=2)
+    assert result.mean_return == result.mean_length / 2
+    assert train(run_dir=folder, resume=True, total_timesteps=400, quiet=True).episode_return
+    assert is_refused(wrappers=["gymnasium.wrappers.vector:RecordVideo"])
+
+
+@pytest.mark.parametrize("route", [{"init_from": "sent"}, {"run_dir": "sent", "resume": True}])
+def test_a_part_without_a_name_does_not_let_the_checkpoints_name_through(install, route):
+    install({"tools": TOOLS})
+    planted(encoder="theirs.tools:write")
+    with pytest.raises(vecenv.InputError, match="a file may not name"):
+        train(encoder="<mine>", **route)
+    assert not Path("made").exists()
+
+
+def test_trust_opens_every_route_and_is_never_saved(capsys):
+    line = "--env gymnasium:make --vec serial --num-envs 2 --hidden-size 4 --total-timesteps 128"
+    common = [*line.split(), "--env-kwargs", '{"id": "CartPole-v1"}']
+    main([*common, "--run-dir", "run"])
+    assert "will need --trust, because it names 'gymnasium:make'" in capsys.readouterr().out
+    main([*common, "--mode", "sweep", "--trials", "1", "--run-dir", "sweep"])
+    for line in (
+        "--resume run --total-timesteps 192",
+        "--init-from run",
+        "--config run/config.toml",
+        "--mode check --config run/config.toml",
+        "--mode eval --checkpoint run --episodes 1",
+        "--mode sweep --resume sweep --trials 2",
+        "--mode sweep --init-from run --trials 1",
+    ):
+        with pytest.raises(SystemExit, match="2"):
+            main(line.split())
+        assert "a file may not name" in capsys.readouterr().err
+        main([*line.split(), "--trust"])
+    train(run_dir="run", resume=True, trust=True, total_timesteps=256, quiet=True)
+    assert "trust" not in Path("run/config.toml").read_text()
+    assert "trust" not in torch.load("run/checkpoint.pt")["config"]

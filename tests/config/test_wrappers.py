@@ -65,7 +65,7 @@ def test_wrappers_apply_to_a_factory_and_to_a_list_of_them():
         ({"wrappers": ["gymnasium.wrappers:TimeLimt"]}, "no such class.*TimeLimit"),
         ({"wrappers": ["nowhere:Thing"]}, "wrapper 'nowhere:Thing' needs the module"),
         ({"wrappers": [lambda env: env]}, "define it in a module, or apply it in the env's"),
-        ({"wrappers": [LIMIT | {"max_episode_steps": None}]}, "cannot be saved"),
+        ({"wrappers": [LIMIT | {"max_episode_steps": {3}}]}, "wrappers cannot hold a set"),
         ({"wrappers": [LIMIT], "native": True}, "leave out --native"),
         ({"wrappers": [LIMIT["name"]]}, "max_episode_steps"),
         ({"wrappers": ["builtins:print"]}, "returned None"),

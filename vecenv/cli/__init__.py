@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from vecenv.cli.arguments import parse
+from vecenv.config.packages import needing_torch
 from vecenv.errors import InputError, VecEnvError
 from vecenv.machine import reserve_standard_streams
 
@@ -22,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         command, settings = parse(sys.argv[1:] if argv is None else argv)
         # By name, so that checking an env does not wait for torch to load.
-        importlib.import_module(f"vecenv.cli.{command.mode}").run(command, settings)
+        with needing_torch():
+            importlib.import_module(f"vecenv.cli.{command.mode}").run(command, settings)
     except (VecEnvError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

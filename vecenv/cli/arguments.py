@@ -1,15 +1,18 @@
 """Turns the command line into a mode's options and the settings that the user gave."""
 
 import argparse
+import ast
 import json
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import Field, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from vecenv.config.fields import field_type, setting
+from vecenv.config.fields import field_type, require_utf8, setting
+from vecenv.config.names import env_list
 from vecenv.config.presets import PRESETS
-from vecenv.config.settings import Config, configure, read_toml
+from vecenv.config.settings import Config, configure, read_config_file
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError, suggest
 
@@ -28,6 +31,9 @@ class Options:
     )
     run_dir: Path | None = setting(None, "The folder to write; None makes a new one under runs/.")
     resume: bool = setting(False, "Continue the run in --run-dir. --resume FOLDER says both.")
+    trust: bool = setting(
+        False, "Let a checkpoint or a config file name any factory. Only for files that you trust."
+    )
     checkpoint: Path | None = setting(None, "A checkpoint file or a run folder.")
     episodes: int = setting(100, "How many episodes to play.")
     deterministic: bool = setting(False, "Take the likeliest action instead of sampling.")
@@ -57,6 +63,7 @@ class Options:
 @dataclass(frozen=True)
 class Command(Options):
     set_by_file: frozenset[str] = frozenset()  # the settings that --config gave, and no flag did
+    repeated: frozenset[str] = frozenset()  # the same, if a run or a sweep wrote that file
 
 
 # The options that only some modes take.
@@ -73,6 +80,13 @@ MODES_OF = {
     **dict.fromkeys(("runs", "metric"), ("compare",)),
     "output": ("compare", "export"),
 }
+# The settings that the modes which train nothing use.
+_ENGINE_SETTINGS = (
+    *("env", "preset", "wrappers", "env_kwargs", "native", "drop_keys", "text_bytes", "max_items"),
+    *("vec", "num_envs", "num_workers", "env_batch_size", "timeout", "max_restarts"),
+)
+_SETTINGS_OF = {"autotune": _ENGINE_SETTINGS, "check": (*_ENGINE_SETTINGS, "seed", "teams")}
+_JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
 def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
@@ -89,8 +103,15 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
     if isinstance(given.get("resume"), Path):
         given |= {"resume": True, "run_dir": given["resume"]}
     options = {f.name: given.pop(f.name) for f in fields(Options) if f.name in given}
-    settings = (read_toml(options["config"]) if options.get("config") else {}) | given
-    command = Command(**options, set_by_file=frozenset(settings.keys() - given.keys()))
+    for name, value in options.items():
+        for path in value if isinstance(value, list) else [value]:
+            if isinstance(path, Path | str):
+                require_utf8(flag(name), path)
+    file = options.get("config")
+    from_file, is_of_a_run = read_config_file(file) if file else ({}, False)
+    settings, set_by_file = from_file | given, frozenset(from_file.keys() - given.keys())
+    repeated = set_by_file if is_of_a_run else frozenset()
+    command = Command(**options, set_by_file=set_by_file, repeated=repeated)
     config = configure(settings)
     if wants_help:
         parser.print_help_with(vars(Command()) | vars(config))
@@ -98,8 +119,14 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
     for name in options:
         if command.mode not in MODES_OF.get(name, (command.mode,)):
             raise InputError(f"{flag(name)} is for --mode {' or '.join(MODES_OF[name])}")
-    if command.config:
-        check_names(config, command.config, own=vars(config).keys() - command.set_by_file)
+    if command.mode in _SETTINGS_OF:
+        if env_list(config.env):
+            raise InputError(f"--mode {command.mode} takes one env, but env is a list")
+        # A config file may serve training too, so only flags are warned of.
+        for name in sorted(given.keys() - _SETTINGS_OF[command.mode]):
+            warnings.warn(f"{flag(name)} has no effect on --mode {command.mode}", stacklevel=1)
+    if file:
+        check_names(config, file, own=vars(config).keys() - set_by_file, trust=command.trust)
     return command, {name: getattr(config, name) for name in settings}
 
 
@@ -177,10 +204,23 @@ def _syntax(field: Field[Any]) -> dict[str, Any]:
 
 
 def _json(word: str) -> Any:
+    """JSON, or else a Python literal, which can hold tuples and keys that are not strings."""
     try:
         return json.loads(word)
     except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"{word!r} is not JSON: {error}") from None
+        fault = error
+    try:
+        return ast.literal_eval(_JsonWords().visit(ast.parse(word.strip(), mode="eval")))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        message = f"{word!r} is not JSON ({fault}), nor a Python literal"
+        raise argparse.ArgumentTypeError(message) from None
+
+
+class _JsonWords(ast.NodeTransformer):
+    """Lets a tuple be added to JSON that holds true, false or null."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
 
 
 def _name_or_json(word: str) -> Any:

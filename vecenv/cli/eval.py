@@ -8,6 +8,7 @@ from vecenv.config.launch import FOUND_INFOS
 from vecenv.config.names import NETWORK_PARTS
 from vecenv.errors import InputError
 from vecenv.train.agent import load_agent, parts_of
+from vecenv.train.device.choice import is_available
 from vecenv.train.evaluation import EVAL_SETTINGS, Evaluation, Playing, evaluate_and_report
 from vecenv.train.film import video_path
 from vecenv.train.folder import CHECKPOINT_NAME
@@ -21,7 +22,10 @@ def run(command: Command, settings: dict[str, Any]) -> None:
         raise InputError("--mode eval needs --checkpoint, with a run folder or a checkpoint file")
     parts = {name: settings.pop(name) for name in NETWORK_PARTS if name in settings}
     films = [video_path(command.gif, is_gif=True), video_path(command.video, is_gif=False)]
-    agent = load_agent(path, **parts, device=settings.pop("device", "auto"))
+    device = settings.pop("device", "auto")
+    if "device" in command.repeated and not is_available(device):
+        device = "auto"  # the run was trained on another machine
+    agent = load_agent(path, **parts, device=device, trust=command.trust)
     # A run's own config.toml may be given: what only repeats the checkpoint asks for nothing.
     trained = vars(parts_of(agent)[0])
     asked = set(EVAL_SETTINGS) - command.set_by_file
@@ -42,7 +46,7 @@ def run(command: Command, settings: dict[str, Any]) -> None:
             command.opponent,
             command.seat,
         )
-        evaluate_and_report(agent, env, how, settings, report)
+        evaluate_and_report(agent, env, how, settings, report, command.trust)
     for file in () if command.json else filter(None, (command.gif, command.video)):
         print(f"saved {file}")
 

@@ -14,5 +14,6 @@ def run(command: Command, settings: dict[str, Any]) -> None:
     require_no_settings(command, settings)
     if command.checkpoint is None or command.output is None:
         raise InputError("--mode export needs --checkpoint PATH and --output FILE.onnx")
-    names = export(load_agent(command.checkpoint, **parts), command.output, team=command.team)
+    agent = load_agent(command.checkpoint, **parts, trust=command.trust)
+    names = export(agent, command.output, team=command.team)
     print(f"saved {command.output}: {', '.join(names['inputs'])} -> {', '.join(names['outputs'])}")

@@ -17,5 +17,6 @@ def run(command: Command, settings: dict[str, Any]) -> None:
         raise InputError("--mode sweep needs a package: pip install optuna")
     from vecenv.train.sweep import sweep
 
-    best = sweep(settings, require_int("trials", command.trials), command.run_dir, command.resume)
+    trials, asked = require_int("trials", command.trials), settings.keys() - command.repeated
+    best = sweep(settings, asked, trials, command.run_dir, command.resume, command.trust)
     print(f"train with it: --config {shlex.quote(str(best))}")

@@ -3,8 +3,9 @@
 from typing import Any
 
 from vecenv.cli.arguments import Command
-from vecenv.train import train
+from vecenv.train.run.start import start_run
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:
-    train(run_dir=command.run_dir, resume=command.resume, **settings)
+    asked = settings.keys() - command.repeated
+    start_run(settings, asked, run_dir=command.run_dir, resume=command.resume, trust=command.trust)

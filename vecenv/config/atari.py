@@ -106,6 +106,11 @@ def single_game(factory: Factory, /, **kwargs: Any) -> Any:
             "the atari preset skips frames itself, so the game must be made with frameskip=1, "
             "and give its screen"
         )
+    if not isinstance(env.action_space, gymnasium.spaces.Discrete):
+        raise InputError(
+            "the atari preset presses NOOP and FIRE, so it needs discrete actions, not "
+            f"{env.action_space}: leave continuous out of env_kwargs, or leave out the preset"
+        )
     env = gymnasium.wrappers.AtariPreprocessing(env, _MOST_NOOPS, _FRAME_SKIP)
     return gymnasium.wrappers.FrameStackObservation(_Lives(env), _FRAME_STACK, padding_type="zero")
 
@@ -116,8 +121,7 @@ class _Lives(gymnasium.Wrapper):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self.ale, self.lives, self.lost = env.unwrapped.ale, 0, False
-        discrete = isinstance(env.action_space, gymnasium.spaces.Discrete)
-        self.has_fire = discrete and env.unwrapped.get_action_meanings()[_FIRE] == "FIRE"
+        self.has_fire = env.unwrapped.get_action_meanings()[_FIRE] == "FIRE"
         self.unpaid = 0.0  # scored by the press that a reset made
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:

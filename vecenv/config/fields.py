@@ -17,8 +17,12 @@ from msgspec import Meta
 from vecenv.errors import InputError, suggest
 
 
-def at_most(limit: int) -> Meta:
-    return Meta(le=limit, description=f"at most {limit}")
+def at_most(limit: float) -> Meta:
+    return Meta(le=limit, description=f"at most {limit if limit < 10**18 else float(limit)}")
+
+
+def at_least(limit: float) -> Meta:
+    return Meta(ge=limit, description=f"at least {limit}")
 
 
 # A limit's description completes "... must be".
@@ -92,6 +96,21 @@ def field_type(field: dataclasses.Field[Any]) -> FieldType:
 
 def validate(field: dataclasses.Field[Any], value: Any) -> Any:
     """`value` in the field's type, or an InputError that says what the field must be."""
+    try:
+        return _validated(field, value)
+    except RecursionError:
+        raise InputError(f"{field.name} is nested too deeply, or holds itself") from None
+
+
+def require_utf8(name: str, text: str | os.PathLike[str]) -> None:
+    """A file's name may hold bytes that are not UTF-8. Those can be neither printed nor saved."""
+    try:
+        os.fspath(text).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{name} must be valid UTF-8, got {os.fspath(text)!a}") from None
+
+
+def _validated(field: dataclasses.Field[Any], value: Any) -> Any:
     name, kind = field.name, field_type(field)
     if convert := field.metadata["convert"]:
         return _in_builtin_types(name, convert(value))
@@ -107,8 +126,16 @@ def validate(field: dataclasses.Field[Any], value: Any) -> Any:
         value = float(value)
     if kind.base is int and isinstance(value, float) and value.is_integer():
         value = int(value)  # as in total_timesteps = 1e6
+    for text in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(text, str):
+            require_utf8(name, text)
     checks = [(kind.base, kind.description)]
-    checks += [(Annotated[kind.base, limit], str(limit.description)) for limit in kind.limits]
+    for limit in kind.limits:
+        if kind.base is int and limit.le is not None:  # msgspec's limits must fit in 64 bits
+            if type(value) is int and value > limit.le:
+                raise InputError(f"{name} must be {limit.description}, got {value!r}")
+        else:
+            checks.append((Annotated[kind.base, limit], str(limit.description)))
     for annotation, expected in checks:
         try:
             converted = msgspec.convert(value, annotation)
@@ -129,6 +156,8 @@ def _in_builtin_types(name: str, value: Any) -> Any:
         }
     if type(value) in (list, tuple):
         return type(value)(_in_builtin_types(name, item) for item in value)
+    if type(value) is str:
+        require_utf8(name, value)
     if value is None or type(value) in (str, int, float, bool):
         return value
     raise InputError(f"{name} cannot hold a {type(value).__name__}: pass that value in a factory")

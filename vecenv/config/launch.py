@@ -1,11 +1,14 @@
 """Starts the engine that a Config describes."""
 
+import itertools
 import math
+import warnings
 from functools import partial
 from typing import Any
 
 from vecenv.adapters.factories import Factory, Wrapped, resolve
 from vecenv.config import atari, wrappers
+from vecenv.config.names import env_list
 from vecenv.config.preprocessing import PREPROCESSING, pong_court
 from vecenv.config.presets import factory_for
 from vecenv.config.settings import Config
@@ -22,6 +25,7 @@ FOUND_INFOS = {"is_success": "success_rate", "episode.r": "score"}
 
 
 def engine_arguments(config: Config) -> dict[str, Any]:
+    _require_batch_fits(config)
     return {
         "num_envs": config.num_envs,
         "backend": config.vec,
@@ -58,8 +62,11 @@ def make_envs(
     config: Config, env: Factory | list[Factory] | None = None, **overrides: Any
 ) -> VecEnv:
     """`env` stands in for `config.env` where it has no name; `overrides` are those of `start`."""
+    _require_batch_fits(config)
     if isinstance(env, list | tuple):
         return start_envs(config, [env_factory(config, entry) for entry in env], **overrides)
+    if env is None and (entries := env_list(config.env)):
+        return start_envs(config, _factories_in_turn(config, entries), **overrides)
     factory = env_factory(config, env)
     if config.preset == "atari" and not config.wrappers:
         plain = factory_for(config.env) if env is None else resolve(env)
@@ -79,6 +86,26 @@ def start_envs(config: Config, env: Factory | list[Factory], **overrides: Any) -
     summarise = partial(summary, (*FOUND_INFOS, *config.log_infos), bool(config.log_infos))
     own = {"copy": True, "summarise": summarise, "teams": config.teams}
     return make_with(env, own | engine_arguments(config) | overrides)
+
+
+def _require_batch_fits(config: Config) -> None:
+    """The engine would call it batch_size, which is another setting here."""
+    if config.env_batch_size and config.env_batch_size > config.num_envs:
+        raise InputError(
+            f"env_batch_size={config.env_batch_size} is more than num_envs={config.num_envs}"
+        )
+
+
+def _factories_in_turn(config: Config, entries: list[str]) -> list[Factory]:
+    """One for each env, from a list that is repeated as often as `num_envs` needs."""
+    if config.num_envs % len(entries):
+        warnings.warn(
+            f"num_envs={config.num_envs} is not a multiple of the {len(entries)} entries of env, "
+            "so the first entries are played more than the last",
+            stacklevel=1,
+        )
+    factories = [env_factory(config, entry) for entry in entries]
+    return list(itertools.islice(itertools.cycle(factories), config.num_envs))
 
 
 def _games_per_env(config: Config) -> int:

@@ -1,5 +1,6 @@
 """How a run saves a class or function: as `module:name`, or as `<...>` if that cannot find it."""
 
+import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,6 +31,37 @@ def is_unnamed(name: str | None) -> bool:
 
 def is_imported(name: str | None) -> bool:
     return name is not None and ":" in name and not is_unnamed(name)
+
+
+def name_of_env(env: object) -> str:
+    """The `env` setting for this argument of `train`. A list is named by its entries, as JSON."""
+    if isinstance(env, str):
+        return env
+    if isinstance(env, list | tuple) and env:
+        entries = [entry if isinstance(entry, str) else name_of(entry) for entry in env]
+        if not any(map(is_unnamed, entries)):
+            return json.dumps(entries, ensure_ascii=False)
+    return name_of(env)
+
+
+def env_list(env: str) -> list[str]:
+    """The entries of an `env` setting that is a list, and none for any other."""
+    if not env.startswith("["):
+        return []
+    try:
+        entries = json.loads(env)
+    except (ValueError, RecursionError):
+        return []
+    return entries if all(isinstance(entry, str) for entry in entries) else []
+
+
+def as_env(given: Any) -> str:
+    """Checks the `env` setting, and gives a list its one spelling."""
+    if isinstance(given, str):
+        return name_of_env(env_list(given) or str(given))
+    if isinstance(given, list | tuple) and given and all(isinstance(x, str) for x in given):
+        return name_of_env(given)
+    raise InputError(f"env must be a string, or a list of strings, got {given!r}")
 
 
 def split_parts(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 
 from vecenv.adapters.factories import Factory, resolve
-from vecenv.config.names import is_unnamed
+from vecenv.config.names import env_list, is_unnamed
 from vecenv.errors import InputError, suggest
 
 
@@ -253,7 +253,9 @@ PRESETS = {
 
 
 def factory_for(env: str) -> Factory:
-    """The factory for a preset's name, a Gymnasium id or `module:name`."""
+    """The factory for a preset's name, a Gymnasium id or `module:name`; of a list, the first."""
+    if entries := env_list(env):
+        return resolve(entries[0])
     if preset := PRESETS.get(env):
         if preset.needs and importlib.util.find_spec(preset.needs[0]) is None:
             raise InputError(f"the preset {env!r} needs a package: pip install {preset.needs[1]}")

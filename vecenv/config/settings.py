@@ -4,12 +4,11 @@ import codecs
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import tomli_w
-
+from vecenv.config import toml
 from vecenv.config.fields import (
     Count,
     Device,
@@ -18,26 +17,39 @@ from vecenv.config.fields import (
     NonNegative,
     NonNegativeInt,
     Positive,
+    at_least,
     at_most,
     field_type,
     setting,
     validate,
 )
+from vecenv.config.formats import RUN_FORMAT
 from vecenv.config.missions import mission_settings
-from vecenv.config.names import is_imported, is_unnamed
+from vecenv.config.names import as_env, env_list, is_imported, is_unnamed
 from vecenv.config.presets import FAMILIES, PRESETS
 from vecenv.config.wrappers import Entry, as_entries
 from vecenv.errors import InputError, suggest
+from vecenv.rows.plan import MAX_ENVS
 from vecenv.rows.spaces import MAX_ITEMS
 
 MAX_FILE_BYTES = 1 << 20
+
+# Past these limits a run would overflow, or hang before it could say that it lacks the memory.
+Large = Annotated[Count, at_most(10**30)]
+Samples = Annotated[Count, at_most(2**40)]
+Weight = Annotated[NonNegative, at_most(1e6)]
 
 
 @dataclass(frozen=True)
 class Config:
     """Checkpoints and config files hold these fields by name, so none may be renamed."""
 
-    env: str = setting("minigrid", "A preset, a Gymnasium id, or module:factory.")
+    env: str = setting(
+        "minigrid",
+        "A preset, a Gymnasium id, or module:factory; or a list of ids and factories, which as a "
+        "flag is JSON.",
+        as_env,
+    )
     preset: Literal["atari", "carracing", "minigrid", "mujoco"] | None = setting(
         None, "A family's settings and preprocessing, for any env of that family."
     )
@@ -47,7 +59,10 @@ class Config:
         "keyword arguments, which as a flag is JSON.",
         as_entries,
     )
-    env_kwargs: dict[str, Any] = setting({}, "Keyword arguments for the env; as a flag, JSON.")
+    env_kwargs: dict[str, Any] = setting(
+        {},
+        "Keyword arguments for the env; as a flag, JSON or a Python dict, which can hold tuples.",
+    )
     native: bool = setting(False, "Run the env's C port in place of the Python original.")
     drop_keys: tuple[str, ...] = setting(
         (), "Observation keys to leave out; a nested one as outer.inner."
@@ -59,20 +74,22 @@ class Config:
     vec: Literal["serial", "multiprocessing", "ray"] = setting(
         "multiprocessing", "Where the envs run."
     )
-    num_envs: Count = setting(16, "How many envs run at once.")
-    num_workers: Count | None = setting(
+    num_envs: Annotated[Count, at_most(MAX_ENVS)] = setting(16, "How many envs run at once.")
+    num_workers: Large | None = setting(
         None, "At most this many workers; None fits them to the cores."
     )
     env_batch_size: Count | None = setting(
         None, "Envs the policy acts on at a time. Fewer than all makes a first-ready pool."
     )
     timeout: Positive | None = setting(None, "Seconds that a worker may take to answer.")
-    max_restarts: NonNegativeInt = setting(0, "How many dead or timed-out workers to replace.")
+    max_restarts: Annotated[NonNegativeInt, at_most(10**30)] = setting(
+        0, "How many dead or timed-out workers to replace."
+    )
 
     seed: Annotated[NonNegativeInt, at_most(2**32 - 1)] = setting(
         1, "Seeds the envs, the network and its sampling."
     )
-    total_timesteps: Count = setting(
+    total_timesteps: Large = setting(
         1_000_000, "Agent steps to train for. The update under way is finished."
     )
     target_return: Finite | None = setting(
@@ -90,10 +107,12 @@ class Config:
     checkpoint_seconds: NonNegative = setting(
         60.0, "Time between checkpoints. One is also saved at the end, and on Ctrl-C or SIGTERM."
     )
-    eval_every: Count | None = setting(
+    eval_every: Large | None = setting(
         None, "Steps between evaluations, which log eval_return and keep best.pt."
     )
-    eval_episodes: Count = setting(20, "Episodes in each of those evaluations.")
+    eval_episodes: Annotated[Count, at_most(10**6)] = setting(
+        20, "Episodes in each of those evaluations."
+    )
     log_infos: tuple[str, ...] = setting(
         (), "Keys of an episode's last info to average, as info/KEY; a nested one as outer.inner."
     )
@@ -106,7 +125,7 @@ class Config:
     self_play: bool = setting(
         False, "In a two-player game, one seat is played by earlier snapshots of the policy."
     )
-    snapshot_every: Count = setting(10_000, "Steps between the snapshots of self-play.")
+    snapshot_every: Large = setting(10_000, "Steps between the snapshots of self-play.")
 
     hidden_size: Annotated[Count, at_most(8192)] = setting(
         128, "Width of the network's layers and of its core."
@@ -115,7 +134,7 @@ class Config:
     lstm_layers: Annotated[NonNegativeInt, at_most(64)] = setting(
         1, "Depth of the LSTM or GRU; 0 for no memory."
     )
-    forget_bias: Finite = setting(
+    forget_bias: Annotated[Finite, at_least(-1000), at_most(1000)] = setting(
         0.0, "The first bias of the LSTM's forget gates. At 2, a new network remembers for longer."
     )
     encoder: str | None = setting(
@@ -136,50 +155,54 @@ class Config:
         None, "module:name of a function, or of a module's class, that adds terms to the loss."
     )
 
-    segment_length: Count = setting(
+    segment_length: Samples = setting(
         32, "Consecutive steps of one agent that are learnt from together."
     )
-    batch_size: Count | None = setting(
+    batch_size: Samples | None = setting(
         None, "Samples in an update; None is one segment from each agent."
     )
-    minibatch_size: Count = setting(
+    minibatch_size: Large = setting(
         256,
         "Samples in a gradient step. Moved, with a note, to whole segments that divide the batch.",
     )
-    update_epochs: Count = setting(4, "Passes over each batch.")
-    learning_rate: NonNegative = setting(1e-3, "Adam's step size.")
+    update_epochs: Annotated[Count, at_most(10_000)] = setting(4, "Passes over each batch.")
+    learning_rate: Annotated[NonNegative, at_most(1e30)] = setting(1e-3, "Adam's step size.")
     anneal_lr: bool = setting(True, "Lower the learning rate linearly to zero.")
     gamma: Fraction = setting(0.995, "Discount.")
     gae_lambda: Fraction = setting(0.95, "Decay of the advantage estimate.")
-    clip_coef: Positive = setting(0.2, "How far the probability ratio may move from 1.")
-    ent_coef: NonNegative = setting(0.01, "Weight of the entropy bonus.")
-    vf_coef: NonNegative = setting(
+    clip_coef: Annotated[Positive, at_most(1e38)] = setting(
+        0.2, "How far the probability ratio may move from 1."
+    )
+    ent_coef: Weight = setting(0.01, "Weight of the entropy bonus.")
+    vf_coef: Weight = setting(
         0.5, "Weight of the value loss, which is measured in standard deviations of the returns."
     )
     max_grad_norm: Positive = setting(0.5, "Gradients are scaled down to this norm.")
     value_init: Literal["rewards", "zero"] = setting(
         "rewards", "The critic's first prediction: what the first batch's rewards imply, or zero."
     )
-    min_return_std: Positive | None = setting(
+    min_return_std: Annotated[Positive, at_least(1e-30), at_most(1e30)] | None = setting(
         None,
         "Returns are taken to have at least this standard deviation; None is a tenth of the "
         "typical reward.",
     )
-    reward_clip: Positive | None = setting(
+    reward_clip: Annotated[Positive, at_least(1e-30), at_most(1e38)] | None = setting(
         None, "Learn from rewards clipped to this either way. Reported returns are not clipped."
     )
-    exploration_bonus: NonNegative = setting(
+    exploration_bonus: Weight = setting(
         0.0,
         "Size of a reward for rare observations, which falls to zero over the first half of the "
         "run. Reported returns leave it out.",
     )
-    episodic_bonus: NonNegative = setting(
+    episodic_bonus: Weight = setting(
         0.0,
         "Size of a reward for observations that are new in their episode, and rare in the run. It "
         "too ends halfway, and reported returns leave it out.",
     )
-    max_lag: Count = setting(
-        4, "In a pool, samples drawn more than this many updates ago give no loss."
+    max_lag: Large = setting(
+        4,
+        "Only in a pool (see env_batch_size): samples drawn more than this many updates ago give "
+        "no loss.",
     )
 
     def __post_init__(self) -> None:
@@ -202,14 +225,13 @@ class Config:
         return replace(self, **settings)
 
     def to_toml(self) -> str:
-        """TOML has no None, so a setting that is None is left out."""
-        try:
-            return tomli_w.dumps({k: v for k, v in asdict(self).items() if v is not None})
-        except TypeError as error:
-            raise InputError(
-                f"env_kwargs or wrappers cannot be saved in config.toml ({error}); pass that value "
-                "in a factory"
-            ) from None
+        """The file's format, and then a line for each setting that is not None."""
+        lines = [f"format = {RUN_FORMAT}\n"]
+        for name, value in (vars(self) | {"env": env_list(self.env) or self.env}).items():
+            if value is not None:
+                plain = list(value) if isinstance(value, tuple) else value
+                lines.append(f"{name} = {toml.inline(plain)}\n")
+        return "".join(lines)
 
 
 # Settings that old files lack, at the values that do what runs did without them, unless None does.
@@ -233,6 +255,15 @@ _BEFORE_THEY_EXISTED = {
     "scale_rare_ids": False,
     "episodic_bonus": 0.0,
 }
+_OPTIONAL = [field.name for field in fields(Config) if field_type(field).optional]
+_ALWAYS_SAVED = vars(Config()).keys() - _OPTIONAL - _BEFORE_THEY_EXISTED.keys()
+_FIRST_STATED_FORMAT = 5
+_MOST_DELETED_LINES = 3
+
+
+def _is_of_a_saved_run(settings: Mapping[str, Any]) -> bool:
+    """For a file that states no format. Nobody writes nearly every setting by hand."""
+    return len(_ALWAYS_SAVED - settings.keys()) <= _MOST_DELETED_LINES
 
 
 def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -240,13 +271,12 @@ def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
 
     Neither a new default nor a retuned preset can then change that run.
     """
-    optional = {field.name for field in fields(Config) if field_type(field).optional}
-    always_saved = vars(Config()).keys() - optional - _BEFORE_THEY_EXISTED.keys()
-    if not always_saved <= settings.keys():
+    if not _is_of_a_saved_run(settings):
         return dict(settings)
     # TOML has no None. A file that has `value_init` knew of `min_return_std`, which came with it.
-    unset = {"min_return_std": None} if "value_init" in settings else {}
-    return dict.fromkeys(optional) | _BEFORE_THEY_EXISTED | unset | dict(settings)
+    is_recent = len(_BEFORE_THEY_EXISTED.keys() - settings.keys()) <= _MOST_DELETED_LINES + 1
+    unset = {"min_return_std": None} if "value_init" in settings or is_recent else {}
+    return dict.fromkeys(_OPTIONAL) | _BEFORE_THEY_EXISTED | unset | dict(settings)
 
 
 def configure(settings: Mapping[str, Any]) -> Config:
@@ -261,6 +291,8 @@ def configure(settings: Mapping[str, Any]) -> Config:
         chosen |= {"vec": "serial"} if given.native else {}
         if not {"drop_keys", "text_bytes"} <= settings.keys():
             chosen |= mission_settings(given.env, given.wrappers)
+    if entries := env_list(given.env):
+        return Config().updated(chosen | {"num_envs": len(entries)} | dict(settings))
     config = Config().updated(chosen | dict(settings))
     if config.batch_size and "num_envs" not in settings:
         # A batch holds a segment from each env, so a preset's count gives way, down to the default.
@@ -272,6 +304,11 @@ def configure(settings: Mapping[str, Any]) -> Config:
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings in a file, checked."""
+    return read_config_file(path)[0]
+
+
+def read_config_file(path: str | os.PathLike[str]) -> tuple[dict[str, Any], bool]:
+    """The settings in a file, and whether a run or a sweep wrote it."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -279,12 +316,30 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
             raise InputError(f"a config may have at most {MAX_FILE_BYTES:,} bytes")
         # Notepad and PowerShell write a byte-order mark, the latter often with UTF-16.
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        settings = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
-        Config().updated(settings)
+        table = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+        settings = settings_in(table)
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 (at byte {error.start}): save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, InputError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None
-    return completed(settings)
+    return settings, "format" in table or _is_of_a_saved_run(table)
+
+
+def settings_in(table: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that the TOML table of a config file stands for, checked."""
+    settings = dict(table)
+    stated = settings.pop("format", None)
+    if stated is not None and (type(stated) is not int or stated < _FIRST_STATED_FORMAT):
+        raise InputError(
+            f"format must be a whole number, {_FIRST_STATED_FORMAT} or more, got {stated!r}. A "
+            "file that you write yourself needs none"
+        )
+    if stated is not None and stated > RUN_FORMAT:
+        raise InputError(
+            f"it has format {stated}, newer than this vecenv's {RUN_FORMAT}: upgrade vecenv"
+        )
+    settings = {name: toml.decoded(value) for name, value in settings.items()}
+    Config().updated(settings)
+    return completed(settings) if stated is None else dict.fromkeys(_OPTIONAL) | settings

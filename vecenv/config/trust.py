@@ -1,24 +1,25 @@
 """What a checkpoint or a config file may name as its env, its wrappers or its network's parts.
 
-Each is called with arguments from the file. So a file may not name the functions that every user
-has installed, among which are some that run any command.
+Each is called with arguments from the file, and many installed functions write a file or run a
+command when given the right arguments. So unless the user trusts a file, it may name only:
+
+- the user's own code;
+- the code of a package that depends on an env library, unless vecenv itself depends on it;
+- any other package's env, wrapper or layer classes.
 """
 
 import functools
-import importlib.metadata
-import importlib.util
 import os
 import re
 import sys
-import sysconfig
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import gymnasium
-
-from vecenv.adapters.factories import Registered, imported, resolve
-from vecenv.config import wrappers
-from vecenv.config.names import PARTS, is_imported
+from vecenv.adapters.factories import Registered, attribute_at, imported, resolve
+from vecenv.config import packages, wrappers
+from vecenv.config.names import PARTS, env_list, is_imported
+from vecenv.config.packages import ENV_LIBRARIES
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
 
@@ -28,9 +29,51 @@ DISTRIBUTIONS = (
     *("tomli-w", "torch", "optuna", "ray", "stable-baselines3", "tensorboard", "pip", "setuptools"),
     *("opencv-python-headless", "imageio-ffmpeg", "onnx", "onnxscript", "wandb"),
 )
-_WITH_ENVS = ("gymnasium", "minigrid")
-_WITH_WRAPPERS = (*_WITH_ENVS, "stable_baselines3")
 _WRITE_FILES = ("RecordVideo", "RecordVideoV0", "Monitor")  # wherever their arguments say
+_WRAPPER_CLASSES = {"Wrapper", "VectorWrapper", "VectorEnvWrapper"}  # Gymnasium's base classes
+_MODULE_AND_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w./-]*")
+
+
+def _bases_from(package: str, factory: object) -> set[str]:
+    """The names of the classes of `package` that `factory` is, or derives from."""
+    bases = factory.__mro__ if isinstance(factory, type) else ()
+    return {base.__name__ for base in bases if base.__module__.startswith(f"{package}.")}
+
+
+def _is_env(factory: object) -> bool:
+    if isinstance(factory, Registered):
+        return True
+    bases = _bases_from("gymnasium", factory)
+    return bool(bases & {"Env", "VectorEnv"}) and not bases & _WRAPPER_CLASSES
+
+
+def _is_wrapper(factory: object) -> bool:
+    return bool(_bases_from("gymnasium", factory) & _WRAPPER_CLASSES)
+
+
+def _is_layer(factory: object) -> bool:
+    # Beyond its layers, torch has modules that load and run code.
+    module = getattr(factory, "__module__", None) or ""
+    is_torchs_other = module.startswith("torch.") and not module.startswith("torch.nn.modules.")
+    return "Module" in _bases_from("torch", factory) and not is_torchs_other
+
+
+class _Role(NamedTuple):
+    """What a name stands for: an env, a wrapper or a part of the network."""
+
+    fits: Callable[[object], bool]  # whether a factory is a class of that kind
+    providers: tuple[str, ...]  # those of vecenv's dependencies that have such classes
+    libraries: tuple[str, ...]  # a package that defines such a class imports one of these
+
+
+_ENV = _Role(_is_env, ("gymnasium", "minigrid"), ENV_LIBRARIES)
+_WRAPPER = _Role(_is_wrapper, (*_ENV.providers, "stable_baselines3"), ENV_LIBRARIES)
+_PART = _Role(_is_layer, ("torch", "stable_baselines3"), (*ENV_LIBRARIES, "torch"))
+_ARGUMENT = _Role(
+    lambda factory: _is_env(factory) or _is_wrapper(factory) or _is_layer(factory),
+    (*_WRAPPER.providers, *_PART.providers),
+    ENV_LIBRARIES,
+)
 
 
 def check_names(
@@ -43,88 +86,132 @@ def check_names(
     """
     if trust:
         return
-    if "env" not in own and is_imported(config.env):
-        _check(config.env, "env", file, resolve, _WITH_ENVS, _is_env)
-    for entry in () if "wrappers" in own else config.wrappers:
-        load = functools.partial(imported, what="wrapper")
-        _check(wrappers.name_of(entry), "wrappers", file, load, _WITH_WRAPPERS, _is_wrapper)
+    for setting, name, role in _names(config, own):
+        module = name.rpartition(":")[0]
+        package = module.partition(".")[0]
+        may_import = _may_import(module, role)
+        if may_import and package not in role.providers:
+            print(
+                f"importing {module!r} for the {setting} {name!r}, which {file} names",
+                file=sys.stderr,
+            )
+        if not may_import or not _may_call(name, setting, role):
+            raise InputError(
+                f"{file} names {name!r} {'in' if role is _ARGUMENT else 'as'} its {setting}, but a "
+                "file may not name anything other than an env, a wrapper, a layer, your own code "
+                "or that of an env package. If you trust the file, add --trust or trust=True, or "
+                f"give the {setting} yourself, with --{setting.replace('_', '-')} or {setting}="
+            )
+
+
+def needing_trust(config: Config, passed: Collection[str]) -> list[str]:
+    """The names that `check_names` will refuse in this run's own files.
+
+    The settings in `passed` were given as objects, so their names need not be importable.
+    """
+    return [
+        name
+        for setting, name, role in _names(config, passed)
+        if not (_may_import(name.rpartition(":")[0], role) and _may_call(name, setting, role))
+    ]
+
+
+def _names(config: Config, own: Collection[str]) -> Iterator[tuple[str, str, _Role]]:
+    """Each `module:name` in the settings other than `own`, with its setting and its role."""
+    if "env" not in own:
+        for name in dict.fromkeys(env_list(config.env) or [config.env]):
+            if is_imported(name) and not _is_make_vec(name, config.env_kwargs):
+                yield "env", name, _ENV
+    if "env_kwargs" not in own:
+        for name in _names_among(config.env_kwargs):
+            yield "env_kwargs", name, _ARGUMENT
+    if "wrappers" not in own:
+        for entry in config.wrappers:
+            yield "wrappers", wrappers.name_of(entry), _WRAPPER
+            for name in _names_among(wrappers.arguments_of(entry)):
+                yield "wrappers", name, _ARGUMENT
     for setting in PARTS:
         if setting not in own and is_imported(name := getattr(config, setting)):
-            load = functools.partial(imported, what=setting)
-            _check(name, setting, file, load, ("torch",), _is_layer)
+            yield setting, name, _PART
 
 
-def _check(
-    name: str,
-    setting: str,
-    file: str | os.PathLike[str],
-    load: Callable[[str], object],
-    providers: tuple[str, ...],
-    is_harmless: Callable[[object], bool],
-) -> None:
-    """`providers` are the dependencies from which what `is_harmless` may come."""
-    refusal = InputError(
-        f"{file} names {name!r} as its {setting}, but a file may not name a factory from the "
-        "standard library or from vecenv's dependencies. If you trust it, name the "
-        f"{setting} yourself, with --{setting.replace('_', '-')} or {setting}="
-    )
-    module = name.rpartition(":")[0]
-    package, *inner = module.split(".")
-    if "__main__" in inner or (package not in providers and _is_everyones(package)):
-        raise refusal
-    if package not in providers:
-        print(
-            f"importing {module!r} for the {setting} {name!r}, which {file} names", file=sys.stderr
-        )
-    # A module's names include what it has imported, so the factory's own origin counts too.
-    factory = load(name)
-    if is_harmless(factory):
-        return
-    origin = module if type(factory) is functools.partial else getattr(factory, "__module__", None)
-    if package in providers or not origin or _is_everyones(origin.partition(".")[0]):
-        raise refusal
+def _is_make_vec(name: str, kwargs: dict[str, Any]) -> bool:
+    """`gymnasium.make_vec` only builds a registered env, if its id names no module to import."""
+    is_plain_id = isinstance(kwargs.get("id"), str) and ":" not in kwargs["id"]
+    return name == "gymnasium:make_vec" and is_plain_id
 
 
-def _is_env(factory: object) -> bool:
-    if not isinstance(factory, type):
-        return isinstance(factory, Registered)
-    return issubclass(factory, gymnasium.Env) and not issubclass(factory, gymnasium.Wrapper)
+def _names_among(arguments: object) -> Iterator[str]:
+    """An env may pass an argument on as an id or an entry point, as Shimmy does its `env_id`."""
+    if isinstance(arguments, dict):
+        arguments = list(arguments.items())
+    if isinstance(arguments, list | tuple):
+        for item in arguments:
+            yield from _names_among(item)
+    elif isinstance(arguments, str) and _is_a_name(arguments):
+        yield arguments
 
 
-def _is_wrapper(factory: object) -> bool:
-    if not isinstance(factory, type) or factory.__name__ in _WRITE_FILES:
+def _is_a_name(text: str) -> bool:
+    """Whether this argument, which may be mere text with a colon, could make an env load code."""
+    if not _MODULE_AND_NAME.fullmatch(text):
         return False
-    return issubclass(factory, gymnasium.Wrapper)
+    module, _, name = text.partition(":")
+    if module in sys.modules:
+        return callable(attribute_at(sys.modules[module], name))
+    package = module.partition(".")[0]
+    if packages.location(package) is None:
+        return False
+    # To look inside would run the user's script, if the text happens to start with its name.
+    return _is_everyones(package) or not packages.is_users_own(package)
 
 
-def _is_layer(factory: object) -> bool:
-    return isinstance(factory, type) and factory.__module__.startswith("torch.nn.modules.")
+def _may_import(module: str, role: _Role) -> bool:
+    """Importing runs a module, so one that can hold nothing of this role is refused unseen."""
+    package, *inner = module.split(".")
+    if "__main__" in inner:
+        return False
+    if package in role.providers or _is_open(package):
+        return True
+    found = packages.location(package)
+    if found is None or _is_everyones(package):
+        return False
+    return packages.source_imports(found, role.libraries)
+
+
+def _may_call(name: str, setting: str, role: _Role) -> bool:
+    try:
+        is_env = role in (_ENV, _ARGUMENT)
+        factory = resolve(name) if is_env else imported(name, setting.removesuffix("s"))
+    except InputError:
+        if role is _ARGUMENT:
+            return True  # it names nothing, so it is text
+        raise
+    module, _, inner = name.rpartition(":")
+    # A module's names include what it has imported, so the factory's own origin counts too.
+    is_partial = type(factory) is functools.partial and "." not in inner
+    origin = module if is_partial else getattr(factory, "__module__", None) or ""
+    package = origin.partition(".")[0]
+    if getattr(factory, "__name__", None) in _WRITE_FILES:
+        return not _is_everyones(package) and packages.is_users_own(package)
+    if role.fits(factory) or (origin in sys.modules and _is_open(package)):
+        return True
+    # A package may use an env library without declaring it.
+    source = getattr(sys.modules.get(origin), "__file__", None)
+    if source is None or _is_everyones(package):
+        return False
+    return packages.source_imports(Path(source), ENV_LIBRARIES)
+
+
+def _is_open(package: str) -> bool:
+    """Whether a file may name any of this package's own classes and functions."""
+    if _is_everyones(package):
+        return False
+    return packages.is_users_own(package) or packages.requires_env_library(package)
 
 
 def _is_everyones(package: str) -> bool:
-    if not package or package in ("vecenv", "__main__", *sys.stdlib_module_names):
+    """Whether every user of vecenv has it: the standard library, vecenv and its dependencies."""
+    if package in ("", "vecenv", "__main__") or packages.is_standard(package):
         return True
-    if package in _dependency_packages():
-        return True
-    spec = None if package in sys.modules else importlib.util.find_spec(package)
-    origin = spec.origin if spec else getattr(sys.modules.get(package), "__file__", None)
-    # The list of names leaves out the standard library's own tests.
-    stdlib = Path(sysconfig.get_path("stdlib"))
-    folders = Path(origin or "").parents[:2]
-    return stdlib in folders and folders[0].name not in ("site-packages", "dist-packages")
-
-
-@functools.cache
-def _dependency_packages() -> frozenset[str]:
-    """The top-level packages of `DISTRIBUTIONS`, and of all that they require."""
-    packages, seen, waiting = set[str](), set[str](), list(DISTRIBUTIONS)
-    while waiting:
-        if (name := waiting.pop().lower()) in seen:
-            continue
-        seen.add(name)
-        for found in importlib.metadata.distributions(name=name):
-            needs = (line for line in found.requires or () if "extra ==" not in line)
-            waiting += [re.split(r"[^\w.-]", line)[0] for line in needs]
-            listed = found.read_text("RECORD") or found.read_text("top_level.txt") or name
-            packages.update(re.findall(r"^\w+", listed, re.MULTILINE))
-    return frozenset(packages - {"test", "tests", "examples", "docs"})  # some ship these by mistake
+    return package in packages.installed_with(DISTRIBUTIONS)

@@ -42,6 +42,9 @@ def name_of(entry: Entry) -> str:
     return entry if isinstance(entry, str) else str(entry["name"])
 
 
+def arguments_of(entry: Entry) -> dict[str, Any]:
+    return {} if isinstance(entry, str) else {k: v for k, v in entry.items() if k != "name"}
+
+
 def load(entry: Entry) -> Wrapper:
-    kwargs = {} if isinstance(entry, str) else {k: v for k, v in entry.items() if k != "name"}
-    return imported(name_of(entry), "wrapper"), kwargs
+    return imported(name_of(entry), "wrapper"), arguments_of(entry)

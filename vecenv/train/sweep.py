@@ -1,8 +1,10 @@
 """Searches for hyperparameters with Optuna. Every trial is a whole run on vectorized envs."""
 
 import contextlib
+import functools
 import math
 import os
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
@@ -24,7 +26,7 @@ from vecenv.train.folder import (
     write_atomically,
 )
 from vecenv.train.ppo import Metrics
-from vecenv.train.run.start import new_config, train
+from vecenv.train.run.start import Result, new_config, on_a_present_device, start_run
 
 _SEARCHED = {
     "learning_rate": optuna.distributions.FloatDistribution(1e-4, 1e-2, log=True),
@@ -40,24 +42,33 @@ _STUDY = "sweep"
 
 
 def sweep(
-    settings: dict[str, Any], trials: int, run_dir: str | os.PathLike[str] | None, resume: bool
+    settings: dict[str, Any],
+    asked: Collection[str],
+    trials: int,
+    run_dir: str | os.PathLike[str] | None,
+    resume: bool,
+    trust: bool,
 ) -> Path:
     """Run trials until `trials` are done, and return the file with the best config.
 
-    A hyperparameter that `settings` names is held at that value rather than searched.
+    A hyperparameter that `settings` names is held at that value rather than searched. `asked` is as
+    for `start_run`.
     """
     start = Path.cwd()
     wanted = None if run_dir is None else start / run_dir
     if resume:
         if wanted is None or not (wanted / "sweep.toml").is_file():
             raise InputError(f"resuming needs the folder of a sweep, and {run_dir} is not one")
-        folder, base = wanted, _resumed_config(wanted / "sweep.toml", settings)
+        folder, base = wanted, _resumed_config(wanted / "sweep.toml", settings, trust)
     else:
-        base = new_config(settings)[0]
+        base = new_config(settings, (), trust)[0]
         if not _SEARCHED.keys() - settings.keys():
             raise InputError(f"nothing is left to search: all of {', '.join(_SEARCHED)} are given")
         make_envs(base).close()  # refuse a bad env before a folder is made for it
         folder = new_folder(f"{base.env}-sweep", wanted, start)
+    if "device" not in asked:
+        base = on_a_present_device(base)
+    train = functools.partial(start_run, asked=asked, trust=trust, quiet=True)
     with locked(folder / "study.log") as journal:
         if not resume:
             require_unused(folder)
@@ -69,7 +80,8 @@ def sweep(
         print(f"sweep: {shown(folder)}; searching {', '.join(searched)}", flush=True)
         _write_best(study, base, folder)
         while len(study.get_trials(states=_DONE)) < trials:
-            _run_trial(study, cut_short.pop() if cut_short else study.ask(searched), base, folder)
+            trial = cut_short.pop() if cut_short else study.ask(searched)
+            _run_trial(study, trial, base, folder, train)
             _write_best(study, base, folder)
     if not (folder / "best.toml").exists():
         raise InputError("no trial finished an episode with finite losses: raise total_timesteps")
@@ -77,12 +89,13 @@ def sweep(
     return shown(folder / "best.toml")
 
 
-def _resumed_config(file: Path, settings: dict[str, Any]) -> Config:
-    base = configure(read_toml(file))
-    for name, value in asdict(base.updated(settings)).items():
-        if value != getattr(base, name):
+def _resumed_config(file: Path, settings: dict[str, Any], trust: bool) -> Config:
+    saved = configure(read_toml(file))
+    base = saved.updated(settings)
+    for name, value in vars(base).items():
+        if name != "device" and value != getattr(saved, name):
             raise InputError(f"a resumed sweep cannot change {name}: its trials would not compare")
-    check_names(base, shown(file), own=settings)
+    check_names(base, shown(file), own=settings, trust=trust)
     return base
 
 
@@ -130,7 +143,13 @@ def _write_best(study: optuna.Study, base: Config, folder: Path) -> None:
         write_atomically(folder / "best.toml", base.updated(study.best_params).to_toml().encode())
 
 
-def _run_trial(study: optuna.Study, trial: optuna.Trial, base: Config, folder: Path) -> None:
+def _run_trial(
+    study: optuna.Study,
+    trial: optuna.Trial,
+    base: Config,
+    folder: Path,
+    train: Callable[..., Result],
+) -> None:
     measure = study.user_attrs.get("score", "episode_return")  # as sweeps of release 1 were scored
     reported = max(study.trials[trial.number].intermediate_values, default=0)
 
@@ -146,7 +165,7 @@ def _run_trial(study: optuna.Study, trial: optuna.Trial, base: Config, folder: P
     run_dir = folder / f"trial-{trial.number}"
     try:
         resume = (run_dir / CHECKPOINT_NAME).exists()
-        result = train(run_dir=run_dir, resume=resume, on_update=report, quiet=True, **settings)
+        result = train(settings, run_dir=run_dir, resume=resume, on_update=report)
         if (score := getattr(result, measure)) is None:
             raise optuna.TrialPruned("as no episode ended")
     except (optuna.TrialPruned, NotFiniteError) as reason:

@@ -1,6 +1,6 @@
 """What a run takes from a checkpoint: all of it to resume, or its network with `init_from`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,30 +20,38 @@ _NETWORK = (
 )
 
 
-def to_resume(path: Path, settings: Mapping[str, Any]) -> tuple[Config, Checkpoint]:
+def to_resume(
+    path: Path, settings: Mapping[str, Any], objects: Collection[str], trust: bool
+) -> tuple[Config, Checkpoint]:
+    """`objects` are the parts that were passed as objects, whose names are never imported."""
     saved = _newest(path)
-    config = saved.config.updated(_with_saved_names(settings, saved))
+    settings = _with_saved_names(settings, saved)
+    config = saved.config.updated(settings)
     for name in ("preset", *_differences(config, saved.config)):
         if getattr(config, name) != (before := getattr(saved.config, name)):
             raise InputError(f"a resumed run cannot change {name}, which is {before!r}")
-    check_names(config, saved.path, own=settings)
+    check_names(config, saved.path, own=[*settings, *objects], trust=trust)
     return config, saved
 
 
-def to_start_from(settings: Mapping[str, Any]) -> tuple[Config, Checkpoint]:
+def to_start_from(
+    settings: Mapping[str, Any], objects: Collection[str], trust: bool
+) -> tuple[Config, Checkpoint]:
     """With no `env`, every setting starts as the old run's. Otherwise only its network's do."""
     saved = checkpoint.load(settings["init_from"])
     old = asdict(saved.config)
     if "env" in settings:
         old = {name: old[name] for name in (*_NETWORK, *NETWORK_PARTS)}
-    config = configure(old | _with_saved_names(settings, saved))
+    settings = _with_saved_names(settings, saved)
+    config = configure(old | settings)
     if differing := _differences(config, saved.config):
         both = (
             f"{name} is {getattr(saved.config, name)!r} there, and {getattr(config, name)!r} here"
             for name in differing
         )
         raise InputError(f"cannot start from {saved.path}: {'; '.join(both)}")
-    check_names(config, saved.path, own=settings.keys() | asdict(config).keys() - old.keys())
+    inherited = old.keys() - settings.keys() - set(objects)
+    check_names(config, saved.path, own=vars(config).keys() - inherited, trust=trust)
     return config, saved
 
 

@@ -11,16 +11,21 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from vecenv.adapters.factories import Factory
+from vecenv.config.fields import require_utf8
 from vecenv.config.keywords import TrainKeywords
 from vecenv.config.launch import env_factory, make_envs
-from vecenv.config.names import name_of, split_parts
-from vecenv.config.settings import Config, configure
+from vecenv.config.names import name_of_env, split_parts
+from vecenv.config.no_effect import warn_of_no_effect
+from vecenv.config.packages import needing_torch
+from vecenv.config.settings import MAX_FILE_BYTES, Config, configure, settings_in
+from vecenv.config.trust import needing_trust
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import CallError, InputError
 from vecenv.machine import reserve_standard_streams
@@ -46,9 +51,10 @@ class Result:
     Attributes:
         run_dir: The run's folder.
         agent: The trained agent.
-        episode_return: The mean of the last 200 episodes; None if none ended.
-        recent_return: The mean of those that ended in the last twentieth of the steps, and of at
-            least 10.
+        episode_return: The mean return over the latest whole updates that hold at least 200
+            episodes, and one for each agent. None if no episode ended.
+        recent_return: The same over the last twentieth of the steps, with at least 10 episodes and
+            one for each agent. It never reaches further back than `episode_return`.
     """
 
     run_dir: Path
@@ -58,7 +64,7 @@ class Result:
 
 
 def train(
-    env: str | Factory | list[Factory] | None = None,
+    env: str | Factory | Sequence[str | Factory] | None = None,
     *,
     encoder: nn.Module | Callable[..., nn.Module] | str | None = None,
     run_dir: str | os.PathLike[str] | None = None,
@@ -66,6 +72,7 @@ def train(
     on_update: Callable[[Metrics], object] | None = None,
     callback: Callable[[Run], object] | None = None,
     quiet: bool = False,
+    trust: bool = False,
     **settings: Unpack[TrainKeywords],
 ) -> Result:
     """Train a recurrent PPO agent. Ctrl-C and SIGTERM save a checkpoint before they end the run.
@@ -82,8 +89,11 @@ def train(
         callback: Called with the live Run after each update, before that is logged. If it raises,
             the run is saved and stops.
         quiet: Print no summary or progress.
+        trust: Let the checkpoint of `resume` or `init_from` name any factory. Use it only for a
+            file whose author you trust.
         settings: Any command-line setting, such as total_timesteps=100_000. `core` and
-            `extra_loss` also take the objects themselves.
+            `extra_loss` also take the objects themselves. A setting that has no effect beside the
+            others gives a warning.
 
     Returns:
         The run's folder, the agent and its last mean return.
@@ -94,12 +104,49 @@ def train(
         RankError: Another rank failed or died.
         WorkerError: An env raised, or its worker died.
     """
-    factory = None if env is None or isinstance(env, str) else env
-    given, objects = split_parts({**settings, **({} if encoder is None else {"encoder": encoder})})
-    if env is not None:
-        given["env"] = env if isinstance(env, str) else name_of(env)
-    if isinstance(env, list):
+    given: dict[str, Any] = dict(settings)
+    given |= {name: x for name, x in (("env", env), ("encoder", encoder)) if x is not None}
+    if "format" in given:  # the table of a config.toml, passed as keywords
+        given = settings_in(given)
+    # All the settings at once repeat an earlier run, and are not requests for each of them.
+    repeats = "format" in settings or given.keys() >= TrainKeywords.__annotations__.keys()
+    asked = given.keys() & {"device"} if repeats else given.keys()
+    return start_run(
+        given,
+        asked,
+        run_dir=run_dir,
+        resume=resume,
+        trust=trust,
+        on_update=on_update,
+        callback=callback,
+        quiet=quiet,
+    )
+
+
+def start_run(
+    settings: Mapping[str, Any],
+    asked: Collection[str],
+    *,
+    run_dir: str | os.PathLike[str] | None,
+    resume: bool,
+    trust: bool,
+    on_update: Callable[[Metrics], object] | None = None,
+    callback: Callable[[Run], object] | None = None,
+    quiet: bool = False,
+) -> Result:
+    """`train`, where `asked` names the settings that the user chose now.
+
+    The rest of `settings` repeat an earlier run, as those from its config.toml do.
+    """
+    given, objects = split_parts(settings)
+    env = given.get("env")
+    factory = None if isinstance(env, str) else env
+    if factory is not None:
+        given["env"] = name_of_env(factory)
+    if isinstance(env, list | tuple):
         given.setdefault("num_envs", len(env))
+    if run_dir is not None:
+        require_utf8("run_dir", run_dir)
     if callback is not None and not callable(callback):
         raise InputError(f"callback must be a function of the run, got {callback!r}")
     reserve_standard_streams()
@@ -117,20 +164,35 @@ def train(
         if resume and not ranks.rank:
             folder = _folder_to_resume(wanted)
             log_file = stack.enter_context(locked(folder / LOG_NAME))  # before anything is read
-        found: Any = None if ranks.rank else _checked_config(given, wanted, resume)
+        found: Any = None
+        if not ranks.rank:
+            config, saved = _checked_config(given, objects, wanted, resume, trust)
+            found = (config if "device" in asked else on_a_present_device(config)), saved
         config, saved = ranks.broadcast(found)
-        if ranks.rank and "device" in given:
+        if ranks.rank and "device" in asked:
             config = config.updated({"device": given["device"]})
         envs = stack.enter_context(make_envs(config, factory, meanwhile=_import_trainer))
         from vecenv.train.agent import Agent
         from vecenv.train.model.parts import Parts
         from vecenv.train.run.display import Display, choose_display
+        from vecenv.train.run.no_effect import reasons_of
         from vecenv.train.run.session import Session
 
         display = Display() if quiet or ranks.rank else choose_display(config, _films(envs))
         session = Session(config, envs, Parts(**objects), saved, resume, ranks)
         if factory is None and not config.native and has_port(env_factory(config)):
             session.notes.append("this env has a faster C port that plays the same: add --native")
+        if not ranks.rank:
+            # What only repeats the checkpoint, as a job that is restarted does, asks for nothing.
+            old = vars(saved.config) if saved and resume else {}
+            new = [name for name in asked if name not in old or old[name] != vars(config)[name]]
+            warn_of_no_effect(config, new, reasons_of(session, saved is not None))
+        if not ranks.rank and not quiet:
+            passed = [*objects, *([] if factory is None else ["env"])]
+            session.notes += [
+                f"evaluating or resuming this run will need --trust, because it names {name!r}"
+                for name in needing_trust(config, passed)
+            ]
         if not ranks.rank and not resume:
             folder = new_folder(config.env, wanted, start)
             log_file = stack.enter_context(locked(folder / LOG_NAME))
@@ -155,33 +217,61 @@ def _folder_to_resume(wanted: Path | None) -> Path:
 
 
 def _checked_config(
-    settings: dict[str, Any], wanted: Path | None, resume: bool
+    settings: dict[str, Any],
+    objects: Collection[str],
+    wanted: Path | None,
+    resume: bool,
+    trust: bool,
 ) -> tuple[Config, Checkpoint | None]:
     """With the checkpoint to start from. It refuses what it can before any work is done."""
     found: tuple[Config, Checkpoint | None]
     if wanted and resume:
         from vecenv.train.run.inheritance import to_resume
 
-        found = to_resume(shown(wanted), settings)
+        found = to_resume(shown(wanted), settings, objects, trust)
     else:
-        found = new_config(settings)
+        found = new_config(settings, objects, trust)
         if wanted:
             require_unused(wanted)
-    found[0].to_toml()
     for name in _PACKAGES:
         if getattr(found[0], name) and not _is_installed(name):
             raise InputError(f"--{name} needs a package: pip install {name}")
     return found
 
 
-def new_config(settings: dict[str, Any]) -> tuple[Config, Checkpoint | None]:
+def new_config(
+    settings: dict[str, Any], objects: Collection[str], trust: bool
+) -> tuple[Config, Checkpoint | None]:
     """That of a run that is not resumed, and the checkpoint of its `init_from`."""
-    if (config := configure(settings)).init_from is None:
-        return config, None
-    _import_trainer()
-    from vecenv.train.run.inheritance import to_start_from
+    config, saved = configure(settings), None
+    if config.init_from is not None:
+        _import_trainer()
+        from vecenv.train.run.inheritance import to_start_from
 
-    return to_start_from(settings)
+        config, saved = to_start_from(settings, objects, trust)
+    if len(config.to_toml().encode()) > MAX_FILE_BYTES:
+        raise InputError(
+            f"env, env_kwargs and wrappers come to more than the {MAX_FILE_BYTES:,} bytes that "
+            "config.toml may have: pass the large values in a factory"
+        )
+    return config, saved
+
+
+def on_a_present_device(config: Config) -> Config:
+    """An earlier run's device may be missing from this machine."""
+    if config.device in ("auto", "cpu"):
+        return config
+    _import_trainer()
+    from vecenv.train.device.choice import is_available
+
+    if is_available(config.device):
+        return config
+    warnings.warn(
+        f"the run was saved with device={config.device!r}, which this machine does not have, so "
+        "it goes on with device='auto'",
+        stacklevel=2,
+    )
+    return config.updated({"device": "auto"})
 
 
 def _is_installed(package: str) -> bool:
@@ -204,7 +294,8 @@ def _import_trainer() -> None:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        importlib.import_module("vecenv.train.run.session")
+        with needing_torch():
+            importlib.import_module("vecenv.train.run.session")
         if not gc.get_freeze_count():
             gc.freeze()  # these two move them to the oldest generation, unscanned
             gc.unfreeze()

@@ -1,0 +1,49 @@
+"""Warns of settings that the user asked for, but that have no effect beside the others."""
+
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+
+from vecenv.config.settings import Config
+
+Reason = tuple[str, str]  # a setting, and why it has no effect
+
+
+def warn_of_no_effect(config: Config, asked: Collection[str], more: Iterable[Reason] = ()) -> None:
+    """`more` are the reasons that the settings alone do not show. Each setting gets one warning."""
+    defaults, warned = Config(), set[str]()
+    for name, reason in (*_reasons(config), *more):
+        value = getattr(config, name)
+        # A default value asks for nothing, except where that value turns something on.
+        is_request = value is True or value != getattr(defaults, name)
+        if name in asked and is_request and name not in warned:
+            warnings.warn(f"{name}={value!r} has no effect, because {reason}", stacklevel=2)
+            warned.add(name)
+
+
+def _reasons(config: Config) -> Iterator[Reason]:
+    if config.vec == "serial":
+        for name in ("num_workers", "max_restarts"):
+            yield name, "vec is 'serial', which runs every env in this process"
+    if config.env_batch_size in (None, config.num_envs):
+        yield "max_lag", "there is no pool: env_batch_size is not below num_envs"
+    if not config.eval_every:
+        yield "eval_episodes", "eval_every is not set"
+    if not config.self_play:
+        yield "snapshot_every", "self_play is off"
+
+    if config.core not in ("lstm", "gru"):
+        for name in ("lstm_layers", "forget_bias"):
+            yield name, "the core is your own"
+    elif not config.lstm_layers:
+        for name in ("core", "forget_bias"):
+            yield name, "lstm_layers is 0, so the network has no memory"
+    elif config.core == "gru":
+        yield "forget_bias", "the core is a GRU, which has no forget gate"
+    if config.encoder is not None:
+        for name in ("encoders", "center_images", "scale_rare_ids"):
+            yield name, "your own encoder reads the observations"
+
+    if config.gamma == 0:
+        yield "gae_lambda", "gamma is 0"
+    if config.segment_length == 1:
+        yield "gae_lambda", "segment_length is 1, so an advantage looks only one step ahead"

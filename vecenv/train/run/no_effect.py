@@ -1,0 +1,44 @@
+"""Which settings have no effect on a run, as can be told only once it is built."""
+
+from collections.abc import Iterator
+
+from gymnasium import spaces
+
+from vecenv.config.no_effect import Reason
+from vecenv.rows.nodes import TextLeaf
+from vecenv.train.run.session import Session
+
+
+def reasons_of(session: Session, has_saved_weights: bool) -> Iterator[Reason]:
+    yield from _of_the_spaces(session)
+    config, policies = session.config, session.policies.values()
+    if has_saved_weights:
+        yield "forget_bias", "the weights come from a checkpoint"
+    if not any(policy.critic.untrained for policy in policies):
+        for name in ("value_init", "scale_rare_ids"):
+            yield name, "it applies at a network's first update, and this one is already trained"
+    if session.resumed:
+        yield "init_from", "a resumed run keeps its own weights"
+    if 2 * session.progress.step >= config.total_timesteps:
+        for name in ("exploration_bonus", "episodic_bonus"):
+            yield name, "the bonus ends halfway to total_timesteps, and the run is past that"
+
+
+def _of_the_spaces(session: Session) -> Iterator[Reason]:
+    """With teams, a setting has an effect if it has one for any team."""
+    policies = session.policies.values()
+    features = [policy.features for policy in policies]
+    layouts = [own.layout for own in features] + [policy.actor.layout for policy in policies]
+    strings = [leaf for layout in layouts for leaf in layout.leaves if isinstance(leaf, TextLeaf)]
+    if all(isinstance(leaf.space, spaces.Text) for leaf in strings):
+        yield "text_bytes", "no observation is a string whose space states no length"
+    if not any(own.layout.varies for own in features):
+        yield "max_items", "no observation is a Sequence or a Graph"
+    if all(own.layout.varies for own in features):
+        for name in ("center_images", "scale_rare_ids"):
+            yield name, "the observations vary in size, and their encoder does not apply it"
+    kinds = [kind for own in features if not own.layout.varies for kind in own.kinds.values()]
+    if not any(kind.startswith("image") for kind in kinds):
+        yield "center_images", "no observation is read as an image"
+    if not any(kind.startswith(("grid", "text")) for kind in kinds):
+        yield "scale_rare_ids", "no observation is read as a grid or as text"
