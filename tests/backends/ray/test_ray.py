@@ -1,5 +1,6 @@
 """What is particular to Ray. With --ray, the conformance suite runs on it too."""
 
+import contextlib
 import json
 import os
 import signal
@@ -69,18 +70,22 @@ def test_megabytes_go_both_ways_over_a_link_or_else_through_ray(
     assert len(engine_of(pair[0]).pool.backend.links) == 2 * reachable
 
 
-def test_a_link_serves_only_the_holder_of_its_token(make):
+def test_strangers_at_a_workers_port_neither_take_its_link_nor_hold_it_up(make):
     import ray
 
     envs = make(Counter, 1)
     envs.reset(seed=0)
-    address = ray.get(engine_of(envs).pool.backend.addresses[0])
-    with socket.create_connection(address[:2], timeout=10) as stranger:
-        stranger.sendall(bytes(len(address.token)))
+    backend = engine_of(envs).pool.backend
+    address = ray.get(backend.addresses[0])
+    with contextlib.ExitStack() as stack:
+        strangers = [stack.enter_context(socket.create_connection(address[:2])) for _ in range(20)]
+        strangers[0].sendall(address.secret)  # it is no password
         assert envs.step([1]).rewards.tolist() == [1.125]
-        assert stranger.recv(1) == b""
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(address[:2])
+        assert list(backend.links) == [0]
+        for stranger in strangers:
+            with contextlib.suppress(ConnectionResetError):
+                while stranger.recv(256):  # until the worker hangs up
+                    pass
 
 
 def test_ctrl_c_in_the_midst_of_a_reply_leaves_the_link_in_step(make):
@@ -104,10 +109,25 @@ def test_an_exception_names_the_env(make):
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [(partial(os._exit, 3), "was lost"), (partial(time.sleep, 99), "timed out")],
+    [(lambda _: os._exit(3), "was lost"), (lambda x: x.touch() or time.sleep(999), "timed out")],
 )
-def test_a_lost_worker_is_replaced_until_the_restarts_are_used_up(make, fault, reason):
-    envs = make([Counter, partial(Counter, hook=on("step", fault, 2))], max_restarts=1, timeout=3)
+def test_a_lost_worker_is_replaced_until_the_restarts_are_used_up(make, monkeypatch, fault, reason):
+    stuck = Path("stuck").absolute()
+    hook = on("step", partial(fault, stuck), 2)
+    envs = make([Counter, partial(Counter, hook=hook)], max_restarts=1, timeout=600)
+    backend = engine_of(envs).pool.backend
+    wait = backend.wait
+
+    def wait_briefly_for_the_stuck_worker(*args):
+        """So that no healthy worker has a timeout to beat."""
+        is_stuck = stuck.exists() and list(backend.requests) == [1]
+        backend.timeout = 0.1 if is_stuck else 600
+        messages = wait(*args)
+        if is_stuck and messages:
+            stuck.unlink()
+        return messages
+
+    monkeypatch.setattr(backend, "wait", wait_briefly_for_the_stuck_worker)
     envs.reset(seed=0)
     envs.set_attr("level", [5, 6])
     last_good = envs.step([1, 1]).obs
@@ -194,8 +214,8 @@ def test_a_cluster_that_engines_started_ends_with_the_last_of_them(monkeypatch):
 
 
 def test_each_env_has_close_timeout_to_close(make, tmp_path):
-    slow = [partial(Saver, tmp_path / name, seconds) for name, seconds in (("a", 4), ("b", 99))]
-    envs = make(slow, num_workers=1, close_timeout=6)
+    slow = [partial(Saver, tmp_path / name, seconds) for name, seconds in (("a", 3.1), ("b", 999))]
+    envs = make(slow, num_workers=1, close_timeout=10)
     with pytest.warns(RuntimeWarning, match=r"envs \[1\] were killed"):
         envs.close()
     assert [(tmp_path / name).exists() for name in "ab"] == [True, False]

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.backends.protocol import Answer, Failure, Message
-from vecenv.backends.ray.link import ActorEnd, Address, Reply
+from vecenv.backends.ray.handshake import Address
+from vecenv.backends.ray.link import ActorEnd, Reply
 from vecenv.backends.ray.packing import pack_rows
 from vecenv.backends.remote import RemoteWorker, encode, exit_now
 from vecenv.rows.block import block_bytes
@@ -26,7 +27,7 @@ class Host:
                 self.link = ActorEnd(host)
 
     def address(self) -> Address | None:
-        return self.link.address if self.link else None
+        return self.link.listener.address if self.link else None
 
     def serve(self) -> None:
         assert self.link

@@ -15,7 +15,8 @@ import ray
 
 from vecenv.backends.protocol import Command, DeadWorker, Message, Settings
 from vecenv.backends.ray import cluster
-from vecenv.backends.ray.link import Address, ParentEnd, Reply
+from vecenv.backends.ray.handshake import Address
+from vecenv.backends.ray.link import ParentEnd, Reply
 from vecenv.backends.ray.packing import unpack_rows
 from vecenv.backends.remote import (
     GRACE_SECONDS,

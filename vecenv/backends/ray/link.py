@@ -3,68 +3,40 @@
 A call through Ray costs about a millisecond, and a result past 100 kB goes through the object store
 of each node. Ray still starts and watches the actor, and carries every other request.
 
-The parent first sends a token that it got through Ray. Then it sends STEP and the actions, or PAUSE
-to free the actor for Ray's calls. A reply is the lengths of its message and rows, and then those.
+Both ends first prove a secret that the parent got through Ray (handshake.py). Then the parent sends
+STEP and the actions, or PAUSE to free the actor for Ray's calls. A reply is the lengths of its
+message and rows, and then those.
 """
 
 import contextlib
-import hmac
-import secrets
 import socket
 import struct
 from collections.abc import Callable
-from typing import NamedTuple
+
+from vecenv.backends.ray.handshake import Address, Listener, connect, hang_up
+from vecenv.machine import usable_memory
 
 _STEP, _PAUSE = b"s", b"p"
-_LENGTHS = struct.Struct("<qq")
-_TOKEN_BYTES = 32
-_CONNECT_SECONDS, _ACCEPT_SECONDS = 1.0, 10.0
+_LENGTHS = struct.Struct("<QQ")
 
 # Its message, and its rows; each empty if there is nothing to send.
 Reply = tuple[bytes | memoryview, bytes | memoryview]
 
 
-class Address(NamedTuple):
-    host: str
-    port: int
-    token: bytes
-
-
 class ActorEnd:
     def __init__(self, host: str) -> None:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.listener = socket.create_server((host, 0), family=family)
-        self.address = Address(
-            host, self.listener.getsockname()[1], secrets.token_bytes(_TOKEN_BYTES)
-        )
+        self.listener = Listener(host)
         self.connection: socket.socket | None = None
 
     def serve(self, action_bytes: int, step: Callable[[bytes], Reply]) -> None:
         """Until the parent pauses or hangs up."""
-        connection = self.connection = self.connection or self._accept()
+        connection = self.connection = self.connection or self.listener.accept()
         with connection.makefile("rb") as requests:
             while requests.read(1) == _STEP:
                 if len(actions := requests.read(action_bytes)) < action_bytes:
                     return
                 message, rows = step(actions)
                 _send_all(connection, _LENGTHS.pack(len(message), len(rows)) + message, rows)
-
-    def _accept(self) -> socket.socket:
-        """The parent has connected already, but others may have too."""
-        with self.listener:
-            self.listener.settimeout(_ACCEPT_SECONDS)
-            while True:
-                connection, _ = self.listener.accept()
-                connection.settimeout(_CONNECT_SECONDS)
-                try:
-                    token = connection.recv(_TOKEN_BYTES, socket.MSG_WAITALL)
-                except OSError:
-                    token = b""
-                if hmac.compare_digest(token, self.address.token):
-                    connection.settimeout(None)
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-                    return connection
-                connection.close()
 
 
 def _send_all(connection: socket.socket, head: bytes, body: bytes | memoryview) -> None:
@@ -76,14 +48,13 @@ def _send_all(connection: socket.socket, head: bytes, body: bytes | memoryview) 
 
 
 class ParentEnd:
-    """It never blocks, so a lost node cannot hang it, and Ctrl-C loses no byte."""
+    """Once connected it never blocks, so a lost node cannot hang it, and Ctrl-C loses no byte."""
 
     def __init__(self, address: Address) -> None:
-        self.socket = socket.create_connection(address[:2], _CONNECT_SECONDS)
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        self.socket.sendall(address.token)
+        self.socket = connect(address)
         self.socket.setblocking(False)
         self.request, self.inbox = memoryview(b""), memoryview(bytearray(1 << 16))
+        self.most_bytes = usable_memory()
         self.sent: list[int] = []  # the bytes that each call has moved
         self.received: list[int] = []
 
@@ -105,7 +76,7 @@ class ParentEnd:
         """The reply, once it is whole. It is good until the next step."""
         if sum(self.received) < (size := self._reply_bytes()):
             if size > len(self.inbox):
-                self.inbox = memoryview(bytearray(self.inbox) + bytes(size + size // 4))
+                self._make_room(size)
             _move(self.socket.recv_into, self.inbox, self.received)
             if self.received[-1:] == [0]:
                 raise ConnectionError("it closed the connection")
@@ -114,13 +85,19 @@ class ParentEnd:
         middle = _LENGTHS.size + _LENGTHS.unpack_from(self.inbox)[0]
         return self.inbox[_LENGTHS.size : middle], self.inbox[middle:size]
 
+    def _make_room(self, size: int) -> None:
+        """The inbox grows with the bytes that arrive, so a false length allocates nothing."""
+        if size > self.most_bytes:
+            raise ConnectionError(f"it announced a reply of {size:,} bytes, which cannot be held")
+        if sum(self.received) == len(self.inbox):
+            self.inbox = memoryview(bytearray(self.inbox) + bytes(len(self.inbox)))
+
     def _reply_bytes(self) -> int:
         known = sum(self.received) >= _LENGTHS.size
         return _LENGTHS.size + (sum(_LENGTHS.unpack_from(self.inbox)) if known else 0)
 
     def close(self) -> None:
-        with self.socket, contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # even if a forked process holds a copy
+        hang_up(self.socket)
 
 
 def _move(call: Callable[[memoryview], int], buffer: memoryview, counts: list[int]) -> None:
