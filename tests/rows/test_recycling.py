@@ -11,7 +11,6 @@ import pytest
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-import vecenv
 from tests.processes import finish, script
 from vecenv.engine.make import start as start_engine
 from vecenv.engine.vec_env import VecEnv

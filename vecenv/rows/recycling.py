@@ -7,12 +7,10 @@ csrc/batch/recycle.c keeps the spare memory.
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from vecenv import _C
 from vecenv.rows.block import Rows
-
-_Result = TypeVar("_Result")
 
 # A loop needs one spare batch, or two if it splits each among teams.
 _SPARE_BATCHES = 4
@@ -33,6 +31,6 @@ def is_large(nbytes: int) -> bool:
     return nbytes >= _C.RECYCLED_BYTES
 
 
-def recycled(function: Callable[..., _Result]) -> Callable[..., _Result]:
+def recycled(function: Callable[..., Any]) -> Callable[..., Any]:
     """A NumPy function whose result takes recycled memory."""
     return partial(_C.call_recycling, function)
