@@ -18,7 +18,7 @@ LAYERS = [
     *("compat", "tools", "config", "train.folder", "train.chart", "train.comparison"),
     "train.seeds",
     *("train.isolation", "train.transfer", "train.ranks", "train.model", "train.compiled"),
-    *("train.players", "train.storage", "train.exploration"),
+    *("train.players", "train.lag", "train.storage", "train.exploration"),
     *("train.memory", "train.progress", "train.infos", "train.scores", "train.recorder"),
     *("train.device", "train.rollout", "train.self_play", "train.turns", "train.extra_loss"),
     *("train.ppo", "train.saved_spaces", "train.checkpoint", "train.raw_policy", "train.agent"),

@@ -15,11 +15,38 @@ typedef struct {
     npy_intp rows, stride;
     const double *values;
     double *count, *mean, *variance;
+    double constant_below; /* a column with less variance than this is normalised to 0 */
 } Strip;
+
+/* How far from the mean a value may count in column k's statistics. They never forget, so one
+ * outlier would otherwise shrink the column to nothing for the rest of the run. Late in a run each
+ * outlier can still double the variance, so a lasting change is soon followed. */
+static inline double squared_reach(Strip s, int k) {
+    return (s.variance[k] + EPSILON) * (s.count[k] > 1e6 ? s.count[k] : 1e6);
+}
+
+/* `update` for one column that may hold outliers. */
+static void update_within_reach(Strip s, int k, const npy_bool *live, npy_intp added) {
+    const double reach = sqrt(squared_reach(s, k)), count = s.count[k] + added;
+    double sum = 0, squares = 0;
+    for (npy_intp row = 0; row < s.rows; row++) {
+        if (!live[row]) continue;
+        double deviation = fmax(-reach, fmin(s.values[row * s.stride + k] - s.mean[k], reach));
+        sum += deviation;
+        squares += deviation * deviation;
+    }
+    s.variance[k] = (s.count[k] * s.variance[k] + squares - sum * sum / count) / count;
+    s.mean[k] += sum / count;
+    s.count[k] = count;
+}
 
 static inline void update(Strip s, int width, const npy_bool *live, npy_intp added) {
     double mean[STRIP], new_mean[STRIP], sums[STRIP] = {0}, squares[STRIP] = {0};
-    for (int k = 0; k < width; k++) mean[k] = s.mean[k];
+    /* The first deviations are from a value, not from 0, so that a constant's are exactly 0. */
+    npy_intp first = 0;
+    while (!live[first]) first++;
+    for (int k = 0; k < width; k++)
+        mean[k] = s.count[k] ? s.mean[k] : s.values[first * s.stride + k];
     for (npy_intp row = 0; row < s.rows; row++) {
         if (!live[row]) continue;
         for (int k = 0; k < width; k++) sums[k] += s.values[row * s.stride + k] - mean[k];
@@ -31,6 +58,10 @@ static inline void update(Strip s, int width, const npy_bool *live, npy_intp add
         for (int k = 0; k < width; k++) squares[k] += (x[k] - mean[k]) * (x[k] - new_mean[k]);
     }
     for (int k = 0; k < width; k++) {
+        if (squares[k] > squared_reach(s, k) && s.count[k] && s.variance[k] > s.constant_below) {
+            update_within_reach(s, k, live, added);
+            continue;
+        }
         s.variance[k] = fmax((s.count[k] * s.variance[k] + squares[k]) / (s.count[k] + added), 0);
         s.mean[k] = new_mean[k];
         s.count[k] += added;
@@ -41,7 +72,7 @@ static inline void apply(Strip s, int width, float *out) {
     double mean[STRIP], scale[STRIP];
     for (int k = 0; k < width; k++) {
         mean[k] = s.mean[k];
-        scale[k] = 1 / sqrt(s.variance[k] + EPSILON);
+        scale[k] = s.variance[k] < s.constant_below ? 0 : 1 / sqrt(s.variance[k] + EPSILON);
     }
     for (npy_intp at = 0; at < s.rows * s.stride; at += s.stride) {
         for (int k = 0; k < width; k++) out[at + k] = (s.values[at + k] - mean[k]) * scale[k];
@@ -52,7 +83,8 @@ static void normalize_all(Strip s, const npy_bool *live, float *out) {
     npy_intp added = 0, size = s.stride;
     for (npy_intp row = 0; live && row < s.rows; row++) added += live[row] != 0;
     for (npy_intp k = 0; k < size;) {
-        Strip part = {s.rows, size, s.values + k, s.count + k, s.mean + k, s.variance + k};
+        Strip part = s;
+        part.values += k, part.count += k, part.mean += k, part.variance += k;
         if (size - k >= STRIP) {
             if (added) update(part, STRIP, live, added);
             apply(part, STRIP, out + k);
@@ -85,7 +117,9 @@ static bool is_plain(PyArrayObject *array, int type, int ndim) {
 }
 
 PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs) {
-    if (check_nargs(nargs, 3) < 0) return NULL;
+    if (check_nargs(nargs, 4) < 0) return NULL;
+    const double constant_below = PyFloat_AsDouble(args[3]);
+    if (constant_below == -1 && PyErr_Occurred()) return NULL;
     PyArrayObject *moments = (PyArrayObject *)args[0], *values = (PyArrayObject *)args[1];
     PyArrayObject *live = args[2] == Py_None ? NULL : (PyArrayObject *)args[2];
     if (!is_plain(moments, NPY_DOUBLE, 2) || !is_plain(values, NPY_DOUBLE, 2) ||
@@ -100,7 +134,8 @@ PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize
     if (!out) return NULL;
     const npy_intp rows = PyArray_DIM(values, 0), size = PyArray_DIM(values, 1);
     double *count = PyArray_DATA(moments);
-    normalize_all((Strip){rows, size, PyArray_DATA(values), count, count + size, count + 2 * size},
+    double *mean = count + size, *variance = mean + size;
+    normalize_all((Strip){rows, size, PyArray_DATA(values), count, mean, variance, constant_below},
                   live ? PyArray_DATA(live) : NULL, PyArray_DATA(out));
     return (PyObject *)out;
 }

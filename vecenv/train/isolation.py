@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from vecenv.config.formats import RUN_FORMAT
+
 _LOCK = threading.RLock()
 
 
@@ -62,13 +64,19 @@ class _OwnGenerator(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def initialising(seed: int, own_modules: bool) -> Iterator[None]:
-    """While a network is built, so that its weights depend on `seed` and on nothing else."""
+def initialising(seed: int, own_modules: bool, run_format: int = RUN_FORMAT) -> Iterator[None]:
+    """While a network is built, so that its weights depend on `seed` and on nothing else.
+
+    A user's own modules may draw in any way, so they get the global generator, seeded and locked.
+    Up to `run_format` 4 some of their draws were taken from a generator of ours. A module of that
+    time is rebuilt in the same way, since it may draw buffers that are not saved.
+    """
     with contextlib.ExitStack() as stack:
-        if own_modules:  # which may draw in any way from the global generator
+        if own_modules:
             stack.enter_context(_LOCK)
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(seed)
         stack.enter_context(torch_threads(1))  # their number changes orthogonal weights' rounding
-        stack.enter_context(_OwnGenerator(seed))
+        if not own_modules or run_format < 5:
+            stack.enter_context(_OwnGenerator(seed))
         yield

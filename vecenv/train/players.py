@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from vecenv.rows.batch import Batch
+from vecenv.rows.spaces import mask_size
 from vecenv.rows.spec import SpaceSpec
 from vecenv.train.compiled.network import CompiledNetwork
 from vecenv.train.model.policy import Decision, Policy, slots_of
@@ -52,6 +53,19 @@ class Player:
         self.decode = policy.decoder(slots_of(spec))
         self.states: Any = (compiled or policy).initial_state(rows)
         self.unmoved = np.ones(rows, np.bool_)  # the row has yet to act in its episode
+        # Where the agents' Discretes are unequal: for each slot, the choices that are no padding.
+        counts = [mask_size(action_space) for _, action_space in spec.unpadded]
+        unequal = len(set(counts)) > 1
+        self.own_choices = np.arange(spec.mask_size) < np.c_[counts] if unequal else None
+
+    def without_padding(
+        self, action_mask: NDArray[np.bool_] | None, ids: Indices
+    ) -> NDArray[np.bool_] | None:
+        """An agent with no legal action takes any of its own, which the padding is not."""
+        if self.own_choices is None or action_mask is None:
+            return action_mask
+        own = self.own_choices[ids % self.spec.agents_per_env]
+        return np.where(action_mask.any(1, keepdims=True), action_mask, own)
 
     def no_moves(self, rows: int) -> Moves:
         actor = self.policy.actor
@@ -70,6 +84,7 @@ class Player:
             return None
         ids, mask = batch.ids[places], batch.mask[places]
         action_mask = None if batch.action_mask is None else batch.action_mask[places]
+        action_mask = self.without_padding(action_mask, ids)
         inputs = self.read(batch.obs[places], ids, mask, learn)
         return Turn(places, ids, mask, self.unmoved[ids], action_mask, inputs, self.states[ids])
 

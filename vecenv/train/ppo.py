@@ -4,6 +4,7 @@ import math
 import operator
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,12 +24,13 @@ from vecenv.train.model.encoders import OwnEncoder
 from vecenv.train.model.heads import Action
 from vecenv.train.model.own_core import OwnCore
 from vecenv.train.model.policy import Policy
+from vecenv.train.model.reward_scale import RewardSizes
 from vecenv.train.players import Indices
 from vecenv.train.progress import Progress
 from vecenv.train.ranks.base import ALONE, Ranks
 from vecenv.train.ranks.sums import copy_buffers, pooled, sum_gradients
 from vecenv.train.rollout import Collector
-from vecenv.train.storage import Segments
+from vecenv.train.storage import SampleCounts, Segments
 from vecenv.train.transfer import download, upload
 from vecenv.train.turns import TurnCollector
 
@@ -48,6 +50,8 @@ METRICS = frozenset(
         *("env_seconds", "act_seconds", "learn_seconds"),
     )
 )
+# These came after release 2, so a user's own metric may have such a name, and then replaces ours.
+BOOKKEEPING = frozenset((*SampleCounts._fields, "dropped_share", "ranks"))
 
 
 def loop(
@@ -55,15 +59,18 @@ def loop(
     collector: Collector | TurnCollector,
     progress: Progress,
     learners: Mapping[str, "Learner"],
-    before_update: Callable[[], None],
+    before_update: Callable[[list[SampleCounts]], list[SampleCounts]],
     after_update: Callable[[Metrics], bool],
 ) -> None:
     """Train until `total_timesteps`, or until `after_update`, which runs every hook, says so.
 
     Each team has a learner. A run without teams has one team, whose name is empty. `progress` is
-    that of all the ranks, once `before_update` has run.
+    that of all the ranks, once `before_update` has run. It is given this rank's counts of samples,
+    and returns every rank's.
     """
     recorders = collector.recorders
+    ranks = next(iter(learners.values())).ranks.count
+    learning_rows = collector.envs.num_envs if config.self_play else collector.envs.num_agents
     explorations = {team: Exploration(config, own.storage) for team, own in recorders.items()}
     started = time.perf_counter()
     while progress.step < config.total_timesteps:
@@ -77,16 +84,19 @@ def loop(
             explorations[team].reward(segments, done)
         collected = time.perf_counter()
 
-        before_update()
+        counts = before_update(
+            [own.storage.count_samples(batches.get(team)) for team, own in recorders.items()]
+        )
         loss_terms = {}
         for team, segments in batches.items():
+            recorders[team].settle_reward_scale(segments)
             try:
                 loss_terms[team] = learners[team].update(segments, learning_rate)
             except _NotFiniteLossError:
                 raise recorders[team].loss_not_finite(segments) from None
         ended = time.perf_counter()
 
-        progress.update += 1
+        progress.finish_update(ranks * learning_rows)
         progress.seconds += ended - started
         metrics = {
             "update": progress.update,
@@ -99,6 +109,8 @@ def loop(
             "episode_length": progress.episode_length,
             **as_metrics(progress.recent_infos, config.log_infos),
             **{f"return/{team}": progress.team_return(team) for team in config.teams},
+            **_sample_metrics(counts),
+            "ranks": ranks,
             **(_over_teams(loss_terms) if config.teams else loss_terms[""]),
             "learning_rate": learning_rate,
             "lag": max(recorders[team].storage.lag(x) for team, x in batches.items()),
@@ -109,6 +121,12 @@ def loop(
         if after_update(metrics):
             return
         started = ended
+
+
+def _sample_metrics(counts: Sequence[SampleCounts]) -> Metrics:
+    total = SampleCounts._make(sum(column) for column in zip(*counts, strict=True))
+    dropped = total.dropped_stale + total.dropped_lost
+    return total._asdict() | {"dropped_share": dropped / (dropped + total.samples)}
 
 
 def _over_teams(terms: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
@@ -134,8 +152,10 @@ class Learner:
         compiled: CompiledNetwork | None = None,
         extra_loss: ExtraLoss | None = None,
         ranks: Ranks = ALONE,
+        check_batch: Callable[[Segments[Any]], None] | None = None,
     ) -> None:
-        self.policy, self.ranks = policy, ranks
+        """`check_batch` raises if a batch would not fit in memory."""
+        self.policy, self.ranks, self.check_batch = policy, ranks, check_batch
         self.config = config
         self.minibatch_segments = minibatch_segments
         self.extra_loss = extra_loss
@@ -162,6 +182,13 @@ class Learner:
             self.extra_loss.load(saved["extra_loss"])
         else:
             state = {index: moments for index, moments in state.items() if index < own}
+        for index, moments in state.items():
+            if not moments["step"] >= 0:
+                raise ValueError(f"the optimizer's step for weight {index} is damaged")
+            for name in ("exp_avg", "exp_avg_sq"):
+                fits = moments[name].shape == self.parameters[index].shape
+                if not (fits and moments[name].isfinite().all()):
+                    raise ValueError(f"the optimizer's {name} for weight {index} is damaged")
         groups = [group | {"params": list(range(len(self.parameters)))}]
         self.optimizer.load_state_dict({"state": state, "param_groups": groups})
 
@@ -178,14 +205,18 @@ class Learner:
                 self.policy.scale_rare_ids(segments.inputs, live, ranks)
         advantages = estimate_advantages(segments, config.gamma, config.gae_lambda)
         returns = advantages + segments.values
+        sizes = RewardSizes.of(segments.rewards[live])
+        if sizes.largest > (limit := critic.rewards.limit):  # RewardScale says why
+            tamed = replace(segments, rewards=segments.rewards.clip(-limit, limit))
+            returns = estimate_advantages(tamed, config.gamma, config.gae_lambda) + segments.values
+            sizes = RewardSizes.of(tamed.rewards[live])
         minibatches = self._minibatches(len(live))
-        own = self._statistics(segments, advantages, returns, minibatches) if len(live) else None
+        own = _statistics(live, advantages, returns, sizes, minibatches) if len(live) else None
         every = [statistics for statistics in ranks.gather(own) if statistics]
 
         _, return_mean, return_variance = pooled([x.returns for x in every])
-        min_std = config.min_return_std or _MIN_RETURN_STD * critic.typical_reward(
-            sum(x.rewards for x in every), sum(x.reward_squares for x in every)
-        )
+        critic.rewards.add(RewardSizes.joined([x.rewards for x in every]))
+        min_std = config.min_return_std or _MIN_RETURN_STD * critic.rewards.typical
         return_std = critic.rescale(return_mean, return_variance, min_std)
         _, mean, variance = pooled([x.advantages for x in every])
         advantages -= mean
@@ -198,11 +229,14 @@ class Learner:
         compiled = isinstance(self.optimizer, CompiledAdam)
         steps = self._compiled_steps if compiled else self._torch_steps
         minibatches = minibatches.reshape(len(shares), minibatches.size // len(shares))
+        if self.check_batch:
+            self.check_batch(segments)
         history = steps(segments, advantages, returns, minibatches, shares)
         sums: dict[str, float] = {}
         for terms, share in zip(history, shares, strict=True):
             for name, value in terms.items():
                 sums[name] = sums.get(name, 0) + share * value
+        self.policy.actor.bound_log_std()
         self.policy.follow_images(segments.inputs, live, ranks)
         copy_buffers(ranks, self.own_modules)
 
@@ -217,20 +251,6 @@ class Learner:
         epochs = range(self.config.update_epochs)
         orders = [torch.randperm(count, generator=self.generator).numpy() for _ in epochs]
         return np.concatenate(orders).reshape(-1, self.minibatch_segments)
-
-    def _statistics(
-        self, segments: Segments[Any], advantages: Floats, returns: Floats, minibatches: Indices
-    ) -> "_Statistics":
-        live = segments.live
-        counts = np.count_nonzero(live, 1)
-        rewards = segments.rewards[live] if self.config.min_return_std is None else np.zeros(0)
-        return _Statistics(
-            (int(counts.sum()), *_C.mean_and_variance(returns, live)),
-            (int(counts.sum()), *_C.mean_and_variance(advantages, live)),
-            int(np.count_nonzero(rewards)),
-            float(np.square(rewards, dtype=np.float64).sum()),
-            counts[minibatches].sum(1).tolist(),
-        )
 
     def _torch_steps(
         self,
@@ -312,9 +332,24 @@ class _Statistics(NamedTuple):
 
     returns: tuple[int, float, float]  # count, mean and variance
     advantages: tuple[int, float, float]
-    rewards: int  # that are not zero
-    reward_squares: float
+    rewards: RewardSizes
     sizes: list[int]  # of each minibatch
+
+
+def _statistics(
+    live: NDArray[np.bool_],
+    advantages: Floats,
+    returns: Floats,
+    rewards: RewardSizes,
+    minibatches: Indices,
+) -> _Statistics:
+    counts = np.count_nonzero(live, 1)
+    return _Statistics(
+        (int(counts.sum()), *_C.mean_and_variance(returns, live)),
+        (int(counts.sum()), *_C.mean_and_variance(advantages, live)),
+        rewards,
+        counts[minibatches].sum(1).tolist(),
+    )
 
 
 def _require_finite(gradient_norm: float, wrong_extra_terms: Sequence[str] = ()) -> None:

@@ -1,12 +1,12 @@
 """A run's counters, and the finished episodes that its mean returns are taken from.
 
-The agents of one game are counted together or not at all: in a game with sides, any part of them
-has another mean than the whole.
+Episodes are counted by whole updates. Within an update they end in the order of their rows, workers
+and ranks, so the last few of them would stand for only some of the envs.
+
+For the same reason the agents of one game are counted together or not at all: in a game with sides,
+any part of them has another mean than the whole.
 """
 
-import bisect
-import itertools
-import statistics
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +21,9 @@ KEPT_EPISODES = 200
 # Recent episodes are those of this last share of the run's steps, and at least this many.
 _RECENT_SHARE, FEWEST_RECENT = 0.05, 10
 
+# How many numbers there were, and their sum, for "return", "length", "info/KEY" and "team/NAME".
+Sums = dict[str, tuple[int, float]]
+
 
 @dataclass
 class Progress:
@@ -30,100 +33,105 @@ class Progress:
     update: int = 0
     seconds: float = 0.0
     episodes: int = 0
-    returns: list[float] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
-    games: list[int] = field(default_factory=list)  # the episodes in each; empty if always one
-    infos: dict[str, list[float]] = field(default_factory=dict)  # each key's latest numbers
-    teams: dict[str, list[float]] = field(default_factory=dict)  # each one's mean in its last games
+    env_seeds: int = 0  # how many the run has used, over all its ranks and resumes
+    ended: Sums = field(default_factory=dict)  # the episodes since the last update
+    history: list[Sums] = field(default_factory=list)  # those of the latest updates that had any
+    recent_updates: int = 0  # how many of `history` are recent
 
     @property
     def episode_return(self) -> float | None:
-        return statistics.fmean(self.returns) if self.returns else None
+        return _mean(self.history, "return")
 
     @property
     def episode_length(self) -> float | None:
-        return statistics.fmean(self.lengths) if self.lengths else None
+        return _mean(self.history, "length")
 
     @property
     def recent_return(self) -> float | None:
         """Where episodes are long, the last 200 can reach back through most of a run."""
-        return statistics.fmean(self.returns[-self._recent() :]) if self.returns else None
+        return _mean(self._recent(), "return")
 
     @property
     def recent_infos(self) -> dict[str, float]:
-        count = self._recent() if self.infos else 0
-        return {key: statistics.fmean(values[-count:]) for key, values in self.infos.items()}
+        """A key that no recent episode gave has its mean over all of `history`."""
+        means = {}
+        for key in self.info_keys:
+            mean = _mean(self._recent(), f"info/{key}")
+            means[key] = _mean(self.history, f"info/{key}") if mean is None else mean
+        return {key: mean for key, mean in means.items() if mean is not None}
+
+    @property
+    def info_keys(self) -> list[str]:
+        names = sorted(set().union(*self.history))
+        return [name.removeprefix("info/") for name in names if name.startswith("info/")]
 
     def team_return(self, team: str) -> float | None:
-        """Over the games of `recent_return`."""
-        if team not in self.teams:
-            return None
-        games = bisect.bisect_left(list(itertools.accumulate(reversed(self.games))), self._recent())
-        return statistics.fmean(self.teams[team][-games - 1 :])
+        """The mean, over the games of `recent_return`, of the team's mean in each."""
+        return _mean(self._recent(), f"team/{team}")
 
-    def _recent(self) -> int:
-        """How many episodes count as recent."""
-        steps = list(itertools.accumulate(reversed(self.lengths)))
-        count = max(FEWEST_RECENT, bisect.bisect_left(steps, _RECENT_SHARE * self.step) + 1)
-        whole = (total for total in itertools.accumulate(reversed(self.games)) if total >= count)
-        return next(whole, count)
-
-    def add_info(self, key: str, value: float) -> None:
-        (values := self.infos.setdefault(key, [])).append(value)
-        del values[:-KEPT_EPISODES]
-
-    def add_team_return(self, team: str, value: float) -> None:
-        (values := self.teams.setdefault(team, [])).append(value)
-        del values[:-KEPT_EPISODES]
+    def _recent(self) -> list[Sums]:
+        return self.history[-self.recent_updates :]
 
     def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
         self.episodes += len(returns)
-        self.returns += returns
-        self.lengths += lengths
-        del self.returns[:-KEPT_EPISODES], self.lengths[:-KEPT_EPISODES]
+        self._add("return", len(returns), sum(returns))
+        self._add("length", len(lengths), sum(lengths))
 
-    def add_game(self, returns: list[float], lengths: list[int]) -> None:
-        self.games = self.games or [1] * len(self.returns)
-        self.episodes += len(returns)
-        self.returns += returns
-        self.lengths += lengths
-        self.games.append(len(returns))
-        while len(self.returns) - self.games[0] >= KEPT_EPISODES:
-            oldest = self.games.pop(0)
-            del self.returns[:oldest], self.lengths[:oldest]
+    def add_info(self, key: str, value: float) -> None:
+        self._add(f"info/{key}", 1, value)
+
+    def add_team_return(self, team: str, value: float) -> None:
+        self._add(f"team/{team}", 1, value)
 
     def add_parts(self, parts: Sequence["Progress"]) -> None:
-        """Add what several ranks counted over the same stretch of time."""
-        self.step += sum(part.step for part in parts)
-        episodes = self.episodes + sum(part.episodes for part in parts)
-        if any(part.games for part in parts):
-            for game in _interleaved([part.whole_games() for part in parts])[0]:
-                self.add_game(*game)
-        else:
-            self.add_episodes(*_interleaved([x.returns for x in parts], [x.lengths for x in parts]))
-        self.episodes = episodes
-        for name in ("infos", "teams"):
-            for key in dict.fromkeys(key for part in parts for key in vars(part)[name]):
-                (news,) = _interleaved([vars(part)[name].get(key, []) for part in parts])
-                vars(self)[name][key] = (vars(self)[name].get(key, []) + news)[-KEPT_EPISODES:]
+        """Add what each rank has counted since the last update."""
+        for part in parts:
+            self.step += part.step
+            self.episodes += part.episodes
+            for name, (count, total) in part.ended.items():
+                self._add(name, count, total)
 
-    def whole_games(self) -> list[tuple[list[float], list[int]]]:
-        edges = itertools.pairwise(itertools.accumulate(self.games, initial=0))
-        return [(self.returns[start:end], self.lengths[start:end]) for start, end in edges]
+    def _add(self, name: str, count: int, total: float) -> None:
+        count_before, total_before = self.ended.get(name, (0, 0.0))
+        self.ended[name] = (count_before + count, total_before + total)
+
+    def finish_update(self, rows: int) -> None:
+        """`rows` is how many agents learn. A mean takes at least as many episodes as that.
+
+        In a pool, one round of episodes can end over several updates, a few workers in each.
+        """
+        self.update += 1
+        if "return" in self.ended:
+            self.history.append(self.ended)
+            self.ended = {}
+        del self.history[: -self._updates_holding(max(KEPT_EPISODES, rows), steps=0)]
+        self.recent_updates = self.count_recent_updates(rows)
+
+    def count_recent_updates(self, rows: int) -> int:
+        return self._updates_holding(max(FEWEST_RECENT, rows), _RECENT_SHARE * self.step)
+
+    def _updates_holding(self, episodes: int, steps: float) -> int:
+        """How many of the latest updates hold that many episodes and steps; or all there are."""
+        for updates, sums in enumerate(reversed(self.history), 1):
+            count, total_length = sums["length"]
+            episodes -= count
+            steps -= total_length
+            if episodes <= 0 and steps <= 0:
+                return updates
+        return len(self.history)
 
     def to_dict(self) -> dict[str, Any]:
-        """A copy, from which `Progress(**values)` is made again."""
-        values = {k: v.copy() if isinstance(v, list) else v for k, v in vars(self).items()}
-        for name in ("infos", "teams"):
-            values[name] = {key: kept.copy() for key, kept in vars(self)[name].items()}
-        return values
+        """A copy, from which `Progress(**values)` is made again. A past update never changes."""
+        return vars(self) | {"ended": self.ended.copy(), "history": self.history.copy()}
 
 
-def _interleaved(*columns: list[list[Any]]) -> list[list[Any]]:
-    """Each column's lists as one, spread evenly, so that its last few items are a fair sample."""
-    times = [(at + 0.5) / len(own) for own in columns[0] for at in range(len(own))]
-    order = sorted(range(len(times)), key=times.__getitem__)
-    return [list(map([*itertools.chain(*lists)].__getitem__, order)) for lists in columns]
+def _mean(updates: list[Sums], name: str) -> float | None:
+    count, total = 0, 0.0
+    for sums in updates:
+        if name in sums:
+            count += sums[name][0]
+            total += sums[name][1]
+    return total / count if count else None
 
 
 @dataclass

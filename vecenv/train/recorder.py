@@ -13,6 +13,7 @@ from vecenv.rows.spec import SpaceSpec
 from vecenv.train.compiled.network import CompiledNetwork
 from vecenv.train.model.features import STRUCTURE
 from vecenv.train.model.policy import Policy
+from vecenv.train.model.reward_scale import OUTLIER, RewardSizes, median_size
 from vecenv.train.players import Indices, Inputs, Player
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.storage import Segments, Storage
@@ -58,14 +59,29 @@ class Recorder(Player):
         live = data.live[taken]
         # Every value so far is 1, so `next_values` is 0 after a termination and otherwise 1.
         rewards, continues = data.rewards[taken][live], data.next_values[taken][live]
+        limit = OUTLIER * median_size(rewards)
+        rewards = rewards.clip(-limit, limit)
         sums = len(rewards), rewards.sum(dtype=np.float64), continues.sum(dtype=np.float64)
         count, reward, continuing = map(sum, zip(*self.ranks.gather(sums), strict=True))
         ending = 1 - self.config.gamma * (continuing / count)
         value = reward / count / ending if ending > 1e-5 else 0.0
-        data.values[:] *= value
-        data.next_values[:] *= value
+        _multiply_values(data, value)
         self.policy.critic.mean.fill_(value)
         self.critic_is_blank = False
+
+    def settle_reward_scale(self, segments: Segments[Any]) -> None:
+        """Call this before learning from `segments`, once they have their bonuses."""
+        critic = self.policy.critic
+        if critic.rewards.is_settled:
+            return
+        rewards = segments.rewards[segments.live]
+        by_rank = self.ranks.gather((RewardSizes.of(rewards), median_size(rewards)))
+        sizes = RewardSizes.joined([own for own, _ in by_rank])
+        median = median_size(np.array([own for _, own in by_rank]))
+        if (factor := critic.rewards.start_from(sizes, median)) != 1:
+            critic.multiply(factor)
+            _multiply_values(segments, factor)
+            _multiply_values(self.storage.data, factor)
 
     def read(self, obs: NDArray[Any], ids: Indices, live: NDArray[np.bool_], learn: bool) -> Inputs:
         try:
@@ -107,3 +123,8 @@ class Recorder(Player):
                     f"large as {sizes.max():.3g} in env {env}; scale or clip it in a wrapper"
                 )
         return NotFiniteError(f"training stopped: {what} not finite; lower learning_rate")
+
+
+def _multiply_values(segments: Segments[Any], factor: float) -> None:
+    segments.values[:] *= factor
+    segments.next_values[:] *= factor

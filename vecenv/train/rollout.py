@@ -70,6 +70,8 @@ class Collector:
 
         recorder = self.recorder
         recorder.check_rewards(batch)
+        if recorder.own_choices is not None:
+            batch.action_mask = recorder.without_padding(batch.action_mask, batch.ids)
         inputs = recorder.read(batch.obs, batch.ids, batch.mask, True)
         state = recorder.states[batch.ids] if self.by_id else recorder.states
         self.received = _Received(batch, inputs, state)

@@ -18,7 +18,7 @@ class Scorekeeper:
         self, engine: Engine, progress: Progress, log_infos: Sequence[str], self_play: bool
     ) -> None:
         self.progress, self.teams = progress, engine.spec.teams
-        self.infos = InfoReader(log_infos, list(progress.infos))
+        self.infos = InfoReader(log_infos, progress.info_keys)
         count = engine.spec.agents_per_env
         together = count > 1 and engine.spec.kind is not EnvKind.VECTOR and not self_play
         # Where agents return again and again, the mean must not wait long for a game to end.
@@ -31,7 +31,7 @@ class Scorekeeper:
                 self.progress.add_info(key, value)
         if self.games:
             for game in self.games.finished(batch, ended):
-                self.progress.add_game(game.returns, game.lengths)
+                self.progress.add_episodes(game.returns, game.lengths)
                 for team in self.teams:
                     if own := game.returns_of(team.slots):
                         self.progress.add_team_return(team.name, statistics.fmean(own))

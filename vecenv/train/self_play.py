@@ -75,7 +75,7 @@ class Opponents:
         learner = self.learner
         policy = copy.deepcopy(learner.policy).eval()
         if weights:
-            policy.load_state_dict(weights)
+            policy.load_weights(weights)
         generator = torch.Generator(policy.device).manual_seed(int(self.rng.integers(2**31)))
         compiled = learner.compiled and CompiledNetwork(policy, 1, 1)
         return Player(policy, learner.spec, len(learner.unmoved), generator, compiled)

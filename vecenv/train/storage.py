@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -17,6 +17,7 @@ from vecenv import _C
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.rows.batch import Batch
+from vecenv.train.lag import LagLimit
 from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.players import Indices, Turn
 from vecenv.train.transfer import download
@@ -85,10 +86,22 @@ def batch_shape(config: Config, rows: int) -> tuple[BatchShape, str | None]:
     return BatchShape(batch, minibatch), note
 
 
+class SampleCounts(NamedTuple):
+    """What has become of the steps that were taken. Each is a metric of that name."""
+
+    samples: int  # that this update learns from
+    dropped_stale: int  # since the last update, for being older than max_lag
+    dropped_lost: int  # since the last update, because a worker's restart lost their result
+    waiting: int  # for a later update
+
+
 class Storage:
     def __init__(self, policy: Policy, config: Config, rows: int, batch: int) -> None:
         self.length = config.segment_length
-        self.max_lag = config.max_lag
+        # Only a pool has one. Elsewhere a sample is old because its agent waits for its turn or for
+        # the next game, and dropping those would drop the ends of episodes.
+        self.lag_limit: LagLimit | None = None
+        self.dropped_stale = self.dropped_lost = 0
         self.batch = batch
         # An open segment for each row, and a batch of complete ones plus one step's overshoot.
         capacity = 2 * rows + batch
@@ -163,7 +176,7 @@ class Storage:
         """Finish the step that these rows began. A `lost` one never had its result."""
         most_filled = self._amend(ids, self.outcome_fields, (rewards, dones, next_values))
         if np.count_nonzero(lost):
-            self._amend(ids[lost], (self.data.live,), (~lost[lost],))
+            self._drop_last_steps(ids[lost])
         if most_filled == self.length:
             ids = ids[self.filled[ids] == self.length]
             count = len(ids)
@@ -172,19 +185,32 @@ class Storage:
             self.starts[ids], self.free = self.free[-count:] * self.length, self.free[:-count]
             self.filled[ids] = 0
 
+    def _drop_last_steps(self, ids: Indices) -> None:
+        ids = ids[self.filled[ids] > 0]
+        live, places = self.data.live.ravel(), self.starts[ids] + self.filled[ids] - 1
+        self.dropped_lost += int(np.count_nonzero(live[places]))
+        live[places] = False
+
     def has_batch(self) -> bool:
         """Whether enough segments are complete, not counting any with nothing to learn from."""
         if len(complete := self.complete) < self.batch:
             return False
-        data, oldest = self.data, self.version - self.max_lag
-        if data.version[complete, 0].min() < oldest:
-            data.live[complete] &= data.version[complete] >= oldest
-        live = data.live.take(complete, 0)
+        if self.lag_limit:
+            self._drop_stale(self.lag_limit)
+        live = self.data.live.take(complete, 0)
         if np.count_nonzero(live) < live.size:
             useful = live.any(1)
             self.complete = complete[useful]
             self.free = np.concatenate([self.free, complete[~useful]])
         return len(self.complete) >= self.batch
+
+    def _drop_stale(self, limit: LagLimit) -> None:
+        data, complete, oldest = self.data, self.complete, self.version - limit.max_lag
+        if data.version[complete, 0].min() < oldest:
+            stale = data.live[complete] & (data.version[complete] < oldest)
+            data.live[complete] &= ~stale
+            self.dropped_stale += int(np.count_nonzero(stale))
+            limit.dropped.add(self.owners[complete], stale, data.dones[complete])
 
     def take(self) -> Segments[Any]:
         """The oldest complete segments. What is added from now on belongs to the next policy.
@@ -196,7 +222,24 @@ class Storage:
         self.taken, self.free = taken, np.concatenate([self.free, taken])
         self.version += 1
         self.versions[:] = self.version
-        return self._select(taken)
+        segments = self._select(taken)
+        if self.lag_limit:
+            self.lag_limit.kept.add(self.owners[taken], segments.live, segments.dones)
+            if self.dropped_stale:
+                self.lag_limit.warn_if_much_is_dropped()
+        return segments
+
+    def count_samples(self, taken: Segments[Any] | None) -> SampleCounts:
+        """Call this once an update, with what that update took from this storage, if anything."""
+        live, waiting = self.data.live, 0
+        if len(self.complete) or np.count_nonzero(self.filled):
+            is_filled = np.arange(self.length) < self.filled[:, None]
+            waiting = int(np.count_nonzero(live[self.starts // self.length] & is_filled))
+            waiting += int(np.count_nonzero(live[self.complete]))
+        samples = int(np.count_nonzero(taken.live)) if taken else 0
+        counts = SampleCounts(samples, self.dropped_stale, self.dropped_lost, waiting)
+        self.dropped_stale = self.dropped_lost = 0
+        return counts
 
     def _select(self, segments: Indices) -> Segments[Any]:
         return self.data.map(np.ndarray.take, segments, 0)

@@ -15,7 +15,7 @@ from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.rows.batch import Batch
 from vecenv.rows.teams import join_actions, split_batch
 from vecenv.train.model.policy import Decision
-from vecenv.train.players import Moves, Turn
+from vecenv.train.players import Indices, Moves, Turn
 from vecenv.train.recorder import Recorder
 from vecenv.train.scores import Scorekeeper
 from vecenv.train.self_play import Opponents
@@ -25,9 +25,12 @@ from vecenv.train.storage import Segments
 class _Transitions:
     """One team's open transitions, and its rows that are about to move."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, self_play: bool) -> None:
         self.recorder = recorder
         rows = len(recorder.unmoved)
+        # In self-play the learner changes seats with each game. Both seats fill the first one's
+        # segment, so that the end of a game does not wait there for the whole of the next game.
+        self.stored_as = np.arange(rows) // 2 * 2 if self_play else None
         self.is_open = np.zeros(rows, np.bool_)  # the row has moved, and awaits the result
         self.rewards = np.zeros(rows)  # since that move
         self.next: tuple[Turn, Decision] | None = None
@@ -51,8 +54,11 @@ class _Transitions:
         if np.count_nonzero(closing := is_open & (dones | acting)):
             rows, lost = ids[closing], batch.restarted[closing]
             outcomes = self.rewards[rows], dones[closing], next_values[closing]
-            recorder.storage.add_outcomes(rows, *outcomes, lost)
+            recorder.storage.add_outcomes(self._storage_rows(rows), *outcomes, lost)
             self.is_open[rows] = False
+
+    def _storage_rows(self, ids: Indices) -> Indices:
+        return ids if self.stored_as is None else self.stored_as[ids]
 
     def decide_again(self) -> None:
         """After an update, so that the moves are the new policy's."""
@@ -69,7 +75,8 @@ class _Transitions:
         if not np.isfinite(decision.continuous).all():
             raise recorder.not_finite("the policy's actions are", turn.inputs, turn.ids)
         recorder.move(turn, decision, moves)
-        recorder.storage.add_actions(turn, turn.inputs, turn.state, decision)
+        stored = turn if self.stored_as is None else turn._replace(ids=self.stored_as[turn.ids])
+        recorder.storage.add_actions(stored, turn.inputs, turn.state, decision)
         self.is_open[turn.ids], self.rewards[turn.ids] = True, 0
         return len(turn.ids)
 
@@ -88,7 +95,7 @@ class TurnCollector:
         self.envs, self.spec = envs, engine_of(envs).spec
         self.recorders, self.opponents = recorders, opponents
         self.scores, self.progress = scores, scores.progress
-        self.teams = [_Transitions(recorder) for recorder in recorders.values()]
+        self.teams = [_Transitions(x, opponents is not None) for x in recorders.values()]
         self.shares: list[Batch] = []  # each team's, of the batch that awaits its actions
         self.env_seconds = 0.0
         envs.async_reset(seed=seed)

@@ -31,7 +31,7 @@ def test_arrays_that_do_not_agree_are_refused():
     for at, array in enumerate(right):
         for wrong in (array[..., 1:].copy(), array.astype(np.float32), array[::-1], "text"):
             with pytest.raises(ValueError, match="do not agree"):
-                _C.normalize(*right[:at], wrong, *right[at + 1 :])
+                _C.normalize(*right[:at], wrong, *right[at + 1 :], 0.0)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 5), (64, 16)])

@@ -20,6 +20,7 @@ from vecenv.train.model.features import (
     Vector,
     Words,
     item_of,
+    with_channels_last,
 )
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.transfer import upload
@@ -119,8 +120,8 @@ class _Image(nn.Module):
     def _pixels(self, images: Tensor) -> Tensor:
         if images.ndim == 3:
             images = images[:, None]
-        elif self.channels_last:
-            images = images.permute(0, 3, 1, 2)
+        else:
+            images = with_channels_last(images, not self.channels_last).permute(0, 3, 1, 2)
         # Convolutions are a third faster with the channels last in memory.
         return images.contiguous(memory_format=torch.channels_last).float() * self.scale
 
@@ -149,7 +150,7 @@ def first_layer_inputs(feature: Feature) -> int:
             entries // len(grid_counts(feature)) * _CELL_SIZE if grid else int(feature.counts.sum())
         )
     if feature.kind.startswith("image"):  # the convolutions leave about one number a pixel
-        return math.prod(sorted(feature.leaf.shape)[-2:])
+        return math.prod(sorted(feature.leaf.shape[-3:])[-2:])
     return 0 if feature.kind in ("own", STRUCTURE) else entries
 
 

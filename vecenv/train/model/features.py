@@ -10,7 +10,7 @@ import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -32,6 +32,10 @@ VOCABULARY = 2048
 MAX_WORDS = 64
 STRUCTURE = "structure"  # the kind of a length, an index or a Graph's links, which are passed on
 LARGEST_NUMBER = 2.0**400  # past this, a variance could overflow; normalize.c refuses it too
+CONSTANT_BELOW = 1e-14  # a variance that is no more than the rounding of a float32 near 1
+_GRIDS = ("grid", "grid-chw", "grid-stack")
+
+Array = TypeVar("Array", NDArray[Any], torch.Tensor)
 
 
 def first_row(wrong: NDArray[np.bool_]) -> int:
@@ -73,16 +77,27 @@ class Normalizer(nn.Module):
         super().__init__()
         # The rows are count, mean and variance.
         self.moments: NDArray[np.float64] = np.repeat([[0.0], [0.0], [1.0]], size, axis=1)
+        self.constant_below = CONSTANT_BELOW
 
     def forward(
         self, values: NDArray[np.float64], learn_from: NDArray[np.bool_] | None
     ) -> NDArray[np.float32] | None:
-        """`(values - mean) / sqrt(variance + 1e-8)`, clipped to 10 either way.
+        """`(values - mean) * scales()`, clipped to 10 either way.
 
-        The rows in `learn_from` join the statistics first. If any value is not finite or is past
-        `LARGEST_NUMBER`, nothing changes and the result is None.
+        The rows in `learn_from` join the statistics first, where an outlier counts as at most a
+        thousand standard deviations, or the root of the count if that is more. If any value is not
+        finite or is past `LARGEST_NUMBER`, nothing changes and the result is None.
         """
-        return _C.normalize(self.moments, values, learn_from)
+        return _C.normalize(self.moments, values, learn_from, self.constant_below)
+
+    def scales(self) -> NDArray[np.float64]:
+        """One over each entry's standard deviation, but 0 for an entry that has never varied.
+
+        The network has learnt nothing about such an entry. If it moves a little in a later
+        evaluation, that must not be magnified into a large input.
+        """
+        variance = self.moments[2]
+        return np.where(variance < self.constant_below, 0, 1 / np.sqrt(variance + 1e-8))
 
     def get_extra_state(self) -> torch.Tensor:
         return torch.tensor(self.moments)
@@ -106,6 +121,22 @@ class Vector(Feature):
         return normalized
 
 
+def with_channels_last(frames: Array, channels_first: bool) -> Array:
+    """A batch of frames, or of stacks of frames, as (rows, height, width, channels).
+
+    A stack joins the channels: four frames of three channels become one of twelve.
+    """
+    rows = frames.shape[0]
+    if channels_first:
+        height, width = frames.shape[-2:]
+        joined = frames.reshape(rows, math.prod(frames.shape[1:-2]), height, width)
+        return joined.swapaxes(1, 2).swapaxes(2, 3)
+    if frames.ndim == 4:
+        return frames
+    _, stack, height, width, channels = frames.shape
+    return frames.swapaxes(1, 2).swapaxes(2, 3).reshape(rows, height, width, stack * channels)
+
+
 class Ids(Feature):
     """Category ids, counted from 0. `counts` says how many each entry has."""
 
@@ -113,19 +144,25 @@ class Ids(Feature):
         super().__init__(leaf, kind)
         self.low, high = _id_range(leaf)
         self.shape, self.is_grid = leaf.shape, kind != "category"
-        if kind == "grid-chw":  # the network takes every grid with its channels last
-            self.low, high = (
-                np.moveaxis(np.broadcast_to(x, leaf.shape), 0, 2) for x in (self.low, high)
-            )
+        self.is_rearranged = kind in ("grid-chw", "grid-stack")
+        if self.is_rearranged:
+            bounds = np.stack([np.broadcast_to(x, leaf.shape) for x in (self.low, high)])
+            self.low, high = self.channels_last(bounds)
             self.shape = high.shape
         self.counts = high - self.low + 1
         self.limits = np.asarray(self.counts, np.uint64)
         self.dtype = np.uint8 if self.counts.max(initial=0) <= 256 else np.int32
         self.any_byte = leaf.dtype == np.uint8 and bool((self.counts == 256).all())
 
+    def channels_last(self, values: Array) -> Array:
+        """A batch of grids as (rows, height, width, channels), which is how the network reads."""
+        if not self.is_rearranged:
+            return values
+        return with_channels_last(values, channels_first=self.kind == "grid-chw")
+
     def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
-        if self.kind == "grid-chw":
-            values = np.moveaxis(values, 1, 3)
+        if self.is_rearranged:
+            values = self.channels_last(values)
         if self.any_byte:
             return values.copy()
         ids = values.astype(np.int64, "C") - self.low
@@ -201,30 +238,35 @@ def _fitting_kinds(leaf: Leaf) -> list[str]:
     """The kinds that can read this leaf, the likeliest first."""
     if isinstance(leaf, TextLeaf):
         return ["text"]
+    is_stack = len(leaf.shape) == 4  # of frames with three axes, which are read as one would be
+    frame = leaf.shape[1:] if is_stack else leaf.shape
     ids = []
     if leaf.dtype.kind != "f" and leaf.nbytes:
         low, high = _id_range(leaf)
-        if len(leaf.shape) >= 2 and (high - low).max() < MAX_GRID_IDS:
-            ids += ["grid"] if len(leaf.shape) != 3 else _ordered(leaf, "grid-chw", "grid")
+        if len(frame) >= 2 and (high - low).max() < MAX_GRID_IDS:
+            if is_stack:
+                ids += [*_ordered(frame, "grid-chw", "grid-stack"), "grid"]
+            else:
+                ids += _ordered(frame, "grid-chw", "grid") if len(frame) == 3 else ["grid"]
         if (high - low + 1).sum(dtype=np.float64) <= MAX_CATEGORIES:
             ids.append("category")
     if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
         return [*ids, "vector"]
-    if not isinstance(leaf.space, spaces.Box) or len(leaf.shape) not in (2, 3) or not leaf.nbytes:
+    if not isinstance(leaf.space, spaces.Box) or len(frame) not in (2, 3) or not leaf.nbytes:
         return ["vector", *ids]
-    images = _ordered(leaf, "image-chw", "image-hwc")
-    large = min(leaf.shape[1:] if images[0] == "image-chw" else leaf.shape[:2]) >= MIN_IMAGE_SIDE
+    images = _ordered(frame, "image-chw", "image-hwc")
+    large = min(frame[1:] if images[0] == "image-chw" else frame[:2]) >= MIN_IMAGE_SIDE
     # Pixels fill their dtype's range. A smaller range means ids, however large the grid.
     if "grid" in ids and (not large or leaf.space.high.max() < 255):
         return [*ids, *images, "vector"]
     return [*images, *ids, "vector"] if large else ["vector", *images, *ids]
 
 
-def _ordered(leaf: Leaf, channels_first: str, channels_last: str) -> list[str]:
+def _ordered(frame: tuple[int, ...], channels_first: str, channels_last: str) -> list[str]:
     """The likelier first. The two axes of space are usually equal, or at least alike in size."""
-    if len(leaf.shape) != 3:
+    if len(frame) != 3:
         return [channels_last, channels_first]
-    first, middle, last = leaf.shape
+    first, middle, last = frame
     if middle in (first, last):
         leading = first != middle
     elif min(first, last) <= 4:
@@ -255,7 +297,7 @@ def choose_kinds(layout: Layout, overrides: Mapping[str, Any]) -> dict[str, str]
     return {key: overrides.get(key, kinds[0]) for key, kinds in fitting.items()}
 
 
-_CLASSES = {"vector": Vector, "category": Ids, "grid": Ids, "grid-chw": Ids, "text": Words}
+_CLASSES = {"vector": Vector, "category": Ids, "text": Words} | dict.fromkeys(_GRIDS, Ids)
 
 
 class Features:

@@ -17,11 +17,14 @@ from vecenv.rows.nodes import TextLeaf
 from vecenv.rows.spaces import choice_counts, discrete_range
 from vecenv.train.model.encoders import linear
 from vecenv.train.model.features import MAX_CATEGORIES
+from vecenv.train.model.reward_scale import RewardScale
 
 # Finite, so that an agent with no legal action still has a distribution; padding is lower still.
 _ILLEGAL, _PADDING = -1e9, -1e30
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _RETURN_MEMORY = 0.9  # how much of the return statistics each update keeps
+# A bounded Box spans -1 to 1, so at a standard deviation of 2 most actions are already clipped.
+_LOG_STD_BOUNDS = (-10.0, math.log(2))
 
 
 class Action(NamedTuple):
@@ -83,15 +86,26 @@ class ActionHead(nn.Module):
         counts = [count for part in choice_counts(layout.space) for count in part.tolist()]
         self.choices = tuple(counts)
         self.num_discrete, self.num_logits, most = len(counts), sum(counts), max(counts, default=0)
-        if not 0 < self.num_discrete * most + self.num_continuous <= MAX_CATEGORIES:
+        if not 0 < self.num_logits + self.num_continuous <= MAX_CATEGORIES:
             raise InputError(
                 f"the trainer takes 1 to {MAX_CATEGORIES:,} choices, not {layout.space}"
+            )
+        if self.num_discrete * most > MAX_CATEGORIES:
+            raise InputError(
+                f"the trainer pads each discrete action to the largest, and takes at most "
+                f"{MAX_CATEGORIES:,} choices after that. Here {self.num_discrete:,} actions padded "
+                f"to {most:,} make {self.num_discrete * most:,}: split the largest into several"
             )
         self.out = linear(size, self.num_logits + self.num_continuous, gain=0.01)
         self.log_std = nn.Parameter(torch.full((self.num_continuous,), -0.5))
         exists = torch.arange(most) < torch.tensor(counts)[:, None]
         columns = (exists.flatten().cumsum(0) - 1).view_as(exists).where(exists, self.num_logits)
         self.register_buffer("columns", columns, persistent=False)
+
+    def bound_log_std(self) -> None:
+        """While no reward tells actions apart, the entropy bonus would raise it without end."""
+        if self.num_continuous:
+            self.log_std.data.clamp_(*_LOG_STD_BOUNDS)
 
     def forward(self, hidden: Tensor, action_mask: Tensor | None) -> Distribution:
         logits, mean = self.out(hidden).split([self.num_logits, self.num_continuous], 1)
@@ -113,7 +127,6 @@ class ValueHead(nn.Module):
     """
 
     moments: Tensor  # total weight, then the weighted sums of returns and of their squares
-    reward_moments: Tensor  # how many rewards were not zero, and the sum of their squares
     mean: Tensor
     std: Tensor
 
@@ -121,13 +134,13 @@ class ValueHead(nn.Module):
         super().__init__()
         self.out = linear(size, 1, gain=0.0)  # until a reward is seen, every advantage is exactly 0
         self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
-        self.register_buffer("reward_moments", torch.zeros(2, dtype=torch.float64))
+        self.rewards = RewardScale()
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("std", torch.ones(()))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The sums stay on the CPU, where reading them waits for nothing. MPS has no float64."""
-        kept = {name: self._buffers.pop(name) for name in ("moments", "reward_moments")}
+        kept = {"moments": self._buffers.pop("moments")}
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._buffers = kept | self._buffers
         return self
@@ -140,11 +153,11 @@ class ValueHead(nn.Module):
         """It then predicts `mean` for every observation."""
         return not self.moments[0]
 
-    def typical_reward(self, count: int, squares: float) -> float:
-        """The root mean square of all rewards so far that were not zero, given `count` more."""
-        moments = self.reward_moments.numpy()
-        moments += count, squares
-        return math.sqrt(moments[1] / moments[0]) if moments[0] else 1.0
+    def multiply(self, factor: float) -> None:
+        """Multiply every prediction, and the statistics of the returns."""
+        self.mean.mul_(factor)
+        self.std.mul_(factor)
+        self.moments.numpy()[1:] *= factor, factor * factor
 
     def rescale(self, mean: float, variance: float, min_std: float) -> float:
         """Follow a batch of returns' statistics, leaving every prediction as it was.

@@ -27,7 +27,7 @@ from vecenv.train.model.encoders import (
     with_repeats,
     without_repeats,
 )
-from vecenv.train.model.features import Features, Vector, item_of
+from vecenv.train.model.features import CONSTANT_BELOW, Features, Normalizer, Vector, item_of
 from vecenv.train.model.heads import ActionHead, Distribution, ValueHead
 from vecenv.train.model.own_core import GRU, OwnCore
 from vecenv.train.model.parts import Parts
@@ -100,7 +100,6 @@ class Policy(nn.Module):
         encoder = parts.build_encoder(config, observations.space)
         self.has_masks: bool | None = False  # whether its env gave any; None if that is unknown
         self.slots, self.joint_bounds = tuple(slots), joint_bounds
-        self.origin = Origin(config.seed)
         self.features = Features.choose(observations, config.encoders, encoder is not None)
         self.encoder: nn.Module
         if encoder is not None:
@@ -115,6 +114,33 @@ class Policy(nn.Module):
         self.critic = ValueHead(size)
         vectors = (part for part in map(item_of, self.features.parts) if isinstance(part, Vector))
         self.normalizers = nn.ModuleList(vector.normalizer for vector in vectors)
+        self.origin = Origin(config.seed)
+
+    def set_origin(self, origin: Origin) -> None:
+        """A run that began before format 5 goes on magnifying a feature that was constant."""
+        self.origin = origin
+        for normalizer in self.normalizers:
+            assert isinstance(normalizer, Normalizer)
+            normalizer.constant_below = CONSTANT_BELOW if origin.run_format >= 5 else 0.0
+
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        """`load_state_dict`, for a file's. It raises a ValueError that names a damaged entry."""
+        shapes = {name: x.shape for name, x in self.state_dict().items() if torch.is_tensor(x)}
+        parameters = dict(self.named_parameters())
+        for name, shape in shapes.items():
+            # A user's module may keep anything in a buffer, such as -inf in an attention mask.
+            if ".module." in name and name not in parameters:
+                continue
+            if not isinstance(saved := weights.get(name), Tensor):
+                raise ValueError(f"{name!r} is missing")
+            if saved.shape != shape:
+                raise ValueError(f"{name!r} has the shape {[*saved.shape]}, not {[*shape]}")
+            if not saved.isfinite().all():
+                raise ValueError(f"{name!r} holds a number that is not finite")
+        try:
+            self.load_state_dict(weights)
+        except RuntimeError as error:
+            raise ValueError(str(error)) from None
 
     @property
     def device(self) -> torch.device:

@@ -27,10 +27,12 @@ from vecenv.train.run.interrupts import Interrupts
 from vecenv.train.run.live import Run, is_stopping
 from vecenv.train.run.loggers import MetricsLog, NoLog, TensorBoardLog, WandbLog
 from vecenv.train.run.saver import Saver
-from vecenv.train.run.team import TeamTrainer, choose_device, derived_seed
+from vecenv.train.run.team import TeamTrainer, choose_device
 from vecenv.train.run.totals import Totals
 from vecenv.train.scores import Scorekeeper
+from vecenv.train.seeds import derived_seed, training_seed
 from vecenv.train.self_play import Opponents, require_two_players
+from vecenv.train.storage import SampleCounts
 from vecenv.train.turns import TurnCollector
 
 Hook = Callable[[Run], object]
@@ -57,20 +59,20 @@ class Session:
         engine, seed, parts = engine_of(envs), config.seed, parts or Parts()
         if config.self_play:
             require_two_players(engine.spec)
-        training = saved.training if saved and resume else {}
-        self.progress = Progress(**training.get("progress", {}))
-        if training:
-            # Envs cannot be saved. They begin new episodes, from seeds that the run has not used.
+        resumed = saved if resume else None
+        self.progress = resumed.progress() if resumed else Progress()
+        # Envs cannot be saved. After a resume they begin new episodes, from seeds not yet used.
+        env_seed = training_seed(seed, self.progress.env_seeds + ranks.rank * envs.num_agents)
+        self.progress.env_seeds += ranks.count * envs.num_agents
+        if resumed:
             seed = derived_seed(seed, self.progress.update)
         if ranks.rank:
             seed = derived_seed(seed, 0, ranks.rank)
         device = choose_device(config, engine, parts, ranks)
         self.teams = {
-            team.name: TeamTrainer(config, engine, team, device, parts, saved, seed, ranks)
+            team.name: TeamTrainer(config, engine, team, device, parts, saved, resume, seed, ranks)
             for team in teams_of(engine.spec)
         }
-        for name, team in self.teams.items() if training else ():
-            team.learner.load_state_dict(checkpoint.of_team(training, name))
         self.notes = [team.note for team in self.teams.values()]
         in_torch = [team for team in self.teams.values() if not team.compiled]
         self.uses_torch = bool(in_torch)
@@ -82,13 +84,16 @@ class Session:
         scores = Scorekeeper(engine, self.totals.own, config.log_infos, config.self_play)
         self.opponents = None
         if config.self_play:
-            self.opponents = Opponents(engine, recorders[""], seed, training.get("snapshots", ()))
+            with resumed.resuming() if resumed else contextlib.nullcontext():
+                was_self_play = resumed and resumed.config.self_play
+                snapshots = resumed.training["snapshots"] if resumed and was_self_play else ()
+                self.opponents = Opponents(engine, recorders[""], seed, snapshots)
         self.snapshot_step = self.progress.step
         self.collector: Collector | TurnCollector
         if config.teams or config.self_play or engine.spec.kind is EnvKind.TURN_BASED:
-            self.collector = TurnCollector(envs, recorders, scores, seed, self.opponents)
+            self.collector = TurnCollector(envs, recorders, scores, env_seed, self.opponents)
         else:
-            self.collector = Collector(envs, recorders[""], scores, seed)
+            self.collector = Collector(envs, recorders[""], scores, env_seed)
         self.reached_target = False
 
     @property
@@ -143,11 +148,12 @@ class Session:
             stack.callback(display.stop)
 
             # Ctrl-C waits for an update, and for the writing of its records.
-            def before_update() -> None:
+            def before_update(counts: list[SampleCounts]) -> list[SampleCounts]:
                 interrupts.hold()
-                self.totals.join()
+                counts = self.totals.join(counts)
                 saver.before_update()
                 self._set_torch_threads(self.update_threads)
+                return counts
 
             def release(_: Run) -> None:
                 self._set_torch_threads(self.rollout_threads)
@@ -219,8 +225,10 @@ class Session:
         resumed = f", resumed at step {self.progress.step:,}" if self.progress.step else ""
         if config.init_from and not self.resumed:
             resumed = f", from the weights of {config.init_from}"
+        workers = f"{envs.num_workers} worker{'s' if envs.num_workers > 1 else ''}"
+        where = "in this process" if config.vec == "serial" else f"on {workers}"
         return [
-            f"{config.env}: {envs.num_envs} {kind} on {envs.num_workers} workers ({config.vec}), "
+            f"{config.env}: {envs.num_envs} {kind} {where} ({config.vec}), "
             f"block {block}, policy input {(envs.agents_per_batch, *block[2:])}",
             *([f"ranks: {count}, each with such envs"] if (count := self.ranks.count) > 1 else []),
             *(line for team in self.teams.values() for line in team.summary()),

@@ -1,8 +1,8 @@
 """What each team of a run has to itself: a policy, a storage and a learner."""
 
-import numpy as np
 import torch
 
+from vecenv.config.formats import RUN_FORMAT
 from vecenv.config.settings import Config
 from vecenv.engine.core import Engine
 from vecenv.errors import InputError, suggest
@@ -16,6 +16,7 @@ from vecenv.train.device.recorder import DeviceRecorder
 from vecenv.train.device.storage import DeviceStorage
 from vecenv.train.extra_loss import ExtraLoss
 from vecenv.train.isolation import initialising, program_threads
+from vecenv.train.lag import LagLimit
 from vecenv.train.memory import require_room_to_train
 from vecenv.train.model.features import STRUCTURE, Features, leaf_key
 from vecenv.train.model.parts import Parts
@@ -24,6 +25,7 @@ from vecenv.train.ranks.base import Ranks
 from vecenv.train.ranks.sums import copy_state
 from vecenv.train.recorder import Recorder
 from vecenv.train.run.job import require_same, threads_were_capped
+from vecenv.train.seeds import derived_seed
 from vecenv.train.storage import Storage, batch_shape
 
 _WORK_PER_THREAD = 16_000_000  # parameters times samples in a minibatch
@@ -38,22 +40,31 @@ class TeamTrainer:
         device: torch.device,
         parts: Parts,
         saved: checkpoint.Checkpoint | None,
+        resume: bool,
         seed: int,
         ranks: Ranks,
     ) -> None:
-        """Only the network comes from `saved`. `seed` is for its sampling and its minibatches."""
+        """Without `resume`, only the network comes from `saved`.
+
+        `seed` is for the team's sampling and its minibatches.
+        """
         self.name, self.plan, spec = team.name, engine.plan, team.spec
         config, features, rows = _outline(config, engine, team, parts)
         if team.name:
             parts, seed = parts.for_a_team(), derived_seed(seed, team.slots[0])
         self.config = config
         self.shape, self.note = batch_shape(config, rows)
-        require_room_to_train(config, features, spec.actions, rows, self.shape, device)
+        check_batch = require_room_to_train(
+            config, features, spec.actions, rows, self.shape, device
+        )
         if saved:
             self.policy = saved.policy(config, parts, team.name)
             self.policy.require_spaces(spec)
             self.policy.slots = tuple(slots_of(spec))
             self.policy.has_masks = False  # until these envs give one
+            if not resume:
+                self.policy.set_origin(self.policy.origin._replace(run_format=RUN_FORMAT))
+                self.policy.critic.rewards.is_settled = False  # this env's rewards may be others
         else:
             with initialising(config.seed, parts.any_own(config)):
                 self.policy = Policy(config, spec.obs, spec.actions, parts, slots_of(spec))
@@ -63,7 +74,8 @@ class TeamTrainer:
         self.policy.to(device).train()
         extra_loss = None
         if config.extra_loss:
-            with initialising(config.seed, own_modules=True):
+            origin = self.policy.origin
+            with initialising(origin.seed if resume else config.seed, True, origin.run_format):
                 extra_loss = ExtraLoss(parts.build_extra_loss(config), self.policy, ppo.METRICS)
             copy_state(ranks, extra_loss.module)
         self.obstacle = "there is an extra loss" if extra_loss else obstacle(self.policy)
@@ -80,14 +92,26 @@ class TeamTrainer:
             self.compiled = CompiledNetwork(self.policy, self.update_threads, self.rollout_threads)
         minibatch, sizes = self.shape.minibatch, (rows, self.shape.batch)
         self.learner = ppo.Learner(
-            self.policy, config, minibatch, derived_seed(seed), self.compiled, extra_loss, ranks
+            self.policy,
+            config,
+            minibatch,
+            derived_seed(seed),
+            self.compiled,
+            extra_loss,
+            ranks,
+            check_batch,
         )
+        if saved and resume:
+            with saved.resuming():
+                self.learner.load_state_dict(checkpoint.of_team(saved.training, team.name))
         if device.type == "cpu":
             storage = Storage(self.policy, config, *sizes)
             self.recorder = Recorder(config, self.policy, spec, storage, seed, ranks, self.compiled)
         else:
             storage = DeviceStorage(self.policy, config, *sizes)
             self.recorder = DeviceRecorder(config, self.policy, spec, storage, seed, ranks)
+        if self.plan.workers_per_batch < self.plan.num_workers:
+            storage.lag_limit = LagLimit(config.max_lag, spec, rows)
 
     def _thread_counts(self, most: int) -> tuple[int, int]:
         """The most threads for (rollout, update)."""
@@ -174,7 +198,3 @@ def _for_team(config: Config, spec: SpaceSpec, team: Team) -> Config:
             raise InputError(f"encoders: no key {key!r} among {keys}.{suggest(key, known)}")
     encoders = {key: kind for key, kind in config.encoders.items() if key in keys[team.name]}
     return config.updated({"encoders": encoders, "seed": derived_seed(config.seed, team.slots[0])})
-
-
-def derived_seed(*numbers: int) -> int:
-    return int(np.random.SeedSequence(numbers).generate_state(1)[0] >> 1)

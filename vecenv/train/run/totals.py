@@ -7,6 +7,7 @@ from vecenv.train.model.policy import Policy
 from vecenv.train.progress import Progress
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.ranks.sums import pooled
+from vecenv.train.storage import SampleCounts
 
 
 class Totals:
@@ -19,13 +20,15 @@ class Totals:
         self.normalizers = [module for module in modules if isinstance(module, Normalizer)]
         self.shared = [normalizer.moments.copy() for normalizer in self.normalizers]
 
-    def join(self) -> None:
+    def join(self, counts: list[SampleCounts]) -> list[SampleCounts]:
+        """Given this rank's counts of samples, it returns every rank's."""
         if self.ranks.count == 1:
-            return
-        own = self.own, [normalizer.moments for normalizer in self.normalizers]
-        news, moments = zip(*self.ranks.gather(own), strict=True)
+            return counts
+        own = self.own, [normalizer.moments for normalizer in self.normalizers], counts
+        news, moments, counts_by_rank = zip(*self.ranks.gather(own), strict=True)
         self.progress.add_parts(news)
         vars(self.own).update(vars(Progress()))
         for normalizer, shared, *parts in zip(self.normalizers, self.shared, *moments, strict=True):
             shared[0] *= 1 - len(parts)  # each part holds those observations, and one should
             normalizer.moments[:] = shared[:] = pooled([*parts, shared])
+        return [team for teams in counts_by_rank for team in teams]
