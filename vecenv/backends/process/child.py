@@ -19,6 +19,8 @@ from vecenv.backends.remote import RemoteWorker, Stop, encode, exit_now
 from vecenv.machine import reserve_standard_streams
 
 STARTING = -1  # a worker's current env before it has begun to build any
+# A scheduler may send these to every process of a job. What they mean is for the parent to decide.
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _CACHE_LINE = 64
 _ALL_CLOSED = 2**63 - 1
 _KEPT_MESSAGE_BYTES = 1 << 20
@@ -90,7 +92,7 @@ def main(*values: int) -> None:
         current_env(control, arguments.index),
     )
     pid = os.getpid()
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    os.register_at_fork(after_in_child=_restore_default_handlers)
     ending: BaseException | None = None
     try:
         signal.signal(signal.SIGTERM, _stop_once)
@@ -118,10 +120,23 @@ def _prepare_process() -> None:
     # Outside the terminal's foreground group, these would stop a worker that touches the terminal.
     for number in (signal.SIGTTIN, signal.SIGTTOU):
         signal.signal(number, signal.SIG_IGN)
+    for number in USER_SIGNALS:
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, _ignore)
+            signal.siginterrupt(number, False)  # an env's system calls carry on
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, USER_SIGNALS)
     # A tracker of the worker's own would unlink any SharedMemory that an env had only attached to.
     for name in ("register", "unregister"):
         track = getattr(resource_tracker, name)
         setattr(resource_tracker, name, lambda n, k, f=track: k == "shared_memory" or f(n, k))
+
+
+def _restore_default_handlers() -> None:
+    """For a process that an env forks."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in USER_SIGNALS:
+        if signal.getsignal(number) is _ignore:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _serve(worker: RemoteWorker, channel: _C.WorkerChannel, message_fd: int, length: int) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from vecenv.backends.process.child import WorkerArguments
+from vecenv.backends.process.child import USER_SIGNALS, WorkerArguments
 from vecenv.backends.remote import GRACE_SECONDS, import_path
 
 _THREAD_CAPS = (
@@ -53,14 +53,19 @@ class Launcher:
     def launch(self, arguments: WorkerArguments) -> "subprocess.Popen[bytes]":
         """A fresh interpreter. It leads a process group, which Ctrl-C at a terminal misses."""
         boot = json.dumps([str(Path(__file__).parents[3]), self.path, astuple(arguments)])
-        return subprocess.Popen(
-            [sys.executable, *self.flags, "-P", "-c", _BOOT, boot],
-            stdin=subprocess.DEVNULL,
-            pass_fds=arguments.descriptors,
-            cwd=self.folder if os.path.isdir(self.folder) else None,
-            env=self.environment,
-            process_group=0,
-        )
+        # The worker inherits the mask, and unblocks these signals once it can survive them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, USER_SIGNALS)
+        try:
+            return subprocess.Popen(
+                [sys.executable, *self.flags, "-P", "-c", _BOOT, boot],
+                stdin=subprocess.DEVNULL,
+                pass_fds=arguments.descriptors,
+                cwd=self.folder if os.path.isdir(self.folder) else None,
+                env=self.environment,
+                process_group=0,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Process:
