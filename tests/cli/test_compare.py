@@ -1,7 +1,9 @@
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from PIL import Image, ImageColor
@@ -9,15 +11,17 @@ from PIL import Image, ImageColor
 from tests.processes import ROOT
 from vecenv.cli import main
 from vecenv.config.settings import Config
+from vecenv.train import train
 
 
-def write_run(name, slope, updates=10, **settings):
+def write_run(name, slope, updates=10, size=100, logged=lambda n: {}, **settings):
     folder = Path("runs", name)
     folder.mkdir(parents=True)
     (folder / "config.toml").write_text(Config(**settings).to_toml())
     lines = (
-        {"step": 100 * n, "seconds": n, "episode_return": 0, "recent_return": slope * n}
+        {"step": size * n, "seconds": n, "episode_return": 0, "recent_return": slope * n}
         | ({"eval_return": -n} if n % 5 == 0 else {})
+        | logged(n)
         for n in range(1, updates + 1)
     )
     (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in lines) + '{"st')
@@ -73,3 +77,135 @@ def test_bad_input_is_named(capsys, flags, message):
     with pytest.raises(SystemExit, match="2"):
         main(["--mode", "compare", *flags.split()])
     assert message in capsys.readouterr().err
+
+
+def compared(capsys):
+    """The names of each group's runs, by its label, and the notes."""
+    capsys.readouterr()
+    main(["--mode", "compare", "--runs", "runs", "--metric", "step", "--json"])
+    out, err = capsys.readouterr()
+    groups = json.loads(out)
+    assert len({group["label"] for group in groups}) == len(groups)
+    return {group["label"]: "".join(Path(x).name for x in group["runs"]) for group in groups}, err
+
+
+def fit(name, seed, env="cartpole", **settings):
+    small = {"vec": "serial", "num_envs": 2, "hidden_size": 4, "total_timesteps": 128}
+    train(env, run_dir=f"runs/{name}", seed=seed, quiet=True, **small | settings)
+
+
+def resume(name, **settings):
+    train(run_dir=f"runs/{name}", resume=True, quiet=True, **settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "<<lambda> in train.py>"},
+        {"env": "<make.<locals>.thunk in envs>"},
+        {"env": "<Maker.make in train.py>"},
+        {"env": "<list object in builtins>"},
+        {"core": "<partial object in functools>"},
+        {"encoder": "<Encoder object in train.py>"},
+        {"extra_loss": "<decorated in losses>"},
+    ],
+)
+def test_runs_of_something_unnamed_are_kept_apart_with_a_remedy(capsys, settings):
+    write_run("a", 1, seed=1, **settings)
+    write_run("b", 1, seed=2, **settings)
+    groups, notes = compared(capsys)
+    assert list(groups.values()) == ["a", "b"]
+    ((setting, name),) = settings.items()
+    assert f"their {setting} is saved only as {name}" in notes
+    assert "Pass a class or function" in notes
+
+
+@pytest.mark.parametrize("env", ["<Maze in train.py>", "<make_env in __main__>", "envs:Maze"])
+def test_seeds_of_one_class_or_function_are_merged_whichever_release_logged_them(capsys, env):
+    write_run("a", 1, seed=1, env=env)
+    write_run("b", 1, seed=2, env=env, logged=lambda n: {"ranks": 1})
+    assert compared(capsys) == ({env: "ab"}, "")
+
+
+def test_two_partials_are_not_seeds_of_each_other(capsys):
+    for seed, name in enumerate("ab"):
+        fit(name, seed, partial(gymnasium.make, "CartPole-v1", max_episode_steps=5 + seed))
+    assert list(compared(capsys)[0].values()) == ["a", "b"]
+
+
+def test_other_numbers_of_ranks_are_other_conditions(capsys):
+    for seed, (name, ranks) in enumerate({"a": 1, "b": 2, "c": 2}.items()):
+        write_run(name, 1, seed=seed, logged=lambda n, ranks=ranks: {"ranks": ranks})
+    write_run("d", 1, seed=4, logged=lambda n: {"ranks": 1 if n < 4 else 2})
+    expected = {"ranks=1": "a", "ranks=2": "bc", "ranks=1 until step 300, then 2": "d"}
+    assert compared(capsys) == (expected, "")
+
+
+def test_in_older_logs_the_ranks_show_in_the_size_of_an_update(capsys):
+    for seed, (name, size) in enumerate({"a": 300, "b": 400, "c": 300}.items()):
+        write_run(name, 1, seed=seed, size=size)
+    groups, notes = compared(capsys)
+    assert groups == {"minigrid [a, c]": "ac", "minigrid [b]": "b"}
+    assert "other numbers of ranks" in notes
+
+
+def test_in_older_logs_a_change_at_a_resume_shows_in_the_learning_rate(capsys):
+    settings = {"learning_rate": 0.5, "anneal_lr": False}
+    for seed, (name, first) in enumerate({"a": 0.5, "b": 0.1, "c": 0.5}.items()):
+
+        def rate(n, first=first):
+            return {"update": n, "learning_rate": first if n < 5 else 0.5}
+
+        write_run(name, 1, seed=seed, logged=rate, **settings)
+    assert list(compared(capsys)[0].values()) == ["ac", "b"]
+
+
+def test_runs_with_one_seed_are_not_seeds(capsys):
+    for name, seed in {"a": 1, "b": 1, "c": 2}.items():
+        write_run(name, 1, seed=seed)
+    groups, notes = compared(capsys)
+    assert list(groups.values()) == ["a", "b", "c"]
+    assert "several have the seed 1" in notes
+
+
+def test_settings_that_changed_at_a_resume_are_conditions_too(capsys):
+    fit("a", 1, anneal_lr=False)
+    for seed, (name, gamma) in enumerate({"b": 0.5, "c": 0.5, "d": 0.995}.items(), 2):
+        fit(name, seed, gamma=gamma, total_timesteps=64, anneal_lr=False, checkpoint_seconds=5)
+        resume(name, gamma=0.995, total_timesteps=128, checkpoint_seconds=60)
+    assert compared(capsys) == ({"cartpole": "ad", "gamma until step 64=0.5": "bc"}, "")
+
+
+def test_a_run_that_was_lengthened_had_another_schedule(capsys):
+    fit("a", 1)
+    fit("b", 2, total_timesteps=64)
+    resume("b", total_timesteps=128)
+    assert list(compared(capsys)[0].values()) == ["a", "b"]
+
+
+def test_a_branch_whose_past_is_not_in_its_folder_is_kept_apart(capsys):
+    fit("a", 1, anneal_lr=False)
+    fit("../trunk", 2, anneal_lr=False, total_timesteps=64)
+    Path("runs/b").mkdir()
+    shutil.copy("trunk/checkpoint.pt", "runs/b")
+    resume("b", total_timesteps=128)
+    groups, notes = compared(capsys)
+    assert list(groups.values()) == ["a", "b"]
+    assert "Copy the run's whole folder" in notes
+
+
+def test_what_a_callback_gives_the_envs_is_a_condition_and_what_it_logs_is_not(capsys):
+    fit("a", 1)
+    fit("b", 2, callback=lambda run: run.log(length=run.envs.get_attr("length")[0]))
+    fit("c", 3, callback=lambda run: run.envs.set_attr("length", 2.0))
+    fit("d", 4, callback=lambda run: run.envs.set_attr("length", 2.0))
+    assert compared(capsys)[0] == {"cartpole": "ab", "callback length=2.0": "cd"}
+
+
+def test_runs_from_one_file_are_apart_if_its_weights_changed_between_them(capsys):
+    fit("../trunk", 1)
+    fit("a", 1, init_from="trunk")
+    fit("b", 2, init_from="trunk")
+    resume("../trunk", total_timesteps=256)
+    fit("c", 3, init_from="trunk")
+    assert list(compared(capsys)[0].values()) == ["ab", "c"]

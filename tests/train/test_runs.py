@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.envs import Constant, Counter, Recall, on
 from tests.processes import ROOT, finish, script
+from vecenv.config.formats import RUN_FORMAT
 from vecenv.config.settings import configure, read_toml
 from vecenv.train import checkpoint, evaluate, load_agent
 
@@ -32,7 +33,7 @@ def test_a_run_folder_holds_config_metrics_checkpoint_curve_and_events(fit):
     assert metrics[0]["episode_return"] is None
     assert metrics[-1]["episode_return"] == result.episode_return > 0
     assert configure(read_toml(folder / "config.toml")) == checkpoint.load(folder).config
-    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format"] == 4
+    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format"] == RUN_FORMAT
     assert Image.open(folder / "curve.png").width > 300
     assert len(EventAccumulator(str(folder)).Reload().Scalars("entropy")) == 10
 
@@ -54,7 +55,7 @@ def test_a_seed_gives_the_same_metrics_on_either_backend(fit):
 
     torch.manual_seed(0)
     mine = torch.get_rng_state()
-    assert run(num_workers=1) == run(vec="multiprocessing", num_workers=2) != run(seed=2)
+    assert run() == run(vec="multiprocessing", num_workers=2) != run(seed=2)
     assert torch.equal(torch.get_rng_state(), mine)
 
 
@@ -93,7 +94,7 @@ def test_normalisers_are_saved_and_frozen(fit):
 
 
 def test_an_agent_plays_one_ordinary_env_within_its_mask(fit):
-    agent, env = load_agent(fit("Taxi")[0].run_dir), gymnasium.make("Taxi")
+    agent, env = load_agent(fit("Taxi")[0].run_dir), gymnasium.make("Taxi-v4")
     (obs, info), state = env.reset(seed=0), None
     for _ in range(30):
         action, state = agent.act(obs, state, action_mask=info["action_mask"])
@@ -166,7 +167,7 @@ def test_a_checkpoint_that_cannot_be_used_says_why(fit):
         with pytest.raises(ValueError, match="truncated, damaged"):
             load_agent(bad)
     for saved, message in [
-        (contents | {"format": 5}, "format 5, newer"),
+        (contents | {"format": RUN_FORMAT + 1}, f"format {RUN_FORMAT + 1}, newer"),
         (contents | {"architecture": "other"}, "of the kind 'other'.*upgrade"),
         ({"weight": torch.zeros(1)}, "states no format"),
         ({"format": 1}, "not a whole checkpoint"),

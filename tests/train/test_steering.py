@@ -48,7 +48,8 @@ def test_the_curriculum_raises_every_envs_level(fit, where):
     assert levels == [{line["level"]} for line in metrics]
     assert metrics[-1]["level"] == 6
     assert metrics[-1]["step"] < 50_000
-    assert max(line["episode_length"] for line in metrics) >= 10
+    # Level 5 takes 10 steps. Among the last 200 episodes, each env may have one of level 4's 8.
+    assert max(line["episode_length"] for line in metrics) >= 10 - 8 * (10 - 8) / 200
 
 
 def test_calls_lose_no_step_of_a_pool(session):
@@ -93,7 +94,7 @@ def test_a_callback_logs_saves_and_stops_and_changes_nothing_else(fit, capsys):
     assert all(text in out for text in ("network: compiled", "twice 128", "continue it"))
     plain, metrics = fit("cartpole", anneal_lr=False, total_timesteps=64)
     assert same(weights("run"), weights(plain.run_dir))
-    assert metrics[0].keys() == ppo.METRICS
+    assert metrics[0].keys() == ppo.METRICS | ppo.BOOKKEEPING
 
 
 @pytest.mark.parametrize(
@@ -210,21 +211,82 @@ def test_a_run_stops_when_it_first_reaches_its_target(capsys, every, metric):
     assert "Finished" in capsys.readouterr().out
 
 
-def test_wandb_gets_each_update_offline_and_a_resume_keeps_its_id():
-    Path("script.py").write_text(
-        "from tests.loopback import require_loopback\n"
-        "from vecenv.train import train\n"
-        "require_loopback()\n"
-        "small = dict(vec='serial', num_envs=2, hidden_size=4, run_dir='run', quiet=True)\n"
-        "log = lambda run: run.log(my_own_metric=run.step)\n"
-        "train('cartpole', wandb=True, total_timesteps=128, callback=log, **small)\n"
-        "train(run_dir='run', resume=True, total_timesteps=192, quiet=True)\n"
-    )
+def test_a_callbacks_best_is_left_alone_when_eval_every_begins(fit, capsys):
+    fit("cartpole", run_dir="run", callback=lambda run: run.save("best"))
+    mine, evaluating = Path("run/best.pt").read_bytes(), {"eval_every": 32, "eval_episodes": 2}
+    for total in (160, 224):
+        with pytest.warns(UserWarning, match=r"best\.pt .* left as it is.* best-2\.pt"):
+            _, metrics = fit(
+                None, run_dir="run", resume=True, total_timesteps=total, quiet=False, **evaluating
+            )
+    assert Path("run/best.pt").read_bytes() == mine
+    assert step_of("run/best-2.pt") == max(metrics[3:], key=lambda m: m["eval_return"])["step"]
+    assert "its best:     run/best-2.pt" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("value", ["[/high]", None, [1], float("nan"), 0, 10**400], ids=type)
+@pytest.mark.parametrize("on_a_terminal", [False, True])
+def test_anything_under_a_known_name_leaves_the_run_whole(fit, monkeypatch, value, on_a_terminal):
+    def callback(run):
+        run.log(success_rate="high", eval_return="good", score="top", ranks="many", samples="few")
+        run.metrics.update(dict.fromkeys(ppo.METRICS, value))
+
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: on_a_terminal)
+    settings = {"callback": callback, "quiet": False, "target_return": 1e9, "tensorboard": True}
+    result, metrics = fit("cartpole", run_dir="run", total_timesteps=128, **settings)
+    assert result.recent_return > 0
+    assert (metrics[-1]["success_rate"], metrics[-1]["ranks"]) == ("high", "many")
+    _, metrics = fit(None, run_dir="run", resume=True, total_timesteps=160)
+    assert [m["step"] for m in metrics] == [32, 64, 96, 128, 160]
+    main(["--mode", "compare", "--runs", "run"])
+
+
+def test_the_display_leaves_out_the_bookkeeping(fit, capsys):
+    fit("cartpole", quiet=False, callback=lambda run: run.log(mine=1))
+    (line, *_) = (x for x in capsys.readouterr().out.splitlines() if x.startswith("step "))
+    assert "mine" in line.split()
+    assert not ppo.BOOKKEEPING & set(line.split())
+
+
+WANDB_RUNS = """
+import os, shutil
+from tests.loopback import require_loopback
+from vecenv.train import train
+
+require_loopback()
+small = dict(vec="serial", num_envs=2, hidden_size=4, wandb=True, quiet=True)
+
+def callback(run):
+    run.log(**{f"at_{run.step}_": 1})
+    run.save(str(run.step))
+
+train("cartpole", run_dir="run", total_timesteps=128, callback=callback, **small)
+shutil.copy("run/64.pt", "run/checkpoint.pt")  # as if it was killed after that checkpoint
+train(run_dir="run", resume=True, total_timesteps=192, callback=callback, quiet=True)
+
+os.mkdir("elsewhere")
+os.environ.update(WANDB_DIR="elsewhere", WANDB_RUN_ID="mine", WANDB_PROJECT="my-project")
+train("cartpole", run_dir="named", total_timesteps=64, **small)
+os.mkdir("sweep")
+open("sweep/sweep.toml", "w").close()
+train("cartpole", run_dir="sweep/trial-0", total_timesteps=64, **small)
+del os.environ["WANDB_RUN_ID"]
+train(run_dir="named", resume=True, total_timesteps=128, quiet=True)
+"""
+
+
+def test_wandb_gets_each_update_once_obeys_its_variables_and_resumes_the_same_run():
+    Path("script.py").write_text(WANDB_RUNS)
     code, _, err = finish(launch(ROOT / "tests/loopback.py", sys.executable, "script.py"))
     assert code == 0, err
-    files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
-    assert {file.name for file in files} == {f"run-{Path('run/wandb-id.txt').read_text()}.wandb"}
-    records = b"".join(file.read_bytes() for file in files)
-    assert records.count(b"approx_kl") >= 3
-    assert b"my_own_metric" in records
-    assert b"hidden_size" in records
+    first, second = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
+    assert first.name == second.name == f"run-{Path('run/wandb-id.txt').read_text()}.wandb"
+    sent = [
+        [step for step in (64, 128, 192) if b"at_%d_" % step in file.read_bytes()]
+        for file in (first, second)
+    ]
+    assert sent == [[64, 128], [192]]
+    assert all(name in first.read_bytes() for name in (b"approx_kl", b"hidden_size"))
+    named = list(Path("elsewhere/wandb").glob("offline-run-*/*.wandb"))
+    assert sorted(file.stem for file in named) == ["run-mine", "run-mine", "run-mine-trial-0"]
+    assert all(b"my-project" in file.read_bytes() for file in named)

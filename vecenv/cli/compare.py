@@ -1,6 +1,7 @@
 """--mode compare"""
 
 import json
+import sys
 from dataclasses import asdict
 from typing import Any
 
@@ -18,7 +19,9 @@ def run(command: Command, settings: dict[str, Any]) -> None:
     output = command.output
     if output and (output.suffix.lower() != ".png" or not output.parent.is_dir()):
         raise InputError(f"cannot save {output}: it must be a .png file in a folder that exists")
-    groups, lines = compare(command.runs, command.metric)
+    groups, lines, notes = compare(command.runs, command.metric)
+    for note in notes:
+        print(f"note: {_printable(note)}", file=sys.stderr)
     print(json.dumps(list(map(asdict, groups))) if command.json else _table(groups))
     if output:
         title = f"{command.metric}: the mean of each group's runs, and their range"
@@ -27,10 +30,14 @@ def run(command: Command, settings: dict[str, Any]) -> None:
             print(f"saved {output}")
 
 
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
 def _table(groups: list[Group]) -> str:
     rows = [["settings", "runs", "step", "mean", "std", "min", "max", "seconds"]]
     for group in groups:
-        label = "".join(c if c.isprintable() else "?" for c in group.label)
+        label = _printable(group.label)
         figures = (f"{x:.4g}" for x in (group.mean, group.std, group.min, group.max))
         rows.append(
             [label, str(len(group.runs)), f"{group.step:,}", *figures, f"{group.seconds:,.0f}"]

@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ _RIGHT, _BOTTOM = _WIDTH - 36 * _SCALE, _HEIGHT - 48 * _SCALE
 _GAP = 6 * _SCALE
 _MOST_POINTS = 4000
 _LEGEND_ROW = 18 * _SCALE
+_LEGEND_WIDTH = 76  # characters
 _COLOURS = ("#1f77b4", "#e8740c", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#17becf")
 
 
@@ -61,7 +63,9 @@ def draw_chart(title: str, lines: Sequence[Line]) -> bytes:
     x = _Axis(ticks([0, *(step for line in lines for step in line.steps)]), _LEFT, _RIGHT)
     heights = (value for line in lines for edge in line.band or [line.values] for value in edge)
     y = _Axis(ticks(list(heights)), _BOTTOM, _TOP)
-    legend = _LEGEND_ROW * sum(bool(line.label) for line in lines)
+    # Labels may differ only near their ends, so a long one takes several rows.
+    labels = [textwrap.wrap(line.label, _LEGEND_WIDTH) for line in lines]
+    legend = _LEGEND_ROW * sum(map(len, labels))
     image = Image.new("RGB", (_WIDTH, _HEIGHT + legend + (_GAP if legend else 0)), "white")
     draw = ImageDraw.Draw(image, "RGBA")
     font = ImageFont.load_default(13 * _SCALE)
@@ -78,15 +82,17 @@ def draw_chart(title: str, lines: Sequence[Line]) -> bytes:
     def pixels(steps: Sequence[float], values: Sequence[float]) -> list[tuple[float, float]]:
         return list(zip(map(x.pixel, steps), map(y.pixel, values), strict=True))
 
-    for place, (line, colour) in enumerate(zip(lines, itertools.cycle(_COLOURS))):
+    row = _HEIGHT + _LEGEND_ROW / 2
+    for line, label_rows, colour in zip(lines, labels, itertools.cycle(_COLOURS)):
         if line.band:
             low, high = (pixels(line.steps, edge) for edge in line.band)
             draw.polygon(low + high[::-1], colour + "38")
         draw.line(pixels(line.steps, line.values), colour, 2 * _SCALE, "curve")
-        if line.label:
-            row = _HEIGHT + _LEGEND_ROW * (place + 0.5)
+        if label_rows:
             draw.line([(_LEFT, row), (_LEFT + 3 * _GAP, row)], colour, 3 * _SCALE)
-            draw.text((_LEFT + 4 * _GAP, row), _short(line.label, 90), "black", font, "lm")
+        for text in label_rows:
+            draw.text((_LEFT + 4 * _GAP, row), text, "black", font, "lm")
+            row += _LEGEND_ROW
 
     middle = (_LEFT + _RIGHT) / 2
     draw.text((middle, _TOP / 2), _short(title, 100), "black", font, "mm")

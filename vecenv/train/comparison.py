@@ -1,30 +1,27 @@
-"""Compares runs. Those that differ only in their seeds make one group."""
+"""Compares runs. Those that are known to differ only in their seeds make one group."""
 
-import json
 import math
+import os
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from vecenv.config.settings import configure, read_toml
 from vecenv.errors import InputError, suggest
 from vecenv.train.chart import Line
-from vecenv.train.folder import LOG_NAME
+from vecenv.train.conditions import Conditions, read_conditions
+from vecenv.train.folder import LOG_NAME, shown
+from vecenv.train.history import logged_updates, mean_return, number
 
-# These change what a run records, but not what it learns.
-_IGNORED = ("seed", "checkpoint_seconds", "tensorboard", "wandb", "log_infos")
 _POINTS = 200
 
 
 @dataclass(frozen=True)
 class _Curve:
     folder: Path
-    seed: int
-    settings: dict[str, Any]
+    conditions: Conditions
     steps: list[int]
     values: list[float]
     seconds: float
@@ -43,16 +40,55 @@ class Group:
     seconds: float  # the mean of the runs' whole times
 
 
-def compare(paths: Sequence[Path], metric: str) -> tuple[list[Group], list[Line]]:
-    folders = dict.fromkeys(folder.resolve() for path in paths for folder in _runs_in(path))
-    groups: dict[str, list[_Curve]] = {}
+def compare(paths: Sequence[Path], metric: str) -> tuple[list[Group], list[Line], list[str]]:
+    """The groups, their lines, and why any runs that look like seeds were kept apart."""
+    folders = list(dict.fromkeys(x.resolve() for path in paths for x in _runs_in(path)))
+    alike: dict[frozenset[tuple[str, str]], list[_Curve]] = {}
     for curve in (_read(folder, metric) for folder in folders):
-        groups.setdefault(json.dumps(curve.settings, sort_keys=True), []).append(curve)
-    labels = _labels([curves[0].settings for curves in groups.values()])
-    both = [
-        _summarise(label, curves) for label, curves in zip(labels, groups.values(), strict=True)
-    ]
-    return [group for group, _ in both], [line for _, line in both]
+        alike.setdefault(frozenset(curve.conditions.known.items()), []).append(curve)
+    groups, notes = [], []
+    for curves in alike.values():
+        parts, reasons = _split(curves)
+        groups += parts
+        if len(parts) > 1:
+            runs = ", ".join(str(shown(curve.folder)) for curve in curves)
+            notes += [f"{runs} are not all averaged as seeds: {reason}" for reason in reasons]
+    groups.sort(key=lambda curves: folders.index(curves[0].folder))
+    both = [_summarise(*pair) for pair in zip(_labels(groups), groups, strict=True)]
+    return [group for group, _ in both], [line for _, line in both], notes
+
+
+def _split(curves: list[_Curve]) -> tuple[list[list[_Curve]], list[str]]:
+    """Runs with the same recorded conditions, as groups that differ only in seed; and why."""
+    reasons = [doubt for curve in curves for doubt in curve.conditions.doubts]
+    groups = [[curve] for curve in curves if curve.conditions.doubts]
+    by_size = _by_update_size([curve for curve in curves if not curve.conditions.doubts])
+    if len(by_size) > 1:
+        reasons.append(
+            "their updates differ in size, as with other numbers of ranks, which an earlier "
+            "release did not log. Train each seed on as many ranks"
+        )
+    for group in by_size:
+        seeds = [curve.conditions.seed for curve in group]
+        if repeated := [seed for seed in seeds if seeds.count(seed) > 1]:
+            reasons.append(
+                f"several have the seed {repeated[0]}, so they are copies, or differ in something "
+                "that is not saved, such as their code. Give --runs one run for each seed"
+            )
+        groups += [[curve] for curve in group] if repeated else [group]
+    return groups, list(dict.fromkeys(reasons))
+
+
+def _by_update_size(curves: list[_Curve]) -> list[list[_Curve]]:
+    groups: list[list[_Curve]] = []
+    for curve in curves:
+        for group in groups:
+            if not any(curve.conditions.may_have_other_ranks(x.conditions) for x in group):
+                group.append(curve)
+                break
+        else:
+            groups.append([curve])
+    return groups
 
 
 def _runs_in(path: Path) -> list[Path]:
@@ -65,42 +101,43 @@ def _runs_in(path: Path) -> list[Path]:
     return sorted(found)
 
 
-def _lines(file: Path) -> Iterator[dict[str, Any]]:
-    """A run that is still going, or was killed, may have half a line at the end."""
-    with file.open("rb") as lines:
-        yield from (json.loads(line) for line in lines if line.endswith(b"\n") and line.strip())
-
-
 def _read(folder: Path, metric: str) -> _Curve:
-    config = asdict(configure(read_toml(folder / "config.toml")))
-    steps, values, names, seconds = [], [], set[str](), 0.0
-    try:
-        for line in _lines(folder / LOG_NAME):
-            line.setdefault("recent_return", line["episode_return"])  # which release 1 lacks
-            names.update(line)
-            seconds = float(line["seconds"])
-            if isinstance(value := line.get(metric), int | float) and math.isfinite(value):
-                steps.append(int(line["step"]))
-                values.append(float(value))
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
-        raise InputError(f"{folder / LOG_NAME} is damaged: {error!r}") from None
+    log = [metrics for _, metrics in logged_updates(folder)]
+    steps, values = [], []
+    for line in log:
+        value = mean_return(line) if metric == "recent_return" else number(line, metric)
+        if value is not None and math.isfinite(value):
+            steps.append(line["step"])
+            values.append(value)
     if not steps:
-        hint = (
-            ""
-            if metric in names
-            else f"{suggest(metric, names)} It has: {', '.join(sorted(names))}"
-        )
+        names = sorted({name for line in log for name in line})
+        hint = "" if metric in names else f"{suggest(metric, names)} It has: {', '.join(names)}"
         raise InputError(f"{folder} has logged no number for {metric!r}.{hint}")
-    settings = {name: value for name, value in config.items() if name not in _IGNORED}
-    return _Curve(folder, config["seed"], settings, steps, values, seconds)
+    seconds = max(number(line, "seconds") or 0.0 for line in log)
+    return _Curve(folder, read_conditions(folder, log), steps, values, seconds)
 
 
-def _labels(groups: list[dict[str, Any]]) -> list[str]:
-    """The settings in which the groups differ, less those that another env's preset explains."""
-    differing = [name for name in groups[0] if any(g[name] != groups[0][name] for g in groups)]
-    if len({settings["env"] for settings in groups}) == len(groups):
-        return [settings["env"] for settings in groups]
-    return [" ".join(f"{name}={settings[name]}" for name in differing) for settings in groups]
+def _labels(groups: list[list[_Curve]]) -> list[str]:
+    """The conditions in which the groups differ, and their folders where that is not enough."""
+    labels = list(_differences([curves[0].conditions for curves in groups]))
+    root = os.path.commonpath([curve.folder.parent for curves in groups for curve in curves])
+    folders = [", ".join(os.path.relpath(x.folder, root) for x in curves) for curves in groups]
+    return [
+        label if labels.count(label) == 1 else f"{label} [{own}]"
+        for label, own in zip(labels, folders, strict=True)
+    ]
+
+
+def _differences(conditions: list[Conditions]) -> Iterator[str]:
+    """If each has an env of its own, that is enough: its preset explains most of the rest."""
+    groups = [each.known for each in conditions]
+    names = dict.fromkeys(name for known in groups for name in known)
+    differing = [name for name in names if len({known.get(name) for known in groups}) > 1]
+    by_env = len({known["env"] for known in groups}) == len(groups)
+    for each in conditions:
+        known = each.known | ({} if each.ranks_were_logged else {"ranks": "unknown"})
+        own = " ".join(f"{name}={known[name]}" for name in differing if name in known)
+        yield known["env"] if by_env or not own else own
 
 
 def _summarise(label: str, curves: list[_Curve]) -> tuple[Group, Line]:
@@ -111,7 +148,7 @@ def _summarise(label: str, curves: list[_Curve]) -> tuple[Group, Line]:
     group = Group(
         label=label,
         runs=[str(curve.folder) for curve in curves],
-        seeds=[curve.seed for curve in curves],
+        seeds=[curve.conditions.seed for curve in curves],
         step=end,
         mean=statistics.fmean(last),
         std=statistics.stdev(last) if len(last) > 1 else 0.0,

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from vecenv.adapters.factories import Factory
+from vecenv.adapters.factories import Factory, resolve
 from vecenv.config.keywords import EvalKeywords
 from vecenv.config.launch import FOUND_INFOS, make_envs
-from vecenv.config.names import PARTS
+from vecenv.config.names import PARTS, env_list
 from vecenv.config.settings import Config
 from vecenv.config.trust import check_names
 from vecenv.engine.vec_env import VecEnv, engine_of
@@ -25,6 +26,7 @@ from vecenv.train.playing import Match, Opponent, matches, play
 from vecenv.train.progress import Game
 from vecenv.train.seeds import evaluation_seed
 from vecenv.train.tallies import play_episodes
+from vecenv.train.wrapper_check import warn_of_running_statistics
 from vecenv.validation import require_int
 
 # A run's own way of splitting its envs need not fit another number of them.
@@ -105,7 +107,8 @@ def evaluate(
     """Play `episodes` episodes, by default in the env that the agent was trained on.
 
     Each env plays a share fixed beforehand, so short episodes are not over-counted. An env with
-    several agents plays whole games. A long evaluation prints its progress to standard error.
+    several agents plays whole games. With a list of different factories, it warns if their shares
+    cannot be equal. A long evaluation prints its progress to standard error.
 
     Args:
         agent: From `train` or `load_agent`.
@@ -158,14 +161,17 @@ def evaluate_and_report(
     """`evaluate`, which calls `report` before it films, since that may fail."""
     episodes = require_int("episodes", how.episodes)
     factory = None if isinstance(env, str) else env
-    first = factory[0] if isinstance(factory, list) else factory
     config = eval_config(agent, episodes, env, settings)
     if file := file_of(agent):
         own = [*settings, *PARTS, *([] if env is None else ["env"])]
         check_names(config, file, own, trust=trust or is_trusted(agent))
+    entries = listed_envs(config, factory)
+    first = resolve(entries[0]) if entries else factory
     opponent = _opponent(how.opponent, how.seat, config, trust)
     with watched(config, first) if how.render else make_envs(config, factory, copy=False) as envs:
         seats = matches(engine_of(envs).spec, opponent, how.seat) if opponent else []
+        warn_of_running_statistics(envs)
+        _warn_of_unequal_shares(episodes, entries, envs, seats)
         greedy = how.deterministic
         result = measure(agent, envs, config.seed, episodes, greedy, config.log_infos, seats)
     report(result)
@@ -179,14 +185,50 @@ def evaluate_and_report(
     return result
 
 
+def listed_envs(config: Config, env: Any) -> list[Any]:
+    """The factories or names of an env that is a list. `env` is as for `make_envs`."""
+    if env is None:
+        return env_list(config.env)
+    return list(env) if isinstance(env, list | tuple) else []
+
+
+def equal_shares(episodes: int, entries: list[Any], envs: VecEnv, seats: Sequence[Match]) -> int:
+    """`episodes`, rounded up until each entry of a list of different envs plays as many."""
+    if not _differ(entries):
+        return episodes
+    # The episodes that one game adds, in each seat.
+    per_game = [len(match.slots) for match in seats] or [envs.num_agents // envs.num_envs]
+    unit = len(entries) * len(per_game) * math.lcm(*per_game)
+    return math.ceil(episodes / unit) * unit
+
+
+def _differ(entries: list[Any]) -> bool:
+    return any(entry != entries[0] for entry in entries)
+
+
+def _warn_of_unequal_shares(
+    episodes: int, entries: list[Any], envs: VecEnv, seats: Sequence[Match]
+) -> None:
+    listed = f"the list's {len(entries)} envs"
+    if _differ(entries) and envs.num_envs == 1:
+        message = f"only the first of {listed} is played, so the result is that env's alone"
+    elif (fair := equal_shares(episodes, entries, envs, seats)) != episodes:
+        message = (
+            f"{episodes} episodes cannot be shared equally among {listed}, so the first envs "
+            f"count for more. If the envs differ, use episodes={fair}"
+        )
+    else:
+        return
+    warnings.warn(message, stacklevel=4)
+
+
 def _opponent(given: Any, seat: str | None, config: Config, trust: bool) -> Opponent | None:
     if given is None:
         given = default_opponent(config)
     if given is None and seat is not None:
         raise InputError("seat needs an opponent for the other seats: random, or a checkpoint")
-    if given in (None, "random") or isinstance(given, Agent):
-        return given
-    return load_agent(given, trust=trust)
+    is_file = given not in (None, "random") and not isinstance(given, Agent)
+    return load_agent(given, trust=trust) if is_file else given
 
 
 def default_opponent(config: Config) -> Opponent | None:
@@ -247,8 +289,12 @@ def eval_config(agent: Agent, episodes: int, env: Any, settings: dict[str, Any])
     """The agent's own settings, fitted to an evaluation, and then the user's `settings`."""
     trained, policies = parts_of(agent)
     run_format = next(iter(policies.values())).origin.run_format
+    # A list of names is repeated to fill the envs, so their number must be a multiple of its own.
+    names = env if isinstance(env, str) else trained.env if env is None else ""
+    listed = len(env_list(names)) or 1
+    enough = math.ceil(min(trained.num_envs, episodes) / listed) * listed
     defaults: dict[str, Any] = _UNPOOLED | {
-        "num_envs": len(env) if isinstance(env, list) else min(trained.num_envs, episodes),
+        "num_envs": len(env) if isinstance(env, list) else enough,
         "seed": evaluation_seed(trained.seed, run_format),
     }
     if trained.vec == "ray":

@@ -14,6 +14,8 @@ from vecenv.errors import InputError
 
 LOG_NAME, CHECKPOINT_NAME = "metrics.jsonl", "checkpoint.pt"
 
+_locked_files: set[IO[bytes]] = set()
+
 
 def new_folder(env: str, wanted: Path | None, start: Path) -> Path:
     """A folder for a new run: the one `wanted`, or one under `start` named for the env and time."""
@@ -70,7 +72,27 @@ def locked(path: Path) -> Iterator[IO[bytes]]:
             ) from None
         except OSError:
             pass  # some network file systems have no locks
-        yield file
+        _locked_files.add(file)
+        try:
+            yield file
+        finally:
+            _locked_files.discard(file)
+            # A child that was forked a moment ago may not yet have let go of the file.
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _let_go_of_locks() -> None:
+    """A forked child shares its parent's locks. It could hold one after the run, or release it.
+
+    So the child's descriptors are pointed at the null device, which leaves them valid to close.
+    """
+    while _locked_files:
+        with open(os.devnull, "r+b") as null:
+            os.dup2(null.fileno(), _locked_files.pop().fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_let_go_of_locks)
 
 
 @contextlib.contextmanager

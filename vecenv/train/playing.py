@@ -13,7 +13,7 @@ from vecenv.rows.batch import Batch
 from vecenv.rows.spec import EnvKind, SpaceSpec, Team
 from vecenv.rows.teams import join_actions, split_batch, teams_of
 from vecenv.tools.random_actions import random_actions
-from vecenv.train.agent import Agent, parts_of
+from vecenv.train.agent import Agent, file_of, parts_of
 from vecenv.train.players import Player
 
 Opponent = Agent | Literal["random"]
@@ -83,7 +83,11 @@ class _Lineup:
         self.own = np.isin(team.slots, match.slots if match else team.slots)
         self.opponent: _Trained | _Random | None = None
         if match and isinstance(match.opponent, Agent):
-            self.opponent = _Trained(match.opponent, team, envs, None if greedy else seed + 1)
+            try:
+                self.opponent = _Trained(match.opponent, team, envs, None if greedy else seed + 1)
+            except InputError as error:
+                which = f" from {file}" if (file := file_of(match.opponent)) else ""
+                raise InputError(f"the opponent{which} cannot play in this env: {error}") from None
         elif match:
             self.opponent = _Random(team, seed)
 

@@ -1,6 +1,7 @@
 """What a run shows: a live panel on a terminal, plain lines elsewhere."""
 
 import datetime
+import math
 import shlex
 import sys
 import time
@@ -16,11 +17,12 @@ from rich.text import Text
 
 from vecenv.config.names import NETWORK_PARTS, PARTS, is_unnamed
 from vecenv.config.settings import Config
-from vecenv.train.ppo import METRICS, Metrics
-from vecenv.train.run.live import Run
-from vecenv.train.run.saver import BEST_NAME
+from vecenv.train.history import number
+from vecenv.train.ppo import BOOKKEEPING, METRICS, Metrics
+from vecenv.train.run.live import Run, state_of
 
 _PHASES = {"envs": "env_seconds", "acting": "act_seconds", "learning": "learn_seconds"}
+_NOT_SHOWN = METRICS | BOOKKEEPING
 
 
 class Display:
@@ -44,6 +46,8 @@ class PlainDisplay(Display):
         self.config, self.films = config, films
         self.others: Metrics = {}  # the latest of what only some runs log
         self.recent: deque[Metrics] = deque(maxlen=20)
+        self.step = 0
+        self.best_name: str | None = None
         self.drawn_at = -self.interval
         self.stale = False
 
@@ -51,6 +55,7 @@ class PlainDisplay(Display):
         print(*summary, sep="\n", flush=True)
 
     def show(self, run: Run) -> None:
+        self.step, self.best_name = run.step, state_of(run).best_name
         self.recent.append(metrics := run.metrics)
         self.others |= {name: metrics[name] for name in metrics if _is_shown(name)}
         self.stale = time.monotonic() - self.drawn_at < self.interval
@@ -59,28 +64,32 @@ class PlainDisplay(Display):
             self.draw(self.figures())
 
     def figures(self) -> dict[str, str]:
-        """The latest figures as text. Rates are means over the last few updates."""
+        """The latest figures as text. Rates are means over the last few updates.
+
+        A callback may have replaced or removed any metric, so none is taken to be a number.
+        """
         latest = self.recent[-1]
-        spent = {name: sum(m[key] for m in self.recent) for name, key in _PHASES.items()}
-        seconds = sum(spent.values())
-        rate = sum(m["sps"] * m[key] for m in self.recent for key in _PHASES.values()) / seconds
-        left = max(0, self.config.total_timesteps - latest["step"]) / max(rate, 1e-3)
-        episode_return = latest["recent_return"]
+        spent = {name: sum(_amount(m, key) for m in self.recent) for name, key in _PHASES.items()}
+        seconds = sum(spent.values()) or math.inf
+        phases = _PHASES.values()
+        steps = sum(_amount(m, "sps") * _amount(m, key) for m in self.recent for key in phases)
+        rate = steps / seconds
+        left = max(0, self.config.total_timesteps - self.step) / max(1e-3, rate)
         return {
-            "step": f"{latest['step']:,}/{self.config.total_timesteps:,}",
+            "step": f"{self.step:,}/{self.config.total_timesteps:,}",
             "left": str(datetime.timedelta(seconds=round(min(left, 1e9)))),
             "steps/s": f"{rate:,.0f}",
-            "return": "none yet" if episode_return is None else f"{episode_return:.3f}",
-            "policy loss": f"{latest['policy_loss']:.4f}",
-            "value loss": f"{latest['value_loss']:.4f}",
-            "entropy": f"{latest['entropy']:.3f}",
-            "KL": f"{latest['approx_kl']:.4f}",
+            "return": _figure(latest, "recent_return", ".3f"),
+            "policy loss": _figure(latest, "policy_loss", ".4f"),
+            "value loss": _figure(latest, "value_loss", ".4f"),
+            "entropy": _figure(latest, "entropy", ".3f"),
+            "KL": _figure(latest, "approx_kl", ".4f"),
             **{name: f"{value / seconds:.0%}" for name, value in spent.items()},
         } | self.other_figures()
 
     def other_figures(self) -> dict[str, str]:
-        shown = ((k, v) for k, v in self.others.items() if isinstance(v, int | float))
-        return {_printable(name): f"{value:.4g}" for name, value in shown}
+        values = {_printable(name): number(self.others, name) for name in self.others}
+        return {name: f"{value:.4g}" for name, value in values.items() if value is not None}
 
     def draw(self, figures: dict[str, str]) -> None:
         print("  ".join(f"{name} {value}" for name, value in figures.items()), flush=True)
@@ -90,17 +99,17 @@ class PlainDisplay(Display):
             self.draw(self.figures())
         self.stop()
         outcome = "Finished" if complete else "Stopped"
-        if self.recent and self.recent[-1]["recent_return"] is not None:
-            outcome += f" with a mean return of {self.figures()['return']}"
-        if (rate := self.others.get("success_rate")) is not None:
+        if self.recent and (mean := number(self.recent[-1], "recent_return")) is not None:
+            outcome += f" with a mean return of {mean:.3f}"
+        if (rate := number(self.others, "success_rate")) is not None:
             outcome += f" and a success rate of {rate:.2f}"
         print(f"{outcome}. The run is in {folder}")
         resume, evaluate = self._commands(folder)
         if not complete:
             print(f"  continue it:  {resume}")
         print(f"  evaluate it:  {evaluate}")
-        if "eval_return" in self.others:
-            print(f"  its best:     {folder / BEST_NAME}")
+        if self.best_name:
+            print(f"  its best:     {folder / self.best_name}")
         print(f"  see it learn: {folder / 'curve.png'}", flush=True)
 
     def finish_at_once(self, folder: Path, step: int) -> None:
@@ -152,7 +161,7 @@ class LiveDisplay(PlainDisplay):
         }
         tables = Table.grid(expand=True, padding=(0, 3))
         tables.add_row(*(_table(title, names, figures) for title, names in columns.items()))
-        bar = ProgressBar(total=self.config.total_timesteps, completed=self.recent[-1]["step"])
+        bar = ProgressBar(total=self.config.total_timesteps, completed=self.step)
         others = Text("   ".join(f"{k} {v}" for k, v in self.other_figures().items()))
         parts: list[RenderableType] = [bar, Text(), tables, *([Text(), others] if others else [])]
         panel = Panel(Group(*parts), title=Text(self.config.env), width=78)
@@ -162,9 +171,20 @@ class LiveDisplay(PlainDisplay):
         self.live.stop()
 
 
+def _amount(metrics: Metrics, name: str) -> float:
+    value = number(metrics, name)
+    return value if value is not None and 0 < value < math.inf else 0.0
+
+
+def _figure(metrics: Metrics, name: str, form: str) -> str:
+    if (value := number(metrics, name)) is not None:
+        return format(value, form)
+    return "none yet" if metrics.get(name) is None else _printable(metrics[name])
+
+
 def _is_shown(name: str) -> bool:
     """Beside the usual figures. A team's own loss terms are only logged."""
-    return str(name).partition("/")[0] not in METRICS
+    return str(name).partition("/")[0] not in _NOT_SHOWN
 
 
 def _printable(name: object) -> str:
@@ -175,7 +195,7 @@ def _table(title: str, names: tuple[str, ...], figures: dict[str, str]) -> Table
     table = Table(title, "", box=None, pad_edge=False, header_style="bold cyan")
     table.columns[1].justify = "right"
     for name in names:
-        table.add_row(name, figures[name])
+        table.add_row(name, Text(figures[name]))
     return table
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import math
 import random
+import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,15 +14,23 @@ import torch
 from vecenv.config.launch import make_envs
 from vecenv.config.settings import Config
 from vecenv.engine.vec_env import engine_of
+from vecenv.errors import InputError
 from vecenv.train import checkpoint
 from vecenv.train.agent import Agent
-from vecenv.train.evaluation import default_opponent, eval_config, measure
+from vecenv.train.evaluation import (
+    default_opponent,
+    equal_shares,
+    eval_config,
+    listed_envs,
+    measure,
+)
+from vecenv.train.folder import shown
 from vecenv.train.infos import as_metrics
 from vecenv.train.playing import matches
 from vecenv.train.ppo import Metrics
 from vecenv.train.ranks.base import Ranks
-from vecenv.train.run.live import Run
-from vecenv.train.run.saver import BEST_NAME, Saver
+from vecenv.train.run.live import Run, state_of
+from vecenv.train.run.saver import Saver
 
 
 class Evaluator:
@@ -30,12 +40,11 @@ class Evaluator:
         assert config.eval_every
         self.every, self.total, self.saver = config.eval_every, config.total_timesteps, saver
         self.last_step, self.ranks = saver.step, ranks
+        found: Any = None if ranks.rank else _best_so_far(saver.path.parent, config)
+        self.best_name, self.best = ranks.broadcast(found)
+        saver.best_name = self.best_name
         if ranks.rank:
             return
-        self.best = -math.inf
-        # From the file itself, which after a kill may be newer than the run's checkpoint.
-        if (file := saver.path.with_name(BEST_NAME)).exists():
-            self.best = checkpoint.load(file).training.get("eval_return", -math.inf)
         own = {"native": config.native, "vec": config.vec}
         agent = Agent(config, {team: x.policy for team, x in saver.learners.items()})
         self.config = eval_config(agent, config.eval_episodes, env, own)
@@ -43,21 +52,24 @@ class Evaluator:
             self.envs = make_envs(self.config, env, copy=False)
         opponent = default_opponent(config)
         self.seats = matches(engine_of(self.envs).spec, opponent, None) if opponent else []
+        entries = listed_envs(config, env)
+        self.episodes = equal_shares(config.eval_episodes, entries, self.envs, self.seats)
 
     def __call__(self, run: Run) -> None:
         due = run.step // self.every > self.last_step // self.every or run.step >= self.total
         self.last_step = run.step
         if due:
+            state_of(run).best_name = self.best_name
             run.metrics |= self.ranks.broadcast({} if self.ranks.rank else self._evaluate(run))
 
     def _evaluate(self, run: Run) -> Metrics:
         config = self.config
         with _global_generators_kept():
             result = measure(
-                run.agent, self.envs, config.seed, config.eval_episodes, False, (), self.seats
+                run.agent, self.envs, config.seed, self.episodes, False, (), self.seats
             )
         if result.mean_return > self.best:
-            self.saver.write_copy(BEST_NAME, eval_return=result.mean_return)
+            self.saver.write_copy(self.best_name, eval_return=result.mean_return)
             self.best = result.mean_return
         return {
             "eval_return": result.mean_return,
@@ -68,6 +80,37 @@ class Evaluator:
     def close(self) -> None:
         if not self.ranks.rank:
             self.envs.close()
+
+
+def _best_so_far(folder: Path, config: Config) -> tuple[str, float]:
+    """The file for the best agent, and the return to beat.
+
+    It is best.pt, unless that is somebody else's file, such as one that a callback saved.
+    """
+    file, count = folder / "best.pt", 1
+    while (best := _return_in(file, config) if file.exists() else -math.inf) is None:
+        count += 1
+        file = folder / f"best-{count}.pt"
+    if count > 1:
+        warnings.warn(
+            f"{shown(folder / 'best.pt')} does not come from this run's evaluations, so it is left "
+            f"as it is. eval_every keeps its best agent in {file.name}",
+            stacklevel=2,
+        )
+    return file.name, best
+
+
+def _return_in(file: Path, config: Config) -> float | None:
+    """The eval_return of a file that this run's evaluations saved, and otherwise None.
+
+    After a kill, the file may be newer than the run's checkpoint.
+    """
+    try:
+        saved = checkpoint.load(file)
+    except InputError:
+        return None
+    same_run = (saved.config.seed, saved.config.init_from) == (config.seed, config.init_from)
+    return saved.training.get("eval_return") if same_run else None
 
 
 @contextlib.contextmanager

@@ -2,8 +2,11 @@
 
 import numbers
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
+
+import numpy as np
 
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, StateError
@@ -11,8 +14,33 @@ from vecenv.train.agent import Agent
 from vecenv.train.ppo import METRICS, Metrics
 
 
+@dataclass
+class RunState:
+    """What the trainer's own hooks tell each other through a Run."""
+
+    stopping: bool = False
+    best_name: str | None = None  # the file in which eval_every keeps its best agent
+    # The first value that a callback gave to each of the envs' attributes or methods.
+    given_to_envs: dict[str, str] = field(default_factory=dict)
+
+
 class _TrainersEnvs(VecEnv):
     """A step or reset from outside would break the segments that are being filled."""
+
+    def __init__(self, envs: VecEnv, given: dict[str, str]) -> None:
+        super().__init__(engine_of(envs))
+        self._given = given
+
+    def set_attr(self, name: str, values: Any) -> None:
+        super().set_attr(name, values)
+        if name not in self._given:
+            self._given[name] = _described(values)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        results = super().call(name, *args, **kwargs)
+        if (args or kwargs) and name not in self._given:
+            self._given[name] = _described([*args, *kwargs.values()])
+        return results
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise StateError(
@@ -21,6 +49,17 @@ class _TrainersEnvs(VecEnv):
         )
 
     reset = async_reset = step = send = recv = close = _refuse
+
+
+def _described(value: Any) -> str:
+    """Text that is the same for the same value in another run, so without any address."""
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return str(value)
+    if isinstance(value, dict):
+        return _described(list(value.items()))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_described, value))}]"
+    return ascii(value) if isinstance(value, numbers.Number | str | None) else type(value).__name__
 
 
 class Run:
@@ -43,11 +82,11 @@ class Run:
     rank: int
 
     def __init__(self, envs: VecEnv, agent: Agent, save: Callable[[str], Path], rank: int) -> None:
-        self.envs = _TrainersEnvs(engine_of(envs))
+        self._state = RunState()
+        self.envs = _TrainersEnvs(envs, self._state.given_to_envs)
         self.agent = agent
         self.metrics, self.step, self.rank = {}, 0, rank
         self._save = save
-        self._stopping = False
 
     def log(self, **values: float | str | None) -> None:
         """Add these to this update's metrics, in every log that the run has.
@@ -81,9 +120,13 @@ class Run:
 
     def stop(self) -> None:
         """End the run after this update. It is saved, and `train` returns."""
-        self._stopping = True
+        self._state.stopping = True
+
+
+def state_of(run: Run) -> RunState:
+    """A function, so that this is not among a Run's public names."""
+    return run._state  # noqa: SLF001
 
 
 def is_stopping(run: Run) -> bool:
-    """A function, so that this is not among a Run's public names."""
-    return run._stopping  # noqa: SLF001
+    return state_of(run).stopping

@@ -1,7 +1,9 @@
-"""Where each update's metrics are written: metrics.jsonl with its curve, TensorBoard and W&B."""
+"""Where each update's metrics are written: metrics.jsonl with its curve, TensorBoard and W&B.
 
-import itertools
-import json
+A child that a callback forks may leave through the run's own clean-up, by `sys.exit`. So each log
+notes the process that opened it, and writes nothing from any other.
+"""
+
 import math
 import os
 import secrets
@@ -15,6 +17,7 @@ from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.train.chart import draw_curve
 from vecenv.train.folder import LOG_NAME, naming, write_atomically
+from vecenv.train.history import logged_updates, mean_return, number
 from vecenv.train.ppo import Metrics
 from vecenv.train.run.live import Run
 
@@ -33,37 +36,48 @@ class MetricsLog(NoLog):
     """Updates logged after the checkpoint are done again, and then replace their lines."""
 
     def __init__(self, folder: Path, file: IO[bytes], updates_done: int) -> None:
-        self.path, self.file = folder / LOG_NAME, file
-        with self.path.open("rb") as lines:
-            kept = [line for line in itertools.islice(lines, updates_done) if line.endswith(b"\n")]
-        try:
-            self.curve = [_point(json.loads(line)) for line in kept]
-        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-            raise InputError(f"{self.path} is damaged: {error!r}") from None
-        self.kept_bytes: int | None = sum(map(len, kept))
+        self.path, self.file, self.pid = folder / LOG_NAME, file, os.getpid()
+        kept = logged_updates(folder, updates_done)
+        self.curve = [(metrics["step"], mean_return(metrics)) for _, metrics in kept]
+        # The first new line waits for these: the length to cut the file to, and any lines that
+        # must then be put back, because they came after one that is dropped.
+        self.kept_bytes: int | None = 0
+        with self.path.open("rb") as old:
+            moved: list[bytes] = []
+            for line, _ in kept:
+                if moved or old.readline() != line:
+                    moved.append(line)
+                else:
+                    self.kept_bytes += len(line)
+        self.unwritten = b"".join(moved)
         self.pending: Metrics | None = None
+        self.position: Metrics = {}
 
     def begin(self, run: Run) -> None:
         """Later hooks may add to the metrics, or raise. `flush` writes the line either way."""
         self.pending = run.metrics
+        # A resume finds its place in the log by these, so a callback cannot replace them.
+        self.position = {"update": run.metrics["update"], "step": run.step}
 
     def flush(self, _: object = None) -> None:
         metrics, self.pending = self.pending, None
-        if metrics is None:
+        if metrics is None or os.getpid() != self.pid:
             return
+        metrics.update(self.position)
         # It writes null for NaN. A callback may have put anything into the dict.
-        line = msgspec.json.encode(metrics, enc_hook=_plain) + b"\n"
+        self.unwritten += msgspec.json.encode(metrics, enc_hook=_plain) + b"\n"
         with naming(self.path):
             if self.kept_bytes is not None:
                 self.file.truncate(self.kept_bytes)
                 self.kept_bytes = None
-            while line:
-                line = line[self.file.write(line) :]
-        self.curve.append(_point(metrics))
+            while self.unwritten:
+                self.unwritten = self.unwritten[self.file.write(self.unwritten) :]
+        self.curve.append((metrics["step"], mean_return(metrics)))
 
     def draw_curve(self, title: str) -> None:
-        points = [(step, y) for step, y in self.curve if y is not None and math.isfinite(y)]
-        write_atomically(self.path.with_name("curve.png"), draw_curve(title, points))
+        if os.getpid() == self.pid:
+            points = [(step, y) for step, y in self.curve if y is not None and math.isfinite(y)]
+            write_atomically(self.path.with_name("curve.png"), draw_curve(title, points))
 
 
 def _plain(value: Any) -> Any:
@@ -71,54 +85,75 @@ def _plain(value: Any) -> Any:
 
 
 def _numbers(metrics: Metrics) -> Metrics:
-    return {k: v for k, v in metrics.items() if isinstance(v, int | float) and k != "step"}
-
-
-def _point(metrics: Metrics) -> tuple[int, float | None]:
-    mean = metrics.get("recent_return", metrics["episode_return"])  # which release 1 lacks
-    return int(metrics["step"]), None if mean is None else float(mean)
+    names = (name for name in metrics if name != "step" and number(metrics, name) is not None)
+    return {str(name): metrics[name] for name in names}
 
 
 class TensorBoardLog:
     def __init__(self, folder: Path, steps_done: int) -> None:
         from torch.utils.tensorboard import SummaryWriter  # an optional package
 
-        self.writer = SummaryWriter(str(folder), purge_step=steps_done + 1 if steps_done else None)
+        # This hides what was logged after the checkpoint, which may be that of step 0. A new run
+        # needs it too, as TensorBoard obeys it only from the second time on.
+        self.writer = SummaryWriter(str(folder), purge_step=steps_done + 1)
+        self.pid = os.getpid()
 
     def add(self, run: Run) -> None:
         for name, value in _numbers(run.metrics).items():
             self.writer.add_scalar(name, value, run.step)
 
     def close(self) -> None:
-        self.writer.close()
+        if os.getpid() == self.pid:
+            self.writer.close()
 
 
 class WandbLog:
-    """wandb's own environment variables choose the project, the entity and the mode."""
+    """Each of wandb's own environment variables comes before the default that is chosen here."""
 
     def __init__(self, folder: Path, config: Config) -> None:
         import wandb  # an optional package
 
         id_file = folder / "wandb-id.txt"  # so that a resumed run continues the same one there
-        if not id_file.exists():
-            write_atomically(id_file, secrets.token_hex(8).encode())
+        earlier_id = id_file.read_text().strip() if id_file.exists() else None
+        run_id = _variable("RUN_ID")
+        if run_id and folder.with_name("sweep.toml").exists():
+            run_id += f"-{folder.name}"  # each trial is a run of its own
+        run_id = run_id or earlier_id or secrets.token_hex(8)
+        goes_back = _variable("RESUME_FROM") or _variable("FORK_FROM")  # these exclude `resume`
         try:
+            settings: dict[str, Any] = {
+                "project": _variable("PROJECT") or "vecenv",
+                "run_name": _variable("NAME") or _variable("RUN_NAME") or folder.name,
+                "run_id": run_id,
+                "root_dir": _variable("DIR") or _variable("ROOT_DIR") or str(folder),
+                "resume": _variable("RESUME") or (None if goes_back else "allow"),
+                "reinit": _variable("REINIT") or "create_new",
+                "console": _variable("CONSOLE") or "off",  # others would break the live display
+            }
             self.run = wandb.init(
-                project=os.environ.get("WANDB_PROJECT", "vecenv"),
-                name=os.environ.get("WANDB_NAME", folder.name),
-                id=id_file.read_text().strip(),
-                resume="allow",
-                reinit="create_new",
-                dir=folder,
-                config=asdict(config),
-                allow_val_change=True,
-                settings=wandb.Settings(console="off"),  # which would break the live display
+                config=asdict(config), allow_val_change=True, settings=wandb.Settings(**settings)
             )
-        except wandb.Error as error:
+        except (wandb.Error, ValueError) as error:
             raise InputError(f"wandb could not start: {error}") from None
+        # wandb cannot take a step back, so updates that are done again after a kill are not sent
+        # again. This file holds the last step that was sent.
+        self.step_file, self.pid = folder / "wandb-step.txt", os.getpid()
+        sent = self.step_file.read_text() if self.step_file.exists() else ""
+        continues = run_id == earlier_id and not goes_back
+        self.last_step = int(sent) if continues and sent.isdecimal() else 0
+        self.step_file.write_text(str(self.last_step))
+        write_atomically(id_file, run_id.encode())
 
     def add(self, run: Run) -> None:
-        self.run.log(_numbers(run.metrics), step=run.step, commit=True)
+        if run.step > self.last_step:
+            self.run.log(_numbers(run.metrics), step=run.step, commit=True)
+            with self.step_file.open("r+") as file:  # in place, so that a kill cannot empty it
+                file.write(str(run.step))
 
     def close(self) -> None:
-        self.run.finish()
+        if os.getpid() == self.pid:
+            self.run.finish()
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(f"WANDB_{name}") or None

@@ -1,6 +1,8 @@
 """Writes a run's checkpoints, always as of the last complete update."""
 
+import hashlib
 import math
+import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,11 +12,11 @@ from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.train import checkpoint
 from vecenv.train.folder import CHECKPOINT_NAME, write_atomically
+from vecenv.train.history import UNKNOWN, Event, as_text, read_events, write_events
 from vecenv.train.ppo import Learner
 from vecenv.train.progress import Progress
+from vecenv.train.run.live import Run, state_of
 from vecenv.train.self_play import Opponents
-
-BEST_NAME = "best.pt"
 
 
 class Saver:
@@ -38,6 +40,10 @@ class Saver:
         self.saved_update = progress.update
         self.saved_at = -math.inf
         self.config_is_due = writes
+        self.pid = os.getpid()
+        self.best_name: str | None = None  # the file that eval_every keeps
+        self.written_events = read_events(folder) if writes else []
+        self.events = self._events_so_far() if writes else []
 
     @property
     def step(self) -> int:
@@ -49,7 +55,11 @@ class Saver:
     def after_update(self, _: object) -> None:
         self.counters, self.mid_update = self.progress.to_dict(), False
 
-    def save_if_due(self, _: object) -> None:
+    def save_if_due(self, run: Run) -> None:
+        for name, value in state_of(run).given_to_envs.items():
+            if not any(x.kind == "callback" and x.name == name for x in self.events):
+                self.events.append(Event(self.step, "callback", name, value))
+        self._write_events()
         if time.perf_counter() - self.saved_at >= self.config.checkpoint_seconds:
             self.save()
 
@@ -63,13 +73,15 @@ class Saver:
 
     def save(self) -> None:
         """An update that was cut short has spoilt the weights, so the last checkpoint is kept."""
+        if os.getpid() != self.pid:
+            return  # a child that a callback forked is leaving through the run's clean-up
         if not self.mid_update and self.counters["update"] > self.saved_update:
             self._write()
 
     def save_as(self, name: str) -> Path:
         """For a callback."""
-        if name == BEST_NAME and self.config.eval_every:
-            raise InputError(f"save: eval_every keeps {BEST_NAME}, so choose another name")
+        if name == self.best_name:
+            raise InputError(f"save: eval_every keeps {name}, so choose another name")
         if name == CHECKPOINT_NAME:
             self.saved_at = -math.inf  # again once the callback is done and its update is logged
         return self.write_copy(name)
@@ -78,6 +90,7 @@ class Saver:
         path = self.path.with_name(name)
         if not self.writes:
             return path
+        self._write_events()  # first, as the checkpoint forgets the earlier settings
         training = checkpoint.by_team({team: x.state_dict() for team, x in self.learners.items()})
         if self.opponents:
             training["snapshots"] = self.opponents.state_dicts()
@@ -92,3 +105,34 @@ class Saver:
         if self.config_is_due:
             write_atomically(self.path.with_name("config.toml"), self.config.to_toml().encode())
             self.config_is_due = False
+
+    def _write_events(self) -> None:
+        if self.writes and self.events != self.written_events:
+            write_events(self.path.parent, self.events)
+            self.written_events = list(self.events)
+
+    def _events_so_far(self) -> list[Event]:
+        if not self.step:
+            init_from = self.config.init_from
+            return [Event(0, "init_from", "weights", self._digest())] if init_from else []
+        kept = [event for event in self.written_events if event.step < self.step]
+        try:
+            before = checkpoint.load(self.path).config
+        except InputError:  # the run is resumed from a file of another name
+            return [*kept, Event(self.step, "resume", "settings", UNKNOWN)]
+        # Runs that differ only in their seeds pass their last step by different amounts.
+        step = min(self.step, before.total_timesteps)
+        changes = [
+            Event(step, "resume", name, as_text(value))
+            for name, value in vars(before).items()
+            if value != getattr(self.config, name)
+        ]
+        return list(dict.fromkeys(kept + changes))
+
+    def _digest(self) -> str:
+        """Of the weights: the file that `init_from` names may hold others for the next run."""
+        digest = hashlib.sha256()
+        for learner in self.learners.values():
+            for weights in learner.policy.parameters():
+                digest.update(weights.detach().float().cpu().numpy().tobytes())
+        return digest.hexdigest()[:8]
