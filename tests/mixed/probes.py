@@ -1,0 +1,220 @@
+"""Watches the engine and the learner. All that the mixed test knows of private names is here."""
+
+import contextlib
+import itertools
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+
+from tests.mixed.draws import CRASH_STEP, KINDS
+from tests.mixed.envs import Twin
+from tests.mixed.ledger import Ledger, Play, step_id
+from vecenv import VecEnv
+from vecenv.engine.vec_env import engine_of
+from vecenv.train import ppo
+from vecenv.train.model import features
+from vecenv.train.ranks.base import ALONE, Ranks
+from vecenv.train.run import start
+
+
+class Sample(NamedTuple):
+    """A live sample, as a gradient step got it."""
+
+    id: str
+    reward: float
+    done: bool
+    target: float  # the critic's
+
+
+@dataclass
+class Seen:
+    """What was seen of one rank, in one call of train or evaluate."""
+
+    ranks: Ranks
+    training: Play | None = None
+    evaluations: list[Play] = field(default_factory=list)
+    # For each call of a team's learner: the update, from 0, and its gradient steps' samples.
+    learnt: list[tuple[int, list[Sample]]] = field(default_factory=list)
+
+
+class Probes:
+    def __init__(self, draw, monkeypatch):
+        self.draw, self.files = draw, itertools.count()
+        self.thread = threading.local()
+        self.plays, self.twins = {}, {}  # by engine
+        self.raw = {}  # observations, by their reader and what it normalised them to
+        self._watch_engines(monkeypatch)
+        self._watch_learners(monkeypatch)
+        monkeypatch.setattr(start, "job_ranks", self._join_job)
+
+    def train(self, **arguments):
+        """Returns what was seen of each rank, and rank 0's result."""
+        if self.draw.ranks == 1:
+            seen, result = self._train(ALONE, arguments)
+            return [seen], result
+        count = self.draw.ranks
+        barrier, places = threading.Barrier(count), [None] * count
+        with ThreadPoolExecutor(count) as threads:
+            ranks = [_ThreadRank(rank, barrier, places) for rank in range(count)]
+            jobs = [threads.submit(self._train, own, arguments) for own in ranks]
+            try:
+                for job in jobs:  # the first error, and not another rank's wait for the failed one
+                    if not isinstance(job.exception(), threading.BrokenBarrierError):
+                        job.result()
+            finally:
+                barrier.abort()  # as after a timeout
+        return [job.result()[0] for job in jobs], jobs[0].result()[1]
+
+    def evaluate(self, function, *args, **kwargs):
+        """Returns a Play for each seat that the agent took, and the result."""
+        self.thread.seen, self.thread.trains = (seen := Seen(ALONE)), False
+        return seen.evaluations, function(*args, **kwargs)
+
+    def _train(self, ranks, arguments):
+        self.thread.seen, self.thread.trains = (seen := Seen(ranks)), True
+
+        def on_update(_):
+            seen.training.updates.append(len(seen.training.batches))
+
+        try:
+            return seen, start.train(**arguments, on_update=on_update, quiet=True)
+        except BaseException:
+            if ranks is not ALONE:
+                ranks.barrier.abort()
+            raise
+
+    def _join_job(self, *args, **kwargs):
+        return contextlib.nullcontext(self.thread.seen.ranks)
+
+    def _watch_engines(self, monkeypatch):
+        """Give the envs ledgers at each reset, and note which envs each batch holds."""
+        real_reset, real_send, real_recv = VecEnv.async_reset, VecEnv.send, VecEnv.recv
+
+        def async_reset(envs, *, seed, **kwargs):
+            self._begin_play(envs, seed)
+            real_reset(envs, seed=seed, **kwargs)
+
+        def send(envs, actions):
+            if twins := self.twins.get(envs):
+                for env, action in zip(self.plays[envs].batches[-1], actions, strict=True):
+                    twins[env].step(action)
+            real_send(envs, actions)
+
+        def recv(envs):
+            batch, play = real_recv(envs), self.plays[envs]
+            count = play.agents_per_env
+            numbers, restarted = batch.ids[::count] // count, batch.restarted[::count]
+            play.batches.append(dict(zip(numbers.tolist(), restarted.tolist(), strict=True)))
+            return batch
+
+        def step(envs, actions):
+            send(envs, actions)
+            return recv(envs)
+
+        for method in (async_reset, send, recv, step):
+            monkeypatch.setattr(VecEnv, method.__name__, method)
+
+    def _begin_play(self, envs, seed):
+        draw, seen = self.draw, self.thread.seen
+        assert engine_of(envs).spec.kind is KINDS[draw.kind].env_kind
+        file = Path(f"ledger-{next(self.files)}").absolute()
+        self.plays[envs] = play = Play(file, envs.num_envs, envs.num_agents // envs.num_envs)
+        ledgers = [Ledger(file, env) for env in range(envs.num_envs)]
+        if self.thread.trains and seen.training is None:
+            seen.training = play
+            ledgers[0].crash_at = CRASH_STEP if draw.max_restarts else None
+        else:
+            seen.evaluations.append(play)
+        if draw.kind == "native":
+            settings = draw.settings()
+            originals = (gymnasium.make(settings["env"], **settings["env_kwargs"]) for _ in ledgers)
+            pairs = enumerate(zip(originals, ledgers, strict=True))
+            self.twins[envs] = [Twin(env, ledger, seed + i) for i, (env, ledger) in pairs]
+        else:
+            envs.set_attr("ledger", ledgers)
+
+    def _watch_learners(self, monkeypatch):
+        """Note the samples of each gradient step, in torch and in C."""
+        real_read, real_update, real_losses = (
+            features.Vector.__call__,
+            ppo.Learner.update,
+            ppo.losses,
+        )
+
+        def read(reader, values, live, learn):
+            inputs = real_read(reader, values, live, learn)
+            for row in np.flatnonzero(live) if learn else ():
+                self.raw[reader, inputs[row].tobytes()] = values[row].copy()
+            return inputs
+
+        def update(learner, segments, *args, **kwargs):
+            seen = self.thread.seen
+            seen.learnt.append((len(seen.training.updates), []))
+            network = getattr(learner.optimizer, "network", None)
+            if network is None:
+                return real_update(learner, segments, *args, **kwargs)
+
+            def note(inputs, _state, _first, live, _mask, _a, _b, _p, _adv, targets, chosen, *_):
+                arrays = (inputs[0], live, segments.rewards, segments.dones, targets)
+                self._note(learner.policy, *(array[chosen] for array in arrays))
+
+            kernel = network.kernel
+            network.kernel = _WatchedKernel(kernel, note)
+            try:
+                return real_update(learner, segments, *args, **kwargs)
+            finally:
+                network.kernel = kernel
+
+        def losses(policy, batch, advantages, targets, *args, **kwargs):
+            tensors = (batch.inputs[0], batch.live, batch.rewards, batch.dones, targets)
+            self._note(policy, *(tensor.cpu().numpy() for tensor in tensors))
+            return real_losses(policy, batch, advantages, targets, *args, **kwargs)
+
+        monkeypatch.setattr(features.Vector, "__call__", read)
+        monkeypatch.setattr(ppo.Learner, "update", update)
+        monkeypatch.setattr(ppo, "losses", losses)
+
+    def _note(self, policy, inputs, live, *outcomes):
+        reader = features.item_of(policy.features.parts[0])
+        ids = [step_id(self.raw.get((reader, row.tobytes()), row)) for row in inputs[live]]
+        _, samples = self.thread.seen.learnt[-1]
+        samples += map(Sample, ids, *(values[live].tolist() for values in outcomes))
+
+
+class _WatchedKernel:
+    def __init__(self, kernel, note):
+        self.kernel, self.note = kernel, note
+
+    def gradient(self, *args):
+        self.note(*args)
+        return self.kernel.gradient(*args)
+
+    def __getattr__(self, name):
+        return getattr(self.kernel, name)
+
+
+class _ThreadRank(Ranks):
+    """Ranks as threads, which start at once. tests/train/ranks tests the real ones' transport."""
+
+    def __init__(self, rank, barrier, places):
+        self.rank, self.count, self.barrier, self.places = rank, len(places), barrier, places
+
+    def gather(self, value):
+        self.places[self.rank] = pickle.dumps(value)
+        self.barrier.wait()
+        sent = self.places.copy()
+        self.barrier.wait()
+        return [value if rank == self.rank else pickle.loads(x) for rank, x in enumerate(sent)]
+
+    def broadcast(self, value):
+        return self.gather(None if self.rank else value)[0]
+
+    def sum(self, tensor, weight=1.0):
+        tensor.copy_(torch.from_numpy(sum(self.gather((tensor * weight).cpu().numpy()))))
