@@ -59,7 +59,7 @@ class RawPolicy:
             action_mask = obs.get(masks.KEY)
         if action_mask is None and not self.has_warned and _learnt_with_masks(policy):
             self._warn_of_missing_mask()
-        mask_row = self._mask_row(action_mask, slot, candidates)
+        mask_row = self._mask_row(action_mask, slot, candidates, sampling=generator is not None)
         initial, first = policy.initial_state(1), np.array([state is None])
         if state is None:
             state = initial
@@ -89,7 +89,7 @@ class RawPolicy:
         self.has_warned = True
 
     def _mask_row(
-        self, mask: Any, slot: Slot | None, candidates: list[Slot]
+        self, mask: Any, slot: Slot | None, candidates: list[Slot], sampling: bool
     ) -> NDArray[np.bool_] | None:
         """The mask as a batch of one row. It also forbids the choices that pad a small Discrete."""
         counts = _choice_counts(candidates) if self.mask_size else []
@@ -102,10 +102,10 @@ class RawPolicy:
         self.mask_codec.pack(mask, row, 0)
         if counts and min(counts) < self.mask_size:
             row[0, max(counts) :] = False
-            # With every choice forbidden, the policy would pick among all, padding included. Every
-            # agent has the first choice, and an exported graph takes that one too.
+            # With every choice forbidden, the policy would pick among all, padding included. So it
+            # samples its own choices, as in training, or takes the first, as an ONNX graph does.
             if not row.any():
-                row[0, 0] = True
+                row[0, : min(counts) if sampling else 1] = True
         return row
 
     def _slots_for(self, obs: Any, agent: Any) -> list[Slot]:
