@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from pettingzoo.utils.wrappers import OrderEnforcingWrapper
+from pettingzoo.utils.wrappers.clip_reward import ClipRewardV1
 
 from tests.games import Table
 from vecenv.cli import main
@@ -85,6 +86,10 @@ class Tenths(Table):
         super()._accumulate_rewards()
 
 
+def clipped():
+    return OrderEnforcingWrapper(ClipRewardV1(Table()))
+
+
 def wrapped(factory):
     return OrderEnforcingWrapper(factory())
 
@@ -125,7 +130,7 @@ def test_where_last_disagrees_rewards_alone_is_paid_and_check_says_so(start, cap
 @pytest.mark.parametrize(
     "env",
     [
-        *(f"{__name__}:{name}" for name in ("Emptying", "Tenths")),
+        *(f"{__name__}:{name}" for name in ("Emptying", "Tenths", "clipped")),
         "pettingzoo.classic.rps.rps:env",
     ],
 )

@@ -20,6 +20,8 @@ from vecenv.errors import InputError
 
 # The attribute of an env that says how its `rewards` and `last()` first disagreed, for check_env.
 DISAGREEMENT = "vecenv_reward_disagreement"
+# PettingZoo puts these around its games. They keep no rewards or infos of their own.
+_PLAIN_WRAPPERS = ("OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "TerminateIllegalWrapper")
 
 
 class LastRewards:
@@ -82,17 +84,22 @@ def _alike(first: float, second: float) -> bool:
 def _reader(env: Any) -> Callable[[Any], Any]:
     """A function that gives the reward in `last()` for an agent, or None if that cannot be known.
 
-    PettingZoo's own `last` reads `_cumulative_rewards`. Reading that directly, and from inside the
-    wrappers that only pass it on, is many times faster.
+    PettingZoo's own `last` reads `_cumulative_rewards`. Reading that directly is much faster.
     """
     last = getattr(env, "last", None)
     if last and not _is_from(last, "pettingzoo.utils."):
         if "observe" in inspect.signature(last).parameters:
             last = partial(last, observe=False)
         return lambda agent: last()[1] if env.agents and env.agent_selection == agent else None
-    while _is_from(type(env), "pettingzoo.utils.wrappers.") and "env" in vars(env):
+    inner = inside_plain_wrappers(env)
+    return lambda agent: getattr(inner, "_cumulative_rewards", {}).get(agent)
+
+
+def inside_plain_wrappers(env: Any) -> Any:
+    """The env under any `_PLAIN_WRAPPERS`, each of which is slow to pass a lookup on."""
+    while type(env).__name__ in _PLAIN_WRAPPERS and _is_from(type(env), "pettingzoo."):
         env = env.env
-    return lambda agent: getattr(env, "_cumulative_rewards", {}).get(agent)
+    return env
 
 
 def _is_from(thing: Any, package: str) -> bool:

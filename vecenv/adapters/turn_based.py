@@ -9,7 +9,7 @@ from typing import Any
 
 from vecenv.adapters.agents import AgentsAdapter
 from vecenv.adapters.base import Binding
-from vecenv.adapters.last_rewards import LastRewards
+from vecenv.adapters.last_rewards import LastRewards, inside_plain_wrappers
 from vecenv.errors import InputError
 from vecenv.rows.masks import KEY
 from vecenv.rows.spec import EnvKind
@@ -23,6 +23,7 @@ class TurnBasedAdapter(AgentsAdapter):
         self.movers = [0] * len(envs)  # the row whose turn it is
         self.unmoved: list[int] = []  # rows whose episode ended before their first move
         self.last_rewards = [LastRewards(env) for env in envs]
+        self.inner_envs = [inside_plain_wrappers(env) for env in envs]
 
     @staticmethod
     def sample_observations(env: Any) -> Iterator[Any]:
@@ -121,7 +122,7 @@ class TurnBasedAdapter(AgentsAdapter):
         env, live = self.envs[index], self.live[index]
         if (mover := env.agent_selection) not in live:
             raise InputError(f"agent_selection is {mover!r}, but the agents in play are {[*live]}")
-        infos = env.infos
+        infos = self.inner_envs[index].infos
         for agent in joined:
             if agent != mover:
                 self.observe(agent, live[agent], env.observe(agent), infos.get(agent, {}))

@@ -158,13 +158,13 @@ def _play_for_a_while(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
     share = _SECONDS / ENOUGH_STEPS
     used = waited = 0.0
     previous = time.perf_counter()
-    for step, played in enumerate(_play(envs, seed)):
-        yield played
+    for step, (batch, took) in enumerate(_play(envs, seed)):
+        yield batch, took
         now = time.perf_counter()
-        took, previous = now - previous, now  # with the caller's work on the batch
         if step > 1:
-            used += min(took, share)
+            used += min(now - previous, share)  # with the caller's work on the batch
             waited += took
+        previous = now
         stays_slow = step >= _FEWEST_STEPS and waited > _PATIENCE_SECONDS and took > share
         if step >= _MOST_STEPS or used > _SECONDS or stays_slow:
             return

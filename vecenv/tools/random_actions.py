@@ -3,12 +3,15 @@
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
+from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from vecenv.rows.spaces import Space, choice_counts, discrete_range
 from vecenv.rows.spec import SpaceSpec
 from vecenv.rows.teams import join_actions, places_of
+
+_MANY_ROWS = 32
 
 
 def random_actions(
@@ -46,6 +49,8 @@ def _samples(own: list[Space], shape: tuple[int, ...], rows: int, rng: np.random
     """From each slot's own space, padded to `shape`."""
     for space in own:
         space.seed(int(rng.integers(2**31)))
+    if len(own) == 1 and rows > _MANY_ROWS and isinstance(space, Box) and space.is_bounded():
+        return batch_space(space, rows).sample()  # the same numbers as one by one, far sooner
     samples = [own[row % len(own)].sample() for row in range(rows)]
     if len(own) == 1 or not shape:
         return samples
