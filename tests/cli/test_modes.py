@@ -95,7 +95,7 @@ def test_a_signal_saves_the_run_and_it_resumes(capfd, backend, number, code):
     flags = ("--vec", backend, "--total-timesteps", 10**8, "--run-dir", "my run")
     process = launch(DEMO, *flags, "--num-envs", 4)
     log = Path("my run/metrics.jsonl")
-    assert eventually(lambda: log.exists() and log.read_text().count("\n") >= 2, seconds=60)
+    assert eventually(lambda: log.exists() and log.read_text().count("\n") >= 2)
     assert "still going" in run(capfd, "--resume", "my run")[2]
     os.killpg(process.pid, number)
     returncode, out, err = finish(process)

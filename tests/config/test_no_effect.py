@@ -38,7 +38,7 @@ def ignored(function, *args, **kwargs):
         ({}, {"center_images": True, "scale_rare_ids": True}),
         ({"core": "gru"}, {"forget_bias": 2}),
         ({"lstm_layers": 0}, {"forget_bias": 2, "core": "gru"}),
-        ({"core": GRU}, {"forget_bias": 2, "lstm_layers": 0}),
+        ({"core": GRU(4, 1)}, {"forget_bias": 2, "lstm_layers": 0}),
         ({"encoder": linear}, {"encoders": {"obs": "vector"}, "center_images": False}),
         ({"segment_length": 1}, {"gae_lambda": 0.5}),
         ({"env_batch_size": 1, "max_lag": 2, "forget_bias": 2, "lstm_layers": 2}, {}),
@@ -79,7 +79,9 @@ def test_a_repeated_run_is_warned_of_only_what_is_added_to_it():
 
 
 def test_a_sweep_warns_of_what_the_user_gave():
-    line = f"--mode sweep --trials 1 --env cartpole {FLAGS} --snapshot-every 5 --total-timesteps 256"
+    line = (
+        f"--mode sweep --trials 1 --env cartpole {FLAGS} --snapshot-every 5 --total-timesteps 256"
+    )
     assert ignored(main, line.split()) == ["snapshot_every"]
 
 
