@@ -3,6 +3,10 @@ import os
 import signal
 import sys
 
+# Torch's threads spin while they wait for each other. On a busy machine, a test with two of them
+# can take a hundred times as long. Tests of threads set their own number.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 
 import vecenv

@@ -69,6 +69,8 @@ def test_a_vector_env_gives_what_its_members_give(make, mode, batch_size):
 
 
 @SINCE_1_1
+# SyncVectorEnv gives its members a scalar for a Box of shape (), which that Box then warns of.
+@pytest.mark.filterwarnings("ignore:.*Casting input x to numpy array:UserWarning")
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_a_vector_env_may_have_any_spaces(start, mode):
     for seed in range(16):
