@@ -96,6 +96,13 @@ def _masks_fit(d, masks):
     return {None: True, "info": d.kind != "batched", "method": not d.is_game}[masks]
 
 
+def _updates_fit(d, updates):
+    """The longest runs are for a rare mover, whose segment takes many updates to fill."""
+    if d.crowd or d.observations in IMAGES:
+        return updates == 2
+    return updates < 30 or (d.rare_mover and d.observations not in VARIABLE)
+
+
 def _can_be_unequal(d):
     """Agents that share a policy can differ only in spaces that can be padded."""
     can_be_padded = d.observations == "vector" and d.actions in ("discrete", "box")
@@ -179,8 +186,8 @@ TABLE = {
     "ranks": Row({1: 14, 2: 2, 3: 0.5}, allows=lambda d, n: n == 1 or d.vec == "serial"),
     "seed": Row([0, 1, 2, 77, 2**32 - 1]),
     "total_timesteps": Row(
-        {2: 3, 5: 3, 14: 2},  # in updates
-        allows=lambda d, n: n == 2 or not (d.crowd or d.observations in IMAGES),
+        {2: 3, 5: 3, 14: 2, 30: 4},  # in updates
+        allows=_updates_fit,
         setting=lambda d: d.total_timesteps * d.samples * d.ranks,
     ),
     "target_return": Row({None: 10, -1e6: 1, 1e6: 1}),
@@ -316,7 +323,7 @@ class Draw:
 
 
 def _is_long(d):
-    return d.total_timesteps == 14 and d.target_return is None
+    return d.total_timesteps >= 14 and d.target_return is None
 
 
 def _outlasts_the_crash(d):
@@ -324,9 +331,8 @@ def _outlasts_the_crash(d):
 
 
 def _has_rare_mover(d):
-    """One whose segment takes many updates to fill."""
-    waits = d.rare_mover and d.segment_length == 4 and not (d.teams or d.self_play)
-    return waits and _is_long(d)
+    waits = d.rare_mover and d.segment_length > 1 and not (d.teams or d.self_play or d.batch_size)
+    return waits and d.total_timesteps == 30 and d.target_return is None
 
 
 def _is_on_compiled_path(d):
@@ -337,7 +343,7 @@ def _is_on_compiled_path(d):
 # The mixes that CI must draw, beside each value of each row.
 SITUATIONS = {
     "a rare mover without a pool": lambda d: _has_rare_mover(d) and not d.is_pool,
-    "a rare mover in a pool": lambda d: _has_rare_mover(d) and d.max_lag == 1,
+    "a rare mover in a pool": lambda d: _has_rare_mover(d) and d.is_pool,
     "long games of self-play": lambda d: d.self_play and d.long_games and _is_long(d),
     "a crowd of envs": lambda d: d.crowd and not d.agents,
     "a crowd of games": lambda d: d.crowd and d.is_game,
@@ -360,14 +366,15 @@ def all_to_cover():
 
 
 @functools.cache
-def ci_draws(count=36, among=2000):
+def ci_draws(count=30):
     """The numbers of a few draws that between them cover everything, and then the first others."""
-    covers = {number: Draw(number).covers() for number in range(among)}
-    missing, chosen = all_to_cover(), []
-    while missing:
-        best = max(covers, key=lambda number: len(covers[number] & missing))
-        if not covers[best] & missing:
-            break  # a test says what is missing
-        missing -= covers.pop(best)
-        chosen.append(best)
-    return sorted(chosen + list(covers)[: max(0, count - len(chosen))])
+    missing, covers, unseen = all_to_cover(), [], all_to_cover()
+    while unseen and len(covers) < 20_000:  # past that, a test says what is missing
+        covers.append(Draw(len(covers)).covers())
+        unseen -= covers[-1]
+    chosen = []
+    while missing - unseen:
+        chosen.append(max(range(len(covers)), key=lambda number: len(covers[number] & missing)))
+        missing -= covers[chosen[-1]]
+    others = [number for number in range(count) if number not in chosen]
+    return sorted(chosen + others[: max(0, count - len(chosen))])

@@ -226,7 +226,7 @@ class TurnBased(_Game, pettingzoo.AECEnv):
 
     def __init__(self, rare_mover, **kwargs):
         super().__init__(**kwargs)
-        self.eagerness = {name: 0.04 if rare_mover and name == "blue_0" else 1 for name in PLAYERS}
+        self.eagerness = {name: 0.08 if rare_mover and name == "blue_0" else 1 for name in PLAYERS}
 
     def reset(self, seed=None, options=None):
         self.begin(seed)
