@@ -141,5 +141,5 @@ def test_a_list_of_ids_evaluates_resumes_and_repeats():
     train(run_dir="first", resume=True, total_timesteps=96, num_envs=4, callback=look, quiet=True)
     assert widths == [5, 6, 5, 6]
     with pytest.warns(UserWarning, match="num_envs=3 is not a multiple of the 2 entries"):
-        evaluate(agent, episodes=3, num_envs=3)
+        evaluate(agent, episodes=6, num_envs=3)
     assert checkpoint.load("first").config.env == checkpoint.load("again").config.env

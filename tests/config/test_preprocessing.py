@@ -51,15 +51,18 @@ def test_lives_and_clipping_shape_the_learning_but_not_the_score():
         run, batches = Session(config, envs), []
         while not run.progress.episodes:
             batches.append(run.collector.collect()[""])
+    assert run.progress.episodes == 1
+    run.progress.finish_update(1)
+    length = int(run.progress.episode_length)
     rewards, dones, next_values = (
-        np.concatenate([getattr(b, name)[0] for b in batches])[: run.progress.lengths[0]]
+        np.concatenate([getattr(b, name)[0] for b in batches])[:length]
         for name in ("rewards", "dones", "next_values")
     )
     assert dones.sum() == 3  # its lives
     assert not next_values[dones].any()
     assert set(rewards) == {0, 1}
     hits = [reward for reward in scored if reward][: int(rewards.sum())]
-    assert run.progress.returns[0] == sum(hits) > 5 * len(hits)
+    assert run.progress.episode_return == sum(hits) > 5 * len(hits)
 
 
 def test_a_game_that_waits_for_fire_is_played_to_its_end_without_it():

@@ -34,8 +34,8 @@ def run(command: Command, settings: dict[str, Any]) -> None:
 
 
 def _flags(settings: dict[str, Any], num_envs: int) -> str:
-    flags = (
-        f"--vec {settings['backend']} --num-envs {num_envs} --num-workers {settings['num_workers']}"
-    )
+    flags = f"--vec {settings['backend']} --num-envs {num_envs}"
+    if settings["backend"] != "serial":
+        flags += f" --num-workers {settings['num_workers']}"
     pooled = settings["batch_size"] < num_envs
     return f"{flags} --env-batch-size {settings['batch_size']}" if pooled else flags

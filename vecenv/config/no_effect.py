@@ -16,7 +16,8 @@ def warn_of_no_effect(config: Config, asked: Collection[str], more: Iterable[Rea
         # A default value asks for nothing, except where that value turns something on.
         is_request = value is True or value != getattr(defaults, name)
         if name in asked and is_request and name not in warned:
-            warnings.warn(f"{name}={value!r} has no effect, because {reason}", stacklevel=2)
+            # The level is that of the line which called `train`.
+            warnings.warn(f"{name}={value!r} has no effect, because {reason}", stacklevel=4)
             warned.add(name)
 
 
