@@ -186,7 +186,7 @@ TABLE = {
     "ranks": Row({1: 14, 2: 2, 3: 0.5}, allows=lambda d, n: n == 1 or d.vec == "serial"),
     "seed": Row([0, 1, 2, 77, 2**32 - 1]),
     "total_timesteps": Row(
-        {2: 3, 5: 3, 14: 2, 30: 4},  # in updates
+        {2: 4, 5: 3, 14: 1, 30: 2},  # in updates
         allows=_updates_fit,
         setting=lambda d: d.total_timesteps * d.samples * d.ranks,
     ),
@@ -194,7 +194,7 @@ TABLE = {
     "init_from": Row({None: 4, "neighbour": 1}),  # the folder of the run with the next seed
     "export": Row(chance(0.02)),
     "device": Row(["cpu", "auto"]),
-    "compiled": Row(chance(0.8)),
+    "compiled": Row(chance(0.85)),
     "checkpoint_seconds": Row({60.0: 9, 0.0: 1}),
     "eval_every": Row({None: 4, "twice": 1}, setting=lambda d: d.steps // 2),
     "eval_episodes": Row(
