@@ -153,3 +153,48 @@ class Either(Question):
 
     def ask(self, rng, answer):
         return (0, 1 - answer) if rng.integers(2) else (1, np.float32([rng.random(), answer]))
+
+
+class LongGame(AECEnv):
+    """Only the last move counts: it wins if it repeats the cue, and otherwise loses.
+
+    An observation is the cue before the last move, and 3 before any other.
+    """
+
+    metadata = {}  # noqa: RUF012
+    possible_agents = ("first", "second")
+
+    def __init__(self, moves=300, turns="alternate"):
+        self.length, self.alternates = moves, turns == "alternate"
+        self.rng = np.random.default_rng()
+
+    def observation_space(self, agent):
+        return spaces.Discrete(4)
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def observe(self, agent):
+        return self.cue if self.moves == self.length - 1 else 3
+
+    def reset(self, seed=None, options=None):
+        self.rng = self.rng if seed is None else np.random.default_rng(seed)
+        self.agents, self.agent_selection = list(self.possible_agents), "first"
+        self.moves, self.cue = 0, int(self.rng.integers(3))
+        self.rewards, self._cumulative_rewards, self.terminations, self.truncations = (
+            dict.fromkeys(self.agents, value) for value in (0.0, 0.0, False, False)
+        )
+        self.infos = {agent: {} for agent in self.agents}
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover]:
+            self._was_dead_step(action)
+            return
+        self.moves += 1
+        if self.moves == self.length:
+            won = 1.0 if action == self.cue else -1.0
+            self.rewards = {agent: won if agent == mover else -won for agent in self.agents}
+            self.terminations = dict.fromkeys(self.agents, True)
+            self._accumulate_rewards()
+        self.agent_selection = "first" if self.alternates and mover == "second" else "second"

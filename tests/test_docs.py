@@ -23,7 +23,7 @@ def test_python_examples_run(page):
 
 
 def test_the_toml_example_is_a_valid_config():
-    (text,) = blocks(ROOT / "docs/training.md", "toml")
+    (text,) = blocks(ROOT / "docs/files.md", "toml")
     Path("c.toml").write_text(text)
     assert read_toml("c.toml")["lstm_layers"] == 2
 

@@ -15,15 +15,15 @@ from tests.processes import ROOT, finish, script
 LAYERS = [
     *("_C", "errors", "validation", "machine", "lazy"),
     *("rows", "adapters", "native", "backends", "engine"),
-    *("compat", "tools", "config", "train.folder", "train.chart", "train.comparison"),
-    "train.seeds",
+    *("compat", "tools", "config", "train.folder", "train.history", "train.conditions"),
+    *("train.chart", "train.comparison", "train.seeds", "train.wrapper_check"),
     *("train.isolation", "train.transfer", "train.ranks", "train.model", "train.compiled"),
     *("train.players", "train.lag", "train.storage", "train.exploration"),
     *("train.memory", "train.progress", "train.infos", "train.scores", "train.recorder"),
     *("train.device", "train.rollout", "train.self_play", "train.turns", "train.extra_loss"),
     *("train.ppo", "train.saved_spaces", "train.checkpoint", "train.raw_policy", "train.agent"),
-    *("train.exporting", "train.playing", "train.film", "train.tallies", "train.evaluation"),
-    "train.run",
+    *("train.onnx_names", "train.exporting", "train.playing", "train.film", "train.tallies"),
+    *("train.evaluation", "train.run"),
     *("train.sweep", "train", "cli", "__main__", ""),
 ]
 

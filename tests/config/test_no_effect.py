@@ -68,13 +68,16 @@ def test_what_starts_a_network_has_no_effect_on_a_trained_one():
     assert ignored(train, run_dir="run", resume=True, **changed, **SMALL) == sorted(changed)
 
 
-def test_a_repeated_run_is_warned_of_only_what_is_added_to_it():
+def test_a_repeated_run_is_warned_of_what_somebody_chose_and_of_nothing_else():
     Path("mine.toml").write_text('env = "CartPole-v1"\nmax_lag = 2')
     assert ignored(main, f"--config mine.toml {FLAGS} --run-dir run".split()) == ["max_lag"]
     again = ["--config", "run/config.toml"]
+    assert ignored(main, again) == ["max_lag"]
+    saved = Path("run/config.toml")
+    saved.write_text(saved.read_text().replace("max_lag = 2", "max_lag = 4"))
     assert ignored(main, again) == []
     assert ignored(main, [*again, "--eval-episodes", "3"]) == ["eval_episodes"]
-    settings = asdict(configure({"env": "CartPole-v1", "vec": "serial", "max_lag": 2}))
+    settings = asdict(configure({"env": "CartPole-v1", "vec": "serial"}))
     assert ignored(train, quiet=True, **settings | {"total_timesteps": 1}) == []
 
 

@@ -79,7 +79,7 @@ def test_an_agent_of_format_2_keeps_the_scale_that_it_learnt(fit):
     file = fit(env, learning_rate=0)[0].run_dir / "checkpoint.pt"
     assert load_agent(file).act([1, 1], deterministic=True)[0] == pytest.approx(1, abs=0.1)
     contents = torch.load(file) | {"format": 2}
-    del contents["slots"], contents["joint_bounds"], contents["training"]["progress"]["games"]
+    del contents["slots"], contents["joint_bounds"], contents["origin"]
     torch.save(contents, file)
     fit(env, run_dir=file, resume=True, total_timesteps=300)
     assert load_agent(file).act([1, 1], deterministic=True)[0] == pytest.approx(0, abs=0.1)
@@ -104,7 +104,7 @@ def test_a_vector_envs_reset_step_is_no_sample_and_no_part_of_an_episode(session
     segments = run.collect()
     assert np.array_equal(~segments.live[:, 1:], segments.dones[:, :-1]) and segments.dones.any()
     assert run.progress.step == segments.live.sum() == segments.rewards.sum()
-    assert run.progress.lengths == run.progress.returns
+    assert run.progress.ended["length"] == run.progress.ended["return"]
 
     agent = fit(cartpoles, run_dir="run")[0].agent
     assert fit(None, run_dir="run", resume=True, total_timesteps=400)[1][-1]["step"] >= 400

@@ -215,3 +215,28 @@ def test_what_differs_from_the_old_run_is_named(fit, env, settings, message):
     fit("cartpole", run_dir="old")
     with pytest.raises(vecenv.InputError, match=message):
         fit(env, **{"init_from": "old"} | settings)
+
+
+class Drawn(nn.Module):
+    """None of its random buffers is saved."""
+
+    def __init__(self):
+        super().__init__()
+        own = torch.randn(4, 4, generator=torch.Generator().manual_seed(123))
+        self.register_buffer("own", own, persistent=False)
+        self.register_buffer("seeded", torch.randn(4, 4), persistent=False)
+        # A generator of the CPU's would be refused on any other device.
+        self.modes = torch.overrides._get_current_function_mode_stack()
+
+    def forward(self, obs):
+        return obs @ self.own @ self.seeded
+
+
+def test_a_factory_draws_as_it_was_written_and_the_same_again_when_its_weights_are_loaded(fit):
+    def encoder_of(agent):
+        return agent._policies[""].encoder.module
+
+    first = encoder_of(fit("CartPole-v1", encoder=Drawn, run_dir="first", seed=3)[0].agent)
+    assert torch.equal(first.own, Drawn().own) and first.modes == []
+    fit("CartPole-v1", init_from="first", run_dir="second", seed=4)
+    assert torch.equal(encoder_of(load_agent("second")).seeded, first.seeded)

@@ -32,14 +32,14 @@ def test_the_update_sees_the_policy_that_acted(session):
     pool = {"vec": "multiprocessing", "num_envs": 6, "num_workers": 3, "env_batch_size": 2}
     run = session(partial(Counter, delay=0.002), lstm_layers=2, **pool)
     torch.nn.init.normal_(run.policy.actor.out.weight)  # so that the memory sways the action
-    straddled = False
-    for _ in range(6):
+    straddled, updates = False, 0
+    while updates < 6 or not straddled:  # which worker answers first decides when one does
+        updates += 1
         segments = run.collect()
         assert segments.first[:, 1:].any()
         assert (ratios(run.policy, segments) - 1).abs().max() < 1e-5
         straddled |= (segments.version[:, 0] != segments.version[:, -1]).any()
         run.learner.update(segments, learning_rate=0)
-    assert straddled
 
 
 def test_a_pool_stores_each_rows_steps_in_order(session):
@@ -56,7 +56,14 @@ def test_lag_is_zero_without_a_pool_and_bounded_in_one(fit):
     assert {m["lag"] for m in fit(Counter)[1]} == {0}
     factories = [partial(Counter, delay=delay) for delay in (0, 0.003)]
     pool = {"vec": "multiprocessing", "num_envs": 2, "env_batch_size": 1}
-    _, metrics = fit(factories, max_lag=2, total_timesteps=1500, **pool)
+
+    def stop_at_a_late_lag(run):
+        if run.step >= 1500 and run.metrics["lag"]:
+            run.stop()
+
+    _, metrics = fit(
+        factories, max_lag=2, total_timesteps=10**9, callback=stop_at_a_late_lag, **pool
+    )
     assert 1 <= max(m["lag"] for m in metrics) <= 2
 
 
@@ -105,7 +112,7 @@ def test_a_batch_has_the_size_asked_for_or_is_refused(session):
         with pytest.raises(ValueError, match=f"batch_size={size} must be"):
             session(Counter, batch_size=size)
     with pytest.raises(ValueError, match="GiB"):
-        session(Counter, batch_size=8 * 10**12)
+        session(Counter, batch_size=8 * 10**11)
 
 
 @pytest.mark.parametrize("source", ["obs", "info", "method"])

@@ -11,9 +11,11 @@ import torch
 import vecenv
 from tests.adapters.test_turn_based import openspiel
 from tests.games import Duel, Table
+from tests.processes import kill
 from vecenv.cli import main
 from vecenv.train import checkpoint, evaluate, load_agent
 from vecenv.train.ppo import estimate_advantages
+from vecenv.train.seeds import training_seed
 from vecenv.train.self_play import KEPT_SNAPSHOTS
 
 
@@ -48,9 +50,11 @@ def plain_transitions(policy, seed, actions):
         env.reset()
 
 
-@pytest.mark.parametrize("layout", [{}, {"num_workers": 2, "env_batch_size": 1}], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{}, {"num_workers": 2, "env_batch_size": 1, "max_lag": 99}], ids=str
+)
 def test_stored_transitions_and_advantages_are_a_plain_loops(session, layout):
-    settings = {"num_envs": 2, "segment_length": 4, "value_init": "zero", "max_lag": 99}
+    settings = {"num_envs": 2, "segment_length": 4, "value_init": "zero"}
     run = session(Table, seed=5, **settings, **layout)
     torch.nn.init.normal_(run.policy.critic.out.weight)
     run.policy.normalizers[0].moments[0] = 1e12  # so many samples that these change nothing
@@ -68,7 +72,7 @@ def test_stored_transitions_and_advantages_are_a_plain_loops(session, layout):
     for env in range(2):
         stored = dict(zip(Table.possible_agents, rows[3 * env : 3 * env + 3], strict=True))
         actions = {agent: [x["discrete"][0] for x in own] for agent, own in stored.items()}
-        for agent, plain in plain_transitions(run.policy, 5 + env, actions).items():
+        for agent, plain in plain_transitions(run.policy, training_seed(5, env), actions).items():
             advantage = 0
             for t in reversed(range((len(plain) - 1) // 4 * 4)):
                 step = plain[t]
@@ -84,11 +88,11 @@ def test_stored_transitions_and_advantages_are_a_plain_loops(session, layout):
 
 def test_in_self_play_only_the_learners_seat_is_stored_and_it_alternates(session):
     run = session(partial(Duel, leaving=0), self_play=True, num_envs=1, segment_length=3)
-    seats, stored = [], 0
+    seats, stored = set(), 0
     for _ in range(12):
         stored += run.collect().live.sum()
-        seats += run.recorder.storage.owners[run.recorder.storage.taken].tolist()
-    assert set(seats) == {0, 1}
+        seats.add(int(run.opponents.seated.argmin()))
+    assert seats == {0, 1}
     assert stored <= run.progress.step <= stored + 2 * 3
     assert run.progress.episodes == pytest.approx(run.progress.step / 4.5, rel=0.3)  # 9 moves each
 
@@ -145,15 +149,22 @@ def test_an_openspiel_game_trains_through_shimmy(fit):
 
 @pytest.mark.parametrize("more", [{}, {"self_play": True}, {"teams": ["n", "s"]}], ids=str)
 def test_a_pool_goes_on_when_a_worker_is_killed(fit, more):
+    steps_since_replaced = []
+
     def kill_one(run):
+        """Then train until the replacement has been in a batch, and for 600 steps more."""
+        engine = run.envs._engine
         if run.metrics["update"] == 2:
-            pid = run.envs._engine.apply(lambda env: os.getpid(), {0: ()})[0]
-            os.kill(pid, 9)
+            kill(engine.apply(lambda env: os.getpid(), {0: ()})[0])
+        if engine.pool.restarts and not engine.pool.truncations:
+            steps_since_replaced.append(run.step)
+            if run.step >= steps_since_replaced[0] + 600:
+                run.stop()
 
     pool = {"vec": "multiprocessing", "num_workers": 2, "env_batch_size": 2, "max_restarts": 1}
     with pytest.warns(RuntimeWarning, match="replacing it"):
-        result, log = fit(Duel, total_timesteps=600, callback=kill_one, **pool, **more)
-    assert log[-1]["step"] >= 600
+        result, log = fit(Duel, total_timesteps=10**9, callback=kill_one, **pool, **more)
+    assert log[-1]["step"] >= steps_since_replaced[0] + 600
     assert evaluate(result.agent, episodes=4, vec="serial").episodes == 4  # Duel asserts legality
 
 

@@ -22,10 +22,12 @@ def warn_of_no_effect(config: Config, asked: Collection[str], more: Iterable[Rea
 
 
 def _reasons(config: Config) -> Iterator[Reason]:
+    is_pool = config.env_batch_size not in (None, config.num_envs)
     if config.vec == "serial":
-        for name in ("num_workers", "max_restarts"):
+        # A serial pool still takes its envs a worker's share at a time.
+        for name in ("max_restarts",) if is_pool else ("num_workers", "max_restarts"):
             yield name, "vec is 'serial', which runs every env in this process"
-    if config.env_batch_size in (None, config.num_envs):
+    if not is_pool:
         yield "max_lag", "there is no pool: env_batch_size is not below num_envs"
     if not config.eval_every:
         yield "eval_episodes", "eval_every is not set"

@@ -105,7 +105,7 @@ class Config:
         True, "On a CPU, run the built-in network in C. --no-compiled runs it in torch."
     )
     checkpoint_seconds: NonNegative = setting(
-        60.0, "Time between checkpoints. One is also saved at the end, and on Ctrl-C or SIGTERM."
+        60.0, "Time between checkpoints. One is also saved at the end, and when a signal stops it."
     )
     eval_every: Large | None = setting(
         None, "Steps between evaluations, which log eval_return and keep best.pt."
@@ -300,6 +300,17 @@ def configure(settings: Mapping[str, Any]) -> Config:
         if fitting < config.num_envs:
             return replace(config, num_envs=fitting)
     return config
+
+
+def chosen_by_someone(config: Config) -> set[str]:
+    """The settings that are neither a preset's, nor a default of this or an earlier release."""
+    names = ("env", "preset", "native", "drop_keys", "text_bytes")
+    usual = vars(configure({name: getattr(config, name) for name in names}))
+    return {
+        name
+        for name, value in vars(config).items()
+        if value not in (usual[name], _BEFORE_THEY_EXISTED.get(name, usual[name]))
+    }
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -252,9 +252,13 @@ class _Search:
 
 
 def _memory_mb() -> float:
-    """Of this process and its descendants. Only Linux tells a user which pages they share."""
-    total, me = 0, psutil.Process()
-    for process in (me, *me.children(recursive=True)):
+    """This process's resident memory, plus what its descendants do not share, as Linux can tell.
+
+    The proportional size would move whenever another program that uses torch starts or ends.
+    """
+    me = psutil.Process()
+    total = me.memory_info().rss
+    for process in me.children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
+            total += process.memory_full_info().uss if psutil.LINUX else process.memory_info().rss
     return total / 2**20

@@ -14,6 +14,7 @@ from vecenv.adapters.factories import Factory, resolve
 from vecenv.config.keywords import EvalKeywords
 from vecenv.config.launch import FOUND_INFOS, make_envs
 from vecenv.config.names import PARTS, env_list
+from vecenv.config.no_effect import warn_of_no_effect
 from vecenv.config.settings import Config
 from vecenv.config.trust import check_names
 from vecenv.engine.vec_env import VecEnv, engine_of
@@ -162,6 +163,7 @@ def evaluate_and_report(
     episodes = require_int("episodes", how.episodes)
     factory = None if isinstance(env, str) else env
     config = eval_config(agent, episodes, env, settings)
+    warn_of_no_effect(config, settings)
     if file := file_of(agent):
         own = [*settings, *PARTS, *([] if env is None else ["env"])]
         check_names(config, file, own, trust=trust or is_trusted(agent))

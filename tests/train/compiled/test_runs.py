@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 import vecenv
 from tests.envs import Constant, Sampler
-from tests.processes import eventually, finish, script
+from tests.processes import PATIENCE_SECONDS, eventually, finish, script
 from tests.train.compiled.test_twin import compiled_copy, compiled_gradient, random_case
 from tests.train.test_runs import untimed
 from vecenv.train import checkpoint
@@ -128,7 +128,7 @@ def test_a_forked_child_works_without_the_helper_threads():
     network, chosen = compiled_copy(case.policy, threads=3), np.arange(150)
     expected = compiled_gradient(network, case, chosen)
     if (child := os.fork()) == 0:
-        signal.alarm(60)
+        signal.alarm(PATIENCE_SECONDS)
         try:
             same = compiled_gradient(network, case, chosen) == expected
             del network.kernel

@@ -102,7 +102,7 @@ class Multiprocessing(RemoteBackend):
         # By the clock, not only when a wait times out: in a pool, other workers keep waits short.
         if (now := time.monotonic()) > self.next_poll:
             self.next_poll = now + _POLL_MS / 1000
-            messages += self._dead_workers(now)
+            messages += self._dead_workers()
         return messages
 
     def pending(self) -> int:
@@ -111,10 +111,12 @@ class Multiprocessing(RemoteBackend):
     def _read(self, worker: int, length: int) -> Message:
         return decode(files.read(self.message_fds[worker], length), worker)
 
-    def _dead_workers(self, now: float) -> list[tuple[int, Message]]:
+    def _dead_workers(self) -> list[tuple[int, Message]]:
         dead: list[tuple[int, Message]] = []
+        # In this order, so that a suspension that the waits include is also noted as a pause.
+        waits, now = self.channel.pending(), time.monotonic()
         self.pauses.note(now)
-        for worker, waited in self.channel.pending().items():
+        for worker, waited in waits.items():
             if waited and (error := self._death_or_timeout(worker, waited, now)):
                 # An env that is stuck may be stuck in `close` too, and the error must not wait.
                 self._end([worker], grace=0, seconds=GRACE_SECONDS[1])

@@ -34,6 +34,7 @@ from vecenv.train.seeds import derived_seed, training_seed
 from vecenv.train.self_play import Opponents, require_two_players
 from vecenv.train.storage import SampleCounts
 from vecenv.train.turns import TurnCollector
+from vecenv.train.wrapper_check import warn_of_running_statistics
 
 Hook = Callable[[Run], object]
 
@@ -59,6 +60,7 @@ class Session:
         engine, seed, parts = engine_of(envs), config.seed, parts or Parts()
         if config.self_play:
             require_two_players(engine.spec)
+        warn_of_running_statistics(envs)
         resumed = saved if resume else None
         self.progress = resumed.progress() if resumed else Progress()
         # Envs cannot be saved. After a resume they begin new episodes, from seeds not yet used.
@@ -135,7 +137,7 @@ class Session:
                 steering.append(self._check_infos)
             if callback:
                 steering.append(callback)
-            records: list[Hook] = [log.flush, saver.save_if_due]
+            records: list[Hook] = [log.flush]
             if config.wandb and log_file:
                 records.append(stack.enter_context(closing(WandbLog(folder, config))).add)
             interrupts = stack.enter_context(Interrupts())
@@ -144,6 +146,7 @@ class Session:
             if config.tensorboard and log_file:
                 board = TensorBoardLog(folder, self.progress.step)
                 records.append(stack.enter_context(closing(board)).add)
+            records.append(saver.save_if_due)  # last, so that every log has what is saved
             stack.enter_context(torch_threads(self.rollout_threads))
             stack.callback(display.stop)
 

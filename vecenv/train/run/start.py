@@ -24,7 +24,7 @@ from vecenv.config.launch import env_factory, make_envs
 from vecenv.config.names import name_of_env, split_parts
 from vecenv.config.no_effect import warn_of_no_effect
 from vecenv.config.packages import needing_torch
-from vecenv.config.settings import MAX_FILE_BYTES, Config, configure, settings_in
+from vecenv.config.settings import MAX_FILE_BYTES, Config, chosen_by_someone, configure, settings_in
 from vecenv.config.trust import needing_trust
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import CallError, InputError
@@ -76,6 +76,8 @@ def train(
     **settings: Unpack[TrainKeywords],
 ) -> Result:
     """Train a recurrent PPO agent. Ctrl-C and SIGTERM save a checkpoint before they end the run.
+
+    So do SIGHUP, SIGUSR1 and SIGUSR2, unless your program handles them.
 
     Under torchrun, every rank must call this with the same settings, and they train one policy.
 
@@ -186,6 +188,8 @@ def start_run(
             # What only repeats the checkpoint, as a job that is restarted does, asks for nothing.
             old = vars(saved.config) if saved and resume else {}
             new = [name for name in asked if name not in old or old[name] != vars(config)[name]]
+            if not resume:  # a run's config.toml, which may have been edited since
+                new += chosen_by_someone(config) & (given.keys() - {*asked})
             warn_of_no_effect(config, new, reasons_of(session, saved is not None))
         if not ranks.rank and not quiet:
             passed = [*objects, *([] if factory is None else ["env"])]
