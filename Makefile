@@ -30,7 +30,7 @@ bench: $(PEERS)/.installed $(JAX)/.installed
 	done; $(PEERS)/bin/python tests/loopback.py $(PEERS)/bin/python -m bench.ranks && exit $$status
 
 # On a machine with a GPU. The benchmark runs even if a test has failed.
-gpu: $(PEERS)/.installed $(JAX)/.installed
+gpu: $(PEERS)/.installed $(JAX)/.cuda
 	$(PEERS)/bin/python -c "import torch; torch.cuda.init()"
 	$(PEERS)/bin/python -m pytest -n 6 tests/train/device tests/train/ranks -k "real or cuda"; status=$$?; \
 		$(PEERS)/bin/python -m bench.gpu --jax $(JAX)/bin/python && exit $$status
@@ -153,6 +153,10 @@ $(PEERS)/.installed: pyproject.toml bench/requirements.txt $(C_SOURCES)
 
 $(JAX)/.installed: bench/requirements-jax.txt
 	test -x $(JAX)/bin/python || $(PYTHON) -m venv $(JAX)
+	$(JAX)/bin/pip install -r $<
+	touch $@
+
+$(JAX)/.cuda: bench/requirements-jax-cuda.txt $(JAX)/.installed
 	$(JAX)/bin/pip install -r $<
 	touch $@
 

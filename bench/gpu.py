@@ -112,18 +112,21 @@ def engines(report: Report, args: Namespace) -> None:
 
 def learners(report: Report, args: Namespace) -> None:
     cores, jax = usable_cores(), args.jax.absolute()
-    has_cuda = [jax, "-c", "import jax; jax.devices('cuda')"]
-    platforms = (
-        ["cpu"] if subprocess.run(has_cuda, capture_output=True).returncode else ["cpu", "cuda"]
-    )
+    probe = subprocess.run([jax, "-c", "import jax; jax.devices('cuda')"])
+    has_cuda = probe.returncode == 0
+    report.aim("JAX finds the GPU", has_cuda, at_least=1)
+    platforms = ["cpu", "cuda"] if has_cuda else ["cpu"]
     for shape in (Shape(256, 16, 1024, 1), Shape(4096, 16, 16384, 1, width=256)):
         contenders = [
             *(trainers.ours(shape.settings | {"device": x}, cores, x) for x in ("cpu", "cuda")),
             *(trainers.jax(shape, cores, jax, platform) for platform in platforms),
             trainers.pufferlib(shape, cores),
         ]
-        on_cpu, _, jax_on_cpu, *_ = report.add(str(shape), race(contenders, args.seconds, 5))
+        scores = report.add(str(shape), race(contenders, args.seconds, 5))
+        on_cpu, on_gpu, jax_on_cpu = scores[:3]
         report.aim(f"{shape}: over JAX, both on the CPU", ratio(on_cpu, jax_on_cpu), at_least=1)
+        if has_cuda:
+            report.aim(f"{shape}: over JAX, both on the GPU", ratio(on_gpu, scores[3]))
 
 
 if __name__ == "__main__":

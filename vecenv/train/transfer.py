@@ -12,15 +12,18 @@ _ALIGNMENT = 16
 
 
 def upload(device: torch.device, *values: Any) -> list[Any]:
-    """Each NumPy array as a tensor of its own dtype, and anything else as it is. It does not wait.
+    """Each NumPy array as a tensor, and anything else as it is. It does not wait.
 
-    Torch hands out the pinned buffer again only once the copy is done.
+    An array keeps its dtype, if the device has it. Torch hands out the pinned buffer again only
+    once the copy is done.
     """
     if device.type == "cpu":
         return [torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in values]
     arrays = {at: x for at, x in enumerate(values) if isinstance(x, np.ndarray)}
     if not arrays:
         return list(values)
+    if device.type == "mps":
+        arrays = {at: x.astype(dtype_on(device, x.dtype), copy=False) for at, x in arrays.items()}
     sizes = (x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays.values())
     *starts, total = itertools.accumulate(sizes, initial=0)
     pinned = device.type == "cuda"
@@ -47,6 +50,11 @@ def download(*values: Any) -> list[Any]:
             own = packed[start : (start := start + x.nbytes)]
             results[at] = own.view(x.dtype).view(x.shape).numpy()
     return results
+
+
+def dtype_on(device: torch.device, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype that such an array has on the device. MPS has no float64."""
+    return np.dtype(np.float32) if device.type == "mps" and dtype == np.float64 else dtype
 
 
 @functools.cache

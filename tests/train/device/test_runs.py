@@ -32,6 +32,28 @@ def test_samples_and_updates_equal_the_cpus(session, gpu, case):
     assert np.ptp(expected.values) > 0 or np.ptp(expected.rewards) == 0
 
 
+@pytest.mark.parametrize("session", ["torch"], indirect=True)
+@pytest.mark.parametrize("case", ["two layers in a pool", "images and mixed actions"])
+def test_with_tf32_an_update_stays_near_the_cpus(session, gpu_with_tf32, case):
+    env, settings = CASES[case]
+    settings = settings | {"update_epochs": 1, "center_images": False}  # the mean image would move
+    runs = [session(env, device=x, **settings) for x in ("cpu", "cuda")]
+    for run in runs:
+        run.recorder.generator = None
+        rng = np.random.default_rng(0)
+        for weights in run.policy.actor.parameters():  # or its outputs are near 0, and hide errors
+            (noise,) = upload(weights.device, rng.normal(0, 0.2, weights.shape).astype(np.float32))
+            weights.detach().add_(noise)
+    expected, actual = (run.collect() for run in runs)
+    for name in ("values", "log_probs", "continuous"):
+        (got,) = download(getattr(actual, name))
+        np.testing.assert_allclose(got, getattr(expected, name), rtol=1e-2, atol=1e-2)
+    # With no learning, rounding alone must not move PPO's ratio.
+    wanted, got = (x.learner.update(y, 0.0) for x, y in zip(runs, (expected, actual), strict=True))
+    assert got["approx_kl"] < 1e-4
+    assert got == pytest.approx(wanted, rel=2e-2, abs=2e-3)
+
+
 OTHERS = {
     "bonuses": ("MiniGrid-Empty-5x5-v0", {"exploration_bonus": 0.1}),
     "teams": (Unlike, {"teams": ["cat", "mouse"]}),

@@ -1,5 +1,6 @@
 """Each rank of a job of test_ranks.py runs all of these, since starting one is slow."""
 
+import contextlib
 import copy
 import json
 import os
@@ -16,7 +17,8 @@ from torch import nn
 import vecenv
 from tests.envs import Counter, Sampler, on
 from tests.games import Duel, Either, Table
-from tests.loopback import require_loopback
+from tests.loopback import require_rank_settings
+from tests.processes import eventually
 from tests.train.device.cases import CASES, NUMBERS, POOL
 from vecenv.machine import usable_cores
 from vecenv.train import checkpoint, ppo, train
@@ -216,8 +218,22 @@ def gloo_and_shared_memory_agree():
     assert pooled([(0, 0, 1), (0, 0, 1)]) == (0, 0, 1)
 
 
+def no_thread_of_gloos_outlives_its_group():
+    def gloo_threads():
+        names = {}
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # it has just ended
+                names[task.name] = (task / "comm").read_text()
+        return {task for task, name in names.items() if "gloo" in name}
+
+    before = gloo_threads()
+    with joined() as ranks:
+        assert eventually(lambda: gloo_threads() - before)
+    assert eventually(lambda: not gloo_threads() - before), ranks
+
+
 if __name__ == "__main__":
-    require_loopback()
+    require_rank_settings()
     torch.backends.cudnn.allow_tf32 = False
     pools_and_agents_that_die()
     a_team_whose_batch_is_ready_on_only_one_rank()
@@ -227,4 +243,5 @@ if __name__ == "__main__":
     ranks_that_disagree_are_refused_or_train_apart()
     an_error_on_one_rank_reaches_the_others()
     gloo_and_shared_memory_agree()
+    no_thread_of_gloos_outlives_its_group()
     print(f"rank {RANK} agrees")

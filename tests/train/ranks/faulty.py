@@ -19,10 +19,18 @@ update, updates = ppo.Learner.update, []
 
 def update_or_fail(learner, *args):
     updates.append(None)
-    if len(updates) == 3 and os.environ["RANK"] == rank and not Path("failed").exists():
-        Path("failed").touch()
-        os.kill(os.getppid() if name == "SIGINT" else os.getpid(), signal.Signals[name])
-    return update(learner, *args)
+    # Only now, so that a rank that is slow to start is not taken for a frozen one.
+    if len(updates) == 2 and name == "SIGSTOP" and os.environ["RANK"] != rank:
+        watch.SILENT_TICKS, watch.GRACE_TICKS = 12, 4
+    if len(updates) != 3 or os.environ["RANK"] != rank or Path("failed").exists():
+        return update(learner, *args)
+    Path("failed").touch()
+    if name != "SIGINT":
+        os.kill(os.getpid(), signal.Signals[name])
+    metrics = update(learner, *args)  # by its end, every rank has begun this update
+    if name == "SIGINT":
+        os.kill(os.getppid(), signal.SIGINT)  # torchrun passes it on to each rank
+    return metrics
 
 
 ppo.Learner.update = update_or_fail
@@ -30,6 +38,4 @@ if "APART" in os.environ:
     group._Place.process = lambda place: (
         None if place.pid != os.getpid() else group.psutil.Process()
     )
-if name == "SIGSTOP":
-    watch.SILENT_TICKS, watch.GRACE_TICKS = 12, 4
 main()

@@ -37,11 +37,12 @@ def test_a_barrier_returns_while_a_rank_is_missing_and_checks_its_arguments():
             _C.reach_barrier(array, rank, 1)
 
 
-def test_the_latest_episodes_are_a_fair_sample_of_the_ranks():
+def test_every_episode_of_every_rank_counts_equally():
     total, parts = Progress(step=5, episodes=1), [Progress(step=10), Progress(step=20), Progress()]
     parts[0].add_episodes([0.0] * 60, [1] * 60)
     parts[1].add_episodes([1.0] * 180, [3] * 180)
     total.add_parts(parts)
+    total.finish_update(rows=3)
     assert (total.step, total.episodes, total.episode_return) == (35, 241, 0.75)
     assert total.episode_length == 2.5
 
@@ -50,8 +51,9 @@ def test_games_stay_whole_between_ranks():
     total, parts = Progress(), [Progress(), Progress(), Progress()]
     for part, size in zip(parts, (2, 6), strict=False):
         for _ in range(30):
-            part.add_game([1.0, -1.0] * (size // 2), [4] * size)
+            part.add_episodes([1.0, -1.0] * (size // 2), [4] * size)
             part.add_team_return("a", size)
     total.add_parts(parts)
+    total.finish_update(rows=8)
     assert (total.episodes, total.episode_return, total.recent_return) == (240, 0, 0)
-    assert (sum(total.games), total.team_return("a")) == (len(total.returns), pytest.approx(4, 0.2))
+    assert total.team_return("a") == 4

@@ -11,7 +11,8 @@ import psutil
 import pytest
 import torch
 
-from tests.processes import ROOT, alive, eventually, finish, launch
+from tests.loopback import RANK_SETTINGS
+from tests.processes import PATIENCE_SECONDS, ROOT, alive, eventually, finish, launch
 from vecenv.cli import main
 from vecenv.train import checkpoint
 
@@ -32,10 +33,11 @@ def strays():
 
 @pytest.fixture
 def job():
-    """Runs a shell command, and checks that it leaves no process."""
+    """Runs a shell command, or tests/loopback.py with a list, and checks that no process stays."""
 
-    def run(command, timeout=100):
-        result = finish(launch(ROOT / "tests/loopback.py", "bash", "-c", command), timeout)
+    def run(command, timeout=PATIENCE_SECONDS):
+        arguments = ["bash", "-c", command] if isinstance(command, str) else command
+        result = finish(launch(ROOT / "tests/loopback.py", *arguments), timeout)
         assert eventually(lambda: not strays()), [x.cmdline() for x in strays()]
         return result
 
@@ -48,13 +50,14 @@ def steps(folder):
     return [json.loads(x)["step"] for x in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("device", "count"), [("cpu", 2), ("cpu", 3), *[("cuda", 2)] * torch.cuda.is_available()]
 )
-def test_ranks_agree_with_each_other_and_with_one_learner(job, device, count):
-    command = f"DEVICE={device} {TORCHRUN} --nproc-per-node={count} -m tests.train.ranks.agreement"
-    code, out, err = job(command, 280)
+def test_ranks_agree_with_each_other_and_with_one_learner(job, monkeypatch, device, count):
+    monkeypatch.setenv("DEVICE", device)
+    arguments = ["--torchrun", f"--nproc-per-node={count}", "-m", "tests.train.ranks.agreement"]
+    code, out, err = job(arguments, 880)
     assert code == 0, err
     assert out.count("agrees") == count
 
@@ -63,14 +66,47 @@ def test_ranks_agree_with_each_other_and_with_one_learner(job, device, count):
 def test_cuda_ranks_with_a_gpu_each_sum_through_nccl(job):
     Path("script.py").write_text(
         "import torch\n"
+        "from vecenv.train.device.choice import pick_device\n"
         "from vecenv.train.ranks.group import joined\n"
         "with joined() as ranks:\n"
-        "    ranks.use(device := torch.device('cuda', ranks.local_rank))\n"
+        "    ranks.use(device := pick_device('cuda', True, ranks.local_rank))\n"
         "    ranks.sum(ones := torch.ones(3, device=device))\n"
         "    assert ranks.nccl and ones.tolist() == [ranks.count] * 3\n"
     )
-    code, _, err = job(f"{TORCHRUN} --nproc-per-node=gpu script.py")
+    code, _, err = job(["--torchrun", "--nproc-per-node=gpu", "script.py"])
     assert code == 0, err
+
+
+def test_where_no_namespace_is_allowed_torchrun_listens_only_on_the_loopback(job):
+    """This test's own namespace stands for the container, whose `unshare` is refused."""
+    Path("unshare").write_text("#!/bin/sh\nexit 1\n")
+    Path("unshare").chmod(0o755)
+    Path("script.py").write_text(
+        "import os, psutil\n"
+        "from vecenv.train.ranks.group import joined\n"
+        "with joined():\n"
+        "    sockets = psutil.net_connections('tcp')\n"
+        "    listening = {x.laddr.ip for x in sockets if x.status == 'LISTEN'}\n"
+        "    assert listening == {'127.0.0.1'}, listening\n"
+        f"    assert {RANK_SETTINGS}.items() <= os.environ.items()\n"
+        "    print('checked')\n"
+    )
+    loopback = shlex.quote(str(ROOT / "tests/loopback.py"))
+    code, out, err = job(
+        f"unset {' '.join(RANK_SETTINGS)}; "
+        f"PATH=$PWD:$PATH {PYTHON} {loopback} --torchrun --nproc-per-node=2 script.py"
+    )
+    assert (code, out.count("checked")) == (0, 2), err
+
+
+def test_without_torchrun_ranks_meet_for_a_second_run_and_for_a_second_command(job):
+    first, second = (f"{PYTHON} -m tests.train.ranks.repeated {x}" for x in ("a b", "c"))
+    code, _, err = job(
+        "export WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29400; "
+        f"rank() {{ export RANK=$1; {first} && {second}; }}; rank 0 & rank 1 && wait $!"
+    )
+    assert code == 0, err
+    assert [steps(folder) for folder in "abc"] == [[32]] * 3
 
 
 def test_two_nodes_end_when_a_rank_is_killed_and_the_run_resumes_on_one(job):

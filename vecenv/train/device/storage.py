@@ -17,7 +17,7 @@ from vecenv.rows.batch import Batch
 from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.players import Indices, Turn
 from vecenv.train.storage import Segments, Storage
-from vecenv.train.transfer import download, torch_dtype, upload
+from vecenv.train.transfer import download, dtype_on, torch_dtype, upload
 
 # Torch cannot copy the wide unsigned types by index.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -54,7 +54,8 @@ class DeviceStorage(Storage):
         self.postponed: list[tuple[Callable[..., None], Sequence[Any]]] = []
 
     def _zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        return torch.zeros(shape, dtype=torch_dtype(np.dtype(dtype)), device=self.device)
+        stored = torch_dtype(dtype_on(self.device, np.dtype(dtype)))
+        return torch.zeros(shape, dtype=stored, device=self.device)
 
     def postpone(self, function: Callable[..., None], *arrays: Any) -> None:
         """Call `function` with these arrays on the device, once the next upload has taken them."""

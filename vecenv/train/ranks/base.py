@@ -14,7 +14,7 @@ class Ranks:
     """Every rank must make the same calls in the same order, and gets the same results."""
 
     rank, count = 0, 1
-    local_rank: int | None = None  # among the ranks of this machine
+    local_rank: int | None = None  # among the ranks of this machine, if it can see others
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value, in the ranks' order. It is pickled, so it should be small."""

@@ -65,7 +65,8 @@ class Group(Ranks):
         )
         places = self.gather(own)
         watch.local = {rank: found for rank, x in enumerate(places) if (found := x.process())}
-        self.local_rank = sum(other < rank for other in watch.local)
+        if len(watch.local) > 1:  # a rank in a container of its own sees no others
+            self.local_rank = sum(other < rank for other in watch.local)
         self.sharing = sum(places[other].cores == own.cores for other in watch.local)
         if all(self.gather(len(watch.local) == count)):
             self.shared = SharedExchange.open(self, self._check)
@@ -113,11 +114,16 @@ class Group(Ranks):
             tensor.copy_(own)
 
     def use(self, device: torch.device) -> None:
-        """NCCL refuses ranks that share a GPU."""
+        """NCCL refuses ranks that share a GPU, so those use gloo.
+
+        Only its UUID identifies a GPU: under SLURM or in containers, each rank may call its own
+        GPU number 0, and two hosts' names may be one machine. Torch 2.4 gives no UUID.
+        """
         gpu = None
         if device.type == "cuda" and dist.is_nccl_available():
             torch.cuda.set_device(device)
-            gpu = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), device.index
+            properties = torch.cuda.get_device_properties(device)
+            gpu = str(properties.uuid) if hasattr(properties, "uuid") else None
         gpus = self.gather(gpu)
         if None not in gpus and len(set(gpus)) == self.count:
             store = dist.PrefixStore("nccl", self.store)
@@ -129,6 +135,10 @@ class Group(Ranks):
         """Even in the midst of a collective. Older torch has another name for this."""
         if self.nccl:
             getattr(self.nccl, "abort" if hasattr(self.nccl, "abort") else "_shutdown")()
+
+    def end_gloo(self) -> None:
+        """Wait for its threads. One that frees a tensor while Python exits aborts the process."""
+        self.gloo = None
 
     def _check(self) -> None:
         if self.watch.cause:
@@ -159,6 +169,7 @@ def joined() -> Iterator[Group]:
             watch.close()
             group.gather(None)  # so that no rank's watch takes another's exit for a death
             group.end_nccl()
+            group.end_gloo()
         except BaseException as error:
             watch.noticed = True
             with _on_sigterm(signal.SIG_IGN):  # which torchrun sends once any rank has ended
@@ -204,13 +215,17 @@ def _threads_that_wait_their_turn() -> Iterator[None]:
     """Threads that start meanwhile do not take a busy core from another when they wake.
 
     gloo's polling thread spins on a lock that the thread it has pushed aside may hold. On cores
-    that are all busy, that makes the mean all-reduce about four times as slow.
+    that are all busy, that makes the mean all-reduce about four times as slow. This only saves
+    time, so a job goes on where a sandbox refuses the calls.
     """
-    if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    changed = False
+    with contextlib.suppress(OSError):
+        if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
     try:
         yield
     finally:
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        if changed:
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
