@@ -213,9 +213,16 @@ def gae(
     /,
 ) -> NDArray[np.float32]: ...
 def normalize(
-    moments: NDArray[np.float64], values: NDArray[np.float64], live: NDArray[np.bool_] | None, /
+    moments: NDArray[np.float64],
+    values: NDArray[np.float64],
+    live: NDArray[np.bool_] | None,
+    constant_below: float,
+    /,
 ) -> _Floats | None:
-    """Add the `live` rows to the moments, then standardise and clip all. None if not finite."""
+    """Add the `live` rows to the moments, then standardise and clip all. None if not finite.
+
+    A column whose variance is less than `constant_below` becomes 0.
+    """
 
 def mean_and_variance(samples: _Floats, live: NDArray[np.bool_], /) -> tuple[float, float]:
     """Of the live ones among (segments, steps) samples, summed in float64."""

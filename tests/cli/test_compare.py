@@ -48,6 +48,14 @@ def test_two_settings_with_three_seeds_are_two_lines_with_bands_and_a_table(caps
     assert heights[0] > heights[1]  # the second is the better, and so nearer the top
 
 
+def test_a_run_without_memory_is_not_labelled_with_a_core(capsys):
+    write_run("gru", 1, core="gru")
+    write_run("plain", 1, lstm_layers=0)
+    main(["--mode", "compare", "--runs", "runs", "--json"])
+    labels = [set(group["label"].split()) for group in json.loads(capsys.readouterr().out)]
+    assert labels == [{"core=gru", "lstm_layers=1"}, {"core=none", "lstm_layers=0"}]
+
+
 @pytest.mark.usefixtures("runs")
 def test_any_metric_and_release_1s_runs_can_be_compared(capsys):
     main(["--mode", "compare", "--runs", "runs", "--metric", "eval_return", "--json"])

@@ -33,7 +33,7 @@ def run(capfd, line, *more):
     ("flags", "summary"),
     [
         ("", "(multiprocessing)"),
-        ("--vec serial", "(serial)"),
+        ("--vec serial", "envs in this process (serial)"),
         (
             "--vec multiprocessing --num-envs 48 --num-workers 6 --env-batch-size 8",
             "block (6, 8, 160), policy input (8, 160)",

@@ -86,7 +86,7 @@ def test_an_agent_of_format_2_keeps_the_scale_that_it_learnt(fit):
 
 
 @pytest.mark.parametrize("name", ["rware:rware-tiny-2ag-v2", "lbforaging:Foraging-5x5-2p-1f-v3"])
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore:::gymnasium")  # its checker also dislikes a list of rewards
 def test_a_list_of_rewards_trains_with_the_remedy_that_its_error_gives(fit, name):
     import gymnasium
 

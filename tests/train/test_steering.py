@@ -35,7 +35,11 @@ def logged(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("where", [{}, {"vec": "multiprocessing"}, POOL])
+# Which envs a pool of processes gives depends on timing, and so would the steps needed to learn.
+SERIAL_POOL = {"vec": "serial", "env_batch_size": 2}
+
+
+@pytest.mark.parametrize("where", [{}, {"vec": "multiprocessing"}, SERIAL_POOL])
 def test_the_curriculum_raises_every_envs_level(fit, where):
     curriculum, levels = Curriculum(), []
 
@@ -50,6 +54,18 @@ def test_the_curriculum_raises_every_envs_level(fit, where):
     assert metrics[-1]["step"] < 50_000
     # Level 5 takes 10 steps. Among the last 200 episodes, each env may have one of level 4's 8.
     assert max(line["episode_length"] for line in metrics) >= 10 - 8 * (10 - 8) / 200
+
+
+def test_a_callback_reaches_every_env_of_a_pool_of_processes(fit):
+    levels = []
+
+    def callback(run):
+        run.envs.set_attr("level", len(levels) + 1)
+        levels.append(run.envs.get_attr("level"))
+
+    fit(Corridor, callback=callback, segment_length=16, total_timesteps=600, **POOL)
+    assert len(levels) > 2
+    assert [list(x) for x in levels] == [[n] * 8 for n in range(1, len(levels) + 1)]
 
 
 def test_calls_lose_no_step_of_a_pool(session):

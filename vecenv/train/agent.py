@@ -216,7 +216,8 @@ def load_agent(
     config = saved.config.updated(names | {"device": device})
     if max_items is not None:
         config = config.updated({"max_items": max_items})
-    check_names(config, saved.path, own=[*given, "env", "wrappers", "extra_loss"], trust=trust)
+    not_built = ["env", "env_kwargs", "wrappers", "extra_loss"]  # evaluate checks those it needs
+    check_names(config, saved.path, own=[*given, *not_built], trust=trust)
     parts = Parts(**objects)
     policies = {
         team: saved.policy(config, parts.for_a_team() if team else parts, team)

@@ -83,7 +83,7 @@ def _item_bytes(features: Features, size: int) -> dict[int, int]:
         if counter.kind != STRUCTURE or counter.leaf.path[-1] not in _ITEMS:
             continue
         *container, name = counter.leaf.path
-        held_in, layers = _ITEMS[name]
+        held_in, layers = _ITEMS[str(name)]
         path, depth = (*container, held_in), len(counter.leaf.outer) + 1
         leaves = [
             item_of(part)

@@ -81,7 +81,7 @@ def _newest(path: Path) -> Checkpoint:
         present = checkpoint.load(own)
     except InputError:
         return saved
-    steps = [file.training["progress"]["step"] for file in (saved, present)]
+    steps = [file.progress().step for file in (saved, present)]
     same_run = (saved.config.env, saved.config.seed) == (present.config.env, present.config.seed)
     if not same_run or steps[0] < steps[1]:
         raise InputError(
