@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from pettingzoo.utils.wrappers import OrderEnforcingWrapper
+from pettingzoo.utils.wrappers import BaseWrapper, OrderEnforcingWrapper
 from pettingzoo.utils.wrappers.clip_reward import ClipRewardV1
 
 from tests.games import Table
@@ -86,6 +86,12 @@ class Tenths(Table):
         super()._accumulate_rewards()
 
 
+class GainsOnly(BaseWrapper):
+    @property
+    def rewards(self):
+        return {agent: max(reward - 2, 0) for agent, reward in self.env.rewards.items()}
+
+
 def clipped():
     return OrderEnforcingWrapper(ClipRewardV1(Table()))
 
@@ -112,6 +118,12 @@ def test_rewards_that_only_last_shows_are_paid_at_the_next_turn_or_the_end(start
     due = (done + acting).astype(bool)
     assert (rewards.cumsum(0) == plain_rewards.cumsum(0))[due].all()
     assert not rewards[~due].any()
+
+
+def test_a_reward_that_a_wrapper_removed_is_not_paid_late(start):
+    rewards = play(start(lambda: GainsOnly(Table()), backend="serial"))[0]
+    plain = play(start(Table, backend="serial"))[0]
+    assert ((plain != 0) & (plain <= 2)).any() and (rewards == np.maximum(plain - 2, 0)).all()
 
 
 def test_a_reward_for_the_last_move_alone_is_paid(start):

@@ -202,12 +202,17 @@ def test_a_branch_whose_past_is_not_in_its_folder_is_kept_apart(capsys):
     assert "Copy the run's whole folder" in notes
 
 
+@pytest.mark.filterwarnings("ignore:.*without specifying any render mode")
 def test_what_a_callback_gives_the_envs_is_a_condition_and_what_it_logs_is_not(capsys):
     fit("a", 1)
     fit("b", 2, callback=lambda run: run.log(length=run.envs.get_attr("length")[0]))
     fit("c", 3, callback=lambda run: run.envs.set_attr("length", 2.0))
     fit("d", 4, callback=lambda run: run.envs.set_attr("length", 2.0))
-    assert compared(capsys)[0] == {"cartpole": "ab", "callback length=2.0": "cd"}
+    fit("e", 5, callback=lambda run: run.envs.call("render"))
+    fit("f", 6, callback=lambda run: run.envs.call("__repr__"))
+    groups, notes = compared(capsys)
+    assert groups == {"cartpole": "abf", "callback length=2.0": "cd", "callback render=[]": "e"}
+    assert "runs/c, runs/d are averaged as seeds, though callbacks changed their envs" in notes
 
 
 def test_runs_from_one_file_are_apart_if_its_weights_changed_between_them(capsys):

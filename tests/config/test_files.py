@@ -7,6 +7,8 @@ from pathlib import Path
 
 import gymnasium
 import pytest
+import tomli_w
+import torch
 
 import vecenv
 from tests.processes import ROOT
@@ -64,6 +66,22 @@ def test_a_runs_config_repeats_it_as_a_file_and_as_keywords():
     for folder in ("again", "third"):
         assert Path(folder, "config.toml").read_text() == Path("first/config.toml").read_text()
         assert losses(folder) == losses("first")
+
+
+def test_a_runs_table_takes_an_env_and_an_encoder_as_objects():
+    train("CartPole-v1", run_dir="first", quiet=True, **SMALL)
+    table = tomllib.loads(Path("first/config.toml").read_text())
+    table["env"] = lambda: gymnasium.make("CartPole-v1")
+    train(run_dir="again", quiet=True, **table)
+    assert losses("again") == losses("first")
+    assert train(encoder=torch.nn.Linear(4, 3), quiet=True, **table).agent
+
+
+def test_a_long_file_that_was_written_by_hand_is_not_taken_for_an_old_one():
+    old = (ROOT / "tests/fixtures/release-1/runs/continuous/config.toml").read_text()
+    table = tomllib.loads(old)
+    del table["drop_keys"], table["encoders"], table["text_bytes"]
+    assert read(tomli_w.dumps(table)).value_init == "rewards"
 
 
 def test_a_sweeps_files_keep_tuples():

@@ -88,6 +88,12 @@ def test_a_sweep_warns_of_what_the_user_gave():
     assert ignored(main, line.split()) == ["snapshot_every"]
 
 
+def test_a_sweep_does_not_search_a_setting_that_has_no_effect(capsys):
+    line = f"--mode sweep --trials 1 --env cartpole {FLAGS} --total-timesteps 256"
+    assert ignored(main, [*line.split(), "--segment-length", "1"]) == []
+    assert "gae_lambda" not in capsys.readouterr().out
+
+
 def test_a_mode_that_trains_nothing_warns_of_a_flag_for_training():
     with pytest.warns(UserWarning, match="--gamma has no effect on --mode check"):
         main(["--mode", "check", "--env", "cartpole", "--vec", "serial", "--gamma", "0.5"])

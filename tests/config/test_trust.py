@@ -253,7 +253,9 @@ def test_a_name_among_the_arguments_is_checked(install, name):
 @pytest.mark.usefixtures("mine")
 def test_text_with_a_colon_stays_text():
     texts = ["cuda:0", "12:30", "https://a.b/c", "os:linux", "level:easy", "mine:make", "a: b"]
+    texts += ["wave:square", "csv:prices.csv", "sched:linear"]
     assert not is_refused(env_kwargs={"texts": texts})
+    assert is_refused(env_kwargs={"text": "shelve:open"})
     assert "mine" not in sys.modules
 
 

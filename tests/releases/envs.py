@@ -55,3 +55,14 @@ class Projection(torch.nn.Module):
 
     def forward(self, obs):
         return obs @ self.matrix
+
+
+class Offset(torch.nn.Module):
+    """For any observation. Its offset is not saved."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("offset", torch.rand(2), persistent=False)
+
+    def forward(self, obs):
+        return self.offset + (obs["noise"] if isinstance(obs, dict) else obs)[:, :1].float()

@@ -19,6 +19,7 @@ from vecenv.cli import main
 from vecenv.config.launch import env_factory
 from vecenv.config.settings import configure, read_toml
 from vecenv.train import checkpoint, load_agent, train
+from vecenv.train.agent import parts_of
 
 FIXTURES = ROOT / "tests/fixtures"
 each_release = pytest.mark.parametrize(
@@ -158,3 +159,12 @@ def test_a_retuned_preset_does_not_reach_an_old_config(env):
 def test_a_file_with_a_few_settings_takes_todays_defaults():
     Path("mine.toml").write_text('env = "Acrobot-v1"\ngamma = 0.9')
     assert configure(read_toml("mine.toml")) == configure({"env": "Acrobot-v1", "gamma": 0.9})
+
+
+def test_the_teams_of_release_2_resume_with_the_modules_that_they_trained_with():
+    folder = shutil.copytree(FIXTURES / "release-2/runs/teams-with-draws", Path("run"))
+    expected = json.loads((folder / "offsets.json").read_text())
+    for steps in (200, 300):
+        agent = train(run_dir=folder, resume=True, total_timesteps=steps, quiet=True).agent
+        policies = parts_of(agent)[1]
+        assert {x: policies[x].encoder.module.offset.tolist() for x in expected} == expected

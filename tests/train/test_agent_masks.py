@@ -67,6 +67,12 @@ def test_a_missing_mask_is_warned_of_in_a_turn_based_game(fit):
     assert len(warnings_from(fit(Table)[0].agent, np.zeros(3, np.float32))) == 1
 
 
+def test_a_missing_mask_is_warned_of_where_the_agents_actions_are_unequal(fit):
+    result = fit(partial(Pair, (3, 6), Pair.agents))[0]
+    for agent in (result.agent, load_agent(result.run_dir)):
+        assert len(warnings_from(agent, ZEROS, agent="left")) == 1
+
+
 def test_each_team_warns_of_its_own_missing_mask(fit):
     agent = fit(partial(Pair, (3, 6), Pair.agents), teams=list(Pair.agents))[0].agent
     for team in Pair.agents:

@@ -240,3 +240,39 @@ def test_a_factory_draws_as_it_was_written_and_the_same_again_when_its_weights_a
     assert torch.equal(first.own, Drawn().own) and first.modes == []
     fit("CartPole-v1", init_from="first", run_dir="second", seed=4)
     assert torch.equal(encoder_of(load_agent("second")).seeded, first.seeded)
+
+
+class DrawnLoss(nn.Module):
+    def __init__(self, *_):
+        super().__init__()
+        self.register_buffer("drawn", torch.rand(()), persistent=False)
+
+    def forward(self, *_):
+        return {"drawn": self.drawn}
+
+
+def test_an_extra_loss_is_drawn_again_as_it_was_when_a_later_run_resumes(fit):
+    fit("CartPole-v1", run_dir="first", seed=3)
+    loss = f"{__name__}:DrawnLoss"
+    fit("CartPole-v1", init_from="first", run_dir="second", seed=4, extra_loss=loss)
+    _, metrics = fit(None, run_dir="second", resume=True, total_timesteps=160)
+    assert metrics[-1]["drawn"] == pytest.approx(metrics[0]["drawn"])
+
+
+class Masking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mask = nn.Parameter(torch.tensor([0, 0, 0, -torch.inf]), requires_grad=False)
+
+    def forward(self, obs):
+        return (obs + self.mask).softmax(-1)
+
+
+def test_a_constant_of_a_users_module_need_not_be_finite(fit):
+    folder = fit("CartPole-v1", encoder=Masking)[0].run_dir
+    assert evaluate(load_agent(folder), episodes=1).episodes == 1
+
+
+def test_a_tuple_of_envs_is_evaluated_as_a_list_is(fit):
+    _, metrics = fit((Counter,) * 4, eval_every=64, eval_episodes=2)
+    assert metrics[-1]["eval_return"] is not None

@@ -52,6 +52,7 @@ def test_a_pool_stores_each_rows_steps_in_order(session):
         assert np.array_equal(segments.first, t == 1)
 
 
+@pytest.mark.filterwarnings("ignore:max_lag=2 has dropped")  # as it may, of the slow env
 def test_lag_is_zero_without_a_pool_and_bounded_in_one(fit):
     assert {m["lag"] for m in fit(Counter)[1]} == {0}
     factories = [partial(Counter, delay=delay) for delay in (0, 0.003)]

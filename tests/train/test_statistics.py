@@ -53,6 +53,7 @@ def critic_of(result):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:a reward of size .* is far beyond the others")
 def test_learning_goes_on_after_an_outlier(fit, spoiler):
     result, _ = fit(partial(Cue, **spoiler), total_timesteps=20_000, gamma=0.5, **QUICK)
     assert result.recent_return > 0.9 * spoiler.get("length", 1)
@@ -65,15 +66,57 @@ def test_a_new_run_takes_its_own_rewards_scale_and_not_that_of_its_weights(fit, 
     settings = {"init_from": "old", "total_timesteps": 12_000, "gamma": 0.5}
     result, _ = fit(partial(Cue, length=5), **settings, **QUICK)
     assert result.recent_return > 4.5
-    assert critic_of(result).rewards.typical == 1 and critic_of(result).std < 1
+    assert critic_of(result).rewards.typical == pytest.approx(1, 1e-4)
+    assert critic_of(result).std < 1
 
 
 def test_large_rewards_that_keep_coming_are_soon_counted_whole():
     scale, limits = RewardScale(), []
     for rewards in [[1.0]] + [[1.0, 1e5]] * 3:
-        limits.append(scale.limit)
-        scale.add(RewardSizes.of(np.minimum(rewards, scale.limit)))
-    assert limits == [np.inf, 100, 1e4, 1e6]
+        limits.append(scale.limit(RewardSizes.of(np.array(rewards))))
+        scale.add(RewardSizes.of(np.minimum(rewards, limits[-1])), steps=2, episodes=0)
+    assert limits == [100, 100, 1e4, 1e6]
+
+
+def test_a_far_outlier_is_warned_of_once(fit):
+    def again(run):
+        run.envs.set_attr("steps", 0)
+
+    with pytest.warns(UserWarning, match=r"size 1e\+09 .* about 1, .* min_return_std") as caught:
+        fit(partial(Cue, outlier=1e9, at=2), callback=again, total_timesteps=400, **QUICK)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("large_until", [3, 12])
+def test_learning_goes_on_when_a_curriculum_shrinks_the_rewards(fit, large_until):
+    def curriculum(run):
+        is_large = large_until - 3 <= run.metrics["update"] <= large_until
+        run.envs.set_attr("scale", -1e4 if is_large else 1.0)
+
+    result, _ = fit(
+        partial(Cue, length=5), callback=curriculum, total_timesteps=25_000, gamma=0.9, **QUICK
+    )
+    assert result.recent_return > 4.5
+
+
+class Goal(Cue):
+    """Each step costs a little, and an episode's last pays 1."""
+
+    def step(self, actions):
+        self.steps += 1
+        self.terminated[:] = self.steps % 50 == 0
+        self.rewards[:] = np.where(self.terminated, 1, -0.001)
+
+
+def test_the_small_costs_at_an_episodes_start_do_not_shrink_the_critic(fit):
+    trained = critic_of(fit(Goal, run_dir="old", total_timesteps=16_000, **QUICK)[0]).mean.item()
+    means = []
+
+    def note_mean(run):
+        means.append(critic_of(run).mean.item())
+
+    fit(Goal, init_from="old", total_timesteps=4000, callback=note_mean, **QUICK)
+    assert trained > 0.3 and min(means) > 0.7 * trained
 
 
 class Idle(gymnasium.Env):

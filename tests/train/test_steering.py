@@ -227,6 +227,24 @@ def test_a_run_stops_when_it_first_reaches_its_target(capsys, every, metric):
     assert "Finished" in capsys.readouterr().out
 
 
+def test_a_branch_does_not_take_its_parents_later_best_for_its_own(fit):
+    def save_early(run):
+        if run.metrics["update"] == 1:
+            run.save("early")
+
+    settings = {"eval_every": 1024, "eval_episodes": 2, "total_timesteps": 1024}
+    fit("cartpole", run_dir="run", callback=save_early, **settings)
+    Path("run/early.pt").replace("run/checkpoint.pt")
+    with pytest.warns(UserWarning, match=r"best\.pt .* left as it is.* best-2\.pt"):
+        _, metrics = fit(None, run_dir="run", resume=True, total_timesteps=64)
+    assert (step_of("run/best.pt"), step_of("run/best-2.pt")) == (1024, metrics[-1]["step"])
+
+
+def test_logged_text_that_is_not_utf8_is_escaped(fit):
+    _, metrics = fit("cartpole", callback=lambda run: run.log(level="lv\udcff"))
+    assert metrics[-1]["level"] == "lv\\udcff"
+
+
 def test_a_callbacks_best_is_left_alone_when_eval_every_begins(fit, capsys):
     fit("cartpole", run_dir="run", callback=lambda run: run.save("best"))
     mine, evaluating = Path("run/best.pt").read_bytes(), {"eval_every": 32, "eval_episodes": 2}

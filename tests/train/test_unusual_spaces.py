@@ -27,6 +27,7 @@ def frames(*shape, high=255, dtype=np.uint8):
     ("stack", "joined", "kind"),
     [
         (frames(4, 36, 40, 3), frames(36, 40, 12), "image-hwc"),
+        (frames(36, 40, 3, 4), frames(36, 40, 12), "image-hwc"),
         (frames(4, 3, 36, 36), frames(12, 36, 36), "image-chw"),
         (frames(2, 36, 36, 1, high=1, dtype=np.float32), frames(36, 36, 2), "image-hwc"),
         (frames(4, 7, 7, 3), frames(7, 7, 12), "grid-stack"),

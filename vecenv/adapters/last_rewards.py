@@ -9,12 +9,13 @@ only `last()`. Such a reward is paid when `last()` shows it.
 import inspect
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from vecenv.adapters.agents import about
+from vecenv.adapters.attributes import owner
 from vecenv.adapters.results import scalar_codec
 from vecenv.errors import InputError
 
@@ -59,7 +60,16 @@ class LastRewards:
         if shown and before is not None and _alike(shown, before):
             self._disagree(agent, shown, "it was given that before its last turn")
             return 0.0
+        if shown and self._rewards_are_rewritten:
+            self._disagree(agent, shown, "a wrapper has left that out of `rewards`")
+            return 0.0
         return float(shown)
+
+    @cached_property
+    def _rewards_are_rewritten(self) -> bool:
+        """A wrapper has its own `rewards`, while `last()` still shows those of the env inside."""
+        summing = owner(self.env, "_cumulative_rewards")
+        return summing is not None and summing is not owner(self.env, "rewards")
 
     def _as_float(self, agent: Any, reward: Any) -> float:
         try:

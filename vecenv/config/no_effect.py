@@ -21,6 +21,10 @@ def warn_of_no_effect(config: Config, asked: Collection[str], more: Iterable[Rea
             warned.add(name)
 
 
+def without_effect(config: Config) -> set[str]:
+    return {name for name, _ in _reasons(config)}
+
+
 def _reasons(config: Config) -> Iterator[Reason]:
     is_pool = config.env_batch_size not in (None, config.num_envs)
     if config.vec == "serial":

@@ -81,7 +81,8 @@ def needing_torch() -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        if (error.name or "").partition(".")[0] != "torch" and "'torch'" not in str(error):
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "torch"
+        if not absent and not re.search("No module named 'torch'|'torch' is not a", str(error)):
             raise
         raise InputError(
             f"training, evaluating and exporting need a package: pip install torch ({error})"

@@ -263,7 +263,9 @@ _MOST_DELETED_LINES = 3
 
 def _is_of_a_saved_run(settings: Mapping[str, Any]) -> bool:
     """For a file that states no format. Nobody writes nearly every setting by hand."""
-    return len(_ALWAYS_SAVED - settings.keys()) <= _MOST_DELETED_LINES
+    missing = _ALWAYS_SAVED - settings.keys()
+    rarely_by_hand = {"drop_keys", "encoders", "text_bytes"}
+    return len(missing) <= _MOST_DELETED_LINES and not rarely_by_hand <= missing
 
 
 def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -274,7 +276,9 @@ def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
     if not _is_of_a_saved_run(settings):
         return dict(settings)
     # TOML has no None. A file that has `value_init` knew of `min_return_std`, which came with it.
-    is_recent = len(_BEFORE_THEY_EXISTED.keys() - settings.keys()) <= _MOST_DELETED_LINES + 1
+    # So did one that has nearly all the later settings, if its `value_init` was deleted.
+    lacking = _BEFORE_THEY_EXISTED.keys() - settings.keys() - {"min_return_std"}
+    is_recent = len(lacking) <= _MOST_DELETED_LINES
     unset = {"min_return_std": None} if "value_init" in settings or is_recent else {}
     return dict.fromkeys(_OPTIONAL) | _BEFORE_THEY_EXISTED | unset | dict(settings)
 

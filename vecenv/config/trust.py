@@ -8,10 +8,13 @@ command when given the right arguments. So unless the user trusts a file, it may
 - any other package's env, wrapper or layer classes.
 """
 
+import contextlib
 import functools
+import importlib
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +33,7 @@ DISTRIBUTIONS = (
     *("opencv-python-headless", "imageio-ffmpeg", "onnx", "onnxscript", "wandb"),
 )
 _WRITE_FILES = ("RecordVideo", "RecordVideoV0", "Monitor")  # wherever their arguments say
+_ACT_WHEN_IMPORTED = {"antigravity", "this"}
 _WRAPPER_CLASSES = {"Wrapper", "VectorWrapper", "VectorEnvWrapper"}  # Gymnasium's base classes
 _MODULE_AND_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w./-]*")
 
@@ -157,6 +161,9 @@ def _is_a_name(text: str) -> bool:
     if not _MODULE_AND_NAME.fullmatch(text):
         return False
     module, _, name = text.partition(":")
+    if module in sys.stdlib_module_names - _ACT_WHEN_IMPORTED:
+        with contextlib.suppress(ImportError), warnings.catch_warnings(action="ignore"):
+            importlib.import_module(module)  # so that the answer is the same in every process
     if module in sys.modules:
         return callable(attribute_at(sys.modules[module], name))
     package = module.partition(".")[0]

@@ -63,6 +63,7 @@ def _encoded(policy: Policy) -> dict[str, Any]:
         "slots": [[name, *map(encode_space, own)] for name, *own in policy.slots],
         "joint_bounds": policy.joint_bounds,
         "has_masks": policy.has_masks,
+        "masks_only_pad": policy.masks_only_pad,
         "encoders": policy.features.kinds,
         "origin": list(policy.origin),
         "weights": policy.state_dict(),
@@ -76,6 +77,7 @@ class SavedPolicy:
     slots: list[Slot]
     joint_bounds: bool
     has_masks: bool | None
+    masks_only_pad: bool
     encoders: dict[str, str]
     origin: Origin
     weights: dict[str, torch.Tensor]
@@ -86,7 +88,7 @@ class SavedPolicy:
         for name in ("observation_space", "action_space"):
             values[name] = decode_space(values[name])
         values["slots"] = [Slot(x, *map(decode_space, own)) for x, *own in values["slots"]]
-        for name in ("joint_bounds", "has_masks", "encoders", "origin"):
+        for name in ("joint_bounds", "has_masks", "masks_only_pad", "encoders", "origin"):
             values[name] = _converted(name, values[name], cls.__annotations__[name])
         if not isinstance(values["weights"], dict):
             raise TypeError("its 'weights' are no table of tensors")
@@ -178,7 +180,7 @@ class Checkpoint:
         origin = saved.origin
         with initialising(origin.seed, parts.any_own(config), origin.built_in_format):
             policy = Policy(config, observations, actions, parts, saved.slots, saved.joint_bounds)
-        policy.has_masks = saved.has_masks
+        policy.has_masks, policy.masks_only_pad = saved.has_masks, saved.masks_only_pad
         policy.set_origin(origin)
         try:
             policy.load_weights(saved.weights)
@@ -261,14 +263,14 @@ def _from_format_4(contents: dict[str, Any]) -> None:
     config, training = contents["config"], contents.get("training") or {}
     policies = list(contents["teams"].values()) if config.get("teams") else [contents]
     for policy in policies:
-        policy["origin"] = [config["seed"], 4, 4]
+        policy.update(origin=[config["seed"], 4, 4], masks_only_pad=True)
     for weights in [*(x["weights"] for x in policies), *training.get("snapshots", ())]:
         number, squares = weights.pop("critic.reward_moments").tolist()
         if not number and completed(config)["min_return_std"] and weights["critic.moments"][0]:
             # Such a run did not measure its rewards. Its returns' spread is the nearest there is.
             number, squares = 1, weights["critic.std"].item() ** 2
         typical = (squares / number) ** 0.5 if number else 0.0
-        scale = [number, squares, typical, number > 0]
+        scale = [number, squares, typical, typical]
         weights["critic.rewards._extra_state"] = torch.tensor(scale, dtype=torch.float64)
     if "returns" in (progress := training.get("progress") or {}):
         _sum_episodes(progress)

@@ -53,6 +53,13 @@ def compare(paths: Sequence[Path], metric: str) -> tuple[list[Group], list[Line]
         if len(parts) > 1:
             runs = ", ".join(str(shown(curve.folder)) for curve in curves)
             notes += [f"{runs} are not all averaged as seeds: {reason}" for reason in reasons]
+    for curves in groups:
+        if len(curves) > 1 and any(x.startswith("callback ") for x in curves[0].conditions.known):
+            runs = ", ".join(str(shown(curve.folder)) for curve in curves)
+            notes.append(
+                f"{runs} are averaged as seeds, though callbacks changed their envs and only the "
+                "first change is recorded. If their callbacks differ, compare them separately"
+            )
     groups.sort(key=lambda curves: folders.index(curves[0].folder))
     both = [_summarise(*pair) for pair in zip(_labels(groups), groups, strict=True)]
     return [group for group, _ in both], [line for _, line in both], notes

@@ -296,7 +296,7 @@ def eval_config(agent: Agent, episodes: int, env: Any, settings: dict[str, Any])
     listed = len(env_list(names)) or 1
     enough = math.ceil(min(trained.num_envs, episodes) / listed) * listed
     defaults: dict[str, Any] = _UNPOOLED | {
-        "num_envs": len(env) if isinstance(env, list) else enough,
+        "num_envs": len(env) if isinstance(env, list | tuple) else enough,
         "seed": evaluation_seed(trained.seed, run_format),
     }
     if trained.vec == "ray":

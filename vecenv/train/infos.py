@@ -22,8 +22,8 @@ class InfoReader:
         self.types: dict[str, str] = {}  # of the values that were no numbers
         self.seen: set[str] = set()
 
-    def numbers(self, batch: Batch, rows: NDArray[np.bool_]) -> Iterator[tuple[str, float]]:
-        """Each key and value in the last infos of these rows."""
+    def numbers(self, batch: Batch, rows: NDArray[np.bool_]) -> Iterator[tuple[int, str, float]]:
+        """Each row, key and value in the last infos of these rows."""
         for row, info in batch.final_infos.items():
             for key, value in info.items() if rows[row] else ():
                 if key == KEYS_SEEN:
@@ -34,7 +34,7 @@ class InfoReader:
                 elif math.isfinite(value):
                     if key in self.missing:
                         self.missing.remove(key)
-                    yield key, value
+                    yield row, key, value
 
     def warn_of_missing(self) -> None:
         for key in self.missing:

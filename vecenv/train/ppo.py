@@ -1,7 +1,6 @@
 """Recurrent PPO, in the order it runs: collect segments, estimate advantages, update."""
 
 import math
-import operator
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -89,11 +88,12 @@ def loop(
         )
         loss_terms = {}
         for team, segments in batches.items():
-            recorders[team].settle_reward_scale(segments)
             try:
                 loss_terms[team] = learners[team].update(segments, learning_rate)
             except _NotFiniteLossError:
                 raise recorders[team].loss_not_finite(segments) from None
+            own_rows = len(recorders[team].unmoved) // (2 if config.self_play else 1)
+            recorders[team].shrink_stale_values(ranks * own_rows)
         ended = time.perf_counter()
 
         progress.finish_update(ranks * learning_rows)
@@ -206,16 +206,18 @@ class Learner:
         advantages = estimate_advantages(segments, config.gamma, config.gae_lambda)
         returns = advantages + segments.values
         sizes = RewardSizes.of(segments.rewards[live])
-        if sizes.largest > (limit := critic.rewards.limit):  # RewardScale says why
+        if sizes.largest > (limit := critic.rewards.limit(sizes)):  # RewardScale says why
+            critic.rewards.warn_of_far_outlier(sizes)
             tamed = replace(segments, rewards=segments.rewards.clip(-limit, limit))
             returns = estimate_advantages(tamed, config.gamma, config.gae_lambda) + segments.values
             sizes = RewardSizes.of(tamed.rewards[live])
         minibatches = self._minibatches(len(live))
-        own = _statistics(live, advantages, returns, sizes, minibatches) if len(live) else None
+        own = _statistics(segments, advantages, returns, sizes, minibatches) if len(live) else None
         every = [statistics for statistics in ranks.gather(own) if statistics]
 
-        _, return_mean, return_variance = pooled([x.returns for x in every])
-        critic.rewards.add(RewardSizes.joined([x.rewards for x in every]))
+        count, return_mean, return_variance = pooled([x.returns for x in every])
+        episodes = sum(x.episodes for x in every)
+        critic.rewards.add(RewardSizes.joined([x.rewards for x in every]), int(count), episodes)
         min_std = config.min_return_std or _MIN_RETURN_STD * critic.rewards.typical
         return_std = critic.rescale(return_mean, return_variance, min_std)
         _, mean, variance = pooled([x.advantages for x in every])
@@ -223,8 +225,8 @@ class Learner:
         advantages /= max(math.sqrt(variance), _MIN_ADVANTAGE_STD * return_std)
 
         # This rank's share of each minibatch's live samples.
-        totals = list(map(sum, zip(*(x.sizes for x in every), strict=True)))
-        shares = list(map(operator.truediv, own.sizes, totals)) if own else [0.0] * len(totals)
+        totals = sum(x.sizes for x in every)
+        shares = (own.sizes / totals).tolist() if own else [0.0] * len(every[0].sizes)
         self.optimizer.param_groups[0]["lr"] = learning_rate
         compiled = isinstance(self.optimizer, CompiledAdam)
         steps = self._compiled_steps if compiled else self._torch_steps
@@ -333,22 +335,25 @@ class _Statistics(NamedTuple):
     returns: tuple[int, float, float]  # count, mean and variance
     advantages: tuple[int, float, float]
     rewards: RewardSizes
-    sizes: list[int]  # of each minibatch
+    episodes: int  # that ended
+    sizes: Indices  # of each minibatch
 
 
 def _statistics(
-    live: NDArray[np.bool_],
+    segments: Segments[Any],
     advantages: Floats,
     returns: Floats,
     rewards: RewardSizes,
     minibatches: Indices,
 ) -> _Statistics:
+    live = segments.live
     counts = np.count_nonzero(live, 1)
     return _Statistics(
         (int(counts.sum()), *_C.mean_and_variance(returns, live)),
         (int(counts.sum()), *_C.mean_and_variance(advantages, live)),
         rewards,
-        counts[minibatches].sum(1).tolist(),
+        int(np.count_nonzero(segments.dones & live)),
+        counts[minibatches].sum(1),
     )
 
 

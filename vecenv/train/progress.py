@@ -7,7 +7,7 @@ For the same reason the agents of one game are counted together or not at all: i
 any part of them has another mean than the whole.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -140,6 +140,7 @@ class Game:
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)  # whose each episode was
+    infos: list[tuple[str, float]] = field(default_factory=list)  # from its episodes' last infos
 
     def returns_of(self, slots: Container[int]) -> list[float]:
         return [x for x, slot in zip(self.returns, self.slots, strict=True) if slot in slots]
@@ -157,14 +158,19 @@ class Games:
         self.agents_per_env = engine.spec.agents_per_env
         self.unfinished: dict[int, Game] = {}
 
-    def finished(self, batch: Batch, ended: NDArray[np.bool_]) -> Iterator[Game]:
-        """Call this on each batch before its actions are sent."""
+    def finished(
+        self, batch: Batch, ended: NDArray[np.bool_], infos: Iterable[tuple[int, str, float]] = ()
+    ) -> Iterator[Game]:
+        """Call this on each batch before its actions are sent. `infos` are (row, key, value)."""
         count = self.agents_per_env
         if np.count_nonzero(batch.restarted):
             for env in (batch.ids[batch.restarted] // count).tolist():
                 self.unfinished.pop(env, None)
         if not np.count_nonzero(ended):
             return
+        for row, key, value in infos:
+            env = int(batch.ids[row]) // count
+            self.unfinished.setdefault(env, Game(env)).infos.append((key, value))
         over = self.engine.games_over() if self.engine.spec.agent_names else None
         for place in np.flatnonzero(ended.reshape(-1, count).any(1)).tolist():
             rows, env = slice(place * count, (place + 1) * count), batch.ids[place * count] // count

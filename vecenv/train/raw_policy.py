@@ -141,7 +141,8 @@ def _choice_counts(slots: Sequence[Slot]) -> list[int]:
 
 def _learnt_with_masks(policy: Policy) -> bool:
     """The engine also makes masks of its own, to pad unequal Discretes. `act` repeats those."""
-    return bool(policy.has_masks) and len(set(_choice_counts(policy.slots))) <= 1
+    is_padded = len(set(_choice_counts(policy.slots))) > 1
+    return bool(policy.has_masks) and not (is_padded and policy.masks_only_pad)
 
 
 def _padded(values: NDArray[Any], own: tuple[int, ...], full: tuple[int, ...]) -> NDArray[Any]:

@@ -13,7 +13,7 @@ from vecenv.rows.spec import SpaceSpec
 from vecenv.train.compiled.network import CompiledNetwork
 from vecenv.train.model.features import STRUCTURE
 from vecenv.train.model.policy import Policy
-from vecenv.train.model.reward_scale import OUTLIER, RewardSizes, median_size
+from vecenv.train.model.reward_scale import OUTLIER, RewardSizes
 from vecenv.train.players import Indices, Inputs, Player
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.storage import Segments, Storage
@@ -59,7 +59,7 @@ class Recorder(Player):
         live = data.live[taken]
         # Every value so far is 1, so `next_values` is 0 after a termination and otherwise 1.
         rewards, continues = data.rewards[taken][live], data.next_values[taken][live]
-        limit = OUTLIER * median_size(rewards)
+        limit = OUTLIER * RewardSizes.of(rewards).median
         rewards = rewards.clip(-limit, limit)
         sums = len(rewards), rewards.sum(dtype=np.float64), continues.sum(dtype=np.float64)
         count, reward, continuing = map(sum, zip(*self.ranks.gather(sums), strict=True))
@@ -69,19 +69,22 @@ class Recorder(Player):
         self.policy.critic.mean.fill_(value)
         self.critic_is_blank = False
 
-    def settle_reward_scale(self, segments: Segments[Any]) -> None:
-        """Call this before learning from `segments`, once they have their bonuses."""
+    def shrink_stale_values(self, rows: int) -> None:
+        """After each update. `rows` is how many agents the policy learns from, over all ranks."""
         critic = self.policy.critic
-        if critic.rewards.is_settled:
-            return
-        rewards = segments.rewards[segments.live]
-        by_rank = self.ranks.gather((RewardSizes.of(rewards), median_size(rewards)))
-        sizes = RewardSizes.joined([own for own, _ in by_rank])
-        median = median_size(np.array([own for _, own in by_rank]))
-        if (factor := critic.rewards.start_from(sizes, median)) != 1:
+        factor = critic.rewards.shrink_factor(rows, self.config.gamma, critic.value_size)
+        if factor != 1:
             critic.multiply(factor)
-            _multiply_values(segments, factor)
             _multiply_values(self.storage.data, factor)
+
+    def without_padding(
+        self, action_mask: NDArray[np.bool_] | None, ids: Indices
+    ) -> NDArray[np.bool_] | None:
+        mask = super().without_padding(action_mask, ids)
+        if self.policy.masks_only_pad and self.own_choices is not None and mask is not None:
+            own = self.own_choices[ids % self.spec.agents_per_env]
+            self.policy.masks_only_pad = np.array_equal(mask, own)
+        return mask
 
     def read(self, obs: NDArray[Any], ids: Indices, live: NDArray[np.bool_], learn: bool) -> Inputs:
         try:

@@ -26,15 +26,17 @@ class Scorekeeper:
 
     def count(self, batch: Batch, ended: NDArray[np.bool_]) -> None:
         """Call this on each batch before its actions are sent. `ended` are the rows that count."""
-        if batch.final_infos:
-            for key, value in self.infos.numbers(batch, ended):
-                self.progress.add_info(key, value)
+        infos = self.infos.numbers(batch, ended) if batch.final_infos else ()
         if self.games:
-            for game in self.games.finished(batch, ended):
+            for game in self.games.finished(batch, ended, infos):
+                for key, value in game.infos:
+                    self.progress.add_info(key, value)
                 self.progress.add_episodes(game.returns, game.lengths)
                 for team in self.teams:
                     if own := game.returns_of(team.slots):
                         self.progress.add_team_return(team.name, statistics.fmean(own))
         elif np.count_nonzero(ended):
+            for _, key, value in infos:
+                self.progress.add_info(key, value)
             returns, lengths = batch.episode_returns[ended], batch.episode_lengths[ended]
             self.progress.add_episodes(returns.tolist(), lengths.tolist())

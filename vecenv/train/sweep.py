@@ -14,6 +14,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
 from vecenv.config.launch import make_envs
+from vecenv.config.no_effect import without_effect
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError, NotFiniteError
@@ -62,8 +63,8 @@ def sweep(
         folder, base = wanted, _resumed_config(wanted / "sweep.toml", settings, trust)
     else:
         base = new_config(settings, (), trust)[0]
-        if not _SEARCHED.keys() - settings.keys():
-            raise InputError(f"nothing is left to search: all of {', '.join(_SEARCHED)} are given")
+        if not _SEARCHED.keys() - settings.keys() - without_effect(base):
+            raise InputError(f"nothing is left to search: all of {', '.join(_SEARCHED)} are fixed")
         make_envs(base).close()  # refuse a bad env before a folder is made for it
         folder = new_folder(f"{base.env}-sweep", wanted, start)
     if "device" not in asked:
@@ -73,7 +74,9 @@ def sweep(
         if not resume:
             require_unused(folder)
             journal.truncate(0)
-        study, cut_short = _open_study(journal, folder, base, held=list(settings))
+        study, cut_short = _open_study(
+            journal, folder, base, held=[*settings, *without_effect(base)]
+        )
         if not resume:  # last, since it is what makes the folder a sweep
             write_atomically(folder / "sweep.toml", base.to_toml().encode())
         searched = {name: _SEARCHED[name] for name in study.user_attrs["searched"]}

@@ -50,7 +50,7 @@ def play_episodes(
     started, next_report = time.monotonic(), REPORT_SECONDS
     for steps, batch in enumerate(batches):
         ended = (batch.terminated | batch.truncated) > batch.restarted
-        for key, value in reader.numbers(batch, ended & tally.counts(batch)):
+        for _, key, value in reader.numbers(batch, ended & tally.counts(batch)):
             played.infos.setdefault(key, []).append(value)
         if tally.add(batch, ended):
             break

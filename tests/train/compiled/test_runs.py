@@ -69,7 +69,9 @@ def test_a_seed_gives_one_result_whatever_the_backend_and_the_threads(fit, monke
         weights = checkpoint.load(result.run_dir).policies[""].weights
         return untimed(metrics), [tensor.tolist() for tensor in weights.values()]
 
-    assert run(1) == run(2, num_workers=4) == run(5, vec="multiprocessing", num_workers=2)
+    with pytest.warns(UserWarning, match="num_workers=4 has no effect"):
+        in_four_parts = run(2, num_workers=4)
+    assert run(1) == in_four_parts == run(5, vec="multiprocessing", num_workers=2)
 
 
 def test_a_run_saved_on_either_path_resumes_on_the_other(fit):

@@ -133,8 +133,15 @@ def with_channels_last(frames: Array, channels_first: bool) -> Array:
         return joined.swapaxes(1, 2).swapaxes(2, 3)
     if frames.ndim == 4:
         return frames
+    if _has_stack_last(frames.shape[1:]):
+        return frames.reshape(*frames.shape[:3], frames.shape[3] * frames.shape[4])
     _, stack, height, width, channels = frames.shape
     return frames.swapaxes(1, 2).swapaxes(2, 3).reshape(rows, height, width, stack * channels)
+
+
+def _has_stack_last(shape: tuple[int, ...]) -> bool:
+    """Such as (84, 84, 3, 4), whose first two axes are the plane."""
+    return len(shape) == 4 and min(shape[:2]) >= MIN_IMAGE_SIDE > max(shape[2:])
 
 
 class Ids(Feature):
@@ -240,6 +247,8 @@ def _fitting_kinds(leaf: Leaf) -> list[str]:
         return ["text"]
     is_stack = len(leaf.shape) == 4  # of frames with three axes, which are read as one would be
     frame = leaf.shape[1:] if is_stack else leaf.shape
+    if _has_stack_last(leaf.shape):
+        frame = (*leaf.shape[:2], 1)
     ids = []
     if leaf.dtype.kind != "f" and leaf.nbytes:
         low, high = _id_range(leaf)

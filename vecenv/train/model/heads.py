@@ -153,6 +153,12 @@ class ValueHead(nn.Module):
         """It then predicts `mean` for every observation."""
         return not self.moments[0]
 
+    @property
+    def value_size(self) -> float:
+        """The root mean square of the latest returns."""
+        total, _, squares = self.moments.tolist()
+        return math.sqrt(squares / total) if total else 0.0
+
     def multiply(self, factor: float) -> None:
         """Multiply every prediction, and the statistics of the returns."""
         self.mean.mul_(factor)

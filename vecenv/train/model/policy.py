@@ -99,6 +99,8 @@ class Policy(nn.Module):
         size, parts = config.hidden_size, parts or Parts()
         encoder = parts.build_encoder(config, observations.space)
         self.has_masks: bool | None = False  # whether its env gave any; None if that is unknown
+        # Where agents' Discretes are unequal, the engine gives masks too, to forbid the padding.
+        self.masks_only_pad = True
         self.slots, self.joint_bounds = tuple(slots), joint_bounds
         self.features = Features.choose(observations, config.encoders, encoder is not None)
         self.encoder: nn.Module
@@ -126,10 +128,10 @@ class Policy(nn.Module):
     def load_weights(self, weights: dict[str, Any]) -> None:
         """`load_state_dict`, for a file's. It raises a ValueError that names a damaged entry."""
         shapes = {name: x.shape for name, x in self.state_dict().items() if torch.is_tensor(x)}
-        parameters = dict(self.named_parameters())
+        learnt = {name for name, x in self.named_parameters() if x.requires_grad}
         for name, shape in shapes.items():
-            # A user's module may keep anything in a buffer, such as -inf in an attention mask.
-            if ".module." in name and name not in parameters:
+            # A user's module may hold any constant, such as -inf in an attention mask.
+            if ".module." in name and name not in learnt:
                 continue
             if not isinstance(saved := weights.get(name), Tensor):
                 raise ValueError(f"{name!r} is missing")

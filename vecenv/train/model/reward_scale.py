@@ -1,7 +1,10 @@
 """How large a run's rewards are. The critic learns in units that follow from that."""
 
 import math
+import statistics
+import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-OUTLIER = 100  # times the largest reward so far
-_TYPICAL_MEMORY, _LARGEST_MEMORY = 0.9, 0.99  # what each batch that has any reward keeps of them
+OUTLIER = 100  # times the largest recent reward
+_MEMORY, _LARGEST_MEMORY = 0.9, 0.99  # what each batch that has any reward keeps of the statistics
+_MEDIAN_SAMPLES = 64  # enough to tell the size, and much quicker than all of them
 _MUCH_SMALLER = 0.1
+# A lull lasts long enough to judge once each row has had this many episodes, or this many steps.
+_LULL_EPISODES, _LULL_STEPS = 2, 2000
 
 
 class RewardSizes(NamedTuple):
@@ -20,23 +26,36 @@ class RewardSizes(NamedTuple):
     number: int
     squares: float
     largest: float
+    median: float
 
     @classmethod
     def of(cls, rewards: NDArray[Any]) -> "RewardSizes":
-        squares = np.square(rewards, dtype=np.float64)
-        largest = math.sqrt(squares.max(initial=0))
-        return cls(int(np.count_nonzero(squares)), float(squares.sum()), largest)
+        sizes = np.abs(rewards[rewards != 0], dtype=np.float64)
+        if not len(sizes):
+            return cls(0, 0.0, 0.0, 0.0)
+        # An odd stride does not fall on the same step of every segment.
+        some = np.sort(sizes[:: len(sizes) // _MEDIAN_SAMPLES | 1])
+        median = some[(len(some) - 1) // 2]
+        return cls(len(sizes), float(np.square(sizes).sum()), float(sizes.max()), float(median))
 
     @classmethod
     def joined(cls, parts: Sequence["RewardSizes"]) -> "RewardSizes":
-        numbers, squares, largest = zip(*parts, strict=True)
-        return cls(sum(numbers), sum(squares), max(largest))
+        return cls(
+            sum(part.number for part in parts),
+            sum(part.squares for part in parts),
+            max(part.largest for part in parts),
+            statistics.median_low([part.median for part in parts if part.number] or [0.0]),
+        )
 
 
-def median_size(rewards: NDArray[Any]) -> float:
-    """Of those that are not zero, or 0. Of two it takes the smaller."""
-    sizes = np.sort(np.abs(rewards[rewards != 0]))
-    return float(sizes[(len(sizes) - 1) // 2]) if len(sizes) else 0.0
+@dataclass
+class _Lull:
+    """Consecutive batches in which every reward was much smaller than most used to be."""
+
+    steps: int = 0
+    episodes: int = 0
+    largest: float = 0.0
+    median: float = 0.0
 
 
 class RewardScale(nn.Module):
@@ -45,51 +64,79 @@ class RewardScale(nn.Module):
     One huge reward must not set the critic's units, or all the others would be lost beside it. So
     the critic's targets count a reward as at most `limit`. If such rewards keep coming, the limit
     rises a hundredfold with each, and soon lets them through. The policy always gets them whole.
+
+    Rewards may also shrink for good, as in a curriculum or a new env. The critic's old values would
+    then drown every advantage, so `shrink_factor` says when to scale them down.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.number = self.squares = self.largest = 0.0
-        # Two batches in a row have had rewards of about this size. Until then the scale may be that
-        # of one outlier, or of the run that this one started from.
-        self.is_settled = False
+        self.usual = 0.0  # the median size of the rewards that the critic learnt from
+        self.lull = _Lull()
+        self.has_warned = False
 
     @property
     def typical(self) -> float:
         """The root mean square of the latest rewards that were not zero."""
-        return math.sqrt(self.squares / self.number) if self.number else 1.0
+        return math.sqrt(self.squares / self.number) if self.number else self.usual or 1.0
 
-    @property
-    def limit(self) -> float:
-        return OUTLIER * self.largest if self.largest else math.inf
+    def start_afresh(self) -> None:
+        """`typical` will be that of the next rewards alone."""
+        self.number = self.squares = 0.0
 
-    def add(self, batch: RewardSizes) -> None:
-        """`batch` is of rewards that are already within `limit`."""
+    def limit(self, batch: RewardSizes) -> float:
+        """The most that one of this batch's rewards counts as."""
+        return OUTLIER * (self.largest or batch.median)
+
+    def warn_of_far_outlier(self, batch: RewardSizes) -> None:
+        limit = self.limit(batch)
+        if batch.median <= limit < batch.largest / OUTLIER and not self.has_warned:
+            self.has_warned = True
+            warnings.warn(
+                f"a reward of size {batch.largest:.3g} is far beyond the others, of about "
+                f"{limit / OUTLIER:.3g}, so the critic counts it as {limit:.3g}. If such rewards "
+                "are rare and are what matters, the small ones will steer the policy in between: "
+                "set min_return_std to a tenth of a large one",
+                stacklevel=2,
+            )
+
+    def add(self, batch: RewardSizes, steps: int, episodes: int) -> None:
+        """`batch` is of rewards that are already within `limit`. `episodes` ended among them."""
+        if batch.largest >= _MUCH_SMALLER * self.usual:
+            self.usual, self.lull = max(_MEMORY * self.usual, batch.median), _Lull()
+        elif batch.number or self.lull.steps:
+            self.lull.steps += steps
+            self.lull.episodes += episodes
+            self.lull.largest = max(self.lull.largest, batch.largest)
+            self.lull.median = max(self.lull.median, batch.median)
         if batch.number:
-            self.number = _TYPICAL_MEMORY * self.number + batch.number
-            self.squares = _TYPICAL_MEMORY * self.squares + batch.squares
+            self.number = _MEMORY * self.number + batch.number
+            self.squares = _MEMORY * self.squares + batch.squares
             self.largest = max(_LARGEST_MEMORY * self.largest, batch.largest)
 
-    def start_from(self, batch: RewardSizes, median: float) -> float:
-        """While the scale is not settled, begin again from each batch that has rewards.
+    def shrink_factor(self, rows: int, gamma: float, value_size: float) -> float:
+        """What to multiply the critic's values by, which are about `value_size`. It is usually 1.
 
-        Returns what the critic's values must be multiplied by: 1, unless they were learnt from
-        much larger rewards than these.
+        Small rewards may only be the start of an episode whose goal pays well. So it waits for
+        whole episodes, and then for values that no sum of such rewards could reach.
         """
-        if not batch.number:
+        lull = self.lull
+        if lull.episodes < _LULL_EPISODES * rows and lull.steps < _LULL_STEPS * rows:
             return 1.0
-        has_history = self.number > 0
-        shrank = has_history and batch.largest < _MUCH_SMALLER * self.typical
-        factor = math.sqrt(batch.squares / batch.number) / self.typical if shrank else 1.0
-        self.is_settled = has_history and not shrank and median <= self.limit
-        self.largest = max(self.largest, median) if self.is_settled else median
-        self.number = self.squares = 0.0
-        return factor
+        shrinkage = lull.median / self.usual
+        self.usual, self.lull = lull.median, _Lull()
+        episode_length = lull.steps / max(lull.episodes, rows)
+        horizon = min(episode_length, 1 / (1 - gamma)) if gamma < 1 else episode_length
+        if value_size < 3 * lull.largest * horizon:
+            return 1.0
+        self.start_afresh()
+        self.largest = lull.largest
+        return max(shrinkage, lull.largest / value_size)
 
     def get_extra_state(self) -> torch.Tensor:
-        state = [self.number, self.squares, self.largest, self.is_settled]
+        state = [self.number, self.squares, self.largest, self.usual]
         return torch.tensor(state, dtype=torch.float64)
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        self.number, self.squares, self.largest, is_settled = state.tolist()
-        self.is_settled = bool(is_settled)
+        self.number, self.squares, self.largest, self.usual = state.tolist()

@@ -25,6 +25,7 @@ from vecenv.train.evaluation import (
     measure,
 )
 from vecenv.train.folder import shown
+from vecenv.train.history import logged_updates, number
 from vecenv.train.infos import as_metrics
 from vecenv.train.playing import matches
 from vecenv.train.ppo import Metrics
@@ -40,7 +41,7 @@ class Evaluator:
         assert config.eval_every
         self.every, self.total, self.saver = config.eval_every, config.total_timesteps, saver
         self.last_step, self.ranks = saver.step, ranks
-        found: Any = None if ranks.rank else _best_so_far(saver.path.parent, config)
+        found: Any = None if ranks.rank else _best_so_far(saver, config)
         self.best_name, self.best = ranks.broadcast(found)
         saver.best_name = self.best_name
         if ranks.rank:
@@ -70,6 +71,7 @@ class Evaluator:
             )
         if result.mean_return > self.best:
             self.saver.write_copy(self.best_name, eval_return=result.mean_return)
+            self.saver.make_due()  # so that a kill does not take this update from the log
             self.best = result.mean_return
         return {
             "eval_return": result.mean_return,
@@ -82,13 +84,17 @@ class Evaluator:
             self.envs.close()
 
 
-def _best_so_far(folder: Path, config: Config) -> tuple[str, float]:
+def _best_so_far(saver: Saver, config: Config) -> tuple[str, float]:
     """The file for the best agent, and the return to beat.
 
-    It is best.pt, unless that is somebody else's file, such as one that a callback saved.
+    It is best.pt, unless that is somebody else's file, such as one that a callback saved, or one
+    from the later updates of the run that this was branched from.
     """
+    folder = saver.path.parent
+    log = logged_updates(folder, saver.progress.update)
+    evaluated = {number(metrics, "eval_return") for _, metrics in log}
     file, count = folder / "best.pt", 1
-    while (best := _return_in(file, config) if file.exists() else -math.inf) is None:
+    while (best := _return_in(file, config, evaluated) if file.exists() else -math.inf) is None:
         count += 1
         file = folder / f"best-{count}.pt"
     if count > 1:
@@ -100,17 +106,15 @@ def _best_so_far(folder: Path, config: Config) -> tuple[str, float]:
     return file.name, best
 
 
-def _return_in(file: Path, config: Config) -> float | None:
-    """The eval_return of a file that this run's evaluations saved, and otherwise None.
-
-    After a kill, the file may be newer than the run's checkpoint.
-    """
+def _return_in(file: Path, config: Config, evaluated: set[float | None]) -> float | None:
+    """The eval_return of a file that this run's evaluations saved, and otherwise None."""
     try:
         saved = checkpoint.load(file)
     except InputError:
         return None
     same_run = (saved.config.seed, saved.config.init_from) == (config.seed, config.init_from)
-    return saved.training.get("eval_return") if same_run else None
+    score: float | None = saved.training.get("eval_return")
+    return score if same_run and score in evaluated else None
 
 
 @contextlib.contextmanager

@@ -38,7 +38,9 @@ class _TrainersEnvs(VecEnv):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         results = super().call(name, *args, **kwargs)
-        if (args or kwargs) and name not in self._given:
+        # A method that takes nothing and returns something is taken to be a question.
+        is_command = args or kwargs or all(result is None for result in results)
+        if is_command and name not in self._given:
             self._given[name] = _described([*args, *kwargs.values()])
         return results
 
@@ -49,6 +51,11 @@ class _TrainersEnvs(VecEnv):
         )
 
     reset = async_reset = step = send = recv = close = _refuse
+
+
+def _encodable(text: str) -> str:
+    """A file's name that is not UTF-8 holds characters that no log can."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _described(value: Any) -> str:
@@ -100,7 +107,7 @@ class Run:
             plain = value.item() if getattr(value, "shape", None) in ((), (1,)) else value  # type: ignore[union-attr]
             if not isinstance(plain, numbers.Real | str | None):
                 raise InputError(f"log: {name!r} must be a number or text, got {value!r}")
-            self.metrics[name] = plain
+            self.metrics[_encodable(name)] = _encodable(plain) if isinstance(plain, str) else plain
 
     def save(self, name: str = "checkpoint") -> Path:
         """Write a checkpoint to the run's folder now.

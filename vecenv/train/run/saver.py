@@ -63,6 +63,10 @@ class Saver:
         if time.perf_counter() - self.saved_at >= self.config.checkpoint_seconds:
             self.save()
 
+    def make_due(self) -> None:
+        """Save once this update has been logged."""
+        self.saved_at = -math.inf
+
     def save_first(self) -> None:
         """If this fails, it leaves the folder fit for another try."""
         try:
@@ -83,7 +87,7 @@ class Saver:
         if name == self.best_name:
             raise InputError(f"save: eval_every keeps {name}, so choose another name")
         if name == CHECKPOINT_NAME:
-            self.saved_at = -math.inf  # again once the callback is done and its update is logged
+            self.make_due()  # again, as the callback may go on to change the run
         return self.write_copy(name)
 
     def write_copy(self, name: str, **more: Any) -> Path:

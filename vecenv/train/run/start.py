@@ -21,7 +21,7 @@ from vecenv.adapters.factories import Factory
 from vecenv.config.fields import require_utf8
 from vecenv.config.keywords import TrainKeywords
 from vecenv.config.launch import env_factory, make_envs
-from vecenv.config.names import name_of_env, split_parts
+from vecenv.config.names import PARTS, name_of_env, split_parts
 from vecenv.config.no_effect import warn_of_no_effect
 from vecenv.config.packages import needing_torch
 from vecenv.config.settings import MAX_FILE_BYTES, Config, chosen_by_someone, configure, settings_in
@@ -109,7 +109,8 @@ def train(
     given: dict[str, Any] = dict(settings)
     given |= {name: x for name, x in (("env", env), ("encoder", encoder)) if x is not None}
     if "format" in given:  # the table of a config.toml, passed as keywords
-        given = settings_in(given)
+        objects = {k: given[k] for k in ("env", *PARTS) if not isinstance(given.get(k, ""), str)}
+        given = settings_in({k: x for k, x in given.items() if k not in objects}) | objects
     # All the settings at once repeat an earlier run, and are not requests for each of them.
     repeats = "format" in settings or given.keys() >= TrainKeywords.__annotations__.keys()
     asked = given.keys() & {"device"} if repeats else given.keys()

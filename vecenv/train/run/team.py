@@ -1,5 +1,7 @@
 """What each team of a run has to itself: a policy, a storage and a learner."""
 
+from dataclasses import replace
+
 import torch
 
 from vecenv.config.formats import RUN_FORMAT
@@ -58,13 +60,14 @@ class TeamTrainer:
             config, features, spec.actions, rows, self.shape, device
         )
         if saved:
-            self.policy = saved.policy(config, parts, team.name)
+            self.policy = _with_team_seed(saved, team).policy(config, parts, team.name)
             self.policy.require_spaces(spec)
             self.policy.slots = tuple(slots_of(spec))
             self.policy.has_masks = False  # until these envs give one
             if not resume:
                 self.policy.set_origin(self.policy.origin._replace(run_format=RUN_FORMAT))
-                self.policy.critic.rewards.is_settled = False  # this env's rewards may be others
+                self.policy.critic.rewards.start_afresh()
+                self.policy.masks_only_pad = True
         else:
             with initialising(config.seed, parts.any_own(config)):
                 self.policy = Policy(config, spec.obs, spec.actions, parts, slots_of(spec))
@@ -74,8 +77,7 @@ class TeamTrainer:
         self.policy.to(device).train()
         extra_loss = None
         if config.extra_loss:
-            origin = self.policy.origin
-            with initialising(origin.seed if resume else config.seed, True, origin.run_format):
+            with initialising(config.seed, True, self.policy.origin.run_format):
                 extra_loss = ExtraLoss(parts.build_extra_loss(config), self.policy, ppo.METRICS)
             copy_state(ranks, extra_loss.module)
         self.obstacle = "there is an extra loss" if extra_loss else obstacle(self.policy)
@@ -187,6 +189,15 @@ def _outline(
         config = _for_team(config, engine.spec, team)
     features = Features.choose(team.spec.obs, config.encoders, parts.has_encoder(config))
     return config, features, engine.plan.num_envs * team.spec.agents_per_env
+
+
+def _with_team_seed(saved: checkpoint.Checkpoint, team: Team) -> checkpoint.Checkpoint:
+    """Format 4 built a team's modules from the team's own seed, but saved only the run's."""
+    own = saved.policies[team.name]
+    if not team.name or own.origin.built_in_format >= 5 or own.origin.seed != saved.config.seed:
+        return saved
+    origin = own.origin._replace(seed=derived_seed(own.origin.seed, team.slots[0]))
+    return replace(saved, policies={team.name: replace(own, origin=origin)})
 
 
 def _for_team(config: Config, spec: SpaceSpec, team: Team) -> Config:
