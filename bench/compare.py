@@ -3,6 +3,7 @@
 python -m bench.compare OLD [NEW]
 """
 
+import shutil
 import statistics
 import subprocess
 import sys
@@ -50,6 +51,7 @@ def build(commit: str, folder: Path) -> Path:
     folder.mkdir()
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
     subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "-i"], cwd=folder, check=True)
+    shutil.rmtree(folder / "bench", ignore_errors=True)  # both sides run this checkout's races
     return folder
 
 
