@@ -63,6 +63,12 @@ PyObject *map_file(PyObject *module, PyObject *args);
  * rounding) or the pair of types has no loop here; `dst` may then be partly written. */
 bool convert_numbers(const char *src, int src_type, char *dst, int dst_type, Py_ssize_t count);
 
+/* ---- rows/large_copy.c ---- */
+
+#define LARGE_COPY_BYTES 8192
+/* memmove, for at least LARGE_COPY_BYTES that another process will read. It needs the GIL. */
+void copy_large(char *dst, const char *src, size_t nbytes);
+
 /* ---- rows/codec.c ---- */
 
 /* A NODE_VARIABLE is an array of bytes that only its `conform` can make from a value. */

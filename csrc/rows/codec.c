@@ -18,7 +18,11 @@ static Packed pack_ndarray(const Node *node, PyArrayObject *array, char *dst) {
     if (!PyArray_IS_C_CONTIGUOUS(array) || !PyArray_ISNOTSWAPPED(array)) return PACK_DECLINED;
     int type = node->dtype->type_num;
     if (PyArray_TYPE(array) == type || PyArray_EquivTypenums(PyArray_TYPE(array), type)) {
-        memmove(dst, PyArray_DATA(array), node->nbytes);
+        if (node->nbytes >= LARGE_COPY_BYTES) {
+            copy_large(dst, PyArray_DATA(array), node->nbytes);
+        } else {
+            memmove(dst, PyArray_DATA(array), node->nbytes);
+        }
         return PACK_DONE;
     }
     return convert_numbers(PyArray_DATA(array), PyArray_TYPE(array), dst, type, node->count)
