@@ -18,7 +18,7 @@ static Packed pack_ndarray(const Node *node, PyArrayObject *array, char *dst) {
     if (!PyArray_IS_C_CONTIGUOUS(array) || !PyArray_ISNOTSWAPPED(array)) return PACK_DECLINED;
     int type = node->dtype->type_num;
     if (PyArray_TYPE(array) == type || PyArray_EquivTypenums(PyArray_TYPE(array), type)) {
-        if (node->nbytes >= LARGE_COPY_BYTES) {
+        if (__builtin_expect(node->nbytes >= LARGE_COPY_BYTES, 0)) {
             copy_large(dst, PyArray_DATA(array), node->nbytes);
         } else {
             memmove(dst, PyArray_DATA(array), node->nbytes);

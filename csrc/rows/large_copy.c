@@ -16,7 +16,7 @@
 #define LINE_BYTES 64
 /* In copies. Each cycle begins with a trial of each kind, whose first copies only set the caches.
  */
-enum { CYCLE = 8192, WARM_UP = 64, TIMED = 32, TRIAL = WARM_UP + TIMED };
+enum { CYCLE = 2048, WARM_UP = 32, TIMED = 16, TRIAL = WARM_UP + TIMED };
 /* Streaming must win by this much, since its reader then has to fetch from memory. */
 #define STREAMING_MARGIN 1.5f
 

@@ -164,10 +164,10 @@ def test_neither_rows_nor_the_slow_path_are_trusted():
 
 @pytest.mark.parametrize("size", [8192, 8193, 8255, 28_224])
 def test_a_large_array_is_copied_whole_by_either_kind_of_store(size):
-    """csrc/rows/large_copy.c tries both kinds in every 8,192 copies."""
-    codec = Layout(spaces.Box(0, 255, (size,), np.uint8), "observation").codec()
+    """csrc/rows/large_copy.c tries both kinds in every 2,048 copies."""
+    codec = Layout(spaces.Box(0, 255, (size,), np.uint8), "observation", 8).codec()
     values = np.random.default_rng(0).integers(1, 256, size + 251, np.uint8)
-    for count in range(8192 + 200):
+    for count in range(2048 + 100):
         memory, offset = np.zeros(size + 128, np.uint8), count % 67
         value = values[count % 251 :][:size]
         codec.pack(value, memory[offset : offset + size].reshape(1, size), 0)
@@ -176,9 +176,9 @@ def test_a_large_array_is_copied_whole_by_either_kind_of_store(size):
 
 
 def test_a_large_array_may_overlap_its_own_row():
-    codec = Layout(spaces.Box(0, 255, (8192,), np.uint8), "observation").codec()
+    codec = Layout(spaces.Box(0, 255, (8192,), np.uint8), "observation", 8).codec()
     values = np.random.default_rng(0).integers(0, 256, 8192 + 100, np.uint8)
-    for _ in range(8192 + 200):
+    for _ in range(2048 + 100):
         memory = values.copy()
         codec.pack(memory[:8192], memory[100:].reshape(1, 8192), 0)
         assert np.array_equal(memory[100:], values[:8192])
