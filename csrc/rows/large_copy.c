@@ -14,9 +14,9 @@
 #include <emmintrin.h>
 
 #define LINE_BYTES 64
-/* In copies. Each cycle begins with a trial of each kind, whose first copies only set the caches.
- */
-enum { CYCLE = 2048, WARM_UP = 32, TIMED = 16, TRIAL = WARM_UP + TIMED };
+/* In copies. A trial of one kind first warms up, and is then timed. */
+enum { LONGEST_WARM_UP = 4096, TIMED = 16 };
+#define TRIALS_OF_REST 48 /* between trials, so that few copies are of the slower kind */
 /* Streaming must win by this much, since its reader then has to fetch from memory. */
 #define STREAMING_MARGIN 1.5f
 
@@ -51,22 +51,46 @@ static float median(float *costs) {
     return costs[TIMED / 2];
 }
 
-void copy_large(char *dst, const char *src, size_t nbytes) {
-    static unsigned copies;
-    static bool streaming_wins;
-    static float costs[2][TIMED]; /* nanoseconds a byte: of ordinary stores, then of streaming */
+static struct {
+    bool streaming;
+    const char *first_row; /* once it comes round again, all the rows were written in this way */
+    int warmed, timed;
+    float costs[TIMED]; /* nanoseconds a byte */
+} trial;
 
-    const unsigned place = copies++ % CYCLE;
-    if (place == 2 * TRIAL) streaming_wins = STREAMING_MARGIN * median(costs[1]) < median(costs[0]);
-    if (place >= 2 * TRIAL) {
+/* Copies as a part of the trial. Returns whether that was its last copy. */
+static bool copy_on_trial(char *dst, const char *src, size_t nbytes) {
+    const bool is_warm = trial.timed || dst == trial.first_row || trial.warmed == LONGEST_WARM_UP;
+    const int64_t started = now();
+    copy(dst, src, nbytes, trial.streaming);
+    if (is_warm) {
+        trial.costs[trial.timed++] = (float)(now() - started) / nbytes;
+    } else if (trial.warmed++ == 0) {
+        trial.first_row = dst;
+    }
+    return trial.timed == TIMED;
+}
+
+void copy_large(char *dst, const char *src, size_t nbytes) {
+    static int copies_until_trials;
+    static bool streaming_wins;
+    static float ordinary_cost;
+
+    if (copies_until_trials) {
+        copies_until_trials--;
         copy(dst, src, nbytes, streaming_wins);
         return;
     }
-    const bool streaming = place >= TRIAL;
-    const int64_t started = now();
-    copy(dst, src, nbytes, streaming);
-    if (place % TRIAL >= WARM_UP)
-        costs[streaming][place % TRIAL - WARM_UP] = (float)(now() - started) / nbytes;
+    if (!copy_on_trial(dst, src, nbytes)) return;
+    if (trial.streaming) {
+        streaming_wins = STREAMING_MARGIN * median(trial.costs) < ordinary_cost;
+        copies_until_trials = TRIALS_OF_REST * (trial.warmed + TIMED);
+    } else {
+        ordinary_cost = median(trial.costs);
+    }
+    trial.streaming = !trial.streaming;
+    trial.first_row = NULL;
+    trial.warmed = trial.timed = 0;
 }
 
 #else

@@ -162,23 +162,33 @@ def test_neither_rows_nor_the_slow_path_are_trusted():
             codec.pack(np.zeros(2, "f4"), rows, row)
 
 
+def large_rows(size):
+    """A codec, and memory for a row at any alignment.
+
+    csrc/rows/large_copy.c tries both kinds of store after a rest, and this outlasts the longest.
+    """
+    codec = Layout(spaces.Box(0, 255, (size,), np.uint8), "observation", 8).codec()
+    memory = np.zeros(size + 200, np.uint8)
+    for _ in range(49 * (4096 + 16)):
+        codec.pack(memory[:size], memory[:size].reshape(1, size), 0)
+    return codec, memory
+
+
 @pytest.mark.parametrize("size", [8192, 8193, 8255, 28_224])
 def test_a_large_array_is_copied_whole_by_either_kind_of_store(size):
-    """csrc/rows/large_copy.c tries both kinds in every 2,048 copies."""
-    codec = Layout(spaces.Box(0, 255, (size,), np.uint8), "observation", 8).codec()
+    codec, memory = large_rows(size)
     values = np.random.default_rng(0).integers(1, 256, size + 251, np.uint8)
-    for count in range(2048 + 100):
-        memory, offset = np.zeros(size + 128, np.uint8), count % 67
-        value = values[count % 251 :][:size]
-        codec.pack(value, memory[offset : offset + size].reshape(1, size), 0)
-        assert np.array_equal(memory[offset : offset + size], value)
-        assert np.count_nonzero(memory) == size
+    for count in range(5000):
+        memory[:] = 0
+        value, row = values[count % 251 :][:size], memory[count % 67 :][:size]
+        codec.pack(value, row.reshape(1, size), 0)
+        assert np.array_equal(row, value) and np.count_nonzero(memory) == size
 
 
 def test_a_large_array_may_overlap_its_own_row():
-    codec = Layout(spaces.Box(0, 255, (8192,), np.uint8), "observation", 8).codec()
-    values = np.random.default_rng(0).integers(0, 256, 8192 + 100, np.uint8)
-    for _ in range(2048 + 100):
-        memory = values.copy()
-        codec.pack(memory[:8192], memory[100:].reshape(1, 8192), 0)
-        assert np.array_equal(memory[100:], values[:8192])
+    codec, memory = large_rows(8192)
+    values = np.random.default_rng(0).integers(0, 256, len(memory), np.uint8)
+    for _ in range(1000):
+        memory[:] = values
+        codec.pack(memory[:8192], memory[200:].reshape(1, 8192), 0)
+        assert np.array_equal(memory[200:], values[:8192])
