@@ -15,8 +15,9 @@
 
 #define LINE_BYTES 64
 /* In copies. A trial of one kind first warms up, and is then timed. */
-enum { LONGEST_WARM_UP = 4096, TIMED = 16 };
-#define TRIALS_OF_REST 48 /* between trials, so that few copies are of the slower kind */
+enum { LONGEST_WARM_UP = 4096, TIMED = 32 };
+#define WARM_UP_ROUNDS 2  /* in each of which every row is written */
+#define TRIALS_OF_REST 96 /* between trials, so that few copies are of the slower kind */
 /* Streaming must win by this much, since its reader then has to fetch from memory. */
 #define STREAMING_MARGIN 1.5f
 
@@ -53,14 +54,15 @@ static float median(float *costs) {
 
 static struct {
     bool streaming;
-    const char *first_row; /* once it comes round again, all the rows were written in this way */
-    int warmed, timed;
+    const char *first_row; /* a round ends when this is written again */
+    int rounds, warmed, timed;
     float costs[TIMED]; /* nanoseconds a byte */
 } trial;
 
 /* Copies as a part of the trial. Returns whether that was its last copy. */
 static bool copy_on_trial(char *dst, const char *src, size_t nbytes) {
-    const bool is_warm = trial.timed || dst == trial.first_row || trial.warmed == LONGEST_WARM_UP;
+    trial.rounds += dst == trial.first_row;
+    const bool is_warm = trial.rounds >= WARM_UP_ROUNDS || trial.warmed == LONGEST_WARM_UP;
     const int64_t started = now();
     copy(dst, src, nbytes, trial.streaming);
     if (is_warm) {
@@ -90,7 +92,7 @@ void copy_large(char *dst, const char *src, size_t nbytes) {
     }
     trial.streaming = !trial.streaming;
     trial.first_row = NULL;
-    trial.warmed = trial.timed = 0;
+    trial.rounds = trial.warmed = trial.timed = 0;
 }
 
 #else

@@ -169,7 +169,7 @@ def large_rows(size):
     """
     codec = Layout(spaces.Box(0, 255, (size,), np.uint8), "observation", 8).codec()
     memory = np.zeros(size + 200, np.uint8)
-    for _ in range(49 * (4096 + 16)):
+    for _ in range(98 * (4096 + 32)):
         codec.pack(memory[:size], memory[:size].reshape(1, size), 0)
     return codec, memory
 
@@ -188,7 +188,7 @@ def test_a_large_array_is_copied_whole_by_either_kind_of_store(size):
 def test_a_large_array_may_overlap_its_own_row():
     codec, memory = large_rows(8192)
     values = np.random.default_rng(0).integers(0, 256, len(memory), np.uint8)
-    for _ in range(1000):
+    for _ in range(5000):
         memory[:] = values
         codec.pack(memory[:8192], memory[200:].reshape(1, 8192), 0)
         assert np.array_equal(memory[200:], values[:8192])
