@@ -85,6 +85,8 @@ def checked_run(env, twinned=True, updates=5, **settings):
                 [x + at for x, at in zip(orders, starts, strict=False) if len(x)]
             )
             assert update(twin, whole, learning_rate) == pytest.approx(metrics, rel=1e-4, abs=1e-5)
+            # This is the median of the ranks' own medians, which only estimates the whole's.
+            twin.policy.critic.rewards.usual = learner.policy.critic.rewards.usual
             torch.testing.assert_close(
                 twin.policy.state_dict(), learner.policy.state_dict(), rtol=1e-5, atol=5e-6
             )
