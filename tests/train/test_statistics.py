@@ -87,6 +87,12 @@ def test_a_far_outlier_is_warned_of_once(fit):
     assert len(caught) == 1
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_envs_first_reward_is_not_warned_of_beside_a_small_bonus(fit):
+    env = partial(Cue, scale=0.0, outlier=1.0, at=20)
+    assert fit(env, exploration_bonus=1e-6, total_timesteps=500, **QUICK)[0].episode_return > 0
+
+
 @pytest.mark.parametrize("large_until", [3, 12])
 def test_learning_goes_on_when_a_curriculum_shrinks_the_rewards(fit, large_until):
     def curriculum(run):

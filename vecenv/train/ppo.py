@@ -207,7 +207,9 @@ class Learner:
         returns = advantages + segments.values
         sizes = RewardSizes.of(segments.rewards[live])
         if sizes.largest > (limit := critic.rewards.limit(sizes)):  # RewardScale says why
-            critic.rewards.warn_of_far_outlier(sizes)
+            # A bonus is meant to be small, and to steer the policy between rare rewards.
+            if not (config.exploration_bonus or config.episodic_bonus):
+                critic.rewards.warn_of_far_outlier(sizes)
             tamed = replace(segments, rewards=segments.rewards.clip(-limit, limit))
             returns = estimate_advantages(tamed, config.gamma, config.gae_lambda) + segments.values
             sizes = RewardSizes.of(tamed.rewards[live])
