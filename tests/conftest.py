@@ -15,6 +15,8 @@ from tests.loopback import two_nodes
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+# Ray runs its workers at a niceness of 15, so on a busy machine they would hardly run at all.
+os.environ.setdefault("RAY_worker_niceness", "0")
 # The tests start hundreds of interpreters, which should not each compile what they import.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
