@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import textwrap
+import time
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from vecenv.backends.process.spawn import Launcher
 from vecenv.cli import main
 from vecenv.train import checkpoint
 from vecenv.train.folder import locked
+from vecenv.train.run.loggers import TensorBoardLog
 
 TINY = "--env cartpole --vec serial --num-envs 4 --segment-length 8 --hidden-size 8"
 
@@ -251,6 +253,15 @@ def test_a_kill_before_the_second_checkpoint_leaves_nothing_twice_in_tensorboard
     assert updates("first.pt") == 0
     resume_from("first.pt", fit, "run", 64)
     assert (logged_updates("run"), board_steps("run")) == ([1, 2], [32, 64])
+
+
+def test_a_new_event_file_is_read_after_one_from_the_same_second(tmp_path):
+    TensorBoardLog(tmp_path / "to load its package", steps_done=0).close()
+    Path("run").mkdir()
+    earlier = Path("run", f"events.out.tfevents.{int(time.time())}.~last-of-its-second")
+    earlier.touch()
+    TensorBoardLog(Path("run"), steps_done=0).close()
+    assert [file == earlier for file in sorted(Path("run").iterdir())] == [True, False]
 
 
 def test_a_resume_removes_the_updates_that_an_earlier_release_logged_twice(fit):

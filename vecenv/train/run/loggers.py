@@ -7,6 +7,7 @@ notes the process that opened it, and writes nothing from any other.
 import math
 import os
 import secrets
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
@@ -93,6 +94,9 @@ class TensorBoardLog:
     def __init__(self, folder: Path, steps_done: int) -> None:
         from torch.utils.tensorboard import SummaryWriter  # an optional package
 
+        # TensorBoard reads its files in the order of their names, which give only whole seconds.
+        if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1)
         # This hides what was logged after the checkpoint, which may be that of step 0. A new run
         # needs it too, as TensorBoard obeys it only from the second time on.
         self.writer = SummaryWriter(str(folder), purge_step=steps_done + 1)
