@@ -32,7 +32,7 @@ bench: $(PEERS)/.installed $(JAX)/.installed
 # On a machine with a GPU. The benchmark runs even if a test has failed.
 gpu: $(PEERS)/.installed $(JAX)/.cuda
 	$(PEERS)/bin/python -c "import torch; torch.cuda.init()"
-	$(PEERS)/bin/python -m pytest -n 6 tests/train/device tests/train/ranks -k "real or cuda"; status=$$?; \
+	$(PEERS)/bin/python -m pytest -n 6 tests/train/runtime/gpu tests/train/ranks -k "real or cuda"; status=$$?; \
 		$(PEERS)/bin/python -m bench.gpu --jax $(JAX)/bin/python && exit $$status
 
 lint: $(VENV)/.dev
@@ -49,9 +49,10 @@ ray: $(VENV)/.dev $(VENV)/.strict
 	$(BIN)/python tests/loopback.py $(BIN)/pytest --ray \
 		tests/backends/ray tests/engine/test_conformance.py
 
+KERNEL_TESTS := tests/train/collect/test_storage.py tests/train/learn/test_gae.py \
+	tests/train/model/test_normalize.py tests/train/model/test_compiled_twin.py
 C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/native \
-	tests/train/kernels tests/train/compiled/test_twin.py tests/engine/test_conformance.py \
-	tests/engine/test_data_faults.py tests/fuzz
+	$(KERNEL_TESTS) tests/engine/test_conformance.py tests/engine/test_data_faults.py tests/fuzz
 
 # The extension's tests again, on a separate build under AddressSanitizer and UBSan. Workers start
 # slowly there, so only the tests of the channel and of faults use them.
@@ -66,7 +67,8 @@ sanitize: $(VENV)/.dev build/sanitized/.built
 races: $(VENV)/.dev build/thread-sanitized/.built
 	setarch -R env LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so)" OMP_NUM_THREADS=1 \
 		TSAN_OPTIONS=halt_on_error=1 $(BIN)/pytest --capture=sys --sanitized \
-		-o pythonpath="build/thread-sanitized/lib ." tests/train/compiled -k "no_bit or long_pass"
+		-o pythonpath="build/thread-sanitized/lib ." tests/train/model/test_compiled_*.py \
+		-k "no_bit or long_pass"
 
 # The same on aarch64, under emulation, with the workers' wake-ups and the ranks' barrier.
 arm:
@@ -110,7 +112,8 @@ build/fuzz/.built: $(VENV)/.dev $(C_SOURCES) $(PY_SOURCES)
 PINS ?= $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 SUITES ?= tests/rows tests/adapters/test_leaks.py tests/native tests/backends/test_channel.py \
 	tests/backends/test_process_faults.py tests/engine tests/tools tests/config/test_settings.py \
-	tests/train/kernels tests/train/compiled tests/train/device tests/train/test_ppo.py tests/train/test_runs.py
+	$(KERNEL_TESTS) tests/train/model/test_compiled_runs.py tests/train/runtime/gpu \
+	tests/train/learn/test_ppo.py tests/train/run/test_runs.py
 MAIN_JOB := --env minigrid --mode train --vec multiprocessing
 portable:
 	rm -rf build/portable

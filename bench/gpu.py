@@ -23,8 +23,8 @@ from bench.contenders import LIMIT, OURS, limit, our_settings, peer_settings
 from bench.report import Report, best, best_peer, ratio
 from bench.trainers import Shape
 from bench.workloads import WORKLOADS
-from vecenv.config.presets import PRESETS
 from vecenv.machine import usable_cores
+from vecenv.presets.tasks import PRESETS
 from vecenv.train import train
 
 # These are short enough to finish, and must then have this return. The others must only run.

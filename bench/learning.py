@@ -23,7 +23,7 @@ from bench.learning_tasks import MINIGRID_TASKS, TASKS, Task
 from bench.report import machine
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.machine import usable_cores
-from vecenv.train.folder import write_atomically
+from vecenv.train.saving.folder import write_atomically
 
 ENV_PACKAGES = ("gymnasium", "mujoco", "box2d", "ale-py", "minigrid", "popgym", "mpe2")
 DOCS = Path(__file__).parent.parent / "docs"

@@ -1,4 +1,4 @@
-/* Generalised advantage estimation. `estimate_advantages` in vecenv/train/ppo.py states the time
+/* Generalised advantage estimation. `estimate_advantages` in vecenv/train/learn/ppo.py states the time
  * alignment.
  */
 #include "core.h"

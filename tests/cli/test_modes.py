@@ -15,7 +15,7 @@ from PIL import Image
 import vecenv
 from tests.processes import ROOT, eventually, finish, launch
 from vecenv.cli import main
-from vecenv.train import checkpoint
+from vecenv.train.saving import checkpoint
 
 DEMO = ROOT / "demo.py"
 
@@ -140,7 +140,7 @@ def test_a_sweep_prunes_resumes_and_writes_its_best_config(capfd, monkeypatch):
     assert "cannot change seed" in run(capfd, "--mode sweep --resume sweep --seed 5")[2]
     assert run(capfd, "--mode sweep --resume sweep --trials 9")[0] == 0
     with monkeypatch.context() as patch:  # a trial that is sure to be below the median
-        patch.setattr("vecenv.train.progress.Progress.recent_return", 0.0)
+        patch.setattr("vecenv.train.metrics.progress.Progress.recent_return", 0.0)
         assert "trial 9: pruned at" in run(capfd, "--mode sweep --resume sweep --trials 10")[1]
     storage = JournalStorage(JournalFileBackend("sweep/study.log"))
     study = optuna.load_study(study_name="sweep", storage=storage)

@@ -7,7 +7,8 @@ import torch
 
 from tests.cli.test_modes import run
 from tests.processes import finish, script
-from vecenv.train import checkpoint, train
+from vecenv.train import train
+from vecenv.train.saving import checkpoint
 
 TINY = "--env cartpole --vec serial --num-envs 2 --hidden-size 4 --total-timesteps 64"
 ABSENT = "cuda:99"

@@ -15,7 +15,8 @@ from tests.processes import ROOT
 from vecenv.cli import main
 from vecenv.config.formats import RUN_FORMAT
 from vecenv.config.settings import Config, configure, read_toml
-from vecenv.train import checkpoint, evaluate, load_agent, train
+from vecenv.train import evaluate, load_agent, train
+from vecenv.train.saving import checkpoint
 
 SMALL = {"vec": "serial", "hidden_size": 4, "segment_length": 8, "total_timesteps": 64}
 ODD_VALUES = {

@@ -6,8 +6,8 @@ import pytest
 
 from vecenv.cli.arguments import parse
 from vecenv.config.keywords import TrainKeywords
-from vecenv.config.presets import PRESETS
 from vecenv.config.settings import Config, configure, read_toml
+from vecenv.presets.tasks import PRESETS
 
 TEXT = """# é
 env = "minigrid"

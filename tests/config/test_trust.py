@@ -13,8 +13,8 @@ import vecenv
 from tests.processes import ROOT
 from vecenv.cli import main
 from vecenv.config import trust
-from vecenv.config.presets import PRESETS
 from vecenv.config.settings import Config
+from vecenv.presets.tasks import PRESETS
 from vecenv.train import evaluate, load_agent, train
 
 SMALL = {"vec": "serial", "num_envs": 2, "hidden_size": 4, "total_timesteps": 1, "quiet": True}
@@ -113,7 +113,7 @@ def test_loading_imports_no_env_and_allocates_only_what_fits():
     contents["config"] |= {"hidden_size": 8192, "lstm_layers": 64}
     torch.save(contents, file)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(vecenv.InputError, match="GiB"):
-        patch.setattr("vecenv.train.memory.usable_memory", lambda: 64 << 30)
+        patch.setattr("vecenv.train.runtime.memory_check.usable_memory", lambda: 64 << 30)
         load_agent(file)
 
 

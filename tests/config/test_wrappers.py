@@ -10,8 +10,8 @@ from PIL import Image
 import vecenv
 from vecenv.cli import main
 from vecenv.config.launch import make_envs
-from vecenv.config.presets import FAMILIES
 from vecenv.config.settings import configure, read_toml
+from vecenv.presets.tasks import FAMILIES
 from vecenv.train import evaluate, load_agent, train
 
 SMALL = {"num_envs": 2, "hidden_size": 4, "total_timesteps": 1, "quiet": True}

@@ -23,7 +23,7 @@ from vecenv.rows.masks import mask_codec
 from vecenv.rows.plan import Plan
 from vecenv.rows.spaces import difference, mask_size
 from vecenv.rows.spec import build_spec
-from vecenv.train.saved_spaces import decode_space, encode_space
+from vecenv.train.saving.spaces import decode_space, encode_space
 
 SPACE = spaces.Dict(
     {

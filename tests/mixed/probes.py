@@ -18,7 +18,7 @@ from tests.mixed.envs import Twin
 from tests.mixed.ledger import Ledger, Play, step_id
 from vecenv import VecEnv
 from vecenv.engine.vec_env import engine_of
-from vecenv.train import ppo
+from vecenv.train.learn import ppo
 from vecenv.train.model import features
 from vecenv.train.ranks.base import ALONE, Ranks
 from vecenv.train.run import start

@@ -18,8 +18,9 @@ from tests.releases import record
 from vecenv.cli import main
 from vecenv.config.launch import env_factory
 from vecenv.config.settings import configure, read_toml
-from vecenv.train import checkpoint, load_agent, train
-from vecenv.train.agent import parts_of
+from vecenv.train import load_agent, train
+from vecenv.train.inference.agent import parts_of
+from vecenv.train.saving import checkpoint
 
 FIXTURES = ROOT / "tests/fixtures"
 each_release = pytest.mark.parametrize(

@@ -9,10 +9,11 @@ import torch
 
 from tests.processes import ROOT
 from tests.releases.record import RUNS, encoder_for
-from vecenv.train import checkpoint, ppo
-from vecenv.train.compiled.network import CompiledNetwork, obstacle
+from vecenv.train.collect.storage import Segments
+from vecenv.train.learn import ppo
+from vecenv.train.model.compiled_network import CompiledNetwork, obstacle
 from vecenv.train.model.parts import Parts
-from vecenv.train.storage import Segments
+from vecenv.train.saving import checkpoint
 
 
 @pytest.mark.parametrize("in_c", [False, True])

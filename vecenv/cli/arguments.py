@@ -11,10 +11,10 @@ from typing import Any, Literal, NoReturn
 
 from vecenv.config.fields import field_type, require_utf8, setting
 from vecenv.config.names import env_list
-from vecenv.config.presets import PRESETS
 from vecenv.config.settings import Config, configure, read_config_file
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError, suggest
+from vecenv.presets.tasks import PRESETS
 
 
 @dataclass(frozen=True)

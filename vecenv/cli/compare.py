@@ -7,9 +7,9 @@ from typing import Any
 
 from vecenv.cli.arguments import Command, require_no_settings
 from vecenv.errors import InputError
-from vecenv.train.chart import draw_chart
-from vecenv.train.comparison import Group, compare
-from vecenv.train.folder import write_atomically
+from vecenv.train.experiments.comparison import Group, compare
+from vecenv.train.metrics.chart import draw_chart
+from vecenv.train.saving.folder import write_atomically
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:

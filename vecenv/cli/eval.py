@@ -7,11 +7,11 @@ from vecenv.cli.output import as_json, stdout_to_stderr
 from vecenv.config.launch import FOUND_INFOS
 from vecenv.config.names import NETWORK_PARTS
 from vecenv.errors import InputError
-from vecenv.train.agent import load_agent, parts_of
-from vecenv.train.device.choice import is_available
-from vecenv.train.evaluation import EVAL_SETTINGS, Evaluation, Playing, evaluate_and_report
-from vecenv.train.film import video_path
-from vecenv.train.folder import CHECKPOINT_NAME
+from vecenv.train.evaluation.evaluate import EVAL_SETTINGS, Evaluation, Playing, evaluate_and_report
+from vecenv.train.evaluation.video import video_path
+from vecenv.train.inference.agent import load_agent, parts_of
+from vecenv.train.runtime.device import is_available
+from vecenv.train.saving.folder import CHECKPOINT_NAME
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 from vecenv.cli.arguments import Command, require_no_settings
 from vecenv.config.names import NETWORK_PARTS
 from vecenv.errors import InputError
-from vecenv.train.agent import load_agent
-from vecenv.train.exporting import export
+from vecenv.train.inference.agent import load_agent
+from vecenv.train.inference.export import export
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from vecenv.cli.arguments import Command
 from vecenv.errors import InputError
-from vecenv.train.run.job import has_many_ranks
+from vecenv.train.ranks.job import has_many_ranks
 from vecenv.validation import require_int
 
 
@@ -15,7 +15,7 @@ def run(command: Command, settings: dict[str, Any]) -> None:
         raise InputError("--mode sweep runs in one process: start it without torchrun")
     if importlib.util.find_spec("optuna") is None:
         raise InputError("--mode sweep needs a package: pip install optuna")
-    from vecenv.train.sweep import sweep
+    from vecenv.train.experiments.sweep import sweep
 
     trials, asked = require_int("trials", command.trials), settings.keys() - command.repeated
     best = sweep(settings, asked, trials, command.run_dir, command.resume, command.trust)

@@ -7,15 +7,16 @@ from functools import partial
 from typing import Any
 
 from vecenv.adapters.factories import Factory, Wrapped, resolve
-from vecenv.config import atari, wrappers
+from vecenv.config import wrappers
 from vecenv.config.names import env_list
-from vecenv.config.preprocessing import PREPROCESSING, pong_court
-from vecenv.config.presets import factory_for
 from vecenv.config.settings import Config
 from vecenv.engine.make import make_with
 from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import InputError
 from vecenv.machine import usable_cores
+from vecenv.presets import atari
+from vecenv.presets.preprocessing import PREPROCESSING, pong_court
+from vecenv.presets.tasks import factory_for
 from vecenv.rows.dropping import Dotted
 from vecenv.rows.plan import split
 from vecenv.rows.summaries import summary

@@ -24,11 +24,11 @@ from vecenv.config.fields import (
     validate,
 )
 from vecenv.config.formats import RUN_FORMAT
-from vecenv.config.missions import mission_settings
 from vecenv.config.names import as_env, env_list, is_imported, is_unnamed
-from vecenv.config.presets import FAMILIES, PRESETS
 from vecenv.config.wrappers import Entry, as_entries
 from vecenv.errors import InputError, suggest
+from vecenv.presets.missions import mission_settings
+from vecenv.presets.tasks import FAMILIES, PRESETS
 from vecenv.rows.plan import MAX_ENVS
 from vecenv.rows.spaces import MAX_ITEMS
 

@@ -6,10 +6,10 @@ from vecenv.lazy import exports as _exports
 from vecenv.train.run.start import Result, train
 
 if TYPE_CHECKING:
-    from vecenv.train.agent import Agent, load_agent
-    from vecenv.train.evaluation import Evaluation, SeatResult, evaluate
-    from vecenv.train.exporting import export
-    from vecenv.train.extra_loss import Minibatch, Outputs
+    from vecenv.train.evaluation.evaluate import Evaluation, SeatResult, evaluate
+    from vecenv.train.inference.agent import Agent, load_agent
+    from vecenv.train.inference.export import export
+    from vecenv.train.learn.extra_loss import Minibatch, Outputs
     from vecenv.train.run.live import Run
 
 __all__ = [
@@ -28,14 +28,14 @@ __all__ = [
 
 # These import torch, which `train` does only once its workers are starting.
 _LAZY = {
-    "Agent": "agent",
-    "load_agent": "agent",
-    "Evaluation": "evaluation",
-    "SeatResult": "evaluation",
-    "evaluate": "evaluation",
-    "export": "exporting",
-    "Minibatch": "extra_loss",
-    "Outputs": "extra_loss",
+    "Agent": "inference.agent",
+    "load_agent": "inference.agent",
+    "Evaluation": "evaluation.evaluate",
+    "SeatResult": "evaluation.evaluate",
+    "evaluate": "evaluation.evaluate",
+    "export": "inference.export",
+    "Minibatch": "learn.extra_loss",
+    "Outputs": "learn.extra_loss",
     "Run": "run.live",
 }
 __getattr__, __dir__ = _exports(globals(), _LAZY)

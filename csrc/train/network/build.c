@@ -1,4 +1,4 @@
-/* Lays out the parameters, in the order of vecenv/train/compiled/network.py, and all the memory. */
+/* Lays out the parameters, in the order of vecenv/train/model/compiled_network.py, and all the memory. */
 #include "network.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vecenv.train.model.cores import ResettingLSTM
+from vecenv.train.model.cores.lstm import ResettingLSTM
 
 SIZE = 8
 

@@ -19,14 +19,16 @@ from tests.envs import Counter, Sampler, on
 from tests.games import Duel, Either, Table
 from tests.loopback import require_rank_settings
 from tests.processes import eventually
-from tests.train.device.cases import CASES, NUMBERS, POOL
+from tests.train.runtime.gpu.cases import CASES, NUMBERS, POOL
 from vecenv.machine import usable_cores
-from vecenv.train import checkpoint, ppo, train
-from vecenv.train.compiled.network import CompiledNetwork
+from vecenv.train import train
+from vecenv.train.learn import ppo
+from vecenv.train.model.compiled_network import CompiledNetwork
 from vecenv.train.ranks import shared
 from vecenv.train.ranks.base import ALONE
 from vecenv.train.ranks.group import joined
 from vecenv.train.ranks.sums import pooled
+from vecenv.train.saving import checkpoint
 
 RANK, COUNT = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 SMALL = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.loopback import require_loopback
 from vecenv.cli import main
-from vecenv.train import ppo
+from vecenv.train.learn import ppo
 from vecenv.train.ranks import group, watch
 
 require_loopback()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from vecenv import _C
-from vecenv.train.progress import Progress
+from vecenv.train.metrics.progress import Progress
 from vecenv.train.ranks.shared import _LINE, SLOT_BYTES, SharedExchange
 
 

@@ -14,7 +14,7 @@ import torch
 from tests.loopback import RANK_SETTINGS
 from tests.processes import PATIENCE_SECONDS, ROOT, alive, eventually, finish, launch
 from vecenv.cli import main
-from vecenv.train import checkpoint
+from vecenv.train.saving import checkpoint
 
 PYTHON = shlex.quote(sys.executable)
 TORCHRUN = f"{PYTHON} -m torch.distributed.run --master-addr=127.0.0.1"
@@ -66,7 +66,7 @@ def test_ranks_agree_with_each_other_and_with_one_learner(job, monkeypatch, devi
 def test_cuda_ranks_with_a_gpu_each_sum_through_nccl(job):
     Path("script.py").write_text(
         "import torch\n"
-        "from vecenv.train.device.choice import pick_device\n"
+        "from vecenv.train.runtime.device import pick_device\n"
         "from vecenv.train.ranks.group import joined\n"
         "with joined() as ranks:\n"
         "    ranks.use(device := pick_device('cuda', True, ranks.local_rank))\n"

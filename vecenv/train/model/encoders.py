@@ -23,7 +23,7 @@ from vecenv.train.model.features import (
     with_channels_last,
 )
 from vecenv.train.ranks.base import Ranks
-from vecenv.train.transfer import upload
+from vecenv.train.runtime.transfer import upload
 
 _CELL_SIZE = 8  # the width of a grid cell's or a word's embedding
 _CONTRAST = 4  # centred pixels differ by much less than 1

@@ -18,7 +18,8 @@ from vecenv.errors import InputError
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import Space, difference
 from vecenv.rows.spec import SpaceSpec
-from vecenv.train.model.cores import ResettingLSTM
+from vecenv.train.model.cores.lstm import ResettingLSTM
+from vecenv.train.model.cores.own import GRU, OwnCore
 from vecenv.train.model.decoding import ActionDecoder
 from vecenv.train.model.encoders import (
     OwnEncoder,
@@ -29,11 +30,10 @@ from vecenv.train.model.encoders import (
 )
 from vecenv.train.model.features import CONSTANT_BELOW, Features, Normalizer, Vector, item_of
 from vecenv.train.model.heads import ActionHead, Distribution, ValueHead
-from vecenv.train.model.own_core import GRU, OwnCore
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.pooling import PoolingEncoder
 from vecenv.train.ranks.base import Ranks
-from vecenv.train.transfer import download, upload
+from vecenv.train.runtime.transfer import download, upload
 
 
 class Decision(NamedTuple):

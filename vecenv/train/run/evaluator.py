@@ -15,23 +15,23 @@ from vecenv.config.launch import make_envs
 from vecenv.config.settings import Config
 from vecenv.engine.vec_env import engine_of
 from vecenv.errors import InputError
-from vecenv.train import checkpoint
-from vecenv.train.agent import Agent
-from vecenv.train.evaluation import (
+from vecenv.train.evaluation.evaluate import (
     default_opponent,
     equal_shares,
     eval_config,
     listed_envs,
     measure,
 )
-from vecenv.train.folder import shown
-from vecenv.train.history import logged_updates, number
-from vecenv.train.infos import as_metrics
-from vecenv.train.playing import matches
-from vecenv.train.ppo import Metrics
+from vecenv.train.evaluation.matches import matches
+from vecenv.train.inference.agent import Agent
+from vecenv.train.learn.ppo import Metrics
+from vecenv.train.metrics.infos import as_metrics
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.run.live import Run, state_of
 from vecenv.train.run.saver import Saver
+from vecenv.train.saving import checkpoint
+from vecenv.train.saving.folder import shown
+from vecenv.train.saving.history import logged_updates, number
 
 
 class Evaluator:

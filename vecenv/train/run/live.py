@@ -10,8 +10,8 @@ import numpy as np
 
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, StateError
-from vecenv.train.agent import Agent
-from vecenv.train.ppo import METRICS, Metrics
+from vecenv.train.inference.agent import Agent
+from vecenv.train.learn.ppo import METRICS, Metrics
 
 
 @dataclass

@@ -16,11 +16,11 @@ import msgspec
 
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
-from vecenv.train.chart import draw_curve
-from vecenv.train.folder import LOG_NAME, naming, write_atomically
-from vecenv.train.history import logged_updates, mean_return, number
-from vecenv.train.ppo import Metrics
+from vecenv.train.learn.ppo import Metrics
+from vecenv.train.metrics.chart import draw_curve
 from vecenv.train.run.live import Run
+from vecenv.train.saving.folder import LOG_NAME, naming, write_atomically
+from vecenv.train.saving.history import logged_updates, mean_return, number
 
 
 class NoLog:

@@ -10,13 +10,13 @@ from typing import Any
 
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
-from vecenv.train import checkpoint
-from vecenv.train.folder import CHECKPOINT_NAME, write_atomically
-from vecenv.train.history import UNKNOWN, Event, as_text, read_events, write_events
-from vecenv.train.ppo import Learner
-from vecenv.train.progress import Progress
+from vecenv.train.collect.self_play import Opponents
+from vecenv.train.learn.ppo import Learner
+from vecenv.train.metrics.progress import Progress
 from vecenv.train.run.live import Run, state_of
-from vecenv.train.self_play import Opponents
+from vecenv.train.saving import checkpoint
+from vecenv.train.saving.folder import CHECKPOINT_NAME, write_atomically
+from vecenv.train.saving.history import UNKNOWN, Event, as_text, read_events, write_events
 
 
 class Saver:

@@ -12,15 +12,17 @@ from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.rows.spec import EnvKind
 from vecenv.rows.teams import teams_of
-from vecenv.train import checkpoint, ppo
-from vecenv.train.agent import Agent
-from vecenv.train.folder import shown
-from vecenv.train.isolation import torch_threads
+from vecenv.train.collect.collector import Collector
+from vecenv.train.collect.self_play import Opponents, require_two_players
+from vecenv.train.collect.storage import SampleCounts
+from vecenv.train.collect.turns import TurnCollector
+from vecenv.train.inference.agent import Agent
+from vecenv.train.learn import ppo
+from vecenv.train.metrics.episodes import Scorekeeper
+from vecenv.train.metrics.progress import FEWEST_RECENT, Progress
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy
-from vecenv.train.progress import FEWEST_RECENT, Progress
 from vecenv.train.ranks.base import ALONE, Ranks
-from vecenv.train.rollout import Collector
 from vecenv.train.run.display import Display
 from vecenv.train.run.evaluator import Evaluator
 from vecenv.train.run.interrupts import Interrupts
@@ -29,12 +31,11 @@ from vecenv.train.run.loggers import MetricsLog, NoLog, TensorBoardLog, WandbLog
 from vecenv.train.run.saver import Saver
 from vecenv.train.run.team import TeamTrainer, choose_device
 from vecenv.train.run.totals import Totals
-from vecenv.train.scores import Scorekeeper
-from vecenv.train.seeds import derived_seed, training_seed
-from vecenv.train.self_play import Opponents, require_two_players
-from vecenv.train.storage import SampleCounts
-from vecenv.train.turns import TurnCollector
-from vecenv.train.wrapper_check import warn_of_running_statistics
+from vecenv.train.runtime.isolation import torch_threads
+from vecenv.train.runtime.seeds import derived_seed, training_seed
+from vecenv.train.saving import checkpoint
+from vecenv.train.saving.folder import shown
+from vecenv.train.saving.wrapper_check import warn_of_running_statistics
 
 Hook = Callable[[Run], object]
 

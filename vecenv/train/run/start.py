@@ -30,16 +30,16 @@ from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import CallError, InputError
 from vecenv.machine import reserve_standard_streams
 from vecenv.native import has_port
-from vecenv.train.folder import LOG_NAME, locked, new_folder, require_unused, shown
-from vecenv.train.run.job import RestartNote, has_many_ranks, job_ranks
+from vecenv.train.ranks.job import RestartNote, has_many_ranks, job_ranks
+from vecenv.train.saving.folder import LOG_NAME, locked, new_folder, require_unused, shown
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from vecenv.train.agent import Agent
-    from vecenv.train.checkpoint import Checkpoint
-    from vecenv.train.ppo import Metrics
+    from vecenv.train.inference.agent import Agent
+    from vecenv.train.learn.ppo import Metrics
     from vecenv.train.run.live import Run
+    from vecenv.train.saving.checkpoint import Checkpoint
 
 _PACKAGES = ("tensorboard", "wandb")  # that the settings of these names need
 
@@ -175,7 +175,7 @@ def start_run(
         if ranks.rank and "device" in asked:
             config = config.updated({"device": given["device"]})
         envs = stack.enter_context(make_envs(config, factory, meanwhile=_import_trainer))
-        from vecenv.train.agent import Agent
+        from vecenv.train.inference.agent import Agent
         from vecenv.train.model.parts import Parts
         from vecenv.train.run.display import Display, choose_display
         from vecenv.train.run.no_effect import reasons_of
@@ -216,7 +216,7 @@ def _folder_to_resume(wanted: Path | None) -> Path:
     if wanted is None:
         raise InputError("resuming needs the run's folder: --resume FOLDER, or run_dir=")
     _import_trainer()
-    from vecenv.train import checkpoint
+    from vecenv.train.saving import checkpoint
 
     return checkpoint.find(shown(wanted)).absolute().parent
 
@@ -231,7 +231,7 @@ def _checked_config(
     """With the checkpoint to start from. It refuses what it can before any work is done."""
     found: tuple[Config, Checkpoint | None]
     if wanted and resume:
-        from vecenv.train.run.inheritance import to_resume
+        from vecenv.train.run.resume import to_resume
 
         found = to_resume(shown(wanted), settings, objects, trust)
     else:
@@ -251,7 +251,7 @@ def new_config(
     config, saved = configure(settings), None
     if config.init_from is not None:
         _import_trainer()
-        from vecenv.train.run.inheritance import to_start_from
+        from vecenv.train.run.resume import to_start_from
 
         config, saved = to_start_from(settings, objects, trust)
     if len(config.to_toml().encode()) > MAX_FILE_BYTES:
@@ -267,7 +267,7 @@ def on_a_present_device(config: Config) -> Config:
     if config.device in ("auto", "cpu"):
         return config
     _import_trainer()
-    from vecenv.train.device.choice import is_available
+    from vecenv.train.runtime.device import is_available
 
     if is_available(config.device):
         return config

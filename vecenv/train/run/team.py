@@ -11,24 +11,25 @@ from vecenv.errors import InputError, suggest
 from vecenv.machine import usable_cores
 from vecenv.rows.spec import SpaceSpec, Team
 from vecenv.rows.teams import teams_of
-from vecenv.train import checkpoint, ppo
-from vecenv.train.compiled.network import CompiledNetwork, obstacle
-from vecenv.train.device.choice import gains_from_gpu, pick_device
-from vecenv.train.device.recorder import DeviceRecorder
-from vecenv.train.device.storage import DeviceStorage
-from vecenv.train.extra_loss import ExtraLoss
-from vecenv.train.isolation import initialising, program_threads
-from vecenv.train.lag import LagLimit
-from vecenv.train.memory import require_room_to_train
+from vecenv.train.collect.device_actor import DeviceRecorder
+from vecenv.train.collect.device_storage import DeviceStorage
+from vecenv.train.collect.lag import LagLimit
+from vecenv.train.collect.recorder import Recorder
+from vecenv.train.collect.storage import Storage, batch_shape
+from vecenv.train.learn import ppo
+from vecenv.train.learn.extra_loss import ExtraLoss
+from vecenv.train.model.compiled_network import CompiledNetwork, obstacle
 from vecenv.train.model.features import STRUCTURE, Features, leaf_key
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy, slots_of
 from vecenv.train.ranks.base import Ranks
+from vecenv.train.ranks.job import require_same, threads_were_capped
 from vecenv.train.ranks.sums import copy_state
-from vecenv.train.recorder import Recorder
-from vecenv.train.run.job import require_same, threads_were_capped
-from vecenv.train.seeds import derived_seed
-from vecenv.train.storage import Storage, batch_shape
+from vecenv.train.runtime.device import gains_from_gpu, pick_device
+from vecenv.train.runtime.isolation import initialising, program_threads
+from vecenv.train.runtime.memory_check import require_room_to_train
+from vecenv.train.runtime.seeds import derived_seed
+from vecenv.train.saving import checkpoint
 
 _WORK_PER_THREAD = 16_000_000  # parameters times samples in a minibatch
 

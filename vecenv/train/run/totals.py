@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
+from vecenv.train.collect.storage import SampleCounts
+from vecenv.train.metrics.progress import Progress
 from vecenv.train.model.features import Normalizer
 from vecenv.train.model.policy import Policy
-from vecenv.train.progress import Progress
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.ranks.sums import pooled
-from vecenv.train.storage import SampleCounts
 
 
 class Totals:

@@ -1,0 +1,60 @@
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.envs import Constant
+from vecenv.train.collect.exploration import Exploration, Visits, novelty
+
+ROOMS = "MiniGrid-MultiRoom-N4-S5-v0"
+
+
+def test_novelty_ranks_the_rare_above_the_common_and_ignores_the_dead(session):
+    segments = session(Constant, num_envs=1).collect()
+    assert not novelty(segments).any()
+    segments.inputs[0][0, :, 0] = [0, -0.0, 0.1, 0.2, 1, 1, 3, 9]
+    segments.live[0, 7] = False
+    bonus = novelty(segments)[0]
+    assert bonus[0] == bonus[1] == bonus[3] < bonus[4] == bonus[5] < bonus[6]
+    assert (bonus[7], bonus[:7].mean(), bonus[:7].std()) == pytest.approx((0, 0, 1), abs=1e-6)
+
+
+def test_the_episodic_bonus_equals_its_definition_on_sets():
+    rng, visits = np.random.default_rng(0), Visits(3)
+    seen, counts = [set(), set(), set()], Counter()
+    for _ in range(10):
+        rows = rng.integers(3, size=5)  # as in a pool, a row may have several segments, or none
+        inputs = [rng.integers(2, size=(5, 6, *shape), dtype=np.uint8) for shape in ((), (1, 2))]
+        first, live = rng.random((5, 6)) < 0.15, rng.random((5, 6)) < 0.9
+        new = {}
+        for at in np.ndindex(5, 6):
+            episode, obs = seen[rows[at[0]]], b"".join(part[at].tobytes() for part in inputs)
+            if first[at]:
+                episode.clear()
+            if obs not in episode and live[at]:
+                new[at] = obs
+            episode.add(obs)
+        counts.update(new.values())
+        expected = np.zeros((5, 6))
+        for at, obs in new.items():
+            expected[at] = counts[obs] ** -0.5
+        expected *= len(new) / expected.sum()
+        expected[live] -= expected[live].mean()
+        got = visits.bonus(SimpleNamespace(inputs=inputs, first=first, live=live), rows)
+        np.testing.assert_allclose(got, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["episodic_bonus", "exploration_bonus"])
+def test_a_bonus_changes_the_rewards_for_half_of_the_run(session, name):
+    run = session(ROOMS, drop_keys=["mission"], native=True, **{name: 1.0})
+    exploration = Exploration(run.config, run.recorder.storage)
+    for done, changes in ((0, True), (0.4, True), (0.5, False), (0.9, False)):
+        exploration.reward(segments := run.collect(), done)
+        assert segments.rewards.any() == changes
+
+
+def test_reported_returns_leave_the_bonus_out(fit):
+    _, log = fit(ROOMS, native=True, env_kwargs={"max_steps": 5}, episodic_bonus=9)
+    assert [(m["episode_return"], m["recent_return"]) for m in log] == [(0, 0)] * 3
+    assert log[0]["value_loss"] > 0

@@ -1,0 +1,1 @@
+"""Named tasks (what --env takes), presets (what --preset takes), and their preprocessing."""

@@ -1,0 +1,65 @@
+"""What a family does to each env. Saved runs name their family, so none of this may change."""
+
+from collections.abc import Callable
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+
+from vecenv.adapters.factories import Factory, resolve
+from vecenv.errors import InputError
+from vecenv.presets.atari import single_game
+
+FRAME_SKIP = 4
+
+Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+
+
+def car_racing(factory: Factory, /, **kwargs: Any) -> Any:
+    """Each action lasts four frames, and the agent sees the last of them."""
+    env = factory(**kwargs)
+    game = getattr(env, "unwrapped", env)
+    if "CarRacing" not in (kind.__name__ for kind in type(game).__mro__):
+        raise InputError(f"the carracing preset is for CarRacing, not {type(game).__name__}")
+    return _CarFrames(env)
+
+
+class _CarFrames(gymnasium.Wrapper):
+    """Drawing is nearly all of a step's cost, so the skipped frames are not drawn."""
+
+    def step(self, action: Any) -> Step:
+        game: Any = self.env.unwrapped
+        draw, last, total = game._render, game.state, 0.0  # noqa: SLF001
+        game._render = lambda mode: last if mode == "state_pixels" else draw(mode)  # noqa: SLF001
+        try:
+            for _ in range(FRAME_SKIP - 1):
+                _, reward, terminated, truncated, info = self.env.step(action)
+                total += float(reward)
+                if terminated or truncated:
+                    return draw("state_pixels"), total, terminated, truncated, info
+        finally:
+            del game._render  # noqa: SLF001
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, total + float(reward), terminated, truncated, info
+
+
+def pong_court(**kwargs: Any) -> Any:
+    """What `pong` is without a family, as in runs of format 3 and before."""
+    return _PongCourt(resolve("ALE/Pong-v5")(obs_type="grayscale", **kwargs))
+
+
+class _PongCourt(gymnasium.ObservationWrapper):
+    """The court without the score, at half size."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.observation_space = gymnasium.spaces.Box(0, 255, (80, 80), np.uint8)
+
+    def observation(self, observation: Any) -> Any:
+        return observation[34:194:2, ::2]
+
+
+PREPROCESSING: dict[str | None, Callable[..., Any]] = {
+    "atari": single_game,
+    "carracing": car_racing,
+}

@@ -1,0 +1,1 @@
+"""Acting in the envs, and storing the steps to learn from."""

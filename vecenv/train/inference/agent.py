@@ -1,0 +1,230 @@
+"""A trained policy, acting on the raw observations of one ordinary env."""
+
+import copy
+import os
+import threading
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from vecenv.backends.worker import stream_of_calling_env
+from vecenv.config.names import split_parts
+from vecenv.config.settings import Config
+from vecenv.config.trust import check_names
+from vecenv.errors import InputError, suggest
+from vecenv.train.inference.raw_policy import RawPolicy
+from vecenv.train.model.parts import Parts
+from vecenv.train.model.policy import Policy
+from vecenv.train.runtime.device import gains_from_gpu, pick_device
+from vecenv.train.saving import checkpoint
+
+
+class Agent:
+    """A trained policy, or one for each team, from `train` or `load_agent`. Normalisers are frozen.
+
+    A copy has weights of its own. An agent can also be pickled, to hand it to another process, such
+    as an env's worker. The pickle holds CPU tensors and your own encoder and core, so it loads on a
+    machine with no GPU, and the loaded agent acts on the CPU. Do not use a pickle for storage,
+    since another release may not read it: keep the checkpoint.
+
+    In your own loop, an agent's samples follow from its run's seed. Inside an env that vecenv runs,
+    they follow from that env's seed, so opponents in different envs play differently.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        policy: Policy | dict[str, Policy],
+        file: Path | None = None,
+        trusted: bool = False,
+    ) -> None:
+        self._config, self._file, self._trusted = config, file, trusted
+        self._policies = policy if isinstance(policy, dict) else {"": policy}
+        self._raw = {team: RawPolicy(config, own, team) for team, own in self._policies.items()}
+        device = next(iter(self._policies.values())).device
+        self._generator = torch.Generator(device).manual_seed(config.seed)
+        # If an env's factory or `set_attr` made this agent, that env's stream; otherwise None.
+        self._home_stream = stream_of_calling_env()
+        self._home_thread = threading.get_ident()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        config, policies = self._config, self._policies
+        if any(policy.device.type != "cpu" for policy in policies.values()):
+            config = config.updated({"device": "cpu"})
+            policies = {team: _copy_on_cpu(policy) for team, policy in policies.items()}
+        arguments = (config, policies, self._file, self._trusted)
+        return Agent, arguments, _state_for_cpu(self._generator)
+
+    def __setstate__(self, random_state: torch.Tensor) -> None:
+        self._generator.set_state(random_state)
+
+    def __copy__(self) -> "Agent":
+        return copy.deepcopy(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Agent":
+        """Unlike a pickle, a copy stays on the agent's device."""
+        twin = Agent(self._config, copy.deepcopy(self._policies, memo), self._file, self._trusted)
+        twin.__setstate__(self._generator.get_state())
+        return twin
+
+    @torch.no_grad()
+    def act(
+        self,
+        obs: Any,
+        state: torch.Tensor | None = None,
+        *,
+        action_mask: Any = None,
+        deterministic: bool = False,
+        agent: Any = None,
+        team: str | None = None,
+    ) -> tuple[Any, torch.Tensor]:
+        """Choose the action for one observation.
+
+        Args:
+            obs: What the env's `reset` or `step` returned, with no batch axis.
+            state: None at the start of each episode; after that, what the last call returned.
+                In a turn-based game keep one for each player, and call this only on its turns.
+            action_mask: The legal actions, from the info or from `action_masks()`. A mask in the
+                observation is found without this. An agent that was trained with masks warns, once,
+                if it gets none.
+            deterministic: Take the likeliest action instead of sampling.
+            agent: The name of the PettingZoo agent that acts. It is needed only where agents with
+                observations of one shape have actions with different bounds.
+            team: Whose policy acts, if it was trained with `teams`. `agent` also says that.
+
+        Returns:
+            The action, ready for the env's `step`, and the recurrent state for the next call.
+
+        Raises:
+            InputError: `obs`, `state` or `action_mask` does not fit the agent's spaces.
+            ObservationError: `obs` is not finite, or holds a category outside its space.
+        """
+        if team is None and agent is not None and self._config.teams:
+            team = next((x for x in self._config.teams if str(agent).startswith(x)), str(agent))
+        generator = None if deterministic else self._generator_for_caller()
+        return self._raw[team_of(self, team)].act(obs, state, action_mask, generator, agent)
+
+    def _generator_for_caller(self) -> torch.Generator:
+        """Inside an env, one seeded from that env's stream; anywhere else, the agent's own.
+
+        The env keeps the stream, so one agent can serve many envs, and an agent that replaces
+        another goes on from where that one stopped.
+        """
+        stream = stream_of_calling_env()
+        if stream is None and threading.get_ident() != self._home_thread:
+            stream = self._home_stream  # the env plays in a thread of its own
+        if stream is None:
+            return self._generator
+        return torch.Generator(self._generator.device).manual_seed(stream.next_seed())
+
+
+def _copy_on_cpu(policy: Policy) -> Policy:
+    """Unlike `deepcopy(policy).cpu()`, this takes no GPU memory, and moves unregistered tensors."""
+    copies: dict[int, Any] = {}  # deepcopy's memo: what to use in place of each object
+    for module in policy.modules():
+        for tensor in _tensors_in(vars(module)):
+            moved = tensor.detach().cpu().clone()
+            if isinstance(tensor, nn.Parameter):
+                moved = nn.Parameter(moved, tensor.requires_grad)
+            copies[id(tensor)] = moved
+    return copy.deepcopy(policy, copies)
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+def _state_for_cpu(generator: torch.Generator) -> torch.Tensor:
+    """A GPU's generator uses another algorithm, so its state can only serve as a seed."""
+    state = generator.get_state()
+    if generator.device.type == "cpu":
+        return state
+    return torch.Generator().manual_seed(zlib.crc32(state.numpy().tobytes())).get_state()
+
+
+def parts_of(agent: Agent) -> tuple[Config, dict[str, Policy]]:
+    """Its settings and each team's policy. A function, so that these are not public names."""
+    return agent._config, agent._policies  # noqa: SLF001
+
+
+def team_of(agent: Agent, team: str | None) -> str:
+    """The key of a policy, from a user's `team`."""
+    teams = parts_of(agent)[0].teams
+    if team is None and len(teams) <= 1:
+        return teams[0] if teams else ""
+    if not teams:
+        raise InputError(f"this agent was trained without teams, so it has none called {team!r}")
+    if team is None:
+        raise InputError(f"this agent has a policy for each of {list(teams)}: say which, with team")
+    if team not in teams:
+        raise InputError(f"the team {team!r} is not among {list(teams)}.{suggest(team, teams)}")
+    return team
+
+
+def file_of(agent: Agent) -> Path | None:
+    """The checkpoint that it was loaded from, which may be somebody else's."""
+    return agent._file  # noqa: SLF001
+
+
+def is_trusted(agent: Agent) -> bool:
+    """Whether it was loaded with `trust=True`, which lets its checkpoint name any factory."""
+    return agent._trusted  # noqa: SLF001
+
+
+def load_agent(
+    path: str | os.PathLike[str],
+    *,
+    encoder: nn.Module | str | None = None,
+    core: nn.Module | str | None = None,
+    device: str = "cpu",
+    max_items: int | None = None,
+    trust: bool = False,
+) -> Agent:
+    """Load a trained agent, from this release or an earlier one.
+
+    The file is read as data. All that it can have imported is a core or an encoder that it names
+    as "module:factory", and that is announced on standard error.
+
+    Args:
+        path: A checkpoint file or a run folder.
+        encoder: A new instance of your own module, or "module:factory", if the run had one that
+            has no such name. It gets the saved weights.
+        core: Likewise.
+        device: "cpu", "cuda", "cuda:N", "mps" or "auto".
+        max_items: In place of the run's. The weights do not depend on it.
+        trust: Let the file name any factory. The agent remembers this for `evaluate` and `export`,
+            which build the env that the file names. Use it only for a file whose author you trust.
+
+    Returns:
+        The agent.
+
+    Raises:
+        InputError: The file is missing, damaged or from a newer release, or a module is missing or
+            does not fit.
+    """
+    saved = checkpoint.load(path)
+    given = {name: x for name, x in (("encoder", encoder), ("core", core)) if x is not None}
+    names, objects = split_parts(given)
+    config = saved.config.updated(names | {"device": device})
+    if max_items is not None:
+        config = config.updated({"max_items": max_items})
+    not_built = ["env", "env_kwargs", "wrappers", "extra_loss"]  # evaluate checks those it needs
+    check_names(config, saved.path, own=[*given, *not_built], trust=trust)
+    parts = Parts(**objects)
+    policies = {
+        team: saved.policy(config, parts.for_a_team() if team else parts, team)
+        for team in saved.policies
+    }
+    rows = config.eval_episodes
+    large = any(gains_from_gpu(config, x.features, x.actor.layout, rows) for x in policies.values())
+    target = pick_device(config.device, large)
+    placed = {team: policy.to(target).eval() for team, policy in policies.items()}
+    return Agent(config, placed, saved.path, trust)

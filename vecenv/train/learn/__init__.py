@@ -1,0 +1,1 @@
+"""Improving the network from stored steps, with PPO."""

@@ -1,0 +1,127 @@
+"""A user's own terms of the loss, and what they are computed from."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vecenv.errors import InputError
+from vecenv.train.collect.storage import Segments
+from vecenv.train.model.heads import Action
+from vecenv.train.model.policy import Forward, Policy
+
+
+@dataclass(frozen=True)
+class Minibatch:
+    """The samples that `extra_loss` gets. Each tensor is (segments, steps, ...), in time order.
+
+    Attributes:
+        obs: The network's inputs, nested like the space: vectors normalised and flat, categories
+            counted from 0, and images as they came. With your own encoder, all are raw.
+        discrete_actions: (segments, steps, K), counted from 0.
+        continuous_actions: (segments, steps, D), as drawn: -1 to 1 spans a Box's bounds.
+        log_probs: Of those actions, when they were drawn.
+        rewards: For those actions.
+        dones: The episode ended with this step, so the next observation is another's.
+        first: The observation begins an episode.
+        mask: The sample counts. Leave the others out of any mean.
+        advantages: Standardised, as the policy loss uses them.
+        returns: The critic's targets.
+    """
+
+    obs: Any
+    discrete_actions: Tensor
+    continuous_actions: Tensor
+    log_probs: Tensor
+    rewards: Tensor
+    dones: Tensor
+    first: Tensor
+    mask: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What the network made of a Minibatch, with gradients. Each is (segments, steps, ...).
+
+    Attributes:
+        features: (segments, steps, hidden_size), from the encoder.
+        hidden: The same plus the core's output, which is what the heads read.
+        values: The critic's, in the env's units.
+        log_probs: Of the actions that were taken, under the present weights.
+        entropy: Of the present policy.
+        logits: (segments, steps, K, most choices): each discrete action's log-probabilities. None
+            if there is none.
+        means: (segments, steps, D), of the continuous actions.
+    """
+
+    features: Tensor
+    hidden: Tensor
+    values: Tensor
+    log_probs: Tensor
+    entropy: Tensor
+    logits: Tensor | None
+    means: Tensor
+
+
+class ExtraLoss:
+    """If `function` is a module, its parameters learn too."""
+
+    def __init__(
+        self, function: Callable[[Minibatch, Outputs], Any], policy: Policy, taken: frozenset[str]
+    ) -> None:
+        """`taken` are the names of the run's own metrics."""
+        if not callable(function):
+            raise InputError(f"extra_loss must be a function or a module, got {function!r}")
+        self.function, self.policy, self.taken = function, policy, taken
+        self.module = function.to(policy.device) if isinstance(function, nn.Module) else nn.Module()
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Those that are not also the policy's."""
+        shared = set(self.policy.parameters())
+        return (parameter for parameter in self.module.parameters() if parameter not in shared)
+
+    def load(self, weights: dict[str, Any]) -> None:
+        try:
+            self.module.load_state_dict(weights)
+        except RuntimeError as error:
+            raise InputError(f"the run's weights do not fit this extra_loss: {error}") from None
+
+    def __call__(
+        self, batch: Segments[Tensor], advantages: Tensor, returns: Tensor, forward: Forward
+    ) -> dict[str, Tensor]:
+        distribution, shape = forward.distribution, batch.live.shape
+        action = Action(batch.discrete.flatten(0, 1), batch.continuous.flatten(0, 1))
+        flat = (
+            *(forward.features, forward.hidden, forward.values, distribution.log_prob(action)),
+            *(distribution.entropy(), distribution.log_probs, distribution.mean),
+        )
+        outputs: list[Any] = [None if x is None else x.unflatten(0, shape) for x in flat]
+        minibatch = Minibatch(
+            self.policy.features.layout.nest(batch.inputs),
+            *(batch.discrete, batch.continuous, batch.log_probs, batch.rewards, batch.dones),
+            *(batch.first, batch.live, advantages, returns),
+        )
+        terms = self.function(minibatch, Outputs(*outputs))
+        if not isinstance(terms, Mapping):
+            raise InputError(
+                f"extra_loss must return a dict of named terms, got {type(terms).__name__}"
+            )
+        return {name: self._scalar(name, term, batch.live) for name, term in terms.items()}
+
+    def _scalar(self, name: Any, term: Any, live: Tensor) -> Tensor:
+        if not isinstance(name, str) or name in self.taken:
+            raise InputError(f"extra_loss: {name!r} is no string, or names another metric")
+        if not isinstance(term, Tensor):
+            raise InputError(f"extra_loss: {name!r} must be a tensor, got {type(term).__name__}")
+        if term.shape == live.shape:
+            return torch.where(live, term, 0).sum() / live.sum()
+        if term.numel() != 1:
+            raise InputError(
+                f"extra_loss: {name!r} must have the shape () or {tuple(live.shape)}, but has "
+                f"{tuple(term.shape)}"
+            )
+        return term.reshape(()).float()

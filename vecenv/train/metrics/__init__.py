@@ -1,0 +1,1 @@
+"""What a run measures: its counters, the episodes that have ended, and charts of them."""

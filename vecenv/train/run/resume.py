@@ -1,0 +1,92 @@
+"""What a run takes from a checkpoint: all of it to resume, or its network with `init_from`."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from vecenv.config.names import NETWORK_PARTS, is_imported, is_unnamed
+from vecenv.config.settings import Config, configure
+from vecenv.config.trust import check_names
+from vecenv.errors import InputError
+from vecenv.train.saving import checkpoint
+from vecenv.train.saving.checkpoint import Checkpoint
+from vecenv.train.saving.folder import CHECKPOINT_NAME
+
+# The saved weights depend on these, and on the parts, which a user may name in another way.
+_NETWORK = (
+    *("hidden_size", "lstm_layers", "encoders", "center_images"),
+    *("drop_keys", "text_bytes", "teams"),
+)
+
+
+def to_resume(
+    path: Path, settings: Mapping[str, Any], objects: Collection[str], trust: bool
+) -> tuple[Config, Checkpoint]:
+    """`objects` are the parts that were passed as objects, whose names are never imported."""
+    saved = _newest(path)
+    settings = _with_saved_names(settings, saved)
+    config = saved.config.updated(settings)
+    for name in ("preset", *_differences(config, saved.config)):
+        if getattr(config, name) != (before := getattr(saved.config, name)):
+            raise InputError(f"a resumed run cannot change {name}, which is {before!r}")
+    check_names(config, saved.path, own=[*settings, *objects], trust=trust)
+    return config, saved
+
+
+def to_start_from(
+    settings: Mapping[str, Any], objects: Collection[str], trust: bool
+) -> tuple[Config, Checkpoint]:
+    """With no `env`, every setting starts as the old run's. Otherwise only its network's do."""
+    saved = checkpoint.load(settings["init_from"])
+    old = asdict(saved.config)
+    if "env" in settings:
+        old = {name: old[name] for name in (*_NETWORK, *NETWORK_PARTS)}
+    settings = _with_saved_names(settings, saved)
+    config = configure(old | settings)
+    if differing := _differences(config, saved.config):
+        both = (
+            f"{name} is {getattr(saved.config, name)!r} there, and {getattr(config, name)!r} here"
+            for name in differing
+        )
+        raise InputError(f"cannot start from {saved.path}: {'; '.join(both)}")
+    inherited = old.keys() - settings.keys() - set(objects)
+    check_names(config, saved.path, own=vars(config).keys() - inherited, trust=trust)
+    return config, saved
+
+
+def _with_saved_names(settings: Mapping[str, Any], saved: Checkpoint) -> dict[str, Any]:
+    """Passing an instance does not make a run forget the name that rebuilds it."""
+    old = vars(saved.config)
+    return {
+        name: value
+        for name, value in settings.items()
+        if not (name in NETWORK_PARTS and is_unnamed(value) and is_imported(old[name]))
+    }
+
+
+def _differences(config: Config, before: Config) -> list[str]:
+    names = [name for name in _NETWORK if getattr(config, name) != getattr(before, name)]
+    built_in = {config.core, before.core} & {"lstm", "gru"}
+    return [*names, "core"] if built_in and config.core != before.core else names
+
+
+def _newest(path: Path) -> Checkpoint:
+    """A resumed run saves to its folder's checkpoint.pt, which must not lose by that."""
+    saved = checkpoint.load(path)
+    own = saved.path.with_name(CHECKPOINT_NAME)
+    if saved.path == own:
+        return saved
+    try:
+        present = checkpoint.load(own)
+    except InputError:
+        return saved
+    steps = [file.progress().step for file in (saved, present)]
+    same_run = (saved.config.env, saved.config.seed) == (present.config.env, present.config.seed)
+    if not same_run or steps[0] < steps[1]:
+        raise InputError(
+            f"resuming {saved.path}, at step {steps[0]:,}, would overwrite {own}, "
+            f"{'which is' if same_run else 'of another run'} at step {steps[1]:,}. Copy it to a "
+            "new folder, and resume it there"
+        )
+    return saved

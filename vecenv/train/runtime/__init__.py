@@ -1,0 +1,1 @@
+"""What torch and the machine need: devices, transfers, threads, seeds and the memory check."""
