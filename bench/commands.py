@@ -63,7 +63,7 @@ def whole_run(checkout: Path, flags: tuple[str, ...], seed: int) -> tuple[float,
     return seconds, last["step"] / last["seconds"], json.loads(printed)["mean_return"]
 
 
-def presets(report: Report, _: Namespace) -> None:
+def tasks(report: Report, _: Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         checkouts = {OURS: ROOT, "release 1": build(RELEASE, Path(scratch, "release"))}
         for checkout in checkouts.values():
@@ -87,4 +87,4 @@ def presets(report: Report, _: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_sections("commands", options(__doc__, seconds=0, repeats=9), start_up, presets)
+    run_sections("commands", options(__doc__, seconds=0, repeats=9), start_up, tasks)

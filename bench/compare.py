@@ -20,7 +20,7 @@ from bench.report import ratio
 from bench.workloads import WORKLOADS, Workload
 
 TOLERANCE = 0.9
-# Stated here, so that both commits do the same work even if a preset has been tuned between them.
+# Stated here, so that both commits do the same work even if a task has been tuned between them.
 LAVA = {"env": "minigrid", "hidden_size": 64, "segment_length": 16, "minibatch_size": 256}
 POLE = {"env": "CartPole-v1", "vec": "serial", "hidden_size": 64, "total_timesteps": 4_000}
 TRAININGS = {

@@ -1,4 +1,4 @@
-"""Trains the presets for games, and plays each agent against random moves from every seat.
+"""Trains the tasks for games, and plays each agent against random moves from every seat.
 
 python -m bench.games
 """
@@ -15,12 +15,12 @@ from vecenv.train import Agent, SeatResult, evaluate, train
 GAMES = 1000  # in each seat
 
 
-def _agents(preset: str, args: Namespace) -> Iterator[tuple[str, Agent]]:
+def _agents(task: str, args: Namespace) -> Iterator[tuple[str, Agent]]:
     for seed in args.seeds:
-        name, log = f"{preset}, seed {seed}", []
+        name, log = f"{task}, seed {seed}", []
         with tempfile.TemporaryDirectory() as folder:
             run = train(
-                preset, vec="serial", seed=seed, run_dir=folder, quiet=True, on_update=log.append
+                task, vec="serial", seed=seed, run_dir=folder, quiet=True, on_update=log.append
             )
         print(f"\n{name}: {log[-1]['step']:,} steps in {log[-1]['seconds']:.0f} s")
         yield name, run.agent

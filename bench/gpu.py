@@ -1,4 +1,4 @@
-"""On a machine with a GPU: the presets on it, which device is faster, and the peers on all cores.
+"""On a machine with a GPU: the tasks on it, which device is faster, and the peers on all cores.
 
 python -m bench.gpu [SECTION ...]
 """
@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from vecenv.tasks.tasks import TASKS
 
 from bench import trainers
 from bench.arena import Score, race
@@ -24,7 +25,6 @@ from bench.report import Report, best, best_peer, ratio
 from bench.trainers import Shape
 from bench.workloads import WORKLOADS
 from vecenv.machine import usable_cores
-from vecenv.presets.tasks import PRESETS
 from vecenv.train import train
 
 # These are short enough to finish, and must then have this return. The others must only run.
@@ -50,7 +50,7 @@ NETWORKS = {
 }
 
 
-def train_preset(flags: str) -> dict[str, float]:
+def train_task(flags: str) -> dict[str, float]:
     """Its last metrics. A run that outlasts its time is ended as by Ctrl-C."""
     with tempfile.TemporaryDirectory() as folder:
         own = ["--env", *flags.split(), "--device=cuda", "--num-workers=2", f"--run-dir={folder}"]
@@ -67,11 +67,11 @@ def train_preset(flags: str) -> dict[str, float]:
         return json.loads(lines[-1]) if lines else {"update": 0, "step": 0, "recent_return": None}
 
 
-def presets(report: Report, args: Namespace) -> None:
+def tasks(report: Report, args: Namespace) -> None:
     """Several share the GPU at a time, so this measures no speed."""
-    names = list(dict.fromkeys([*GOALS, *PRESETS]))
+    names = list(dict.fromkeys([*GOALS, *TASKS]))
     with ThreadPoolExecutor(max(1, usable_cores() // 2)) as pool:
-        for name, last in zip(names, pool.map(train_preset, names), strict=True):
+        for name, last in zip(names, pool.map(train_task, names), strict=True):
             mean = -math.inf if last["recent_return"] is None else last["recent_return"]
             print(f"{name} on CUDA: a return of {mean:.3f} at step {last['step']:,}")
             report.aim(f"{name} on CUDA: updates", last["update"], at_least=1)
@@ -82,7 +82,7 @@ def presets(report: Report, args: Namespace) -> None:
 def choice_of_auto(settings: dict[str, object]) -> str:
     with tempfile.TemporaryDirectory() as folder:
         agent = train(run_dir=folder, quiet=True, total_timesteps=1, **settings).agent
-    return agent._policies[""].device.type
+    return agent._policies[0].device.type
 
 
 def devices(report: Report, args: Namespace) -> None:
@@ -135,4 +135,4 @@ if __name__ == "__main__":
     print(torch.cuda.get_device_name())
     parser = options(__doc__, seconds=0.4, repeats=11)
     add_jax_option(parser)
-    run_sections("gpu", parser, presets, devices, engines, learners)
+    run_sections("gpu", parser, tasks, devices, engines, learners)

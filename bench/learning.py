@@ -94,7 +94,7 @@ def _flags(task: Task) -> str:
     return f"`{shlex.join(words)}`{''.join(scales)}"
 
 
-def _row(task: Task, outcomes: list[Outcome]) -> list[str]:
+def _row(task: Task, outcomes: list[Outcome], targets: bool) -> list[str]:
     bounds = {"mean": task.mean, "median": task.median, "each": task.each, "each below": task.below}
     target = ", ".join(f"{name} {_number(x)}" for name, x in bounds.items() if math.isfinite(x))
     steps = outcomes[0].steps
@@ -104,20 +104,21 @@ def _row(task: Task, outcomes: list[Outcome]) -> list[str]:
         f"**{_number(statistics.fmean(outcome.score for outcome in outcomes))}**",
         ", ".join(_number(outcome.score) for outcome in outcomes),
         ", ".join(f"{outcome.seconds:,.0f}" for outcome in outcomes),
-        target + ("" if met(task, outcomes) else " (missed)"),
+        *([target + ("" if met(task, outcomes) else " (missed)")] if targets else []),
         *task.published.values(),
     ]
 
 
-def tables(results: dict[str, list[Outcome]]) -> str:
+def tables(results: dict[str, list[Outcome]], targets: bool) -> str:
     installed = {d.name.lower().replace("_", "-"): d for d in importlib.metadata.distributions()}
     versions = (f"{name} {installed[name].version}" for name in ENV_PACKAGES if name in installed)
-    columns = ["run", "steps", "mean", "each seed", "seconds", "target"]
+    columns = ["run", "steps", "mean", "each seed", "seconds", *(["target"] if targets else [])]
     lines = [f"The envs are those of {', '.join(versions)}."]
     for sources in dict.fromkeys(tuple(TASKS[name].published) for name in results):
         names = [name for name in results if tuple(TASKS[name].published) == sources]
         heading = [*columns, *sources]
-        rows = [heading, ["---"] * len(heading), *(_row(TASKS[n], results[n]) for n in names)]
+        rows = [heading, ["---"] * len(heading)]
+        rows += [_row(TASKS[name], results[name], targets) for name in names]
         lines += ["", *(f"| {' | '.join(row)} |" for row in rows)]
     return "\n".join(lines) + "\n"
 
@@ -149,21 +150,20 @@ def _saved(outcome: Outcome) -> dict[str, object]:
     return asdict(outcome) | {"curve": [(step, float(f"{mean:.4g}")) for step, mean in kept]}
 
 
-def write(results: dict[str, list[Outcome]], data: Path, picture: Path) -> str:
-    """Returns the tables."""
+def write(results: dict[str, list[Outcome]], data: Path, picture: Path) -> None:
     lines = (f'"{name}": {json.dumps(list(map(_saved, found)))}' for name, found in results.items())
     data.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     draw(results, picture)
-    return tables(results)
 
 
 def publish(results: dict[str, list[Outcome]]) -> None:
     """The docs keep their results for the other tasks."""
-    data, page = DOCS / "learning.json", DOCS / "learning.md"
+    data, page = DOCS / "reference/learning.json", DOCS / "reference/learning.md"
     kept = json.loads(data.read_text()) if data.exists() else {}
     known = {name: [Outcome(**x) for x in found] for name, found in kept.items()} | results
     ordered = {name: known[name] for name in TASKS if name in known}
-    text = write(ordered, data, DOCS / "images/learning.png")
+    write(ordered, data, DOCS / "images/learning.png")
+    text = tables(ordered, targets=False)
     if missing := [f"`{name}`" for name in TASKS if name not in known]:
         text += f"\nNot measured: {', '.join(missing)}.\n"
     block = r"(?<=<!-- bench.learning -->\n).*(?=<!-- end -->)"
@@ -178,7 +178,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", help="in place of each task's own")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     parser.add_argument(
-        "--publish", action="store_true", help="put these tasks in docs/learning.md"
+        "--publish", action="store_true", help="put these tasks in docs/reference/learning.md"
     )
     args = parser.parse_args()
     if args.minigrid:
@@ -205,7 +205,8 @@ def main() -> None:
         finally:
             pool.shutdown(cancel_futures=True)
     results = {name: [outcomes[key] for key in runs if key[0] == name] for name in args.tasks}
-    print(text := write(results, args.out / "learning.json", args.out / "learning.png"))
+    write(results, args.out / "learning.json", args.out / "learning.png")
+    print(text := tables(results, targets=True))
     (args.out / "learning.md").write_text(f"{machine()}\n\n{text}")
     if args.publish:
         publish(results)

@@ -37,7 +37,7 @@ def _baseline(env: str, mean: float, cleanrl: str, zoo: str, **settings: Any) ->
 
 
 def _retuned(task: Task) -> Task:
-    """Its preset was changed after a miss on the usual seeds, so those are no longer unseen."""
+    """Its settings were tuned on the usual seeds too, so it is scored on others."""
     return task._replace(seeds=range(401, 404))
 
 

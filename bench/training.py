@@ -42,7 +42,7 @@ def sb3(recurrent: bool, seed: int) -> Any:
 
 
 def logged(**settings: Any) -> list[dict[str, Any]]:
-    """The metrics of a run of the minigrid preset, up to the update that reaches the goal."""
+    """The metrics of a run of the minigrid task, up to the update that reaches the goal."""
     log = []
 
     def note(metrics: dict[str, Any]) -> None:
@@ -77,7 +77,7 @@ def speed(report: Report, args: Namespace) -> None:
         (OURS, "LSTM, synchronous"): alike,
         (OURS, f"LSTM, env_batch_size={POOL}"): partial(alike, env_batch_size=POOL),
         ("SB3", "RecurrentPPO"): theirs,
-        (OURS, "the minigrid preset with --native"): partial(rate, native=True),
+        (OURS, "the minigrid task with --native"): partial(rate, native=True),
         (OURS, f"no memory, env_batch_size={POOL}"): partial(
             alike, env_batch_size=POOL, lstm_layers=0
         ),
@@ -115,7 +115,7 @@ def sb3_seconds(seed: int, most: float) -> float:
 def goal(report: Report, args: Namespace) -> None:
     """Start-up counts, imports aside. An SB3 run that is cut off counts as if it had arrived."""
     logged(native=True, total_timesteps=1)  # torch imports much on first use
-    python, native = Score(OURS, "the minigrid preset"), Score(OURS, "the same with --native")
+    python, native = Score(OURS, "the minigrid task"), Score(OURS, "the same with --native")
     peer = Score("SB3", f"PPO, cut off at {args.cut_off:g} s")
     for seed in FIVE_SEEDS:
         python.rates.append(our_seconds(seed, native=False))

@@ -155,6 +155,8 @@ PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);
 PyObject *reach_barrier(PyObject *module, PyObject *args);
 PyObject *compute_gae(PyObject *module, PyObject *args);
+#define NORMALIZE_CLIP 10.0f
+#define NORMALIZE_EPSILON 1e-8
 PyObject *normalize(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *mean_and_variance(PyObject *module, PyObject *args);
 PyObject *append_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs);

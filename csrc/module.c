@@ -29,6 +29,13 @@ static struct PyModuleDef definition = {
     .m_methods = functions,
 };
 
+static int add_float(PyObject *module, const char *name, double number) {
+    PyObject *value = PyFloat_FromDouble(number);
+    int status = PyModule_AddObjectRef(module, name, value);
+    Py_XDECREF(value);
+    return status;
+}
+
 PyMODINIT_FUNC PyInit__C(void) {
     import_array();
     PyTypeObject *types[] = {&CodecType,    &EpisodesType,      &InfoWriterType,
@@ -39,6 +46,10 @@ PyMODINIT_FUNC PyInit__C(void) {
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++) {
         if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);
     }
-    if (module && PyModule_AddIntMacro(module, RECYCLED_BYTES) < 0) Py_CLEAR(module);
+    if (module && (PyModule_AddIntMacro(module, RECYCLED_BYTES) < 0 ||
+                   add_float(module, "NORMALIZE_CLIP", NORMALIZE_CLIP) < 0 ||
+                   add_float(module, "NORMALIZE_EPSILON", NORMALIZE_EPSILON) < 0)) {
+        Py_CLEAR(module);
+    }
     return module;
 }

@@ -1,6 +1,7 @@
-"""Writes api.md and settings.md from the source: `python docs/generate.py`."""
+"""Writes the files that are made from the source: `python docs/generate.py`."""
 
 import inspect
+import json
 import re
 from dataclasses import fields
 from pathlib import Path
@@ -9,7 +10,7 @@ import vecenv
 import vecenv.train
 from vecenv.cli.arguments import MODES_OF, Options, flag
 from vecenv.config.fields import field_type
-from vecenv.config.settings import Config
+from vecenv.config.settings import EVALUATION_SETTINGS, Config
 
 NOTICE = "<!-- Written by docs/generate.py. Edit the source, and run that again. -->"
 
@@ -91,8 +92,8 @@ def settings():
         "# Settings",
         NOTICE,
         "Each setting is a flag and, with underscores, a keyword of `train` and a key of a\n"
-        "[config file](files.md#config-files). A true-or-false flag has a `--no-` form. A preset\n"
-        "changes these defaults, and `--env PRESET --help` shows its own.",
+        "[config file](files.md#config-files). A true-or-false flag has a `--no-` form. A named\n"
+        "task or a preset changes these defaults: add `--help` to a command to see its own.",
         table(Config, "values", values_of),
         "## Options of the command line alone",
         table(Options, "modes", lambda field: ", ".join(MODES_OF.get(field.name, ["all"]))),
@@ -100,8 +101,47 @@ def settings():
     return "\n\n".join(parts) + "\n"
 
 
-PAGES = {"api.md": api, "settings.md": settings}
+# Where a keyword takes more than the type in which its setting is saved.
+KEYWORD_TYPES = {
+    "env_kwargs": "Mapping[str, Any]",
+    "wrappers": "Sequence[str | Callable[..., Any] | Mapping[str, Any]]",
+    "init_from": "str | os.PathLike[str] | None",
+    "core": "str | Callable[..., Any]",
+    "encoders": "Mapping[str, str]",
+    "extra_loss": "str | Callable[..., Any] | None",
+}
+
+
+def keyword(field):
+    kind = field_type(field)
+    if kind.choices:
+        annotation = f"Literal{json.dumps(kind.choices)}"
+    else:
+        annotation = "Sequence[str]" if kind.origin is tuple else kind.origin.__name__
+    annotation += " | None" if kind.optional else ""
+    return f"    {field.name}: {KEYWORD_TYPES.get(field.name, annotation)}\n"
+
+
+def keywords():
+    by_name = {field.name: keyword(field) for field in fields(Config)}
+    del by_name["env"], by_name["encoder"]  # which `train` names itself
+    for_evaluation = "".join(by_name.pop(name) for name in EVALUATION_SETTINGS)
+    return (
+        '"""The settings as typed keywords, for editors. docs/generate.py writes this file."""\n\n'
+        "import os\n"
+        "from collections.abc import Callable, Mapping, Sequence\n"
+        "from typing import Any, Literal, TypedDict\n\n\n"
+        f"class EvalKeywords(TypedDict, total=False):\n{for_evaluation}\n\n"
+        f"class TrainKeywords(EvalKeywords, total=False):\n{''.join(by_name.values())}"
+    )
+
+
+FILES = {
+    "docs/reference/api.md": api,
+    "docs/reference/settings.md": settings,
+    "vecenv/config/keywords.py": keywords,
+}
 
 if __name__ == "__main__":
-    for page, write in PAGES.items():
-        Path(__file__).with_name(page).write_text(write(), encoding="utf-8")
+    for name, write in FILES.items():
+        (Path(__file__).parents[1] / name).write_text(write(), encoding="utf-8")

@@ -49,8 +49,8 @@ def test_a_call_spent_on_a_reset_is_not_counted_as_a_step(monkeypatch):
 
 def test_the_suite_runs_on_a_users_env_and_writes_its_results():
     arguments = "--env tests.envs:Counter --num-envs 2 --seconds 0.02 --repeats 2 --out out"
-    code, _, err = finish(launch("-m", "bench.throughput", *arguments.split()))
-    assert (code in (0, 1), err) == (True, "")
+    code, out, err = finish(launch("-m", "bench.throughput", *arguments.split()))
+    assert (code, err) == (int("Missed: " in out), "")
     scores = json.loads(Path("out/throughput.json").read_text())["throughput"]["tests.envs:Counter"]
     assert {score["family"] for score in scores} >= {"vecenv", "Gymnasium", "PufferLib", "limit"}
     with_defaults = {score["family"] for score in scores if score["setting"].startswith("defaults")}
@@ -95,8 +95,10 @@ def test_the_learning_benchmark_resumes_and_forgets_other_settings(monkeypatch):
 
     monkeypatch.setattr(learning, "DOCS", Path())
     Path("images").mkdir()
-    Path("learning.md").write_text("a\n<!-- bench.learning -->\n<!-- end -->\n")
+    Path("reference").mkdir()
+    Path("reference/learning.md").write_text("a\n<!-- bench.learning -->\n<!-- end -->\n")
     for name in ("Acrobot", "CartPole"):
         learning.publish({name: [outcome]})
-    page = Path("learning.md").read_text()
-    assert page.index("CartPole-v1") < page.index("mean 490 (missed)") < page.index("Acrobot-v1")
+    page = Path("reference/learning.md").read_text()
+    assert page.index("CartPole-v1") < page.index("Acrobot-v1")
+    assert "mean 490 (missed)" in learning.tables({"CartPole": [outcome]}, targets=True)

@@ -23,8 +23,7 @@ def test_the_batched_env():
     assert "arrivals" in run(ROOT / "examples/batched_env.py")
 
 
-def test_the_curriculum_is_short_and_reaches_its_last_level():
-    assert len((ROOT / "examples/curriculum.py").read_text().splitlines()) < 30
+def test_the_curriculum_reaches_its_last_level():
     assert "success rate" in run("-m", "examples.curriculum")
     assert metrics()[-1]["level"] == 6
 

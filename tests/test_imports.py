@@ -11,20 +11,16 @@ import vecenv
 from tests.envs import Counter
 from tests.processes import ROOT, finish, script
 
-# Each module may import only from its own entry and those before it.
+# Each folder, or module, may import only from itself and from those before it.
+TRAINER = [
+    *("runtime", "ranks", "model", "metrics", "collect", "learn", "saving", "inference"),
+    *("evaluation", "run", "experiments"),
+]
 LAYERS = [
     *("_C", "errors", "validation", "machine", "lazy"),
-    *("rows", "adapters", "native", "backends", "engine"),
-    *("compat", "tools", "config", "train.folder", "train.history", "train.conditions"),
-    *("train.chart", "train.comparison", "train.seeds", "train.wrapper_check"),
-    *("train.isolation", "train.transfer", "train.ranks", "train.model", "train.compiled"),
-    *("train.players", "train.lag", "train.storage", "train.exploration"),
-    *("train.memory", "train.progress", "train.infos", "train.scores", "train.recorder"),
-    *("train.device", "train.rollout", "train.self_play", "train.turns", "train.extra_loss"),
-    *("train.ppo", "train.saved_spaces", "train.checkpoint", "train.raw_policy", "train.agent"),
-    *("train.onnx_names", "train.exporting", "train.playing", "train.film", "train.tallies"),
-    *("train.evaluation", "train.run"),
-    *("train.sweep", "train", "cli", "__main__", ""),
+    *("rows", "adapters", "native", "backends", "engine", "compat", "tools", "presets", "config"),
+    *(f"train.{folder}" for folder in TRAINER),
+    *("train", "cli", "__main__", ""),
 ]
 
 
@@ -60,6 +56,12 @@ def test_no_module_imports_from_a_later_layer_and_only_the_trainer_imports_torch
         assert path.stem == "__init__" or LAYERS[layer(module)] not in ("train", ""), module
 
 
+def test_the_tests_mirror_the_trainers_folders():
+    for folder in ("vecenv/train", "tests/train"):
+        found = {path.parent.name for path in (ROOT / folder).glob("*/*.py")}
+        assert found == set(TRAINER), folder
+
+
 @pytest.mark.parametrize(
     ("module", "source"),
     [
@@ -67,7 +69,8 @@ def test_no_module_imports_from_a_later_layer_and_only_the_trainer_imports_torch
         ("vecenv.rows.block", "from ..engine import pool"),
         ("vecenv.rows.block", "def f():\n    import vecenv.adapters"),
         ("vecenv.tools.autotune", "from vecenv import make"),
-        ("vecenv.train.model.policy", "from vecenv.train import ppo"),
+        ("vecenv.train.model.policy", "from vecenv.train.learn import ppo"),
+        ("vecenv.presets.tasks", "from vecenv.config.names import env_list"),
         ("vecenv.config.settings", "from torch import nn"),
     ],
 )

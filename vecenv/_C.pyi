@@ -10,6 +10,8 @@ _Batch = TypeVar("_Batch")
 _Result = TypeVar("_Result")
 
 RECYCLED_BYTES: int  # the size from which an array's memory is recycled
+NORMALIZE_CLIP: float  # `normalize` keeps its results within this, either way
+NORMALIZE_EPSILON: float  # and adds this to each variance
 
 class Codec:
     def __init__(self, spec: tuple[Any, ...], nbytes: int, /) -> None: ...
@@ -102,7 +104,7 @@ class Gatherer(Generic[_Batch]):
     def __init__(
         self,
         batch_type: type[_Batch],
-        arrays: dict[str, NDArray[Any]],
+        arrays: dict[str, NDArray[Any] | None],
         only_where_done: tuple[str, ...],
         writable_as_views: tuple[str, ...],
         by_worker: dict[str, NDArray[Any]],

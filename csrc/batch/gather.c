@@ -3,7 +3,7 @@
 
 typedef struct {
     PyObject *name;
-    PyObject *array;
+    PyObject *array; /* or None, which every batch then gets */
     Py_buffer source;
     Py_buffer by_worker; /* for a one-byte field: what the workers write, a padded row each */
     bool is_action_mask;
@@ -81,8 +81,12 @@ static PyObject *views_of(Gatherer *self, PyObject *workers, Span span) {
     if (views || PyErr_Occurred() || !(views = PyTuple_New(self->num_fields))) return views;
     int status = 0;
     for (Py_ssize_t f = 0; status == 0 && f < self->num_fields; f++) {
-        PyObject *view =
-            PySequence_GetSlice(self->fields[f].array, span.start, span.start + span.count);
+        PyObject *array = self->fields[f].array;
+        if (array == Py_None) {
+            PyTuple_SET_ITEM(views, f, Py_NewRef(Py_None));
+            continue;
+        }
+        PyObject *view = PySequence_GetSlice(array, span.start, span.start + span.count);
         PyTuple_SET_ITEM(views, f, view);
         if (!view) status = -1;
         if (view && !self->fields[f].writable)
@@ -115,10 +119,11 @@ PyObject *make_batch(PyObject *gatherer, PyObject *workers, bool copy) {
     PyObject *value = NULL; /* the batch keeps it alive */
     for (Py_ssize_t f = 0; batch && f < self->num_fields; f++) {
         Field *field = &self->fields[f];
-        value = field->repeats                     ? Py_NewRef(value)
-                : field->is_action_mask && !masked ? Py_NewRef(Py_None)
-                : views                            ? Py_NewRef(PyTuple_GET_ITEM(views, f))
-                                                   : gather_field(self, field, workers, all.count);
+        const bool absent = field->array == Py_None || (field->is_action_mask && !masked);
+        value = field->repeats ? Py_NewRef(value)
+                : absent       ? Py_NewRef(Py_None)
+                : views        ? Py_NewRef(PyTuple_GET_ITEM(views, f))
+                               : gather_field(self, field, workers, all.count);
         set_field(&batch, field->name, value);
     }
     if (batch) set_field(&batch, self->infos_name, PyDict_New());
@@ -132,6 +137,7 @@ static PyObject *gatherer_make(PyObject *self, PyObject *const *args, Py_ssize_t
 }
 
 static int pin_by_worker(Gatherer *self, Field *field, PyObject *by_worker) {
+    if (field->array == Py_None) return 0;
     PyObject *own = PyDict_GetItemWithError(by_worker, field->name);
     if (!own) return PyErr_Occurred() ? -1 : 0;
     if (pin(own, -1, &field->by_worker) < 0) return -1;
@@ -143,6 +149,11 @@ static int pin_by_worker(Gatherer *self, Field *field, PyObject *by_worker) {
 
 static int add_field(Gatherer *self, PyObject *name, PyObject *source, PyObject *sparse_names,
                      PyObject *writable_names) {
+    if (source == Py_None) {
+        self->fields[self->num_fields++] =
+            (Field){.name = Py_NewRef(name), .array = Py_NewRef(Py_None)};
+        return 0;
+    }
     PyArrayObject *array = (PyArrayObject *)source;
     if (!PyArray_CheckExact(source) || !PyArray_ISNUMBER(array) || PyArray_NDIM(array) < 1 ||
         PyArray_DIM(array, 0) != self->split.rows) {
@@ -214,7 +225,7 @@ static void gatherer_dealloc(Gatherer *self) {
         PyBuffer_Release(&self->fields[f].by_worker);
         Py_DECREF(self->fields[f].array);
         Py_DECREF(self->fields[f].name);
-        Py_DECREF(self->fields[f].dtype);
+        Py_XDECREF(self->fields[f].dtype);
     }
     PyBuffer_Release(&self->terminated);
     PyBuffer_Release(&self->truncated);

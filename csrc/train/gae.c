@@ -1,5 +1,5 @@
-/* Generalised advantage estimation. `estimate_advantages` in vecenv/train/learn/ppo.py states the time
- * alignment.
+/* Generalised advantage estimation. `estimate_advantages` in vecenv/train/learn/ppo.py states the
+ * time alignment.
  */
 #include "core.h"
 

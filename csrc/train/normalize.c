@@ -4,9 +4,6 @@
 
 #include <math.h>
 
-#define CLIP 10.0f
-#define EPSILON 1e-8
-
 /* Columns are taken a few at a time, so that their sums stay in registers. */
 enum { STRIP = 4 };
 
@@ -22,7 +19,7 @@ typedef struct {
  * outlier would otherwise shrink the column to nothing for the rest of the run. Late in a run each
  * outlier can still double the variance, so a lasting change is soon followed. */
 static inline double squared_reach(Strip s, int k) {
-    return (s.variance[k] + EPSILON) * (s.count[k] > 1e6 ? s.count[k] : 1e6);
+    return (s.variance[k] + NORMALIZE_EPSILON) * (s.count[k] > 1e6 ? s.count[k] : 1e6);
 }
 
 /* `update` for one column that may hold outliers. */
@@ -72,7 +69,8 @@ static inline void apply(Strip s, int width, float *out) {
     double mean[STRIP], scale[STRIP];
     for (int k = 0; k < width; k++) {
         mean[k] = s.mean[k];
-        scale[k] = s.variance[k] < s.constant_below ? 0 : 1 / sqrt(s.variance[k] + EPSILON);
+        scale[k] =
+            s.variance[k] < s.constant_below ? 0 : 1 / sqrt(s.variance[k] + NORMALIZE_EPSILON);
     }
     for (npy_intp at = 0; at < s.rows * s.stride; at += s.stride) {
         for (int k = 0; k < width; k++) out[at + k] = (s.values[at + k] - mean[k]) * scale[k];
@@ -95,8 +93,8 @@ static void normalize_all(Strip s, const npy_bool *live, float *out) {
         }
     }
     for (npy_intp k = 0; k < s.rows * size; k++) {
-        float x = out[k] < -CLIP ? -CLIP : out[k];
-        out[k] = x > CLIP ? CLIP : x;
+        float x = out[k] < -NORMALIZE_CLIP ? -NORMALIZE_CLIP : out[k];
+        out[k] = x > NORMALIZE_CLIP ? NORMALIZE_CLIP : x;
     }
 }
 

@@ -36,6 +36,13 @@ def test_agents_die_join_and_return_in_stable_rows(make):
             assert batch.obs[rows, 0].tolist() == (batch.mask[rows] * [1, 2, 3]).tolist()
             assert batch.final_obs[rows, 0].tolist() == (np.sign(lengths) * [1, 2, 3]).tolist()
         assert batch.action_mask is None
+        assert batch.game_over.tolist() == [expected[1] == "ab"] * 9
+
+
+def test_only_a_pettingzoo_env_has_games(make):
+    for copy in (True, False):
+        envs = make("CartPole-v1", 2, copy=copy)
+        assert envs.reset().game_over is envs.step([0, 0]).game_over is None
 
 
 def test_empty_infos_send_no_message(start):

@@ -10,7 +10,7 @@ from torch import nn
 from vecenv.cli import main
 from vecenv.config.settings import configure
 from vecenv.train import train
-from vecenv.train.model.cores.own import GRU
+from vecenv.train.model.cores.gru import GRU
 
 SMALL = {"vec": "serial", "num_envs": 2, "hidden_size": 4, "total_timesteps": 1, "quiet": True}
 FLAGS = "--vec serial --num-envs 2 --hidden-size 4 --total-timesteps 1"

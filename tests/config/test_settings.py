@@ -7,7 +7,7 @@ import pytest
 from vecenv.cli.arguments import parse
 from vecenv.config.keywords import TrainKeywords
 from vecenv.config.settings import Config, configure, read_toml
-from vecenv.presets.tasks import PRESETS
+from vecenv.presets.tasks import TASKS
 
 TEXT = """# é
 env = "minigrid"
@@ -52,7 +52,7 @@ def test_a_wrong_file_is_refused_by_name(data, message):
         read_toml("c.toml")
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", TASKS)
 def test_a_saved_config_reads_back_the_same(preset):
     config = configure({"env": preset, "env_kwargs": {"a b": ['"', {"c": 1.5}]}})
     Path("c.toml").write_text(config.to_toml())

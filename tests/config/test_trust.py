@@ -14,7 +14,7 @@ from tests.processes import ROOT
 from vecenv.cli import main
 from vecenv.config import trust
 from vecenv.config.settings import Config
-from vecenv.presets.tasks import PRESETS
+from vecenv.presets.tasks import TASKS
 from vecenv.train import evaluate, load_agent, train
 
 SMALL = {"vec": "serial", "num_envs": 2, "hidden_size": 4, "total_timesteps": 1, "quiet": True}
@@ -262,7 +262,7 @@ def test_text_with_a_colon_stays_text():
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"env": preset} for preset in PRESETS),
+        *({"env": preset} for preset in TASKS),
         {"env": "pettingzoo.classic.tictactoe_v3:env"},
         {"wrappers": ["pettingzoo.utils:aec_to_parallel", "popgym.wrappers:PreviousAction"]},
         {"env": "rware:rware-tiny-2ag-v2"},

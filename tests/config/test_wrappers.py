@@ -11,7 +11,7 @@ import vecenv
 from vecenv.cli import main
 from vecenv.config.launch import make_envs
 from vecenv.config.settings import configure, read_toml
-from vecenv.presets.tasks import FAMILIES
+from vecenv.presets.hyperparameters import PRESETS
 from vecenv.train import evaluate, load_agent, train
 
 SMALL = {"num_envs": 2, "hidden_size": 4, "total_timesteps": 1, "quiet": True}
@@ -82,7 +82,7 @@ def test_what_cannot_work_is_refused_before_a_folder_is_made(settings, message):
 
 def test_a_family_comes_between_the_envs_preset_and_the_users_settings():
     config = configure({"env": "pendulum", "preset": "mujoco", "num_envs": 3})
-    assert (config.num_envs, config.gamma) == (3, FAMILIES["mujoco"]["gamma"])
+    assert (config.num_envs, config.gamma) == (3, PRESETS["mujoco"]["gamma"])
     assert configure({"env": "pong"}) == configure({"env": "pong", "preset": "atari"})
 
 

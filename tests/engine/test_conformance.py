@@ -1,4 +1,4 @@
-"""The contract of docs/contract.md, on every backend."""
+"""The contract of docs/reference/engine.md, on every backend."""
 
 from dataclasses import fields
 from functools import partial

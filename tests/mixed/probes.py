@@ -19,7 +19,9 @@ from tests.mixed.ledger import Ledger, Play, step_id
 from vecenv import VecEnv
 from vecenv.engine.vec_env import engine_of
 from vecenv.train.learn import ppo
+from vecenv.train.learn.loss import PPOLoss
 from vecenv.train.model import features
+from vecenv.train.model.compiled_network import CompiledNetwork
 from vecenv.train.ranks.base import ALONE, Ranks
 from vecenv.train.run import start
 
@@ -142,11 +144,8 @@ class Probes:
 
     def _watch_learners(self, monkeypatch):
         """Note the samples of each gradient step, in torch and in C."""
-        real_read, real_update, real_losses = (
-            features.Vector.__call__,
-            ppo.Learner.update,
-            ppo.losses,
-        )
+        real_read, real_update = features.Vector.__call__, ppo.Learner.update
+        real_loss = PPOLoss.__call__
 
         def read(reader, values, live, learn):
             inputs = real_read(reader, values, live, learn)
@@ -157,13 +156,12 @@ class Probes:
         def update(learner, segments, *args, **kwargs):
             seen = self.thread.seen
             seen.learnt.append((len(seen.training.updates), []))
-            network = getattr(learner.optimizer, "network", None)
-            if network is None:
+            if not isinstance(network := learner.network, CompiledNetwork):
                 return real_update(learner, segments, *args, **kwargs)
 
             def note(inputs, _state, _first, live, _mask, _a, _b, _p, _adv, targets, chosen, *_):
                 arrays = (inputs[0], live, segments.rewards, segments.dones, targets)
-                self._note(learner.policy, *(array[chosen] for array in arrays))
+                self._note(network.policy, *(array[chosen] for array in arrays))
 
             kernel = network.kernel
             network.kernel = _WatchedKernel(kernel, note)
@@ -172,14 +170,15 @@ class Probes:
             finally:
                 network.kernel = kernel
 
-        def losses(policy, batch, advantages, targets, *args, **kwargs):
+        def loss(itself, policy, samples, *args):
+            batch, _, targets = samples
             tensors = (batch.inputs[0], batch.live, batch.rewards, batch.dones, targets)
             self._note(policy, *(tensor.cpu().numpy() for tensor in tensors))
-            return real_losses(policy, batch, advantages, targets, *args, **kwargs)
+            return real_loss(itself, policy, samples, *args)
 
         monkeypatch.setattr(features.Vector, "__call__", read)
         monkeypatch.setattr(ppo.Learner, "update", update)
-        monkeypatch.setattr(ppo, "losses", losses)
+        monkeypatch.setattr(PPOLoss, "__call__", loss)
 
     def _note(self, policy, inputs, live, *outcomes):
         reader = features.item_of(policy.features.parts[0])

@@ -50,7 +50,8 @@ def test_lives_and_clipping_shape_the_learning_but_not_the_score():
     with make_envs(config, game) as envs:
         run, batches = Session(config, envs), []
         while not run.progress.episodes:
-            batches.append(run.collector.collect()[""])
+            run.collector.collect()
+            batches.append(run.trainers[0].take_batch(0))
     assert run.progress.episodes == 1
     run.progress.finish_update(1)
     length = int(run.progress.episode_length)

@@ -167,5 +167,6 @@ def test_the_teams_of_release_2_resume_with_the_modules_that_they_trained_with()
     expected = json.loads((folder / "offsets.json").read_text())
     for steps in (200, 300):
         agent = train(run_dir=folder, resume=True, total_timesteps=steps, quiet=True).agent
-        policies = parts_of(agent)[1]
-        assert {x: policies[x].encoder.module.offset.tolist() for x in expected} == expected
+        config, policies = parts_of(agent)
+        offsets = [policy.encoder.module.offset.tolist() for policy in policies]
+        assert dict(zip(config.teams, offsets, strict=True)) == expected

@@ -39,6 +39,7 @@ def test_each_field_of_a_batch_is_the_blocks_of_that_name(copy, workers, ids):
     expected = {name: np.concatenate([rows[name] for rows in written]) for name in written[0]}
     batch = batch_maker(block).make(workers, copy)
     expected |= {"ids": ids, "restarted": [False] * 3, "infos": {}, "final_infos": {}}
+    expected["game_over"] = None  # as this is no PettingZoo env
     for field in fields(Batch):
         np.testing.assert_equal(getattr(batch, field.name), expected[field.name], field.name)
     assert np.shares_memory(batch.obs, block.obs) == (not copy and workers == (1, 2))

@@ -1,5 +1,4 @@
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,6 +33,22 @@ def fit():
     return run
 
 
+class HandDrivenRun:
+    """The parts of a run's first policy, which is usually its only one."""
+
+    def __init__(self, session):
+        self.envs, self.collector = session.envs, session.collector
+        self.config, self.progress = session.config, session.progress
+        self.opponents, self.trainer = session.opponents, session.trainers[0]
+        self.policy, self.learner = self.trainer.policy, self.trainer.learner
+        self.recorder = self.trainer.recorder
+
+    def collect(self, done=1.0):
+        """`done` is the share of the run that is over. By default, any bonus has ended."""
+        self.collector.collect()
+        return self.trainer.take_batch(done)
+
+
 @pytest.fixture(params=["compiled", "torch"])
 def session(request):
     """A run's parts on each path, for tests that drive the loop themselves."""
@@ -44,10 +59,7 @@ def session(request):
             SMALL | {"env": "unnamed", "compiled": request.param == "compiled"} | settings
         )
         engines.append(make_envs(config, env))
-        run = Session(config, engines[-1])
-        name, team = next(iter(run.teams.items()))
-        parts = vars(run) | vars(team)  # of its first team, which is usually its only one
-        return SimpleNamespace(**parts, collect=lambda: run.collector.collect()[name])
+        return HandDrivenRun(Session(config, engines[-1]))
 
     yield build
     for envs in engines:

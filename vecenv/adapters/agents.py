@@ -16,7 +16,6 @@ from vecenv.rows.block import Rows
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import Space, mask_size
 from vecenv.rows.spec import Agents, SpaceSpec
-from vecenv.rows.teams import teams_of
 from vecenv.validation import describe
 
 
@@ -77,9 +76,9 @@ class AgentsAdapter(Adapter):
         spec, first = self.spec, envs[0]
         count, agents = spec.agents_per_env, list(first.possible_agents)
         by_slot = {
-            slot: Slot(spec, team.spec, place, first.observation_space(agents[slot]), self.rows)
-            for team in teams_of(spec)
-            for place, slot in enumerate(team.slots)
+            slot: Slot(spec, group.spec, place, first.observation_space(agents[slot]), self.rows)
+            for group in spec.groups
+            for place, slot in enumerate(group.slots)
         }
         self.slots = [by_slot[slot] for slot in range(count)] * len(envs)  # by row
         self.row_of = [

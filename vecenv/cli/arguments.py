@@ -14,7 +14,7 @@ from vecenv.config.names import env_list
 from vecenv.config.settings import Config, configure, read_config_file
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError, suggest
-from vecenv.presets.tasks import PRESETS
+from vecenv.presets.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Options:
         "compare runs, or export an agent to ONNX.",
     )
     config: Path | None = setting(
-        None, "A TOML file of settings. It overrides the preset, and flags override it."
+        None, "A TOML file of settings. It overrides a task and a preset, and flags override it."
     )
     run_dir: Path | None = setting(None, "The folder to write; None makes a new one under runs/.")
     resume: bool = setting(False, "Continue the run in --run-dir. --resume FOLDER says both.")
@@ -112,9 +112,9 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
     settings, set_by_file = from_file | given, frozenset(from_file.keys() - given.keys())
     repeated = set_by_file if is_of_a_run else frozenset()
     command = Command(**options, set_by_file=set_by_file, repeated=repeated)
-    config = configure(settings)
+    config = Config().updated(settings)  # this checks them; the mode adds a task's and a preset's
     if wants_help:
-        parser.print_help_with(vars(Command()) | vars(config))
+        parser.print_help_with(vars(Command()) | vars(configure(settings)))
         parser.exit()
     for name in options:
         if command.mode not in MODES_OF.get(name, (command.mode,)):
@@ -153,14 +153,14 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self) -> None:
         super().__init__(
             usage="%(prog)s [--mode MODE] [--env ENV] [flags]",
-            description=f"Train and evaluate recurrent PPO agents. Presets: {', '.join(PRESETS)}.",
+            description=f"Train and evaluate recurrent PPO. Named tasks: {', '.join(TASKS)}.",
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
             add_help=False,
         )
         self.add_argument("-h", "--help", action="store_true", help="Show this, and exit.")
         self.add_argument("--no-resume", dest="resume", action="store_false", help="The default.")
-        settings = self.add_argument_group("settings, with the defaults of the preset and --config")
+        settings = self.add_argument_group("settings (defaults follow --env and --preset)")
         self.fields = [
             group.add_argument(flag(field.name), help=_help(field), **_syntax(field))
             for group, owner in ((self, Options), (settings, Config))

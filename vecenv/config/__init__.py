@@ -1,1 +1,1 @@
-"""A run's settings, presets, and the engine that they describe. None of it imports torch."""
+"""A run's settings, and the engine that they describe. None of it imports torch."""

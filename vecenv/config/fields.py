@@ -1,48 +1,49 @@
-"""The types that settings are declared with. msgspec checks them, and this words its refusals."""
+"""The types and limits that settings are declared with, and the check of a value against them."""
 
 import copy
 import dataclasses
 import functools
+import math
 import numbers
 import os
-import sys
+import re
 import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec import Meta
 
 from vecenv.errors import InputError, suggest
 
 
-def at_most(limit: float) -> Meta:
-    return Meta(le=limit, description=f"at most {limit if limit < 10**18 else float(limit)}")
+class Limit(NamedTuple):
+    """What a setting's value must be, beyond its type."""
+
+    holds: Callable[[Any], object]
+    description: str  # completes "... must be"
 
 
-def at_least(limit: float) -> Meta:
-    return Meta(ge=limit, description=f"at least {limit}")
+def at_most(limit: float) -> Limit:
+    return Limit(lambda x: x <= limit, f"at most {limit if limit < 10**18 else float(limit)}")
 
 
-# A limit's description completes "... must be".
-_FINITE = Meta(le=sys.float_info.max, description="a number")
-_ABOVE_ZERO = Meta(gt=0, description="above 0")
-_ZERO_OR_MORE = Meta(ge=0, description="0 or more")
+def at_least(limit: float) -> Limit:
+    return Limit(lambda x: x >= limit, f"at least {limit}")
+
+
+_FINITE = Limit(math.isfinite, "a number")
+_ABOVE_ZERO = Limit(lambda x: x > 0, "above 0")
+_ZERO_OR_MORE = Limit(lambda x: x >= 0, "0 or more")
+_DEVICE_NAME = re.compile(r"auto|cpu|mps|cuda(:[0-9]{1,3})?")
 
 Count = Annotated[int, _ABOVE_ZERO]
 NonNegativeInt = Annotated[int, _ZERO_OR_MORE]
 Positive = Annotated[float, _FINITE, _ABOVE_ZERO]
 NonNegative = Annotated[float, _FINITE, _ZERO_OR_MORE]
-Finite = Annotated[float, _FINITE, Meta(ge=-sys.float_info.max, description="a number")]
+Finite = Annotated[float, _FINITE]
 Fraction = Annotated[NonNegative, at_most(1)]
-Device = Annotated[
-    str,
-    Meta(
-        pattern=r"^(auto|cpu|mps|cuda(:[0-9]{1,3})?)\Z",
-        description="auto, cpu, cuda, cuda:N or mps",
-    ),
-]
+Device = Annotated[str, Limit(_DEVICE_NAME.fullmatch, "auto, cpu, cuda, cuda:N or mps")]
 
 _TYPE_NAMES = {
     int: "a whole number",
@@ -69,7 +70,7 @@ class FieldType(NamedTuple):
 
     base: Any  # such as int or tuple[str, ...]
     optional: bool
-    limits: tuple[Meta, ...]
+    limits: tuple[Limit, ...]
 
     @property
     def origin(self) -> Any:
@@ -129,19 +130,14 @@ def _validated(field: dataclasses.Field[Any], value: Any) -> Any:
     for text in value if isinstance(value, list | tuple) else [value]:
         if isinstance(text, str):
             require_utf8(name, text)
-    checks = [(kind.base, kind.description)]
+    try:
+        converted = msgspec.convert(value, kind.base)
+    except msgspec.ValidationError:
+        hint = f".{suggest(value, kind.choices)}" if kind.choices else ""
+        raise InputError(f"{name} must be {kind.description}, got {value!r}{hint}") from None
     for limit in kind.limits:
-        if kind.base is int and limit.le is not None:  # msgspec's limits must fit in 64 bits
-            if type(value) is int and value > limit.le:
-                raise InputError(f"{name} must be {limit.description}, got {value!r}")
-        else:
-            checks.append((Annotated[kind.base, limit], str(limit.description)))
-    for annotation, expected in checks:
-        try:
-            converted = msgspec.convert(value, annotation)
-        except msgspec.ValidationError:
-            hint = f".{suggest(value, kind.choices)}" if kind.choices else ""
-            raise InputError(f"{name} must be {expected}, got {value!r}{hint}") from None
+        if not limit.holds(converted):
+            raise InputError(f"{name} must be {limit.description}, got {value!r}")
     return converted
 
 

@@ -1,6 +1,4 @@
-"""The settings as typed keywords, for editors. A test keeps them in step with Config."""
-
-from __future__ import annotations
+"""The settings as typed keywords, for editors. docs/generate.py writes this file."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

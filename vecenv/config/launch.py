@@ -1,27 +1,30 @@
 """Starts the engine that a Config describes."""
 
+import importlib.util
 import itertools
 import math
 import warnings
 from functools import partial
 from typing import Any
 
+import gymnasium
+
 from vecenv.adapters.factories import Factory, Wrapped, resolve
 from vecenv.config import wrappers
-from vecenv.config.names import env_list
+from vecenv.config.names import env_list, is_unnamed
 from vecenv.config.settings import Config
 from vecenv.engine.make import make_with
 from vecenv.engine.vec_env import VecEnv
-from vecenv.errors import InputError
+from vecenv.errors import InputError, suggest
 from vecenv.machine import usable_cores
 from vecenv.presets import atari
-from vecenv.presets.preprocessing import PREPROCESSING, pong_court
-from vecenv.presets.tasks import factory_for
+from vecenv.presets.preprocessing import ENDING_INFOS, PREPROCESSING, pong_court
+from vecenv.presets.tasks import TASKS
 from vecenv.rows.dropping import Dotted
 from vecenv.rows.plan import split
 from vecenv.rows.summaries import summary
 
-# The keys of an episode's last info that are logged without asking, and their metrics.
+# The keys of an episode's last info that are logged without asking, and their metrics' names.
 FOUND_INFOS = {"is_success": "success_rate", "episode.r": "score"}
 
 
@@ -36,11 +39,35 @@ def engine_arguments(config: Config) -> dict[str, Any]:
         "drop_keys": list(map(Dotted, config.drop_keys)),
         "text_bytes": config.text_bytes,
         "max_items": config.max_items,
-        "info_keys": (atari.LIFE_LOST,) if config.preset == "atari" else (),
+        "info_keys": ENDING_INFOS.get(config.preset, ()),
         "timeout": config.timeout,
         "max_restarts": config.max_restarts,
         "native": config.native,
     }
+
+
+def factory_for(env: str) -> Factory:
+    """The factory for a named task, a Gymnasium id or `module:name`; of a list, the first."""
+    if entries := env_list(env):
+        return resolve(entries[0])
+    if task := TASKS.get(env):
+        if task.needs and importlib.util.find_spec(task.needs[0]) is None:
+            raise InputError(f"the task {env!r} needs a package: pip install {task.needs[1]}")
+        return resolve(task.env)
+    if is_unnamed(env):
+        raise InputError(
+            f"the run's env was {env}, which cannot be imported: name it with --env, or pass env="
+        )
+    try:
+        return resolve(env)
+    except InputError as error:
+        if ":" in env or error.__cause__:
+            raise
+        raise InputError(
+            f"{env!r} is neither a named task nor a registered env."
+            f"{suggest(env, [*TASKS, *gymnasium.registry])} The named tasks are "
+            f"{', '.join(TASKS)}; your own env is named as module:factory"
+        ) from None
 
 
 def env_factory(config: Config, env: Factory | str | None = None) -> Factory:

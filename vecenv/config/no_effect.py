@@ -38,7 +38,7 @@ def _reasons(config: Config) -> Iterator[Reason]:
     if not config.self_play:
         yield "snapshot_every", "self_play is off"
 
-    if config.core not in ("lstm", "gru"):
+    if config.has_own_core:
         for name in ("lstm_layers", "forget_bias"):
             yield name, "the core is your own"
     elif not config.lstm_layers:

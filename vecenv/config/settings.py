@@ -24,11 +24,12 @@ from vecenv.config.fields import (
     validate,
 )
 from vecenv.config.formats import RUN_FORMAT
-from vecenv.config.names import as_env, env_list, is_imported, is_unnamed
-from vecenv.config.wrappers import Entry, as_entries
+from vecenv.config.names import BUILT_IN_CORES, as_env, env_list, is_imported, is_unnamed
+from vecenv.config.wrappers import Entry, as_entries, name_of
 from vecenv.errors import InputError, suggest
+from vecenv.presets.hyperparameters import PRESETS
 from vecenv.presets.missions import mission_settings
-from vecenv.presets.tasks import FAMILIES, PRESETS
+from vecenv.presets.tasks import TASKS
 from vecenv.rows.plan import MAX_ENVS
 from vecenv.rows.spaces import MAX_ITEMS
 
@@ -46,12 +47,12 @@ class Config:
 
     env: str = setting(
         "minigrid",
-        "A preset, a Gymnasium id, or module:factory; or a list of ids and factories, which as a "
-        "flag is JSON.",
+        "A named task, a Gymnasium id, or module:factory. It may also be a list of ids and "
+        "factories, which as a flag is JSON.",
         as_env,
     )
     preset: Literal["atari", "carracing", "minigrid", "mujoco"] | None = setting(
-        None, "A family's settings and preprocessing, for any env of that family."
+        None, "Settings and preprocessing that suit any env of that suite."
     )
     wrappers: tuple[Entry, ...] = setting(
         (),
@@ -208,7 +209,7 @@ class Config:
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, validate(field, getattr(self, field.name)))
-        for name, plain in (("core", ("lstm", "gru")), ("encoder", ()), ("extra_loss", ())):
+        for name, plain in (("core", BUILT_IN_CORES), ("encoder", ()), ("extra_loss", ())):
             value = getattr(self, name)
             if value not in (*plain, None) and not is_imported(value) and not is_unnamed(value):
                 allowed = " or ".join([*plain, "module:name"])
@@ -217,6 +218,10 @@ class Config:
             raise InputError(f"teams must be distinct prefixes, none empty, got {list(self.teams)}")
         if self.teams and self.self_play:
             raise InputError("self_play has one policy for both seats, so it cannot have teams")
+
+    @property
+    def has_own_core(self) -> bool:
+        return self.core not in BUILT_IN_CORES
 
     def updated(self, settings: Mapping[str, Any]) -> "Config":
         for name in settings:
@@ -233,6 +238,12 @@ class Config:
                 lines.append(f"{name} = {toml.inline(plain)}\n")
         return "".join(lines)
 
+
+# What `evaluate` takes beside the env.
+EVALUATION_SETTINGS = (
+    *("env_kwargs", "wrappers", "native", "max_items", "vec", "num_envs", "num_workers"),
+    *("env_batch_size", "timeout", "max_restarts", "seed", "log_infos"),
+)
 
 # Settings that old files lack, at the values that do what runs did without them, unless None does.
 _BEFORE_THEY_EXISTED = {
@@ -271,7 +282,7 @@ def _is_of_a_saved_run(settings: Mapping[str, Any]) -> bool:
 def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Where `settings` are all those of a saved run, add what it left out or did not yet know.
 
-    Neither a new default nor a retuned preset can then change that run.
+    Neither a new default nor a retuned task or preset can then change that run.
     """
     if not _is_of_a_saved_run(settings):
         return dict(settings)
@@ -284,22 +295,22 @@ def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def configure(settings: Mapping[str, Any]) -> Config:
-    """Each overrides the last: the defaults, the env's preset, the family's, and `settings`."""
+    """Each overrides the last: the defaults, the named task, the preset, and `settings`."""
     given = Config().updated(settings)
     chosen: dict[str, Any] = {}
-    if preset := PRESETS.get(given.env):
-        chosen = preset.settings | (preset.native_settings if given.native else {})
+    if task := TASKS.get(given.env):
+        chosen = task.settings | (task.native_settings if given.native else {})
     if given.preset and given.preset != chosen.get("preset"):
-        chosen |= FAMILIES[given.preset]
+        chosen |= PRESETS[given.preset]
     if given.preset == "minigrid":
         chosen |= {"vec": "serial"} if given.native else {}
         if not {"drop_keys", "text_bytes"} <= settings.keys():
-            chosen |= mission_settings(given.env, given.wrappers)
+            chosen |= mission_settings(given.env, [name_of(entry) for entry in given.wrappers])
     if entries := env_list(given.env):
         return Config().updated(chosen | {"num_envs": len(entries)} | dict(settings))
     config = Config().updated(chosen | dict(settings))
     if config.batch_size and "num_envs" not in settings:
-        # A batch holds a segment from each env, so a preset's count gives way, down to the default.
+        # A batch holds a segment from each env, so a task's count gives way, down to the default.
         fitting = max(config.batch_size // config.segment_length, given.num_envs)
         if fitting < config.num_envs:
             return replace(config, num_envs=fitting)
@@ -307,7 +318,7 @@ def configure(settings: Mapping[str, Any]) -> Config:
 
 
 def chosen_by_someone(config: Config) -> set[str]:
-    """The settings that are neither a preset's, nor a default of this or an earlier release."""
+    """The settings that are no task's or preset's, and no default of this or an earlier release."""
     names = ("env", "preset", "native", "drop_keys", "text_bytes")
     usual = vars(configure({name: getattr(config, name) for name in names}))
     return {

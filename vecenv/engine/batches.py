@@ -21,6 +21,8 @@ def batch_maker(block: Block) -> "_C.Gatherer[Batch]":
     arrays = vars(block.rows) | {"restarted": np.zeros(count, np.bool_), "ids": np.arange(count)}
     if "acting" not in block.by_worker:
         arrays["acting"] = arrays["mask"]  # which then costs no second copy
+    if not block.has_games:
+        arrays["game_over"] = None
     return _C.Gatherer(
         Batch,
         {name: array for name, array in arrays.items() if name in _BATCH_FIELDS},

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vecenv.adapters import attributes
 from vecenv.backends.protocol import Backend, Command
@@ -96,11 +95,6 @@ class Engine:
         with self._guard(then=State.IN_FLIGHT):
             self.pool.reset(dict.fromkeys(self.pool.all_workers, Reset({}, Command("begin"))))
         self.recv()
-
-    def games_over(self) -> NDArray[np.bool_]:
-        """For each env of the last batch, whether its last step left no agent, so that it reset."""
-        flags = [self.pool.worker_rows[worker].game_over for worker in self._workers]
-        return np.concatenate(flags)[:: self.spec.agents_per_env]
 
     def send(self, actions: Any) -> None:
         if self.state is not _DELIVERED:

@@ -1,7 +1,7 @@
 """The preprocessing of the DQN paper. An episode stays a whole game, with its own rewards.
 
 ALE's vector env does it in C++. A game that has wrappers, or is to be drawn, gets the same from
-Gymnasium's wrappers instead. Saved runs name their family, so none of this may change.
+Gymnasium's wrappers instead. Saved runs name their preset, so none of this may change.
 """
 
 import importlib.util
@@ -13,7 +13,7 @@ import numpy as np
 from vecenv.adapters.factories import Factory, Registered
 from vecenv.errors import InputError
 
-LIFE_LOST = "life_lost"  # the trainer takes a step with this in its info as an ending
+LIFE_LOST = "life_lost"  # the key in the info of a step that lost a life
 _FRAME_SKIP = _FRAME_STACK = 4
 _MOST_NOOPS = 30
 _FIRE = 1  # among the actions of a game that has it

@@ -1,37 +1,45 @@
-"""How the minigrid family treats an env's mission: it is read only where it varies."""
+"""How the minigrid preset treats an env's mission: it is read only where it varies."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from vecenv.adapters.factories import Registered, resolve
-from vecenv.config import wrappers
-from vecenv.config.names import is_imported
 from vecenv.errors import InputError
-from vecenv.native.minigrid import VIEW_WRAPPERS, longest_mission
+from vecenv.native.minigrid import VIEW_WRAPPERS
 from vecenv.native.minigrid_levels import LEVELS
-from vecenv.presets.tasks import PRESETS
+from vecenv.presets.tasks import TASKS
+
+# The bytes of the longest mission, for each level whose mission varies. A test compares these with
+# the envs' own.
+_LONGEST_MISSION = {
+    "minigrid.envs:BlockedUnlockPickupEnv": 22,
+    "minigrid.envs:FetchEnv": 28,
+    "minigrid.envs:GoToDoorEnv": 21,
+    "minigrid.envs:GoToObjectEnv": 21,
+    "minigrid.envs:KeyCorridorEnv": 23,
+    "minigrid.envs:LockedRoomEnv": 82,
+    "minigrid.envs:PutNearEnv": 40,
+    "minigrid.envs:UnlockPickupEnv": 22,
+}
 
 
-def mission_settings(env: str, entries: Sequence[wrappers.Entry]) -> dict[str, Any]:
-    """Drop a constant mission, and make another's field no wider than it needs.
+def mission_settings(env: str, wrapper_names: Sequence[str]) -> dict[str, Any]:
+    """Drop a constant mission, and make a varying one's field no wider than it needs.
 
-    Nothing that a file names is imported here. So for any env but MiniGrid's own, or inside other
-    wrappers than those that change the view, the mission stays as it is.
+    Nothing that a file names may be imported here. So the mission stays as it is in any env but
+    MiniGrid's own, and inside any wrappers but those that change the view.
     """
-    name = PRESETS[env].env if env in PRESETS else env.removeprefix("minigrid:")
-    views = [f"minigrid.wrappers:{view}" for view in VIEW_WRAPPERS]
-    if any(wrappers.name_of(entry) not in views for entry in entries):
+    name = TASKS[env].env if env in TASKS else env.removeprefix("minigrid:")
+    if not set(wrapper_names) <= {f"minigrid.wrappers:{view}" for view in VIEW_WRAPPERS}:
         return {"drop_keys": ()}
-    if is_imported(name) or not name.startswith("MiniGrid-"):
+    if ":" in name or not name.startswith("MiniGrid-"):
         return {}
     try:
         factory = resolve(name)
     except InputError:
         return {}  # starting the envs reports it
-    if not isinstance(factory, Registered) or factory.spec.entry_point not in LEVELS:
+    if not isinstance(factory, Registered) or (level := factory.spec.entry_point) not in LEVELS:
         return {}
-    space = factory().observation_space["mission"]
-    if math.prod(map(len, space.ordered_placeholders or ())) == 1:
-        return {"drop_keys": ("mission",)}
-    return {"drop_keys": (), "text_bytes": len(longest_mission(space))}
+    if level in _LONGEST_MISSION:
+        return {"drop_keys": (), "text_bytes": _LONGEST_MISSION[level]}
+    return {"drop_keys": ("mission",)}

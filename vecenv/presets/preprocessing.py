@@ -1,4 +1,4 @@
-"""What a family does to each env. Saved runs name their family, so none of this may change."""
+"""What a preset does to each env. Saved runs name their preset, so none of this may change."""
 
 from collections.abc import Callable
 from typing import Any, SupportsFloat
@@ -8,7 +8,7 @@ import numpy as np
 
 from vecenv.adapters.factories import Factory, resolve
 from vecenv.errors import InputError
-from vecenv.presets.atari import single_game
+from vecenv.presets.atari import LIFE_LOST, single_game
 
 FRAME_SKIP = 4
 
@@ -44,7 +44,7 @@ class _CarFrames(gymnasium.Wrapper):
 
 
 def pong_court(**kwargs: Any) -> Any:
-    """What `pong` is without a family, as in runs of format 3 and before."""
+    """What `pong` is without a preset, as in runs of format 3 and before."""
     return _PongCourt(resolve("ALE/Pong-v5")(obs_type="grayscale", **kwargs))
 
 
@@ -63,3 +63,5 @@ PREPROCESSING: dict[str | None, Callable[..., Any]] = {
     "atari": single_game,
     "carracing": car_racing,
 }
+# For learning, a step with one of these keys in its info is an ending, though the episode goes on.
+ENDING_INFOS: dict[str | None, tuple[str, ...]] = {"atari": (LIFE_LOST,)}

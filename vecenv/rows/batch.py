@@ -32,6 +32,8 @@ class Batch:
         final_infos: The non-empty infos of the steps that ended episodes, by position likewise.
         acting: The row's next action is used. It equals `mask`, except that in a turn-based env it
             is true only for the agent whose turn it is.
+        game_over: In a PettingZoo env, the last step left none of the env's agents, so it has been
+            reset. None for any other kind of env.
     """
 
     obs: NDArray[Any]
@@ -49,6 +51,7 @@ class Batch:
     infos: dict[int, dict[Any, Any]]
     final_infos: dict[int, dict[Any, Any]]
     acting: NDArray[np.bool_] = None  # type: ignore[assignment]
+    game_over: NDArray[np.bool_] | None = None
 
     def __post_init__(self) -> None:
         if self.acting is None:  # one that a program built itself

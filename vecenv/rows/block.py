@@ -63,7 +63,6 @@ class Rows:
     # Unless the env is turn-based, this is the memory of `mask`, and nobody has to write it.
     acting: NDArray[np.bool_] = _field(Role.STATE, np.bool_)
     first: NDArray[np.bool_] = _field(Role.STATE, np.bool_)
-    # No agent of this row's PettingZoo env was left, so it has been reset.
     game_over: NDArray[np.bool_] = _field(Role.OUTCOME, np.bool_)
     # Some env has given an action mask.
     has_action_mask: NDArray[np.bool_] = _field(Role.FLAG, np.bool_)
@@ -109,6 +108,7 @@ class Block:
         if spec.kind is not EnvKind.TURN_BASED:
             arrays["acting"] = arrays["mask"]
             del self.by_worker["acting"]
+        self.has_games = bool(spec.agents)  # only then is `game_over` ever written
         self.rows_per_worker = plan.envs_per_worker * spec.agents_per_env
         self.obs = arrays["obs"].reshape(plan.num_workers, self.rows_per_worker, *spec.obs.shape)
         # Without the padding after a last worker that has fewer envs than the others.

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -25,12 +25,17 @@ class EnvKind(enum.Enum):
     VECTOR = enum.auto()  # each row is an env of its own
 
 
-class Team(NamedTuple):
-    """Some of an env's agents, which share a policy."""
+@dataclass(frozen=True)
+class Group:
+    """Agents of an env that share a policy: a team, or where there are no teams, all of them."""
 
-    name: str
     slots: tuple[int, ...]
     spec: "SpaceSpec"  # as if the env had only these agents
+
+
+@dataclass(frozen=True)
+class Team(Group):
+    name: str
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class SpaceSpec:
     def __getstate__(self) -> dict[str, Any]:
         # The cached layouts are cheaper to make again than to send.
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return self.teams or (Group(tuple(range(self.agents_per_env)), self),)
 
     @cached_property
     def agent_names(self) -> tuple[str, ...]:
@@ -121,7 +130,7 @@ def build_spec(
         for prefix, slots in slots_by_prefix(teams, names).items():
             members = {names[slot]: agents[names[slot]] for slot in slots}
             spec = build_spec(members, len(slots), drop_keys, text_bytes, max_items, kind)
-            built.append(Team(prefix, slots, spec))
+            built.append(Team(slots, spec, prefix))
         obs_row = _bytes(max(team.spec.obs.nbytes for team in built))
         action_row = _bytes(max(team.spec.actions.nbytes for team in built))
         return SpaceSpec(

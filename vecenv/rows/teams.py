@@ -19,11 +19,6 @@ _PLAIN_FIELDS = (
 )
 
 
-def teams_of(spec: SpaceSpec) -> tuple[Team, ...]:
-    """An env without teams has one of all its agents, whose name is empty."""
-    return spec.teams or (Team("", tuple(range(spec.agents_per_env)), spec),)
-
-
 def places_of(spec: SpaceSpec, team: Team, rows: int) -> NDArray[np.int64]:
     """Where the team's agents are among some whole envs' rows."""
     return np.add.outer(np.arange(0, rows, spec.agents_per_env), team.slots).ravel()

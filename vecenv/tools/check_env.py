@@ -27,7 +27,7 @@ from vecenv.rows.layout import Layout
 from vecenv.rows.nodes import TextLeaf
 from vecenv.rows.spaces import discrete_range
 from vecenv.rows.spec import EnvKind
-from vecenv.rows.teams import split_batch, teams_of
+from vecenv.rows.teams import split_batch
 from vecenv.rows.variable import presence
 from vecenv.tools.random_actions import random_actions
 
@@ -173,7 +173,7 @@ def _play_for_a_while(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
 def _examine(envs: VecEnv, seed: int, report: Report) -> list[int]:
     """Returns the checksums of the first batches: as many as there is time to replay."""
     spec = engine_of(envs).spec
-    teams = [(f"{team.name}: " if team.name else "", team.spec) for team in teams_of(spec)]
+    teams = [(f"{team.name}: ", team.spec) for team in spec.teams] or [("", spec)]
     report.agents_per_env = envs.num_agents
     report.observation_space = "; ".join(f"{name}{own.observation_space}" for name, own in teams)
     report.action_space = "; ".join(f"{name}{own.action_space}" for name, own in teams)

@@ -1,4 +1,4 @@
-/* Lays out the parameters, in the order of vecenv/train/model/compiled_network.py, and all the memory. */
+/* Lays out all the memory, and the parameters in the order of vecenv/train/model/description.py. */
 #include "network.h"
 
 #include <stdlib.h>
@@ -108,11 +108,11 @@ bool network_build(Network *net) {
     take(&arena, net->num_slices, sizeof(Slice)); /* only now is their number known */
     if (!(net->copies = allocate(&arena))) return false;
     lay_out_parameters(net, &arena);
-    return (net->team = team_new(net->threads)) != NULL;
+    return (net->pool = pool_new(net->threads)) != NULL;
 }
 
 void network_free(Network *net) {
-    team_free(net->team);
+    pool_free(net->pool);
     for (int k = 0; k < MAX_THREADS; k++) free(net->workspaces[k].memory);
     for (int k = 0; k < MAX_SHARDS; k++) free(net->shards[k]);
     for (Size k = 0; k < net->num_parts; k++) free(net->parts[k].first_rows);

@@ -1,4 +1,4 @@
-/* The heads of model/heads.py, and `losses` of ppo.py with its gradient. */
+/* The heads of model/heads.py, and the loss of learn/loss.py with its gradient. */
 #include "network.h"
 
 #include <math.h>

@@ -1,4 +1,4 @@
-/* ResettingLSTM of model/cores.py, with the residual connection of model/policy.py. */
+/* ResettingLSTM of model/cores/lstm.py, with the residual connection of model/policy.py. */
 #include "network.h"
 
 #include <string.h>

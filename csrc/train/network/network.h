@@ -149,10 +149,10 @@ typedef struct {
     float *shards[MAX_SHARDS];
     Capacity capacity;
     Workspace workspaces[MAX_THREADS];
-    Team *team;
+    ThreadPool *pool;
 } Network;
 
-/* Arrays of (segments, steps, ...), as in Segments of storage.py. */
+/* Arrays of (segments, steps, ...), as in model/segments.py. */
 typedef struct {
     Size steps;
     const void **inputs;

@@ -1,4 +1,4 @@
-/* Cuts acting, the gradient and the optimiser's step into tasks, and runs them on the team. */
+/* Cuts acting, the gradient and the optimiser's step into tasks, and runs them on the pool. */
 #include "network.h"
 
 #include <math.h>
@@ -22,7 +22,7 @@ static Size cut(Size total, Size parts, Size index) {
 
 static void run_on_slices(Network *net, void (*run)(void *, Size, int), void *context) {
     int threads = (int)min_size(net->threads, net->size.flat / THREAD_FLOATS);
-    team_run(net->team,
+    pool_run(net->pool,
              &(Job){.run = run, .context = context, .tasks = net->num_slices, .threads = threads});
 }
 
@@ -66,7 +66,7 @@ Status network_act(Network *net, const Samples *samples, Size rows, const Decisi
     threads = (int)max_size(1, min_size(threads, rows * net->work / THREAD_WORK));
     Size tiles = min_size(rows, ceil_divide(rows, most * threads) * threads);
     Acting job = {net, samples, decisions, rows, tiles};
-    team_run(net->team,
+    pool_run(net->pool,
              &(Job){.run = act_on_tile, .context = &job, .tasks = tiles, .threads = threads});
     return DONE;
 }
@@ -108,11 +108,11 @@ static void find_places(const Learning *job, Size first_row, const Tile *tile) {
 }
 
 static void learn_from_tile(const Learning *job, Tile *tile, int thread, double *terms) {
-    Team *team = job->net->team;
+    ThreadPool *pool = job->net->pool;
     const Size chunks =
         min_size(job->steps, ceil_divide(tile->rows * job->steps, chunk_samples(job->net)));
     lstm_load_state(tile);
-    for (Size k = 0; k < 2 * chunks && !team_cancelled(team, thread); k++) {
+    for (Size k = 0; k < 2 * chunks && !pool_cancelled(pool, thread); k++) {
         Size chunk = k < chunks ? k : 2 * chunks - 1 - k;
         tile->start = cut(job->steps, chunks, chunk) * tile->rows;
         tile->count = cut(job->steps, chunks, chunk + 1) * tile->rows - tile->start;
@@ -137,7 +137,7 @@ static void learn_from_shard(void *context, Size shard, int thread) {
     double terms[NUM_TERMS] = {0};
     Tile tile = {net, job->samples, &net->workspaces[thread], .gradient = net->shards[shard]};
     memset(tile.gradient, 0, net->size.shard * sizeof(float));
-    for (Size k = 0; k < tiles && !team_cancelled(net->team, thread); k++) {
+    for (Size k = 0; k < tiles && !pool_cancelled(net->pool, thread); k++) {
         tile.rows = cut(rows, tiles, k + 1) - cut(rows, tiles, k);
         find_places(job, first + cut(rows, tiles, k), &tile);
         learn_from_tile(job, &tile, thread, terms);
@@ -184,7 +184,7 @@ Status network_gradient(Network *net, const Samples *samples, Minibatch *minibat
     const double live = (double)max_size(1, count_live(samples, minibatch));
     minibatch->objective.sample_weight = (float)(1 / live);
     Learning job = {net, samples, minibatch, rows, steps, shards, tile_rows, {{0}}};
-    if (!team_run(net->team, &(Job){learn_from_shard, &job, shards, net->threads,
+    if (!pool_run(net->pool, &(Job){learn_from_shard, &job, shards, net->threads,
                                     minibatch->interrupted, minibatch->argument})) {
         return INTERRUPTED;
     }

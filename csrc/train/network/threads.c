@@ -30,10 +30,10 @@ typedef struct {
     _Atomic bool sleeping;
     pthread_cond_t wake;
     pthread_t handle;
-    Team *team;
+    ThreadPool *pool;
 } Member;
 
-struct Team {
+struct ThreadPool {
     /* A helper reads it only while it holds a task, and the caller then cannot move on. */
     Job job;
     int64_t next_poll;
@@ -81,16 +81,16 @@ static Size claim(Member *member) {
     return -1;
 }
 
-static void work(Team *team, int thread) {
+static void work(ThreadPool *pool, int thread) {
     Size done = 0;
-    for (int k = 0; k < team->joined; k++) {
-        int joined = team->joined;
-        Member *member = &team->members[(thread + k) % joined];
+    for (int k = 0; k < pool->joined; k++) {
+        int joined = pool->joined;
+        Member *member = &pool->members[(thread + k) % joined];
         for (Size task; (task = claim(member)) >= 0; done++) {
-            if (!team->cancelled) team->job.run(team->job.context, task, thread);
+            if (!pool->cancelled) pool->job.run(pool->job.context, task, thread);
         }
     }
-    if (done) team->finished += done;
+    if (done) pool->finished += done;
 }
 
 static void await_call(Member *self, uint64_t seen) {
@@ -98,11 +98,11 @@ static void await_call(Member *self, uint64_t seen) {
         if (self->calls != seen) return;
         relax(spun);
     }
-    pthread_mutex_lock(&self->team->lock);
+    pthread_mutex_lock(&self->pool->lock);
     self->sleeping = true;
-    while (self->calls == seen) pthread_cond_wait(&self->wake, &self->team->lock);
+    while (self->calls == seen) pthread_cond_wait(&self->wake, &self->pool->lock);
     self->sleeping = false;
-    pthread_mutex_unlock(&self->team->lock);
+    pthread_mutex_unlock(&self->pool->lock);
 }
 
 static void *help(void *argument) {
@@ -111,88 +111,88 @@ static void *help(void *argument) {
     for (uint64_t seen = 0;;) {
         await_call(self, seen);
         seen = self->calls;
-        if (self->team->closing) return NULL;
-        work(self->team, (int)(self - self->team->members));
+        if (self->pool->closing) return NULL;
+        work(self->pool, (int)(self - self->pool->members));
     }
 }
 
-static void call(Team *team, Member *member) {
+static void call(ThreadPool *pool, Member *member) {
     member->calls++;
     /* A forked child has none of the helpers, and may have been given a lock that is held. */
-    if (!member->sleeping || getpid() != team->owner) return;
-    pthread_mutex_lock(&team->lock);
-    pthread_mutex_unlock(&team->lock); /* it is now either waiting or past the wait */
+    if (!member->sleeping || getpid() != pool->owner) return;
+    pthread_mutex_lock(&pool->lock);
+    pthread_mutex_unlock(&pool->lock); /* it is now either waiting or past the wait */
     pthread_cond_signal(&member->wake);
 }
 
-bool team_cancelled(Team *team, int thread) {
-    if (thread == 0 && team->job.interrupted && !team->cancelled && now() > team->next_poll) {
-        team->cancelled = team->job.interrupted(team->job.argument);
-        team->next_poll = now() + POLL_NS;
+bool pool_cancelled(ThreadPool *pool, int thread) {
+    if (thread == 0 && pool->job.interrupted && !pool->cancelled && now() > pool->next_poll) {
+        pool->cancelled = pool->job.interrupted(pool->job.argument);
+        pool->next_poll = now() + POLL_NS;
     }
-    return team->cancelled;
+    return pool->cancelled;
 }
 
-bool team_run(Team *team, const Job *job) {
-    int joined = job->threads < team->size ? job->threads : team->size;
+bool pool_run(ThreadPool *pool, const Job *job) {
+    int joined = job->threads < pool->size ? job->threads : pool->size;
     if (joined > job->tasks) joined = (int)job->tasks;
     if (joined < 1) joined = 1;
     unsigned mode = flush_subnormals();
-    team->job = *job;
-    team->next_poll = now() + POLL_NS;
-    team->cancelled = false;
+    pool->job = *job;
+    pool->next_poll = now() + POLL_NS;
+    pool->cancelled = false;
     if (joined == 1) {
         /* Not through a range, from which a helper of the last job might still take. */
-        for (Size task = 0; task < job->tasks && !team->cancelled; task++) {
+        for (Size task = 0; task < job->tasks && !pool->cancelled; task++) {
             job->run(job->context, task, 0);
         }
     } else {
-        team->finished = 0;
-        team->joined = joined;
+        pool->finished = 0;
+        pool->joined = joined;
         for (int k = 0; k < joined; k++) {
             uint64_t start = job->tasks * k / joined, end = job->tasks * (k + 1) / joined;
-            team->members[k].range = end << 32 | start;
+            pool->members[k].range = end << 32 | start;
         }
-        for (int k = 1; k < joined; k++) call(team, &team->members[k]);
-        work(team, 0);
-        for (int64_t start = now(); team->finished < job->tasks; team_cancelled(team, 0)) {
+        for (int k = 1; k < joined; k++) call(pool, &pool->members[k]);
+        work(pool, 0);
+        for (int64_t start = now(); pool->finished < job->tasks; pool_cancelled(pool, 0)) {
             relax(now() - start);
         }
     }
     restore_float_mode(mode);
-    return !team->cancelled;
+    return !pool->cancelled;
 }
 
-Team *team_new(int threads) {
-    size_t bytes = sizeof(Team) + threads * sizeof(Member);
-    Team *team = aligned_alloc(alignof(Team), bytes);
-    if (!team) return NULL;
-    memset(team, 0, bytes);
-    team->owner = getpid();
-    pthread_mutex_init(&team->lock, NULL);
+ThreadPool *pool_new(int threads) {
+    size_t bytes = sizeof(ThreadPool) + threads * sizeof(Member);
+    ThreadPool *pool = aligned_alloc(alignof(ThreadPool), bytes);
+    if (!pool) return NULL;
+    memset(pool, 0, bytes);
+    pool->owner = getpid();
+    pthread_mutex_init(&pool->lock, NULL);
     /* Helpers inherit this mask, and so leave signals to Python's threads. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (team->size = 1; team->size < threads; team->size++) {
-        Member *member = &team->members[team->size];
-        member->team = team;
+    for (pool->size = 1; pool->size < threads; pool->size++) {
+        Member *member = &pool->members[pool->size];
+        member->pool = pool;
         pthread_cond_init(&member->wake, NULL);
         if (pthread_create(&member->handle, NULL, help, member)) break;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return team;
+    return pool;
 }
 
-void team_free(Team *team) {
-    if (team && team->owner == getpid()) {
-        team->closing = true;
-        for (int k = 1; k < team->size; k++) call(team, &team->members[k]);
-        for (int k = 1; k < team->size; k++) {
-            pthread_join(team->members[k].handle, NULL);
-            pthread_cond_destroy(&team->members[k].wake);
+void pool_free(ThreadPool *pool) {
+    if (pool && pool->owner == getpid()) {
+        pool->closing = true;
+        for (int k = 1; k < pool->size; k++) call(pool, &pool->members[k]);
+        for (int k = 1; k < pool->size; k++) {
+            pthread_join(pool->members[k].handle, NULL);
+            pthread_cond_destroy(&pool->members[k].wake);
         }
-        pthread_mutex_destroy(&team->lock);
+        pthread_mutex_destroy(&pool->lock);
     }
-    free(team);
+    free(pool);
 }

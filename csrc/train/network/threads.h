@@ -1,4 +1,4 @@
-/* A team of threads that shares out numbered tasks. The caller is thread 0, and works too. */
+/* A pool of threads that shares out numbered tasks. The caller is thread 0, and works too. */
 #ifndef VECENV_THREADS_H
 #define VECENV_THREADS_H
 
@@ -6,7 +6,7 @@
 
 enum { MAX_THREADS = 64 };
 
-typedef struct Team Team;
+typedef struct ThreadPool ThreadPool;
 
 typedef struct {
     void (*run)(void *context, Size task, int thread);
@@ -19,13 +19,13 @@ typedef struct {
 } Job;
 
 /* NULL if memory is short. If threads cannot be started, the caller does their share. */
-Team *team_new(int threads);
-void team_free(Team *team);
+ThreadPool *pool_new(int threads);
+void pool_free(ThreadPool *pool);
 
 /* Run every task, in any order. `job->threads` are called, but one of the last job's may also take
- * a task, so `thread` is any of the team's. False if the job was given up. */
-bool team_run(Team *team, const Job *job);
+ * a task, so `thread` is any of the pool's. False if the job was given up. */
+bool pool_run(ThreadPool *pool, const Job *job);
 /* For a long task to ask between its steps. */
-bool team_cancelled(Team *team, int thread);
+bool pool_cancelled(ThreadPool *pool, int thread);
 
 #endif

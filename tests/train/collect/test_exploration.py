@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.envs import Constant
-from vecenv.train.collect.exploration import Exploration, Visits, novelty
+from vecenv.train.collect.exploration import Visits, novelty
 
 ROOMS = "MiniGrid-MultiRoom-N4-S5-v0"
 
@@ -41,17 +41,15 @@ def test_the_episodic_bonus_equals_its_definition_on_sets():
             expected[at] = counts[obs] ** -0.5
         expected *= len(new) / expected.sum()
         expected[live] -= expected[live].mean()
-        got = visits.bonus(SimpleNamespace(inputs=inputs, first=first, live=live), rows)
+        got = visits.bonus(SimpleNamespace(inputs=inputs, first=first, live=live, rows=rows))
         np.testing.assert_allclose(got, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["episodic_bonus", "exploration_bonus"])
 def test_a_bonus_changes_the_rewards_for_half_of_the_run(session, name):
     run = session(ROOMS, drop_keys=["mission"], native=True, **{name: 1.0})
-    exploration = Exploration(run.config, run.recorder.storage)
     for done, changes in ((0, True), (0.4, True), (0.5, False), (0.9, False)):
-        exploration.reward(segments := run.collect(), done)
-        assert segments.rewards.any() == changes
+        assert run.collect(done).rewards.any() == changes
 
 
 def test_reported_returns_leave_the_bonus_out(fit):

@@ -39,11 +39,11 @@ def test_each_team_has_its_own_spaces_and_resumes(fit):
     env, teams = "mpe2.simple_tag_v4:parallel_env", ["adversary", "agent"]
     fit(env, run_dir="run", teams=teams, eval_every=100, eval_episodes=4)
     before = checkpoint.load("run")
-    assert [x.observation_space.shape for x in before.policies.values()] == [(16,), (14,)]
+    assert [x.observation_space.shape for x in before.policies] == [(16,), (14,)]
     _, log = fit(None, run_dir="run", resume=True, total_timesteps=512, learning_rate=0)
     after = checkpoint.load("run")
-    for team in teams:
-        weights = (x.policies[team].weights["hidden.weight"] for x in (before, after))
+    for index, team in enumerate(teams):
+        weights = (x.policies[index].weights["hidden.weight"] for x in (before, after))
         assert torch.equal(*weights)
         steps = [
             x.training["teams"][team]["optimizer"]["state"][0]["step"] for x in (before, after)
@@ -52,7 +52,7 @@ def test_each_team_has_its_own_spaces_and_resumes(fit):
         assert {f"return/{team}", f"eval_return/{team}"} <= log[-1].keys()
     with pytest.raises(vecenv.InputError, match="cannot change teams"):
         fit(None, run_dir="run", resume=True, teams=["a"])
-    assert fit(env, init_from="run")[0].agent._policies.keys() == {*teams}
+    assert len(fit(env, init_from="run")[0].agent._policies) == 2
 
 
 def test_teams_in_a_turn_based_game_are_updated_as_each_is_ready(fit):
@@ -64,14 +64,14 @@ def test_teams_in_a_turn_based_game_are_updated_as_each_is_ready(fit):
 def test_each_team_gets_its_own_copy_of_a_module(fit):
     encoder = torch.nn.Linear(3, 4)
     policies = fit(Table, teams=["n", "e", "s"], encoder=encoder)[0].agent._policies
-    assert len({id(policy.encoder.module.weight) for policy in policies.values()}) == 3
+    assert len({id(policy.encoder.module.weight) for policy in policies}) == 3
 
 
 def test_keys_that_only_one_team_has(fit):
     settings = {"drop_keys": ["noise"], "encoders": {"cue": "vector"}}
     policies = fit(Unlike, **TEAMS, **settings)[0].agent._policies
-    assert policies["cat"].features.kinds == {"cue": "vector"}
-    assert policies["mouse"].features.layout.space == spaces.Box(-1, 1, (1,), np.float64)
+    assert policies[0].features.kinds == {"cue": "vector"}
+    assert policies[1].features.layout.space == spaces.Box(-1, 1, (1,), np.float64)
     with pytest.raises(vecenv.InputError, match="no key 'cues'"):
         fit(Unlike, **TEAMS, encoders={"cues": "vector"})
 

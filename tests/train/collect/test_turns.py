@@ -12,6 +12,7 @@ import vecenv
 from tests.adapters.test_turn_based import openspiel
 from tests.games import Duel, Table
 from tests.processes import kill
+from tests.train.networks import step
 from vecenv.cli import main
 from vecenv.train import evaluate, load_agent
 from vecenv.train.collect.self_play import KEPT_SNAPSHOTS
@@ -27,7 +28,7 @@ def plain_transitions(policy, seed, actions):
     @torch.no_grad()
     def value(obs, agent):
         inputs = policy.features(obs[None], np.ones(1, bool))
-        _, values, state = policy.step(inputs, states.get(agent, policy.initial_state(1)))
+        _, values, state = step(policy, inputs, states.get(agent, policy.initial_state(1)))
         return values.item(), state
 
     env.reset(seed=seed)
@@ -62,11 +63,11 @@ def test_stored_transitions_and_advantages_are_a_plain_loops(session, layout):
     run.policy.normalizers[0].moments[2] = 100
     rows = [[] for _ in range(6)]
     for _ in range(10):
-        segments, storage = run.collect(), run.recorder.storage
+        segments = run.collect()
         assert segments.live.all()
         fields = vars(segments) | {"advantages": estimate_advantages(segments, 0.9, 0.8)}
-        del fields["inputs"], fields["state"]
-        for at, row in enumerate(storage.owners[storage.taken]):
+        del fields["inputs"], fields["state"], fields["rows"]
+        for at, row in enumerate(segments.rows):
             rows[row] += [{name: x[at, t] for name, x in fields.items()} for t in range(4)]
 
     compared = []
@@ -111,7 +112,7 @@ def test_snapshots_are_frozen_saved_and_resumed(fit):
     biases = [weights["actor.out.bias"] for weights in saved.training["snapshots"]]
     assert 2 < len(biases) < KEPT_SNAPSHOTS == 8
     assert not biases[0].any() and len({tuple(bias.tolist()) for bias in biases}) == len(biases)
-    assert torch.equal(biases[-1], saved.policies[""].weights["actor.out.bias"])
+    assert torch.equal(biases[-1], saved.policies[0].weights["actor.out.bias"])
 
     step = saved.training["progress"]["step"]
     fit(None, run_dir="run", resume=True, total_timesteps=step + 1)

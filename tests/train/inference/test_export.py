@@ -90,7 +90,7 @@ def assert_plays_alike(agent, file, make_env, rows, renamed=(("state", "obs.stat
 def stirred(agent):
     """So that its actions depend on all that it sees and remembers."""
     torch.manual_seed(0)
-    torch.nn.init.normal_(agent._policies[""].actor.out.weight, std=0.5)
+    torch.nn.init.normal_(agent._policies[0].actor.out.weight, std=0.5)
     return agent
 
 
@@ -126,7 +126,7 @@ def test_stacked_frames_are_read_as_the_agent_reads_them(fit):
     env = partial(Noise, stacks, STEERING)
     agent = stirred(fit(env, lstm_layers=0, total_timesteps=32)[0].agent)
     kinds = {"last": "image-hwc", "first": "image-chw", "grids": "grid-stack", "planes": "grid-chw"}
-    assert agent._policies[""].features.kinds == kinds
+    assert agent._policies[0].features.kinds == kinds
     export(agent, "agent.onnx")
     assert assert_plays_alike(agent, "agent.onnx", env, rows=2) > 2
 

@@ -8,21 +8,26 @@ import torch
 from gymnasium import spaces
 from pytest import approx
 
+from tests.train.networks import action_head, policy_of
 from vecenv.config.settings import Config
 from vecenv.rows.layout import Layout
-from vecenv.train.collect.storage import Segments
 from vecenv.train.learn import ppo
+from vecenv.train.learn.loss import PPOLoss
 from vecenv.train.model.decoding import ActionDecoder
-from vecenv.train.model.heads import ActionHead, ValueHead
-from vecenv.train.model.policy import Policy
+from vecenv.train.model.description import Dense
+from vecenv.train.model.heads import ValueHead
+from vecenv.train.model.segments import Samples, Segments
+from vecenv.train.model.torch_network import TorchNetwork
 
-CONFIG = Config(hidden_size=4, lstm_layers=0, update_epochs=1, gamma=0.0, clip_coef=0.2)
+CONFIG = Config(
+    hidden_size=4, lstm_layers=0, update_epochs=1, gamma=0.0, clip_coef=0.2, value_init="zero"
+)
 
 
 def constant_policy():
     """It takes its two actions with probabilities 0.25 and 0.75, and values every state at 1."""
     layouts = (Layout(spaces.Discrete(2), role, 8) for role in ("observation", "action"))
-    policy = Policy(CONFIG, *layouts)
+    policy = policy_of(CONFIG, *layouts)
     with torch.no_grad():
         policy.actor.out.weight.zero_()
         policy.actor.out.bias.copy_(torch.tensor([0.25, 0.75]).log())
@@ -53,17 +58,18 @@ def segment(ratios=(1, 1, 1, 1), rewards=(0, 0, 0, 0), values=(0, 0, 0, 0)):
         rewards=steps(rewards),
         dones=np.zeros((1, 5), bool),
         next_values=steps([0] * 4),
+        rows=np.zeros(1, np.int64),
     )
 
 
 def loss_terms(policy, samples, advantages=(0, 0, 0, 0), returns=(0, 0, 0, 0)):
     advantages, returns = (torch.tensor([*numbers, 50.0]) for numbers in (advantages, returns))
-    terms = ppo.losses(policy, samples.map(torch.from_numpy), advantages, returns, CONFIG.clip_coef)
+    _, terms = PPOLoss(CONFIG)(policy, Samples(samples.map(torch.from_numpy), advantages, returns))
     return {name: term.item() for name, term in terms.items()}
 
 
 def update(policy, samples):
-    return ppo.Learner(policy, CONFIG, 1, seed=0).update(samples, learning_rate=0)
+    return ppo.Learner(TorchNetwork(policy), CONFIG, 1, seed=0).update(samples, learning_rate=0)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +99,7 @@ def test_the_entropy_of_a_categorical():
 
 
 def test_the_entropy_of_a_normal_sums_over_its_dimensions():
-    head = ActionHead(Layout(spaces.Box(-1, 1, (3,)), "action", 8), 4)
+    head = action_head(spaces.Box(-1, 1, (3,)), 4)
     assert head(torch.ones(1, 4), None).entropy().item() == approx(3 * (1.4189385 - 0.5))
 
 
@@ -118,7 +124,7 @@ def test_advantages_are_standardised_but_small_ones_stay_small(error, size):
 
 
 def test_rescaling_the_value_head_follows_the_returns_and_keeps_its_predictions():
-    head, hidden = ValueHead(2), torch.tensor([[1.0, 0], [0, 1]])
+    head, hidden = ValueHead(Dense(2, 1)), torch.tensor([[1.0, 0], [0, 1]])
     head.out.weight.data = torch.tensor([[3.0, -1]])
     head.rescale(mean=10, variance=4, min_std=0.1)
     assert (head.mean.item(), head.std.item()) == approx((10, 2))
@@ -129,7 +135,7 @@ def test_rescaling_the_value_head_follows_the_returns_and_keeps_its_predictions(
 
 
 def test_constant_returns_leave_the_value_head_a_usable_scale():
-    head = ValueHead(2)
+    head = ValueHead(Dense(2, 1))
     head.rescale(mean=5, variance=0, min_std=0.1)
     assert head.std.item() == approx(0.1)
 
@@ -162,7 +168,7 @@ def test_a_box_action_spans_its_bounds_from_minus_one_to_one(space, expected):
 
 
 def draws(space, bias, action_mask=None):
-    head, rows = ActionHead(Layout(space, "action", 8), 1), 40_000
+    head, rows = action_head(space, 1), 40_000
     with torch.no_grad():
         head.out.bias.copy_(bias)
         mask = None if action_mask is None else torch.tensor([action_mask] * rows)

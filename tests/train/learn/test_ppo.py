@@ -13,6 +13,7 @@ from gymnasium.wrappers import TimeLimit
 
 import vecenv
 from tests.envs import Constant, Counter, OneLegal, Recall, Sampler, Village, on
+from tests.train.networks import step
 from vecenv.config.settings import Config
 from vecenv.train import load_agent
 from vecenv.train.collect.storage import batch_shape
@@ -73,9 +74,9 @@ def test_lag_is_zero_without_a_pool_and_bounded_in_one(fit):
 def test_a_time_limit_bootstraps_and_a_termination_wins(fit, terminate, low, high):
     env = partial(Constant, terminate=terminate)
     result, _ = fit(env, gamma=0.9, total_timesteps=4000, learning_rate=3e-3)
-    policy = result.agent._policies[""]
+    policy = result.agent._policies[0]
     inputs = policy.features(np.zeros((1, 2), np.float32), np.ones(1, bool))
-    assert low < policy.step(inputs, policy.initial_state(1))[1].item() < high
+    assert low < step(policy, inputs, policy.initial_state(1))[1].item() < high
 
 
 def test_a_truncation_bootstraps_from_the_final_observation_with_the_old_memory(session):
@@ -83,7 +84,7 @@ def test_a_truncation_bootstraps_from_the_final_observation_with_the_old_memory(
     torch.nn.init.normal_(run.policy.critic.out.weight)
     segments, state = run.collect(), run.policy.initial_state(1)
     for obs in (segments.inputs[0][0, 0], 2, 2):
-        _, value, state = run.policy.step([np.array([obs], np.uint8)], state)
+        _, value, state = step(run.policy, [np.array([obs], np.uint8)], state)
     assert segments.dones[0, :2].tolist() == [False, True]
     assert segments.next_values[0, 1] == pytest.approx(value.item(), abs=1e-6)
 
@@ -162,7 +163,7 @@ def test_a_restart_is_not_learnt_from(session):
 def test_a_nan_stops_training_and_names_the_env(fit, nan, message):
     with pytest.raises(vecenv.VecEnvError, match=f"env 2, .*{message}"):
         fit([Constant, Constant, partial(Constant, nan=nan), Constant], run_dir="run")
-    policy = load_agent("run")._policies[""]
+    policy = load_agent("run")._policies[0]
     assert all(tensor.isfinite().all() for tensor in policy.state_dict().values())
     assert np.isfinite(policy.normalizers[0].moments).all()
 
@@ -201,8 +202,8 @@ def test_only_send_and_recv_count_as_env_time(session, monkeypatch):
 
     taking(1, run.envs, "send")
     taking(10, run.envs, "recv")
-    taking(1000, run.collector.storage, "add_actions")
-    taking(1000, run.recorder, "decode")
+    taking(1000, run.recorder.storage, "add_actions")
+    taking(1000, run.recorder.actor, "decode")
     monkeypatch.setattr(
         "vecenv.train.collect.collector.time", SimpleNamespace(perf_counter=lambda: now[0])
     )
@@ -223,9 +224,9 @@ def test_the_learners_draws_do_not_change_what_is_collected(session):
 def test_the_policy_clears_its_state_where_an_episode_begins(session):
     policy = session(Recall).policy
     inputs, state = [np.zeros(2, np.uint8)], torch.ones_like(policy.initial_state(2))
-    after = policy.step(inputs, state, np.array([True, False]))[2]
-    torch.testing.assert_close(after[0], policy.step(inputs, policy.initial_state(2))[2][0])
-    torch.testing.assert_close(after[1], policy.step(inputs, state)[2][1])
+    after = step(policy, inputs, state, np.array([True, False]))[2]
+    torch.testing.assert_close(after[0], step(policy, inputs, policy.initial_state(2))[2][0])
+    torch.testing.assert_close(after[1], step(policy, inputs, state)[2][1])
     assert state.all()
 
 

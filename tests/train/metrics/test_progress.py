@@ -5,6 +5,8 @@ from functools import partial
 import gymnasium
 import pytest
 
+from vecenv.rows.spec import Team
+from vecenv.train.metrics.episodes import Episodes
 from vecenv.train.metrics.progress import Progress
 
 
@@ -40,7 +42,7 @@ def test_returns_and_infos_are_means_over_all_the_envs(fit, envs, layout):
 def test_a_round_of_episodes_that_ends_over_several_updates_counts_whole():
     progress = Progress()
     for worker in [0, 1, 2, 3] * 3:
-        progress.add_episodes([float(worker)] * 250, [9] * 250)
+        progress.add_episodes(Episodes([float(worker)] * 250, [9] * 250))
         progress.finish_update(rows=1000)
         assert progress.update < 4 or progress.episode_return == progress.recent_return == 1.5
 
@@ -49,7 +51,7 @@ def test_the_means_reach_back_200_episodes_and_a_twentieth_of_the_steps():
     progress = Progress()
     for episode in range(1000):
         progress.step += 10
-        progress.add_episodes([float(episode)], [10])
+        progress.add_episodes(Episodes([float(episode)], [10]))
         progress.finish_update(rows=1)
     assert (progress.episode_return, progress.recent_return) == (899.5, 974.5)
     assert Progress(**progress.to_dict()) == progress
@@ -59,9 +61,8 @@ def test_ranks_count_by_their_episodes_and_teams_by_their_games():
     total, parts = Progress(step=5), [Progress(step=10), Progress(step=20), Progress()]
     for part, games, pay in zip(parts, (300, 900), (0.0, 1.0), strict=False):
         for _ in range(games):
-            part.add_episodes([pay, pay], [1 + 2 * int(pay)] * 2)
-            part.add_team_return("red", pay)
-            part.add_info("is_success", pay)
+            game = Episodes([pay, pay], [1 + 2 * int(pay)] * 2, [("is_success", pay)], 0, [0, 1])
+            part.add_episodes(game, [Team((0,), None, "red")])
     total.add_parts(parts)
     total.finish_update(rows=6)
     assert (total.step, total.episodes, total.episode_length) == (35, 2400, 2.5)

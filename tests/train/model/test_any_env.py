@@ -11,9 +11,8 @@ from examples.batched_env import Homing
 from tests.envs import Sampler, Scripted
 from tests.oracle import assert_identical
 from tests.random_spaces import random_space
-from vecenv.rows.layout import Layout
+from tests.train.networks import action_head
 from vecenv.train import evaluate, load_agent
-from vecenv.train.model.heads import ActionHead
 
 SHORT = {"max_episode_steps": 12}
 
@@ -52,7 +51,7 @@ def assert_trained(result, metrics):
 )
 def test_an_env_trains_and_then_evaluates_on_one(fit, env, kwargs, reading):
     result, metrics = fit(env, env_kwargs=kwargs, num_envs=2)
-    assert result.agent._policies[""].features.kinds == reading
+    assert result.agent._policies[0].features.kinds == reading
     assert_trained(result, metrics)
 
 
@@ -74,7 +73,7 @@ def test_random_nested_spaces_train_save_and_act(fit, seed):
 def test_the_action_distribution_equals_torchs_own():
     torch.manual_seed(0)
     space = spaces.Tuple([spaces.MultiDiscrete([2, 5]), spaces.Box(-1, 1, (3,))])
-    head, hidden = ActionHead(Layout(space, "action", 8), 4), 100 * torch.randn(6, 4)
+    head, hidden = action_head(space, 4), 100 * torch.randn(6, 4)
     ours = head(hidden, None)
     action = ours.sample(torch.Generator().manual_seed(0))
     two, five, mean = head.out(hidden).split([2, 5, 3], 1)
@@ -110,7 +109,7 @@ def test_the_reading_of_bytes_is_chosen_printed_and_saved(fit, capsys, shape, hi
     env = partial(Sampler, spaces.Box(0, high, shape, np.uint8), spaces.Discrete(2))
     result, _ = fit(env, encoders={"obs": override} if override else {}, quiet=False)
     assert f"obs as {kind};" in capsys.readouterr().out
-    features = load_agent(result.run_dir)._policies[""].features
+    features = load_agent(result.run_dir)._policies[0].features
     assert features.kinds == {"obs": kind}
     (stored,) = features(np.ones((1, *shape), np.uint8), np.ones(1, bool))
     assert kind == "vector" or (stored.dtype == np.uint8 and (stored == 1).all())

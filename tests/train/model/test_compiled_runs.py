@@ -44,7 +44,7 @@ def test_a_network_too_large_to_copy_takes_the_torch_path(fit, capsys, monkeypat
 
 
 def test_a_finished_run_leaves_no_helper_threads(fit, monkeypatch):
-    monkeypatch.setattr("vecenv.train.run.team.usable_cores", lambda: 8)
+    monkeypatch.setattr("vecenv.train.run.trainer.usable_cores", lambda: 8)
     torch.set_num_threads(8)
     during = []
     fit("cartpole", on_update=lambda _: during.append(psutil.Process().num_threads()))
@@ -60,13 +60,13 @@ def test_both_paths_draw_the_same_actions_and_log_the_same_metrics(fit, env):
 
 
 def test_a_seed_gives_one_result_whatever_the_backend_and_the_threads(fit, monkeypatch):
-    monkeypatch.setattr("vecenv.train.run.team.usable_cores", lambda: 8)
+    monkeypatch.setattr("vecenv.train.run.trainer.usable_cores", lambda: 8)
     sizes = {"num_envs": 64, "hidden_size": 64, "minibatch_size": 512, "total_timesteps": 1536}
 
     def run(threads, **settings):
         torch.set_num_threads(threads)
         result, metrics = fit("minigrid", native=True, **sizes, **settings)
-        weights = checkpoint.load(result.run_dir).policies[""].weights
+        weights = checkpoint.load(result.run_dir).policies[0].weights
         return untimed(metrics), [tensor.tolist() for tensor in weights.values()]
 
     with pytest.warns(UserWarning, match="num_workers=4 has no effect"):
@@ -82,16 +82,17 @@ def test_a_run_saved_on_either_path_resumes_on_the_other(fit):
         for steps, compiled in zip((64, 96), paths[1:], strict=True):
             fit(None, run_dir=folder, resume=True, compiled=compiled, total_timesteps=steps)
         saved = checkpoint.load(folder)
-        ends.append((saved.policies[""].weights, saved.training["optimizer"]["state"]))
+        ends.append((saved.policies[0].weights, saved.training["optimizer"]["state"]))
     for end in ends[1:]:
         torch.testing.assert_close(end, ends[0], rtol=1e-3, atol=2e-5)
 
 
-def test_a_change_to_the_torch_weights_is_acted_on(session):
+def test_a_new_revision_of_the_weights_is_acted_on(session):
     run = session(Constant)
     run.learner.update(run.collect(), 1e-3)
     for action in (0, 1):
         run.policy.actor.out.bias.data[action] += 100 * (1 + action)
+        run.policy.revision += 1
         assert (run.collect().discrete == action).all()
 
 
@@ -101,7 +102,7 @@ def test_a_run_that_diverges_names_the_learning_rate_and_keeps_a_checkpoint(fit,
     with pytest.raises(vecenv.NotFiniteError, match="not finite; lower learning_rate"):
         fit(env, compiled=compiled, learning_rate=1e30, update_epochs=1, run_dir="run")
     assert all(
-        tensor.isfinite().all() for tensor in checkpoint.load("run").policies[""].weights.values()
+        tensor.isfinite().all() for tensor in checkpoint.load("run").policies[0].weights.values()
     )
 
 
@@ -114,7 +115,7 @@ def test_a_signal_ends_a_long_pass_that_other_threads_run_beside():
         while True:  # it can only get in while the pass has released the GIL
             time.sleep(0.05)
             try:
-                network.load()
+                network.kernel.gradient_norm()
             except RuntimeError:
                 return os.kill(os.getpid(), signal.SIGINT)
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +10,18 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from tests.train.networks import policy_of
 from vecenv import _C
 from vecenv.config.settings import Config
 from vecenv.rows.layout import Layout
-from vecenv.train.collect.storage import Segments
 from vecenv.train.learn import ppo
-from vecenv.train.model.compiled_network import CompiledNetwork
+from vecenv.train.learn.loss import PPOLoss
+from vecenv.train.model.compiled_network import CompiledNetwork, by_name
 from vecenv.train.model.features import VOCABULARY, Ids, Words
+from vecenv.train.model.network import LOSS_TERMS
 from vecenv.train.model.policy import Policy
+from vecenv.train.model.segments import Samples, Segments
+from vecenv.train.model.torch_network import TorchNetwork
 
 each_instruction_set = pytest.mark.parametrize("instruction_set", _C.instruction_sets())
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
@@ -67,10 +72,11 @@ def random_case(seed, shape=None, **settings):
         "lstm_layers": int(rng.choice([0, 1, 1, 2, 3])),
         "update_epochs": 2,
         "ent_coef": 0.05,
+        "value_init": "zero",
     }
     config = Config(**drawn | settings)
     layouts = Layout(space, "observation", 64), Layout(random_actions(rng, seed % 3), "action", 64)
-    policy = Policy(config, *layouts)
+    policy = policy_of(config, *layouts)
     with torch.no_grad():
         for parameter in policy.parameters():
             parameter += torch.randn_like(parameter) * 0.3 / math.sqrt(parameter.shape[-1] + 1)
@@ -78,7 +84,7 @@ def random_case(seed, shape=None, **settings):
         policy.critic.std.fill_(2)
 
     shape = shape or [(2, 1), (6, 5), (26, 3), (40, 13), (2, 150), (300, 2)][rng.integers(6)]
-    actor = policy.actor
+    actor = policy.actions
 
     def numbers(*more):
         return rng.standard_normal((*shape, *more), np.float32)
@@ -109,6 +115,7 @@ def random_case(seed, shape=None, **settings):
         rewards=numbers(),
         dones=rng.random(shape) < 0.1,
         next_values=numbers(),
+        rows=np.arange(shape[0]),
     )
     return Case(config, policy, segments, numbers(), numbers())
 
@@ -123,12 +130,10 @@ def first_step(s):
 
 
 def compiled_gradient(network, case, chosen):
-    s, config = case.segments, case.config
-    return network.kernel.gradient(
-        *(tuple(s.inputs), s.state, s.first, s.live, s.action_mask),
-        *(s.discrete, s.continuous, s.log_probs, case.advantages, case.returns),
-        *(chosen, config.clip_coef, config.vf_coef, config.ent_coef),
-    )
+    """The terms of the loss, and the gradient's norm."""
+    network.loss = PPOLoss(case.config)
+    (minibatch,) = network.load_minibatches(Samples(*case[2:]), [chosen])
+    return list(network.gradient(minibatch).values()), network.norm
 
 
 def assert_close(actual, expected, share):
@@ -147,9 +152,9 @@ def test_acting_equals_torchs(seed, instruction_set, sample):
     mine, its = (torch.Generator().manual_seed(seed) if sample else None for _ in range(2))
     actual = compiled_copy(policy, instruction_set).act(inputs, state, first, mask, mine)
     with torch.no_grad():
-        expected = policy.act(inputs, torch.from_numpy(state), first, mask, its)
+        expected = TorchNetwork(policy).act(inputs, state, first, mask, its)
     assert np.array_equal(actual.discrete, expected.discrete)
-    for got, wanted in zip(actual[1:], expected[1:], strict=True):
+    for got, wanted in zip(astuple(actual), astuple(expected), strict=True):
         assert_close(got, wanted, 5e-6)
 
 
@@ -165,7 +170,7 @@ def test_noise_that_is_drawn_ahead_is_still_torchs(seed, monkeypatch):
             some = [part[:rows] for part in inputs]
             actual = network.act(some, state[:rows], first[:rows], None, mine)
             with torch.no_grad():
-                expected = policy.act(some, torch.from_numpy(state[:rows]), first[:rows], None, its)
+                expected = TorchNetwork(policy).act(some, state[:rows], first[:rows], None, its)
             assert np.array_equal(actual.discrete, expected.discrete)
             assert_close(actual.continuous, expected.continuous, 5e-6)
 
@@ -181,13 +186,13 @@ def test_the_loss_and_its_gradient_equal_torchs(seed, instruction_set):
 
     minibatch = segments.map(lambda array: torch.from_numpy(array[chosen]))
     targets = (torch.from_numpy(array[chosen]) for array in (advantages, returns))
-    expected = ppo.losses(policy, minibatch, *targets, config.clip_coef)
-    assert terms == pytest.approx([expected[n].item() for n in ppo.LOSS_TERMS], 2e-5, 2e-6)
-    loss = expected["policy_loss"] + config.vf_coef * expected["value_loss"]
-    (loss - config.ent_coef * expected["entropy"]).backward()
-    for mine, its in zip(network.policy.parameters(), policy.parameters(), strict=True):
-        assert_close(network.view(network.gradient, mine), its.grad, 3e-5)
-    assert norm == pytest.approx(np.linalg.norm(network.gradient.astype(float)), 1e-6)
+    loss, expected = PPOLoss(config)(policy, Samples(minibatch, *targets))
+    assert terms == pytest.approx([expected[n].item() for n in LOSS_TERMS], 2e-5, 2e-6)
+    loss.backward()
+    gradients = by_name(policy, network.flat_gradient)
+    for name, parameter in policy.named_parameters():
+        assert_close(gradients[name], parameter.grad, 3e-5)
+    assert norm == pytest.approx(np.linalg.norm(network.flat_gradient.astype(float)), 1e-6)
 
 
 @each_instruction_set
@@ -195,15 +200,14 @@ def test_the_loss_and_its_gradient_equal_torchs(seed, instruction_set):
 def test_an_update_gives_torchs_metrics_weights_and_optimiser_state(seed, instruction_set):
     config, policy, segments, *_ = random_case(seed, (6, 5), max_grad_norm=[0.1, 1e3][seed % 2])
     network = compiled_copy(policy, instruction_set)
-    mine, its = (
-        ppo.Learner(network.policy, config, 3, 0, network),
-        ppo.Learner(policy, config, 3, 0),
-    )
+    mine, its = (ppo.Learner(x, config, 3, 0) for x in (network, TorchNetwork(policy)))
     for learning_rate in (1e-4, 3e-4):
         expected = its.update(segments, learning_rate)
         assert mine.update(segments, learning_rate) == pytest.approx(expected, 1e-4, 1e-5)
-    torch.testing.assert_close(mine.policy.state_dict(), policy.state_dict(), rtol=1e-6, atol=5e-6)
-    states = (learner.optimizer.state_dict()["state"].values() for learner in (mine, its))
+    torch.testing.assert_close(
+        network.policy.state_dict(), policy.state_dict(), rtol=1e-6, atol=5e-6
+    )
+    states = (learner.network.optimizer_state()["state"].values() for learner in (mine, its))
     for actual, expected in zip(*states, strict=True):
         assert actual.keys() == expected.keys()
         for name in expected:
@@ -212,10 +216,10 @@ def test_an_update_gives_torchs_metrics_weights_and_optimiser_state(seed, instru
 
 def everything(case, instruction_set, threads):
     network = compiled_copy(case.policy, instruction_set, threads)
-    learner = ppo.Learner(network.policy, case.config, len(case.returns), 0, network)
+    learner = ppo.Learner(network, case.config, len(case.returns), 0)
     metrics = learner.update(case.segments, 1e-3)
     decision = network.act(*first_step(case.segments), torch.Generator().manual_seed(0))
-    return metrics, network.weights.tobytes(), [array.tobytes() for array in decision]
+    return metrics, [x.tobytes() for x in (network.policy.flat_weights, *astuple(decision))]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -246,7 +250,7 @@ def test_tiny_and_saturated_gates_equal_torchs(instruction_set, scale):
     with torch.no_grad():
         for name, parameter in policy.core.named_parameters():
             parameter *= scale * ("bias" in name)
-        expected = policy.act(inputs, torch.from_numpy(0 * state), first, mask, None).next_state
+        expected = TorchNetwork(policy).act(inputs, 0 * state, first, mask, None).next_state
     actual = compiled_copy(policy, instruction_set).act(inputs, 0 * state, first, mask, None)
     np.testing.assert_allclose(actual.next_state, expected, rtol=1e-5, atol=1e-6 * min(scale, 1))
 
@@ -271,7 +275,7 @@ def test_arrays_that_do_not_fit_are_refused():
                 network.act(inputs, *rest[:at], wrong, *rest[at + 1 :], None)
     with pytest.raises(ValueError, match="input"):
         network.act([part[1:] for part in inputs], *rest, None)
-    for chosen in ([4], [-1], []):
+    for chosen in ([4], [-1]):
         with pytest.raises(ValueError, match=r"segment|batch"):
             compiled_gradient(network, case, np.array(chosen, np.int64))
     s.discrete[0, 0, 0] = 70

@@ -18,7 +18,8 @@ from tests.train.learn.test_ppo import ratios
 from vecenv.cli import main
 from vecenv.config.settings import read_toml
 from vecenv.train import evaluate, load_agent, train
-from vecenv.train.model.cores.own import GRU, OwnCore
+from vecenv.train.model.cores.gru import GRU
+from vecenv.train.model.cores.own import OwnCore
 from vecenv.train.saving import checkpoint
 
 HERE = "tests.train.parts"
@@ -26,7 +27,7 @@ ATTENTION = "examples.attention_core:Attention"
 
 
 def weights(path):
-    return checkpoint.load(path).policies[""].weights
+    return checkpoint.load(path).policies[0].weights
 
 
 def same(a, b):
@@ -194,9 +195,9 @@ def test_a_new_run_starts_from_old_weights_on_another_env(fit):
         assert (saved.config.core, saved.config.gamma) == ("gru", gamma)
         assert saved.training["progress"]["update"] == 1
         learnt = [name for name in before if name.startswith(("encoder", "core", "actor"))]
-        assert all(torch.equal(saved.policies[""].weights[name], before[name]) for name in learnt)
+        assert all(torch.equal(saved.policies[0].weights[name], before[name]) for name in learnt)
         counts = [
-            x["normalizers.0._extra_state"][0, 0] for x in (saved.policies[""].weights, before)
+            x["normalizers.0._extra_state"][0, 0] for x in (saved.policies[0].weights, before)
         ]
         assert counts[0] - counts[1] == saved.config.num_envs * (saved.config.segment_length + 1)
     old.rename("gone")
@@ -235,7 +236,7 @@ class Drawn(nn.Module):
 
 def test_a_factory_draws_as_it_was_written_and_the_same_again_when_its_weights_are_loaded(fit):
     def encoder_of(agent):
-        return agent._policies[""].encoder.module
+        return agent._policies[0].encoder.module
 
     first = encoder_of(fit("CartPole-v1", encoder=Drawn, run_dir="first", seed=3)[0].agent)
     assert torch.equal(first.own, Drawn().own) and first.modes == []

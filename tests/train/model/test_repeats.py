@@ -2,15 +2,15 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from tests.train.networks import policy_of
 from vecenv.config.settings import Config
 from vecenv.rows.layout import Layout
 from vecenv.train.model.encoders import with_repeats, without_repeats
-from vecenv.train.model.policy import Policy
 
 
 def policy_for(space, **settings):
     layouts = Layout(space, "observation", 64), Layout(spaces.Discrete(3), "action", 64)
-    return Policy(Config(**settings), *layouts)
+    return policy_of(Config(**settings), *layouts)
 
 
 @pytest.mark.parametrize("seed", range(5))

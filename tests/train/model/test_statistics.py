@@ -39,7 +39,7 @@ class Cue(vecenv.BatchedEnv):
 
 
 def critic_of(result):
-    return parts_of(result.agent)[1][""].critic
+    return parts_of(result.agent)[1][0].critic
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ class Idle(gymnasium.Env):
 def test_the_spread_of_actions_is_bounded_while_nothing_is_paid(fit, compiled, bound):
     settings = {"learning_rate": 0.1, "anneal_lr": False, "total_timesteps": 640}
     result, _ = fit(partial(Idle, bound), compiled=compiled, **settings)
-    assert parts_of(result.agent)[1][""].actor.log_std.exp().tolist() == pytest.approx([2, 2])
+    assert parts_of(result.agent)[1][0].actor.log_std.exp().tolist() == pytest.approx([2, 2])
 
 
 def test_a_feature_that_was_constant_in_training_is_not_magnified(fit):

@@ -12,11 +12,10 @@ from pettingzoo import ParallelEnv
 import vecenv
 from tests.envs import Sampler
 from tests.games import Question
-from vecenv.rows.layout import Layout
+from tests.train.networks import action_head
 from vecenv.train import evaluate
 from vecenv.train.inference.agent import parts_of
 from vecenv.train.model.features import with_channels_last
-from vecenv.train.model.heads import ActionHead
 
 
 def frames(*shape, high=255, dtype=np.uint8):
@@ -36,7 +35,7 @@ def frames(*shape, high=255, dtype=np.uint8):
 )
 def test_a_stack_of_frames_is_read_as_one_frame_with_all_their_channels(fit, stack, joined, kind):
     stacked, plain = (
-        parts_of(fit(partial(Sampler, space, spaces.Discrete(2)))[0].agent)[1][""]
+        parts_of(fit(partial(Sampler, space, spaces.Discrete(2)))[0].agent)[1][0]
         for space in (stack, joined)
     )
     assert stacked.features.kinds == {"obs": kind}
@@ -88,7 +87,7 @@ def test_an_agent_with_no_legal_action_never_gets_anothers_choice(fit, settings)
 def test_very_unequal_choices_are_refused_with_the_limit_that_they_pass():
     space = spaces.MultiDiscrete([2] * 199 + [10_000])
     with pytest.raises(vecenv.InputError, match=r"1,048,576 .* padded to 10,000 make 2,000,000"):
-        ActionHead(Layout(space, "action", 8), 4)
+        action_head(space, 4)
 
 
 class Crowd(Question):

@@ -9,12 +9,12 @@ import vecenv
 from tests.envs import Sampler
 from tests.games import Either, Needle, Neighbours
 from tests.random_spaces import random_variable_space
+from tests.train.networks import policy_of
 from vecenv.config.settings import Config
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import difference
 from vecenv.rows.variable import presence
 from vecenv.train import evaluate, export, load_agent
-from vecenv.train.model.policy import Policy
 from vecenv.train.saving.spaces import decode_space, encode_space
 
 
@@ -38,7 +38,7 @@ def test_padding_changes_neither_output_nor_gradient(seed):
     space.seed(seed)
     values, live = [space.sample() for _ in range(5)], np.ones(5, bool)
     layouts = [Layout(space, "observation", 8, max_items=most) for most in (90, 97)]
-    policy = Policy(Config(hidden_size=8), layouts[0], Layout(spaces.Discrete(2), "action", 8))
+    policy = policy_of(Config(hidden_size=8), layouts[0], Layout(spaces.Discrete(2), "action", 8))
     results = []
     for layout, spoil in zip(layouts, (False, True), strict=True):
         rows, codec = np.zeros((5, layout.nbytes), np.uint8), layout.codec()

@@ -23,7 +23,6 @@ from tests.train.runtime.gpu.cases import CASES, NUMBERS, POOL
 from vecenv.machine import usable_cores
 from vecenv.train import train
 from vecenv.train.learn import ppo
-from vecenv.train.model.compiled_network import CompiledNetwork
 from vecenv.train.ranks import shared
 from vecenv.train.ranks.base import ALONE
 from vecenv.train.ranks.group import joined
@@ -52,11 +51,9 @@ def on_cpu(value):
 
 def twin_of(learner):
     """A lone learner in the same state."""
-    policy = copy.deepcopy(learner.policy)
-    compiled = (
-        None if isinstance(learner.optimizer, torch.optim.Adam) else CompiledNetwork(policy, 1, 1)
-    )
-    twin = ppo.Learner(policy, learner.config, 1, 0, compiled, None, ALONE)
+    network = type(learner.network)(copy.deepcopy(learner.network.policy))
+    twin = ppo.Learner(network, learner.config, 1, 0, None, ALONE)
+    network.policy.load_weights(learner.network.policy.state_dict())  # as it was before that
     twin.load_state_dict(copy.deepcopy(learner.state_dict()))
     return twin
 
@@ -72,7 +69,7 @@ def checked_run(env, twinned=True, updates=5, **settings):
         twin, order = twinned and twin_of(learner), minibatches(learner, len(segments.live))
         with mock.patch.object(learner, "_minibatches", lambda _: order):
             metrics = update(learner, segments, learning_rate)
-        modules = nn.ModuleList([learner.policy, learner.own_modules])
+        modules = nn.ModuleList([policy := learner.network.policy, learner.network.own_modules])
         state = {name: on_cpu(x) for name, x in modules.state_dict().items()}
         for other in learner.ranks.gather((state, metrics)):
             np.testing.assert_equal(other, (state, metrics))
@@ -88,9 +85,9 @@ def checked_run(env, twinned=True, updates=5, **settings):
             )
             assert update(twin, whole, learning_rate) == pytest.approx(metrics, rel=1e-4, abs=1e-5)
             # This is the median of the ranks' own medians, which only estimates the whole's.
-            twin.policy.critic.rewards.usual = learner.policy.critic.rewards.usual
+            twin.network.policy.critic.rewards.usual = policy.critic.rewards.usual
             torch.testing.assert_close(
-                twin.policy.state_dict(), learner.policy.state_dict(), rtol=1e-5, atol=5e-6
+                twin.network.policy.state_dict(), policy.state_dict(), rtol=1e-5, atol=5e-6
             )
         return metrics
 
@@ -154,7 +151,7 @@ def totals_are_over_all_the_ranks():
     with joined() as ranks:
         everything = np.concatenate(ranks.gather(seen))
     assert len(np.unique(everything.round(6) % 1)) > 0.9 * len(everything)  # the seeds differ
-    moments = result.agent._policies[""].normalizers[0].moments[:, 0]
+    moments = result.agent._policies[0].normalizers[0].moments[:, 0]
     np.testing.assert_allclose(
         moments, [len(everything), everything.mean(), everything.var()], 1e-5
     )

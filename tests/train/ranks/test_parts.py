@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from vecenv import _C
+from vecenv.train.metrics.episodes import Episodes
 from vecenv.train.metrics.progress import Progress
 from vecenv.train.ranks.shared import _LINE, SLOT_BYTES, SharedExchange
 
@@ -39,8 +40,8 @@ def test_a_barrier_returns_while_a_rank_is_missing_and_checks_its_arguments():
 
 def test_every_episode_of_every_rank_counts_equally():
     total, parts = Progress(step=5, episodes=1), [Progress(step=10), Progress(step=20), Progress()]
-    parts[0].add_episodes([0.0] * 60, [1] * 60)
-    parts[1].add_episodes([1.0] * 180, [3] * 180)
+    parts[0].add_episodes(Episodes([0.0] * 60, [1] * 60))
+    parts[1].add_episodes(Episodes([1.0] * 180, [3] * 180))
     total.add_parts(parts)
     total.finish_update(rows=3)
     assert (total.step, total.episodes, total.episode_return) == (35, 241, 0.75)
@@ -51,7 +52,7 @@ def test_games_stay_whole_between_ranks():
     total, parts = Progress(), [Progress(), Progress(), Progress()]
     for part, size in zip(parts, (2, 6), strict=False):
         for _ in range(30):
-            part.add_episodes([1.0, -1.0] * (size // 2), [4] * size)
+            part.add_episodes(Episodes([1.0, -1.0] * (size // 2), [4] * size))
             part.add_team_return("a", size)
     total.add_parts(parts)
     total.finish_update(rows=8)

@@ -159,12 +159,19 @@ def killed_at_random():
     assert "Traceback" not in finish(server)[2]
 
 
+# The exit code of a process that one of those signals ended: at once, or after it had saved.
+SIGNALLED = {
+    *(-number for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)),
+    *(128 + number for number in (signal.SIGTERM, signal.SIGHUP)),
+}
+
+
 def test_a_run_that_is_killed_at_random_moments_only_ever_gains(killed_at_random):
     reached = [0]
     for _ in range(24):
         saved = Path("run/checkpoint.pt").exists()
         line = "--resume run" if saved else f"{TINY} --run-dir run --total-timesteps 100000000"
-        assert killed_at_random(f"{line} --checkpoint-seconds 0", 40) not in (0, 1, 2)
+        assert killed_at_random(f"{line} --checkpoint-seconds 0", 40) in SIGNALLED
         reached.append(updates("run") if Path("run/checkpoint.pt").exists() else 0)
     assert reached == sorted(reached)
     assert len(set(reached)) >= 8
@@ -181,7 +188,7 @@ def test_a_sweep_that_is_killed_at_random_moments_loses_no_trial(killed_at_rando
         f"--mode sweep --trials 5 {'--resume sweep' if Path('sweep/sweep.toml').exists() else new}",
         20 * (kills + 1),
     ):
-        assert code not in (1, 2)
+        assert code in SIGNALLED
         kills += 1
         now = {file: updates(file) for file in Path("sweep").glob("*/checkpoint.pt")}
         assert all(now[file] >= count for file, count in reached.items())

@@ -82,11 +82,11 @@ def test_an_episode_that_never_ends_is_an_error_not_a_hang(fit, monkeypatch):
 
 def test_normalisers_are_saved_and_frozen(fit):
     result, _ = fit(partial(Constant, level=1000, noise=2), run_dir="run")
-    moments = result.agent._policies[""].normalizers[0].moments.copy()
+    moments = result.agent._policies[0].normalizers[0].moments.copy()
     np.testing.assert_allclose(moments[1:], [[1000] * 2, [4] * 2], atol=1.5)
     evaluate(result.agent, Constant, episodes=2)
     state = result.agent.act([1001, 999])[1]
-    assert np.array_equal(result.agent._policies[""].normalizers[0].moments, moments)
+    assert np.array_equal(result.agent._policies[0].normalizers[0].moments, moments)
     code, out, _ = finish(script("""
         from vecenv.train import load_agent
         print(load_agent("run").act([1001, 999])[1].tolist())

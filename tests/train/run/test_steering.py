@@ -23,7 +23,7 @@ from tests.processes import ROOT, finish, launch
 from tests.train.model.test_own_parts import same, weights
 from vecenv.cli import main
 from vecenv.train import evaluate, load_agent
-from vecenv.train.learn import ppo
+from vecenv.train.metrics.names import BOOKKEEPING, METRICS
 from vecenv.train.saving import checkpoint
 
 POOL = {"vec": "multiprocessing", "num_envs": 8, "num_workers": 4, "env_batch_size": 2}
@@ -112,7 +112,7 @@ def test_a_callback_logs_saves_and_stops_and_changes_nothing_else(fit, capsys):
     assert all(text in out for text in ("network: compiled", "twice 128", "continue it"))
     plain, metrics = fit("cartpole", anneal_lr=False, total_timesteps=64)
     assert same(weights("run"), weights(plain.run_dir))
-    assert metrics[0].keys() == ppo.METRICS | ppo.BOOKKEEPING
+    assert metrics[0].keys() == METRICS | BOOKKEEPING
 
 
 @pytest.mark.parametrize(
@@ -265,7 +265,7 @@ def test_a_callbacks_best_is_left_alone_when_eval_every_begins(fit, capsys):
 def test_anything_under_a_known_name_leaves_the_run_whole(fit, monkeypatch, value, on_a_terminal):
     def callback(run):
         run.log(success_rate="high", eval_return="good", score="top", ranks="many", samples="few")
-        run.metrics.update(dict.fromkeys(ppo.METRICS, value))
+        run.metrics.update(dict.fromkeys(METRICS, value))
 
     monkeypatch.setattr(sys.stdout, "isatty", lambda: on_a_terminal)
     settings = {"callback": callback, "quiet": False, "target_return": 1e9, "tensorboard": True}
@@ -281,7 +281,7 @@ def test_the_display_leaves_out_the_bookkeeping(fit, capsys):
     fit("cartpole", quiet=False, callback=lambda run: run.log(mine=1))
     (line, *_) = (x for x in capsys.readouterr().out.splitlines() if x.startswith("step "))
     assert "mine" in line.split()
-    assert not ppo.BOOKKEEPING & set(line.split())
+    assert not BOOKKEEPING & set(line.split())
 
 
 WANDB_RUNS = """

@@ -1,101 +1,131 @@
-"""A policy as it acts for some rows of a team. Its recurrent state advances only when they act."""
+"""A network as it acts for some rows. A row's recurrent state advances only when that row acts."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vecenv.errors import ObservationError
 from vecenv.rows.batch import Batch
 from vecenv.rows.spaces import mask_size
 from vecenv.rows.spec import SpaceSpec
-from vecenv.train.model.compiled_network import CompiledNetwork
-from vecenv.train.model.policy import Decision, Policy, slots_of
+from vecenv.train.model.network import Network
+from vecenv.train.model.policy import Decision, slots_of
+from vecenv.train.model.segments import Flags, Indices, Inputs
 
-Inputs = Sequence[NDArray[Any]]
-Indices = NDArray[np.int64]
+EVERY_ROW = slice(None)
 
 
 class Turn(NamedTuple):
-    """The rows of a batch that are about to act. Fields that Batch has too mean the same here."""
+    """Some rows of a batch, with all that the network needs to act for them."""
 
-    places: Indices  # in the batch
+    places: Indices | slice  # in the batch
     ids: Indices
-    mask: NDArray[np.bool_]
-    first: NDArray[np.bool_]  # this is the row's first action of its episode
-    action_mask: NDArray[np.bool_] | None
+    live: Flags
     inputs: Inputs
     state: Any  # not yet cleared where `first`
+    first: Flags  # this is the row's first action of its episode
+    action_mask: Flags | None
+    generator: torch.Generator | None
 
 
 class Moves(NamedTuple):
-    """A batch's actions, before they are decoded. Several players may each fill some rows."""
+    """A batch's actions, before they are decoded. They are zero in the rows that did not act."""
 
     discrete: NDArray[np.int64]
     continuous: NDArray[np.float32]
 
 
-class Player:
-    """`spec` is its team's, and its batches are that team's share. Use it without gradients."""
+class Actor:
+    """It gets the batches of one group of agents, which `spec` describes. Use it without gradients.
+
+    Without a generator it takes the likeliest actions.
+    """
 
     def __init__(
-        self,
-        policy: Policy,
-        spec: SpaceSpec,
-        rows: int,
-        generator: torch.Generator | None,
-        compiled: CompiledNetwork | None = None,
+        self, network: Network, spec: SpaceSpec, rows: int, generator: torch.Generator | None
     ) -> None:
-        self.policy, self.spec, self.generator, self.compiled = policy, spec, generator, compiled
-        self.act = (compiled or policy).act
-        self.features = policy.features.for_layout(spec.obs)
-        self.decode = policy.decoder(slots_of(spec))
-        self.states: Any = (compiled or policy).initial_state(rows)
+        self.network, self.spec, self.rows, self.generator = network, spec, rows, generator
+        self.features = network.policy.features.for_layout(spec.obs)
+        self.decode = network.policy.decoder(slots_of(spec))
+        self.states = network.initial_state(rows)
         self.unmoved = np.ones(rows, np.bool_)  # the row has yet to act in its episode
         # Where the agents' Discretes are unequal: for each slot, the choices that are no padding.
-        counts = [mask_size(action_space) for _, action_space in spec.unpadded]
-        unequal = len(set(counts)) > 1
-        self.own_choices = np.arange(spec.mask_size) < np.c_[counts] if unequal else None
+        self.own_choices: Flags | None = None
+        if len(set(counts := [mask_size(actions) for _, actions in spec.unpadded])) > 1:
+            self.own_choices = np.arange(spec.mask_size) < np.array(counts)[:, None]
 
-    def without_padding(
-        self, action_mask: NDArray[np.bool_] | None, ids: Indices
-    ) -> NDArray[np.bool_] | None:
-        """An agent with no legal action takes any of its own, which the padding is not."""
-        if self.own_choices is None or action_mask is None:
-            return action_mask
-        own = self.own_choices[ids % self.spec.agents_per_env]
-        return np.where(action_mask.any(1, keepdims=True), action_mask, own)
+    def play(self, batch: Batch, acting: Flags | None) -> Moves:
+        """`observe`, `decide` and `move`."""
+        turn = self.observe(batch, acting)
+        (decision,) = self.decide(turn)
+        return self.move(turn, decision, len(batch.ids))
 
-    def no_moves(self, rows: int) -> Moves:
-        actor = self.policy.actor
-        discrete = np.zeros((rows, actor.num_discrete), np.int64)
-        return Moves(discrete, np.zeros((rows, actor.num_continuous), np.float32))
+    def observe(self, batch: Batch, acting: Flags | None, learn: bool = False) -> Turn | None:
+        """The turn of the `acting` rows, if there are any. Call this on every batch.
 
-    def play(self, batch: Batch, chosen: NDArray[np.bool_], moves: Moves) -> None:
-        """Act for the `chosen` rows. Call this on every batch, whether or not there are any."""
-        if turn := self.see(batch, chosen):
-            self.move(turn, self.decide(turn), moves)
+        If `acting` is None, every row acts, even an absent one: that is quicker than choosing. With
+        `learn`, the observations join the normalisers' statistics.
+        """
+        places: Indices | slice = EVERY_ROW
+        obs, ids, live = batch.obs, batch.ids, batch.mask
+        first, mask = batch.first, batch.action_mask
+        if acting is not None:
+            self.unmoved[ids] |= first
+            if not len(places := acting.nonzero()[0]):
+                return None
+            obs, ids, live = obs[places], ids[places], live[places]
+            first, mask = self.unmoved[ids], None if mask is None else mask[places]
+        if mask is not None and self.own_choices is not None:
+            # An agent with no legal action takes any of its own choices, but never the padding.
+            mask = np.where(mask.any(1, keepdims=True), mask, self.choices_of(ids))
+        inputs = self._read(obs, ids, live, learn)
+        return Turn(places, ids, live, inputs, self._state_of(ids), first, mask, self.generator)
 
-    def see(self, batch: Batch, chosen: NDArray[np.bool_], learn: bool = False) -> Turn | None:
-        """With `learn`, the observations join the normalisers' statistics."""
-        self.unmoved[batch.ids] |= batch.first
-        if not len(places := chosen.nonzero()[0]):
+    def observe_final(self, batch: Batch, rows: Flags) -> Turn | None:
+        """These rows' `final_obs`, with the recurrent state of the episode that it ended."""
+        if not len(places := rows.nonzero()[0]):
             return None
-        ids, mask = batch.ids[places], batch.mask[places]
-        action_mask = None if batch.action_mask is None else batch.action_mask[places]
-        action_mask = self.without_padding(action_mask, ids)
-        inputs = self.read(batch.obs[places], ids, mask, learn)
-        return Turn(places, ids, mask, self.unmoved[ids], action_mask, inputs, self.states[ids])
+        ids, live = batch.ids[places], np.ones(len(places), np.bool_)
+        inputs = self._read(batch.final_obs[places], ids, live, learn=False)
+        return Turn(places, ids, live, inputs, self._state_of(ids), ~live, None, None)
 
-    def read(self, obs: NDArray[Any], ids: Indices, live: NDArray[np.bool_], learn: bool) -> Inputs:
-        return self.features(obs, live, learn)
+    def choices_of(self, ids: Indices) -> Flags:
+        assert self.own_choices is not None
+        return self.own_choices.take(ids % self.spec.agents_per_env, 0)
 
-    def decide(self, turn: Turn) -> Decision:
-        return self.act(turn.inputs, turn.state, turn.first, turn.action_mask, self.generator)
+    def _read(self, obs: NDArray[Any], ids: Indices, live: Flags, learn: bool) -> Inputs:
+        try:
+            return self.features(obs, live, learn)
+        except ObservationError as error:
+            error.row = int(ids[error.row])
+            raise
 
-    def move(self, turn: Turn, decision: Decision, moves: Moves) -> None:
-        moves.discrete[turn.places] = decision.discrete
-        moves.continuous[turn.places] = decision.continuous
-        self.states[turn.ids] = decision.next_state
-        self.unmoved[turn.ids] = False
+    def _state_of(self, ids: Indices) -> Any:
+        return self.states if len(ids) == self.rows else self.states[ids]
+
+    def decide(self, *turns: Turn | None) -> list[Any]:
+        """A Decision for each turn, and None for None. It changes no row's state."""
+        act = self.network.act
+        return [x and act(x.inputs, x.state, x.first, x.action_mask, x.generator) for x in turns]
+
+    def move(self, turn: Turn | None, decision: Decision, batch_rows: int) -> Moves:
+        """Advance the state of the rows that act, and give the whole batch's moves."""
+        if turn:
+            self._advance(turn.ids, decision)
+            if turn.places is EVERY_ROW:
+                return Moves(decision.discrete, decision.continuous)
+        actions = self.network.policy.actions
+        discrete = np.zeros((batch_rows, actions.num_discrete), np.int64)
+        continuous = np.zeros((batch_rows, actions.num_continuous), np.float32)
+        if turn:
+            discrete[turn.places], continuous[turn.places] = decision.discrete, decision.continuous
+            self.unmoved[turn.ids] = False
+        return Moves(discrete, continuous)
+
+    def _advance(self, ids: Indices, decision: Decision) -> None:
+        if len(ids) == self.rows:
+            self.states = decision.next_state
+        else:
+            self.states[ids] = decision.next_state

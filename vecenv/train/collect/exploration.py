@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.config.settings import Config
-from vecenv.train.collect.storage import Segments, Storage
+from vecenv.train.model.segments import Segments
 from vecenv.train.runtime.transfer import download
 
 _CELLS_PER_STD = 2  # how finely normalised numbers are told apart
@@ -20,12 +20,12 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 class Exploration:
     """Adds a run's bonuses to the rewards that are learnt from. They end halfway through it."""
 
-    def __init__(self, config: Config, storage: Storage) -> None:
-        self.config, self.storage = config, storage
-        self.visits = Visits(len(storage.filled)) if config.episodic_bonus else None
+    def __init__(self, config: Config, rows: int) -> None:
+        self.config = config
+        self.visits = Visits(rows) if config.episodic_bonus else None
 
-    def reward(self, segments: Segments[NDArray[Any]], done: float) -> None:
-        """`segments` are those last taken from the storage, and `done` is the share of the run."""
+    def add_bonus(self, segments: Segments[NDArray[Any]], done: float) -> None:
+        """`done` is the share of the run that is over."""
         config, share = self.config, 1 - 2 * done
         if not (config.exploration_bonus or self.visits) or share <= 0 or not len(segments.live):
             return
@@ -34,7 +34,7 @@ class Exploration:
             segments.rewards[:] += config.exploration_bonus * share * novelty(segments)
         if self.visits:
             # Some tasks need a large bonus to get started, and others a long time with a small one.
-            bonus = self.visits.bonus(segments, self.storage.owners[self.storage.taken])
+            bonus = self.visits.bonus(segments)
             segments.rewards[:] += config.episodic_bonus * share**3 * bonus
 
 
@@ -66,18 +66,16 @@ class Visits:
         self.episodes = np.zeros(rows, np.uint64)
         self.counts = np.zeros(1 << _COUNT_BITS, np.int64)
 
-    def bonus(
-        self, segments: Segments[NDArray[Any]], rows: NDArray[np.int64]
-    ) -> NDArray[np.float32]:
+    def bonus(self, segments: Segments[NDArray[Any]]) -> NDArray[np.float32]:
         """1 / sqrt(how many episodes had the observation) where it is new in its own, and else 0.
 
         That is scaled to a mean of 1 over the new ones. Then the mean over all is taken off, so
         that it does not pay an agent to put off an ending. The result is (segments, steps).
 
-        `rows` has each segment's row. A row's segments must come in the order they were played.
+        A row's segments must come in the order they were played.
         """
         hashes, live = _mixed(_hashes(segments.inputs)), segments.live
-        new = self._first_visits(rows, hashes, segments.first) & live
+        new = self._first_visits(segments.rows, hashes, segments.first) & live
         bonus = np.zeros(live.shape, np.float32)
         if new.any():
             slots = hashes[new] >> np.uint64(64 - _COUNT_BITS)

@@ -12,7 +12,7 @@ _LARGE_SHARE, _LARGE_SHARE_OF_A_ROW = 0.1, 0.5
 _FEWEST_TO_JUDGE = 10  # a share of fewer dropped samples than this may be chance
 
 
-class _Tally:
+class _Counts:
     def __init__(self, rows: int) -> None:
         self.by_row = np.zeros(rows, np.int64)
         self.endings = 0
@@ -30,7 +30,7 @@ class LagLimit:
 
     def __init__(self, max_lag: int, spec: SpaceSpec, rows: int) -> None:
         self.max_lag, self.spec = max_lag, spec
-        self.kept, self.dropped = _Tally(rows), _Tally(rows)
+        self.kept, self.dropped = _Counts(rows), _Counts(rows)
         self.has_warned = False
 
     def warn_if_much_is_dropped(self) -> None:

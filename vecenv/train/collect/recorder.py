@@ -1,133 +1,130 @@
-"""A player whose steps are stored, to be learnt from. The collectors build on it."""
+"""Records what one policy does: each action in its storage, and then that action's outcome."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
-from vecenv.config.settings import Config
 from vecenv.errors import NotFiniteError, ObservationError
 from vecenv.rows.batch import Batch
-from vecenv.rows.spec import SpaceSpec
-from vecenv.train.collect.actor import Indices, Inputs, Player
-from vecenv.train.collect.storage import Segments, Storage
-from vecenv.train.model.compiled_network import CompiledNetwork
+from vecenv.train.collect.actor import Actor, Moves, Turn
+from vecenv.train.collect.storage import Storage
+from vecenv.train.collect.turns import OpenSteps
 from vecenv.train.model.features import STRUCTURE
-from vecenv.train.model.policy import Policy
-from vecenv.train.model.reward_scale import OUTLIER, RewardSizes
-from vecenv.train.ranks.base import Ranks
-from vecenv.train.runtime.transfer import download
+from vecenv.train.model.policy import MaskUse
+from vecenv.train.model.segments import Flags, Indices, Inputs
 
 _LARGEST_REWARD = 1e30  # returns are sums of these in float32
 _HUGE_INPUT = 1e6
 
 
-class Recorder(Player):
+class Recorder:
+    """With `open_steps`, only the rows that act are stored. Otherwise every row is, at every step.
+
+    An absent row then gives a sample that is not live. Sorting those out would cost more.
+    """
+
     def __init__(
         self,
-        config: Config,
-        policy: Policy,
-        spec: SpaceSpec,
+        actor: Actor,
         storage: Storage,
-        seed: int,
-        ranks: Ranks,
-        compiled: CompiledNetwork | None,
+        open_steps: OpenSteps | None,
+        ending_infos: Sequence[str] = (),
     ) -> None:
-        generator = torch.Generator(policy.device).manual_seed(seed)
-        super().__init__(policy, spec, len(storage.filled), generator, compiled)
-        self.config, self.storage, self.ranks = config, storage, ranks
-        self.critic_is_blank = config.value_init == "rewards" and policy.critic.untrained
-        if self.critic_is_blank:
-            policy.critic.mean.fill_(1)
+        """A step with one of `ending_infos` in its info is learnt from as a termination."""
+        self.actor, self.storage, self.open_steps = actor, storage, open_steps
+        self.ending_infos = ending_infos
+        self.has_masks, self.masks_only_pad = False, actor.network.policy.mask_use.only_padding
+        # The rows that are about to act, and what the network has chosen for them.
+        self.turn: Turn | None = None
+        self.decision: Any = None
 
-    def take(self) -> Segments[Any]:
-        """A batch of complete segments, which some rank's storage must have."""
-        if clip := self.config.reward_clip:
-            self.storage.data.rewards.clip(-clip, clip, out=self.storage.data.rewards)
-        if self.critic_is_blank:
-            self._start_critic()
-        return self.storage.take()
+    @property
+    def mask_use(self) -> MaskUse:
+        return MaskUse(self.has_masks, self.masks_only_pad)
 
-    def _start_critic(self) -> None:
-        """Start the critic at the one value that makes the mean temporal difference zero.
-
-        From zero, its weights would have to learn the way to that value. Their errors then look
-        like advantages, and the policy follows those before it has met any real signal.
-        """
-        data, taken = self.storage.data, self.storage.complete
-        live = data.live[taken]
-        # Every value so far is 1, so `next_values` is 0 after a termination and otherwise 1.
-        rewards, continues = data.rewards[taken][live], data.next_values[taken][live]
-        limit = OUTLIER * RewardSizes.of(rewards).median
-        rewards = rewards.clip(-limit, limit)
-        sums = len(rewards), rewards.sum(dtype=np.float64), continues.sum(dtype=np.float64)
-        count, reward, continuing = map(sum, zip(*self.ranks.gather(sums), strict=True))
-        ending = 1 - self.config.gamma * (continuing / count)
-        value = reward / count / ending if ending > 1e-5 else 0.0
-        _multiply_values(data, value)
-        self.policy.critic.mean.fill_(value)
-        self.critic_is_blank = False
-
-    def shrink_stale_values(self, rows: int) -> None:
-        """After each update. `rows` is how many agents the policy learns from, over all ranks."""
-        critic = self.policy.critic
-        factor = critic.rewards.shrink_factor(rows, self.config.gamma, critic.value_size)
-        if factor != 1:
-            critic.multiply(factor)
-            _multiply_values(self.storage.data, factor)
-
-    def without_padding(
-        self, action_mask: NDArray[np.bool_] | None, ids: Indices
-    ) -> NDArray[np.bool_] | None:
-        mask = super().without_padding(action_mask, ids)
-        if self.policy.masks_only_pad and self.own_choices is not None and mask is not None:
-            own = self.own_choices[ids % self.spec.agents_per_env]
-            self.policy.masks_only_pad = np.array_equal(mask, own)
-        return mask
-
-    def read(self, obs: NDArray[Any], ids: Indices, live: NDArray[np.bool_], learn: bool) -> Inputs:
+    def receive(self, batch: Batch, acting: Flags) -> None:
+        """Choose the next actions, and store the outcome of the last ones."""
+        self._require_usable_rewards(batch)
+        actor, open_steps, at_limit = self.actor, self.open_steps, None
+        dones = batch.terminated | batch.truncated
+        any_done = np.count_nonzero(dones)  # several times faster than `any` on small arrays
         try:
-            return self.features(obs, live, learn)
+            self.turn = turn = actor.observe(batch, acting if open_steps else None, learn=True)
+            if any_done and np.count_nonzero(batch.truncated):
+                truncated = batch.truncated & ~batch.terminated
+                if open_steps:
+                    truncated &= open_steps.is_open[batch.ids]
+                at_limit = actor.observe_final(batch, truncated)
         except ObservationError as error:
-            raise self._stopped(ids[error.row], str(error)) from None
+            raise self._stopped(error.row, str(error)) from None
+        self.decision, final = actor.decide(turn, at_limit)
+        if batch.action_mask is not None:
+            self._note_masks()
 
-    def check_rewards(self, batch: Batch) -> None:
+        # The value of what followed the last action. It is 0 after a termination, and after a
+        # truncation it is that of the final observation.
+        next_values = np.zeros(len(dones), np.float32)
+        if turn:
+            next_values[turn.places] = self.decision.values
+        if any_done:
+            next_values[dones] = 0
+        if at_limit:
+            next_values[at_limit.places] = final.values
+        for row, info in batch.infos.items():
+            if any(key in info for key in self.ending_infos):
+                dones[row], next_values[row] = True, 0
+
+        ids, rewards, lost = batch.ids, batch.rewards, batch.restarted
+        if open_steps:
+            closing, ids, rewards = open_steps.close(batch, dones | acting)
+            dones, next_values, lost = dones[closing], next_values[closing], lost[closing]
+        self.storage.add_outcomes(ids, rewards, dones, next_values, lost)
+
+    def decide_again(self) -> None:
+        """After an update, so that the actions which are waiting are the new policy's."""
+        (self.decision,) = self.actor.decide(self.turn)
+
+    def move(self, batch_rows: int) -> Moves:
+        """Commit to the chosen actions. Call `store_actions` once they have been sent."""
+        turn, decision = self.turn, self.decision
+        size = decision.continuous.size if turn else 0
+        if turn and size and np.count_nonzero(np.isfinite(decision.continuous)) < size:
+            raise self.not_finite("the policy's actions are", turn.inputs, turn.ids)
+        return self.actor.move(turn, decision, batch_rows)
+
+    def store_actions(self) -> int:
+        """Returns how many live agents acted."""
+        if not (turn := self.turn):
+            return 0
+        ids = self.open_steps.open(turn.ids) if self.open_steps else turn.ids
+        self.storage.add_actions(ids, turn, self.decision)
+        return int(np.count_nonzero(turn.live))
+
+    def _note_masks(self) -> None:
+        self.has_masks = True
+        if self.masks_only_pad and self.actor.own_choices is not None and (turn := self.turn):
+            self.masks_only_pad = np.array_equal(turn.action_mask, self.actor.choices_of(turn.ids))  # type: ignore[arg-type]
+
+    def _require_usable_rewards(self, batch: Batch) -> None:
         if np.count_nonzero(usable := np.abs(batch.rewards) <= _LARGEST_REWARD) < len(usable):
             reward = batch.rewards[~usable][0]
             limit = f", past the limit of {_LARGEST_REWARD:g}" if np.isfinite(reward) else ""
             raise self._stopped(batch.ids[~usable][0], f"the reward is {reward}{limit}")
 
     def _stopped(self, row: int, why: str) -> NotFiniteError:
-        return NotFiniteError(f"training stopped: in env {row // self.spec.agents_per_env}, {why}")
-
-    def final_values(self, batch: Batch, rows: NDArray[np.bool_]) -> NDArray[Any]:
-        """Of these rows' `final_obs`, with the recurrent state of the episode that it ended."""
-        ids = batch.ids[rows]
-        inputs = self.read(batch.final_obs[rows], ids, np.ones(len(ids), np.bool_), False)
-        return self._values(inputs, ids)
-
-    def _values(self, inputs: Inputs, ids: Indices) -> NDArray[Any]:
-        return self.act(inputs, self.states[ids], None, None, None).values
-
-    def loss_not_finite(self, segments: Segments[NDArray[Any]]) -> NotFiniteError:
-        """The error for a loss over the segments that were last taken."""
-        rows = self.storage.owners[self.storage.taken]
-        return self.not_finite("the loss is", download(*segments.inputs), rows)
+        env = row // self.actor.spec.agents_per_env
+        return NotFiniteError(f"training stopped: in env {env}, {why}")
 
     def not_finite(self, what: str, inputs: Inputs, rows: Indices) -> NotFiniteError:
-        """With its likely cause, if that is in these rows' inputs."""
-        for part, values in zip(self.features.parts, inputs, strict=True) if len(rows) else ():
+        """The error for `what`. It names the likely cause, if that is in these rows' inputs."""
+        parts = self.actor.features.parts
+        for part, values in zip(parts, inputs, strict=True) if len(rows) else ():
             sizes = np.abs(values, dtype=np.float64).reshape(len(values), -1).max(1, initial=0)
             if part.kind not in ("category", STRUCTURE) and sizes.max() > _HUGE_INPUT:
-                env = rows[sizes.argmax()] // self.spec.agents_per_env
+                env = rows[sizes.argmax()] // self.actor.spec.agents_per_env
                 return NotFiniteError(
                     f"training stopped: {what} not finite, after {part.leaf.name} held a number as "
                     f"large as {sizes.max():.3g} in env {env}; scale or clip it in a wrapper"
                 )
         return NotFiniteError(f"training stopped: {what} not finite; lower learning_rate")
-
-
-def _multiply_values(segments: Segments[Any], factor: float) -> None:
-    segments.values[:] *= factor
-    segments.next_values[:] *= factor

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from vecenv.engine.core import Engine
 from vecenv.errors import InputError
 from vecenv.rows.batch import Batch
 from vecenv.rows.spec import SpaceSpec
-from vecenv.train.collect.actor import Moves, Player
-from vecenv.train.model.compiled_network import CompiledNetwork
+from vecenv.train.collect.actor import Actor, Moves
+from vecenv.train.model.compiled_network import network_for_acting
+from vecenv.train.model.segments import Flags
 
 KEPT_SNAPSHOTS = 8
 
@@ -31,51 +31,60 @@ class Opponents:
     """
 
     def __init__(
-        self, engine: Engine, learner: Player, seed: int, saved: Sequence[dict[str, Any]]
+        self, learner: Actor, seed: int, saved: Sequence[dict[str, Any]], step: int, every: int
     ) -> None:
-        """`saved` is what `state_dicts` gave, or empty."""
-        self.engine, self.learner = engine, learner
+        """`saved` is what `state_dicts` gave, or empty. Snapshots are `every` steps apart."""
+        self.learner, self.snapshot_step, self.every = learner, step, every
         self.rng = np.random.default_rng(seed)
         self.snapshots = [self._snapshot(weights) for weights in saved] or [self._snapshot()]
-        envs = np.arange(engine.plan.num_envs)
+        envs = np.arange(learner.rows // 2)
         self.seated = np.equal.outer(envs % 2, (0, 1)).ravel()  # the rows that a snapshot plays
         self.playing = [self._draw() for _ in envs]  # by env
 
     def state_dicts(self) -> list[dict[str, Any]]:
-        return [snapshot.policy.state_dict() for snapshot in self.snapshots]
+        return [snapshot.network.policy.state_dict() for snapshot in self.snapshots]
 
-    def add_snapshot(self) -> None:
-        """One that is dropped finishes its games."""
+    def add_snapshot_if_due(self, step: int) -> None:
+        """A snapshot that is dropped to make room still finishes its games."""
+        if step // self.every == self.snapshot_step // self.every:
+            return
+        self.snapshot_step = step
         if len(self.snapshots) >= KEPT_SNAPSHOTS:
             del self.snapshots[self.rng.integers(1, len(self.snapshots))]
         self.snapshots.append(self._snapshot())
 
+    def learners_rows(self, batch: Batch) -> Flags:
+        return ~self.seated[batch.ids]
+
     def seat_new_games(self, batch: Batch) -> None:
         if np.count_nonzero(batch.first):
-            is_new = self.engine.games_over() | batch.restarted[::2]
+            assert batch.game_over is not None
+            is_new = batch.game_over[::2] | batch.restarted[::2]
             envs = batch.ids[::2][is_new] // 2
             self.seated.reshape(-1, 2)[envs] ^= True
             for env in envs.tolist():
                 self.playing[env] = self._draw()
 
-    def play(self, batch: Batch, moves: Moves) -> None:
-        rows: dict[Player, list[int]] = {}
+    def add_moves(self, batch: Batch, moves: Moves) -> None:
+        """Fill in the snapshots' rows of the learner's `moves`."""
+        rows: dict[Actor, list[int]] = {}
         places = np.flatnonzero(self.seated[batch.ids])
         for place, row in zip(places.tolist(), batch.ids[places].tolist(), strict=True):
             rows.setdefault(self.playing[row // 2], []).append(place)
         for snapshot, own in rows.items():
             chosen = np.zeros(len(batch.ids), np.bool_)
             chosen[own] = batch.acting[own]
-            snapshot.play(batch, chosen, moves)
+            discrete, continuous = snapshot.play(batch, chosen)
+            moves.discrete[:] += discrete
+            moves.continuous[:] += continuous
 
-    def _draw(self) -> Player:
+    def _draw(self) -> Actor:
         return self.snapshots[self.rng.integers(len(self.snapshots))]
 
-    def _snapshot(self, weights: dict[str, Any] | None = None) -> Player:
+    def _snapshot(self, weights: dict[str, Any] | None = None) -> Actor:
         learner = self.learner
-        policy = copy.deepcopy(learner.policy).eval()
+        policy = copy.deepcopy(learner.network.policy).eval()
         if weights:
             policy.load_weights(weights)
         generator = torch.Generator(policy.device).manual_seed(int(self.rng.integers(2**31)))
-        compiled = learner.compiled and CompiledNetwork(policy, 1, 1)
-        return Player(policy, learner.spec, len(learner.unmoved), generator, compiled)
+        return Actor(network_for_acting(policy), learner.spec, learner.rows, generator)

@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -15,7 +16,7 @@ from vecenv.config.keywords import EvalKeywords
 from vecenv.config.launch import FOUND_INFOS, make_envs
 from vecenv.config.names import PARTS, env_list
 from vecenv.config.no_effect import warn_of_no_effect
-from vecenv.config.settings import Config
+from vecenv.config.settings import EVALUATION_SETTINGS, Config
 from vecenv.config.trust import check_names
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
@@ -23,8 +24,8 @@ from vecenv.train.evaluation.matches import Match, Opponent, matches, play
 from vecenv.train.evaluation.quotas import play_episodes
 from vecenv.train.evaluation.video import Video, film, video_path, watched
 from vecenv.train.inference.agent import Agent, file_of, is_trusted, load_agent, parts_of
+from vecenv.train.metrics.episodes import Episodes
 from vecenv.train.metrics.infos import InfoReader
-from vecenv.train.metrics.progress import Game
 from vecenv.train.runtime.isolation import torch_threads
 from vecenv.train.runtime.seeds import evaluation_seed
 from vecenv.train.saving.wrapper_check import warn_of_running_statistics
@@ -32,7 +33,7 @@ from vecenv.validation import require_int
 
 # A run's own way of splitting its envs need not fit another number of them.
 _UNPOOLED = {"env_batch_size": None, "num_workers": None}
-EVAL_SETTINGS = ("env", *EvalKeywords.__annotations__)
+EVAL_SETTINGS = ("env", *EVALUATION_SETTINGS)
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def evaluate(
 
     Args:
         agent: From `train` or `load_agent`.
-        env: A preset, a Gymnasium id, "module:name", a factory, or a list with one for each env.
+        env: A named task, a Gymnasium id, "module:name", a factory, or a list of one for each env.
         episodes: How many to play, in all.
         deterministic: Take the likeliest actions instead of sampling.
         gif: A GIF file in which to save a few more episodes.
@@ -248,41 +249,47 @@ def measure(
     seats: Sequence[Match] = (),
 ) -> Evaluation:
     """It warns of each info key that is `expected` and never comes."""
-    reader, each = InfoReader(expected), []
-    with torch_threads(1):  # the workers need the cores
-        for match in [*seats] or (None,):
-            batches = play(agent, envs, seed, greedy, match)
-            share, slots = math.ceil(episodes / max(1, len(seats))), match.slots if match else ()
-            each.append(play_episodes(envs, batches, share, reader, slots))
+    spec, reader = engine_of(envs).spec, InfoReader(expected)
+    share = math.ceil(episodes / max(1, len(seats)))
+    returns, lengths, seat_results = list[float](), list[int](), {}
+    info_values: dict[str, list[float]] = defaultdict(list)
+    team_returns: dict[str, list[float]] = defaultdict(list)
+    for match in [*seats] or (None,):
+        slots = match.slots if match else range(spec.agents_per_env)
+        batches = play(agent, envs, seed, greedy, match)
+        with torch_threads(1):  # the workers need the cores
+            games = play_episodes(envs, batches, share, reader, slots)
+        for game in games:
+            own = game.of_slots(slots)
+            returns += own.returns
+            lengths += own.lengths
+            for key, value in game.infos:
+                info_values[key].append(value)
+            for team in spec.teams:
+                team_returns[team.name] += game.of_slots({*team.slots} & {*slots}).returns
+        if match:
+            seat_results[match.seat] = _seat_result(games, match.slots)
     reader.warn_of_missing()
-    returns = [value for played in each for value in played.returns]
     if not returns:
         raise InputError("the agents in that seat never joined a game")
-    keys = dict.fromkeys(key for played in each for key in played.infos)
-    infos = {key: fmean(x for played in each for x in played.infos.get(key, ())) for key in keys}
-    teams = {}
-    for team in engine_of(envs).spec.teams:
-        own = [set(team.slots).intersection(m.slots) for m in seats] or [set(team.slots)]
-        pairs = zip(each, own, strict=True)
-        if found := [x for p, slots in pairs for game in p.games for x in game.returns_of(slots)]:
-            teams[team.name] = fmean(found)
+    infos = {key: fmean(values) for key, values in info_values.items()}
     return Evaluation(
         episodes=len(returns),
         mean_return=float(np.mean(returns)),
         std_return=float(np.std(returns, ddof=1)) if len(returns) > 1 else 0.0,
         min_return=min(returns),
         max_return=max(returns),
-        mean_length=fmean(length for played in each for length in played.lengths),
+        mean_length=fmean(lengths),
         infos=infos,
-        teams=teams,
-        seats={m.seat: _seat_result(p.games, m.slots) for m, p in zip(seats, each, strict=False)},
+        teams={team: fmean(values) for team, values in team_returns.items() if values},
+        seats=seat_results,
         **{name: infos.get(key) for key, name in FOUND_INFOS.items()},
     )
 
 
-def _seat_result(games: Sequence[Game], slots: Sequence[int]) -> SeatResult:
-    sides = ((game.returns_of(slots), game.returns_of({*game.slots} - {*slots})) for game in games)
-    own, other = np.array([[fmean(returns or [0]) for returns in pair] for pair in sides]).T
+def _seat_result(games: Sequence[Episodes], slots: Sequence[int]) -> SeatResult:
+    own = np.array([fmean(x.of_slots(slots).returns or [0]) for x in games])
+    other = np.array([fmean(x.of_slots({*x.slots} - {*slots}).returns or [0]) for x in games])
     means = (float(x.mean()) for x in (own, other, own > other, own == other, own < other))
     return SeatResult(len(games), *means)
 
@@ -290,7 +297,7 @@ def _seat_result(games: Sequence[Game], slots: Sequence[int]) -> SeatResult:
 def eval_config(agent: Agent, episodes: int, env: Any, settings: dict[str, Any]) -> Config:
     """The agent's own settings, fitted to an evaluation, and then the user's `settings`."""
     trained, policies = parts_of(agent)
-    run_format = next(iter(policies.values())).origin.run_format
+    run_format = policies[0].origin.run_format
     # A list of names is repeated to fill the envs, so their number must be a multiple of its own.
     names = env if isinstance(env, str) else trained.env if env is None else ""
     listed = len(env_list(names)) or 1

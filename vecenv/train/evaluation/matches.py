@@ -5,19 +5,18 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, suggest
 from vecenv.rows.batch import Batch
-from vecenv.rows.spec import EnvKind, SpaceSpec, Team
-from vecenv.rows.teams import join_actions, split_batch, teams_of
+from vecenv.rows.spec import EnvKind, Group, SpaceSpec, Team
+from vecenv.rows.teams import join_actions, split_batch
 from vecenv.tools.random_actions import random_actions
-from vecenv.train.collect.actor import Player
+from vecenv.train.collect.actor import Actor
 from vecenv.train.inference.agent import Agent, file_of, parts_of
+from vecenv.train.model.compiled_network import network_for_acting
 
 Opponent = Agent | Literal["random"]
-Flags = NDArray[np.bool_]
 
 
 class Match(NamedTuple):
@@ -47,62 +46,51 @@ def matches(spec: SpaceSpec, opponent: Opponent, seat: str | None) -> list[Match
     return [Match(name, slots, opponent) for name, slots in seats.items()]
 
 
-class _Trained:
-    def __init__(self, agent: Agent, team: Team, envs: int, seed: int | None) -> None:
-        config, policies = parts_of(agent)
-        if team.name not in policies:
-            raise InputError(
-                f"the agent and its opponent must have the same teams, but it has {[*config.teams]}"
-            )
-        (policy := policies[team.name]).require_spaces(team.spec)
-        generator = None if seed is None else torch.Generator(policy.device).manual_seed(seed)
-        self.player = Player(policy, team.spec, envs * len(team.slots), generator)
-
-    def __call__(self, batch: Batch, chosen: Flags) -> Any:
-        moves = self.player.no_moves(len(chosen))
-        self.player.play(batch, chosen, moves)
-        return self.player.decode(*moves)
-
-
-class _Random:
-    def __init__(self, team: Team, seed: int) -> None:
-        self.spec, self.rng = team.spec, np.random.default_rng(seed)
-
-    def __call__(self, batch: Batch, chosen: Flags) -> Any:
-        return random_actions(self.spec, len(chosen), batch.action_mask, self.rng)
+def _actor(agent: Agent, group: Group, envs: int, seed: int | None) -> Actor:
+    config, policies = parts_of(agent)
+    team = group.name if isinstance(group, Team) else None
+    if team not in config.teams and (team or config.teams):
+        raise InputError(
+            f"the agent and its opponent must have the same teams, but it has {[*config.teams]}"
+        )
+    policy = policies[config.teams.index(team) if team else 0]
+    policy.require_spaces(group.spec)
+    generator = None if seed is None else torch.Generator(policy.device).manual_seed(seed)
+    return Actor(network_for_acting(policy), group.spec, envs * len(group.slots), generator)
 
 
 class _Lineup:
-    """Who acts for each of a team's slots."""
+    """Who acts for each of a group's slots: the agent, another agent, or chance."""
 
     def __init__(
-        self, agent: Agent, match: Match | None, team: Team, envs: int, seed: int, greedy: bool
+        self, agent: Agent, match: Match | None, group: Group, envs: int, seed: int, greedy: bool
     ) -> None:
-        self.spec = team.spec
-        self.agent = _Trained(agent, team, envs, None if greedy else seed)
-        self.own = np.isin(team.slots, match.slots if match else team.slots)
-        self.opponent: _Trained | _Random | None = None
+        self.spec = group.spec
+        self.agent = _actor(agent, group, envs, None if greedy else seed)
+        self.own = np.isin(group.slots, match.slots) if match else None
+        self.opponent, self.rng = None, np.random.default_rng(seed)
         if match and isinstance(match.opponent, Agent):
             try:
-                self.opponent = _Trained(match.opponent, team, envs, None if greedy else seed + 1)
+                self.opponent = _actor(match.opponent, group, envs, None if greedy else seed + 1)
             except InputError as error:
                 which = f" from {file}" if (file := file_of(match.opponent)) else ""
                 raise InputError(f"the opponent{which} cannot play in this env: {error}") from None
-        elif match:
-            self.opponent = _Random(team, seed)
 
     def actions(self, batch: Batch) -> Any:
-        rows = len(batch.ids)
         # Absent rows draw too, so that an agent's luck does not hang on when the others end.
-        acting = batch.acting if self.spec.kind is EnvKind.TURN_BASED else np.ones(rows, np.bool_)
-        if self.opponent is None:
-            return self.agent(batch, acting)
-        own, layout = np.resize(self.own, rows), self.spec.actions
-        ours = layout.flatten(self.agent(batch, acting & own))
-        for values, theirs in zip(
-            ours, layout.flatten(self.opponent(batch, acting > own)), strict=True
-        ):
-            values[~own] = np.asarray(theirs)[~own]
+        acting = batch.acting if self.spec.kind is EnvKind.TURN_BASED else None
+        if self.own is None:
+            return self.agent.decode(*self.agent.play(batch, acting))
+        rows, layout = len(batch.ids), self.spec.actions
+        acting = np.ones(rows, np.bool_) if acting is None else acting
+        own = np.resize(self.own, rows)
+        ours = layout.flatten(self.agent.decode(*self.agent.play(batch, acting & own)))
+        if self.opponent:
+            theirs = self.opponent.decode(*self.opponent.play(batch, acting & ~own))
+        else:
+            theirs = random_actions(self.spec, rows, batch.action_mask, self.rng)
+        for values, others in zip(ours, layout.flatten(theirs), strict=True):
+            values[~own] = np.asarray(others)[~own]
         return layout.nest(ours)
 
 
@@ -113,8 +101,8 @@ def play(
     """Each batch of `envs`, from a reset on, before it is acted on."""
     spec = engine_of(envs).spec
     lineups = [
-        _Lineup(agent, match, team, envs.num_envs, seed + 2 * number, greedy)
-        for number, team in enumerate(teams_of(spec))
+        _Lineup(agent, match, group, envs.num_envs, seed + 2 * number, greedy)
+        for number, group in enumerate(spec.groups)
     ]
     batch = envs.reset(seed=seed)
     while True:

@@ -1,10 +1,9 @@
-"""Plays a fixed share of episodes in each env, so that short ones are not over-counted."""
+"""Plays a fixed quota of episodes in each env, so that short ones are not over-counted."""
 
 import math
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,129 +12,109 @@ from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
 from vecenv.rows.batch import Batch
 from vecenv.rows.spec import EnvKind
+from vecenv.train.metrics.episodes import EpisodeCounter, Episodes
 from vecenv.train.metrics.infos import InfoReader
-from vecenv.train.metrics.progress import Game, Games
 
 MAX_EPISODE_STEPS = 200_000
 REPORT_SECONDS = 5.0  # before the first line of progress; the gaps then grow
 
 
-@dataclass
-class Played:
-    returns: list[float] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
-    infos: dict[str, list[float]] = field(default_factory=dict)
-    games: list[Game] = field(default_factory=list)  # whole, with every agent's episodes
-
-
 def play_episodes(
-    envs: VecEnv,
-    batches: Iterator[Batch],
-    episodes: int,
-    reader: InfoReader,
-    slots: Sequence[int] = (),
-) -> Played:
-    """Of a PettingZoo env's agents only those in `slots` count, if there are any."""
-    spec, played = engine_of(envs).spec, Played()
-    slots = slots or range(spec.agents_per_env)
+    envs: VecEnv, batches: Iterator[Batch], episodes: int, reader: InfoReader, slots: Sequence[int]
+) -> list[Episodes]:
+    """Only the agents in `slots` count towards `episodes`, but games are returned whole."""
+    spec = engine_of(envs).spec
     rounds = math.ceil(episodes / len(slots))  # in each of which every agent plays once
     shares = _shares(rounds, envs.num_envs)
-    tally: _GameTally | _RowTally
+    quota: _GameQuota | _RowQuota
     if spec.agents:
-        tally = _GameTally(envs, np.ceil(shares * episodes / rounds), episodes, slots, played)
+        quota = _GameQuota(envs, reader, np.ceil(shares * episodes / rounds), episodes, slots)
     elif spec.kind is EnvKind.VECTOR:
-        tally = _RowTally(_shares(episodes, envs.num_agents), played, all_return=True)
+        quota = _RowQuota(envs, reader, _shares(episodes, envs.num_agents))
     else:
-        tally = _RowTally(np.repeat(shares, spec.agents_per_env), played, all_return=False)
+        quota = _RowQuota(envs, reader, np.repeat(shares, spec.agents_per_env))
     started, next_report = time.monotonic(), REPORT_SECONDS
     for steps, batch in enumerate(batches):
-        ended = (batch.terminated | batch.truncated) > batch.restarted
-        for _, key, value in reader.numbers(batch, ended & tally.counts(batch)):
-            played.infos.setdefault(key, []).append(value)
-        if tally.add(batch, ended):
+        if quota.is_met_after(batch):
             break
         if (seconds := time.monotonic() - started) > next_report:
             next_report = seconds + min(seconds, 30)
+            ended = sum(len(x.of_slots(slots).returns) for x in quota.played)
             print(
-                f"evaluating: {len(played.returns):,} of {episodes:,} episodes have ended, after "
-                f"{steps:,} steps and {seconds:.0f} s",
+                f"evaluating: {ended:,} of {episodes:,} episodes have ended, after {steps:,} steps "
+                f"and {seconds:.0f} s",
                 file=sys.stderr,
                 flush=True,
             )
-    return played
+    return quota.played
 
 
 def _shares(total: int, count: int) -> NDArray[np.int64]:
     return total // count + (np.arange(count) < total % count)
 
 
-class _RowTally:
+class _RowQuota:
     """Counts each row's first few episodes."""
 
-    def __init__(self, shares: NDArray[np.int64], played: Played, all_return: bool) -> None:
-        """With `all_return`, a row that is absent is only being reset."""
-        self.remaining, self.played, self.all_return = shares, played, all_return
-        self.live, self.ages = np.ones(len(shares), np.bool_), np.zeros(len(shares), np.int64)
+    def __init__(self, envs: VecEnv, reader: InfoReader, shares: NDArray[np.int64]) -> None:
+        self.remaining, self.counter = shares, EpisodeCounter(reader)
+        self.played: list[Episodes] = []
+        # An agent that is absent may never join, so only those in play are waited for. But in a
+        # vector env, an absent row is only being reset.
+        self.in_play = np.ones(len(shares), np.bool_)
+        self.all_return = engine_of(envs).spec.kind is EnvKind.VECTOR
+        self.batches_waited = 0  # since an episode was last counted
+        self.patience = MAX_EPISODE_STEPS * envs.num_agents / envs.agents_per_batch
 
-    def counts(self, batch: Batch) -> NDArray[np.bool_]:
-        """The rows whose present episode is still wanted."""
-        return self.remaining[batch.ids] > 0
-
-    def add(self, batch: Batch, ended: NDArray[np.bool_]) -> bool:
-        """Whether that was enough."""
-        counted = ended & self.counts(batch)
-        self.played.returns += batch.episode_returns[counted].tolist()
-        self.played.lengths += batch.episode_lengths[counted].tolist()
-        self.remaining[batch.ids] -= counted
-        self.live[batch.ids] = batch.mask | self.all_return
-        self.ages[batch.ids] = (self.ages[batch.ids] + 1) * ~ended
-        # An agent that is absent may never join, so only those in play are waited for.
-        if self.played.returns and not self.remaining[self.live].any():
-            return True
-        waiting = self.ages[self.remaining > 0]
-        if waiting.min() > MAX_EPISODE_STEPS:
+    def is_met_after(self, batch: Batch) -> bool:
+        if not self.all_return:
+            self.in_play[batch.ids] = batch.mask
+        self.batches_waited += 1
+        if self.batches_waited > self.patience:
             raise _endless()
-        return False
+        if not np.count_nonzero(dones := batch.terminated | batch.truncated):
+            return False
+        wanted = self.remaining[batch.ids] > 0
+        if finished := self.counter.finished(batch, wanted):
+            self.played += finished
+            self.remaining[batch.ids] -= dones & wanted & ~batch.restarted
+            self.batches_waited = 0
+        return bool(self.played) and not np.count_nonzero(self.remaining[self.in_play])
 
 
-class _GameTally:
+class _GameQuota:
     """Counts each env's first few games, until they hold its share of the episodes."""
 
     def __init__(
         self,
         envs: VecEnv,
+        reader: InfoReader,
         shares: NDArray[np.float64],
         episodes: int,
         slots: Sequence[int],
-        played: Played,
     ) -> None:
-        self.remaining, self.slots, self.played = shares, slots, played
-        count = envs.num_agents // envs.num_envs
-        self.own = np.isin(np.arange(envs.agents_per_batch) % count, slots)
-        self.games = Games(engine_of(envs), limit=max(episodes, 100) * count)
-        self.ages = np.zeros(envs.num_envs, np.int64)
+        self.remaining, self.slots = shares, slots
+        self.size = size = envs.num_agents // envs.num_envs
+        self.own = np.isin(np.arange(envs.agents_per_batch) % size, slots)
+        self.counter = EpisodeCounter(reader, size, most_episodes=max(episodes, 100) * size)
+        self.played: list[Episodes] = []
+        self.ages = np.zeros(envs.num_envs, np.int64)  # the steps of each env's game
 
-    def counts(self, batch: Batch) -> NDArray[np.bool_]:
-        return self.own & (self.remaining[batch.ids // self.games.agents_per_env] > 0)
-
-    def add(self, batch: Batch, ended: NDArray[np.bool_]) -> bool:
-        count = self.games.agents_per_env
-        self.ages[batch.ids[::count] // count] += 1
-        games = list(self.games.finished(batch, ended))
+    def is_met_after(self, batch: Batch) -> bool:
+        envs = batch.ids // self.size
+        self.ages[envs[:: self.size]] += 1
+        games = self.counter.finished(batch, self.own & (self.remaining[envs] > 0))
         for env in np.flatnonzero((self.ages > MAX_EPISODE_STEPS) & (self.remaining > 0)).tolist():
             if all(game.env != env for game in games):
-                if env not in self.games.unfinished:
+                if env not in self.counter.unfinished:
                     raise _endless()
-                games.append(self.games.unfinished.pop(env))
+                games.append(self.counter.unfinished.pop(env))
                 self.remaining[env] = 1  # a game that does not end is not waited for twice
         for game in games:
             self.ages[game.env] = 0
             if self.remaining[game.env] > 0:
-                own = [at for at, slot in enumerate(game.slots) if slot in self.slots]
-                self.remaining[game.env] -= max(1, len(own))
-                self.played.returns += [game.returns[at] for at in own]
-                self.played.lengths += [game.lengths[at] for at in own]
-                self.played.games.append(game)
+                self.remaining[game.env] -= max(1, len(game.of_slots(self.slots).returns))
+                self.played.append(game)
         return not (self.remaining > 0).any()
 
 

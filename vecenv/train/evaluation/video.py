@@ -15,11 +15,10 @@ from PIL import Image
 
 from vecenv.adapters.factories import Factory
 from vecenv.adapters.filming import filming_its_endings
-from vecenv.config.launch import env_factory, start_envs
+from vecenv.config.launch import env_factory, factory_for, start_envs
 from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
-from vecenv.presets.tasks import factory_for
 from vecenv.rows.batch import Batch
 from vecenv.rows.spec import EnvKind
 from vecenv.train.evaluation.matches import Match, play

@@ -136,7 +136,7 @@ def _labels(groups: list[list[_Curve]]) -> list[str]:
 
 
 def _differences(conditions: list[Conditions]) -> Iterator[str]:
-    """If each has an env of its own, that is enough: its preset explains most of the rest."""
+    """If each has an env of its own, that is enough: its named task explains most of the rest."""
     groups = [each.known for each in conditions]
     names = dict.fromkeys(name for known in groups for name in known)
     differing = [name for name in names if len({known.get(name) for known in groups}) > 1]

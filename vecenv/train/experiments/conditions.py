@@ -46,7 +46,7 @@ def read_conditions(folder: Path, log: Log) -> Conditions:
     config = configure(read_toml(folder / "config.toml"))
     settings = asdict(config)
     known = {k: as_text(v) for k, v in settings.items() if k not in ("seed", *_ONLY_RECORDING)}
-    if config.core in ("lstm", "gru") and not config.lstm_layers:
+    if not config.has_own_core and not config.lstm_layers:
         known["core"] = "none"
     names = [(name, settings[name]) for name in ("env", *PARTS)]
     doubts = []

@@ -18,8 +18,9 @@ from vecenv.config.no_effect import without_effect
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError, NotFiniteError
-from vecenv.train.learn.ppo import Metrics
-from vecenv.train.run.start import Result, new_config, on_a_present_device, start_run
+from vecenv.train.metrics.names import Metrics
+from vecenv.train.run.settings import new_config, on_a_present_device
+from vecenv.train.run.start import Result, start_run
 from vecenv.train.saving.folder import (
     CHECKPOINT_NAME,
     locked,

@@ -4,7 +4,7 @@ import copy
 import os
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from vecenv.errors import InputError, suggest
 from vecenv.train.inference.raw_policy import RawPolicy
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy
-from vecenv.train.runtime.device import gains_from_gpu, pick_device
+from vecenv.train.runtime.device import pick_device
 from vecenv.train.saving import checkpoint
 
 
@@ -38,14 +38,15 @@ class Agent:
     def __init__(
         self,
         config: Config,
-        policy: Policy | dict[str, Policy],
+        policies: list[Policy],
         file: Path | None = None,
         trusted: bool = False,
     ) -> None:
         self._config, self._file, self._trusted = config, file, trusted
-        self._policies = policy if isinstance(policy, dict) else {"": policy}
-        self._raw = {team: RawPolicy(config, own, team) for team, own in self._policies.items()}
-        device = next(iter(self._policies.values())).device
+        self._policies = policies  # one, or one for each of the config's teams
+        teams: Sequence[str | None] = config.teams or [None]
+        self._raw = [RawPolicy(policy, team) for policy, team in zip(policies, teams, strict=True)]
+        device = policies[0].device
         self._generator = torch.Generator(device).manual_seed(config.seed)
         # If an env's factory or `set_attr` made this agent, that env's stream; otherwise None.
         self._home_stream = stream_of_calling_env()
@@ -53,9 +54,9 @@ class Agent:
 
     def __reduce__(self) -> tuple[Any, ...]:
         config, policies = self._config, self._policies
-        if any(policy.device.type != "cpu" for policy in policies.values()):
+        if any(policy.device.type != "cpu" for policy in policies):
             config = config.updated({"device": "cpu"})
-            policies = {team: _copy_on_cpu(policy) for team, policy in policies.items()}
+            policies = [_copy_on_cpu(policy) for policy in policies]
         arguments = (config, policies, self._file, self._trusted)
         return Agent, arguments, _state_for_cpu(self._generator)
 
@@ -106,7 +107,7 @@ class Agent:
         if team is None and agent is not None and self._config.teams:
             team = next((x for x in self._config.teams if str(agent).startswith(x)), str(agent))
         generator = None if deterministic else self._generator_for_caller()
-        return self._raw[team_of(self, team)].act(obs, state, action_mask, generator, agent)
+        return self._raw[policy_index(self, team)].act(obs, state, action_mask, generator, agent)
 
     def _generator_for_caller(self) -> torch.Generator:
         """Inside an env, one seeded from that env's stream; anywhere else, the agent's own.
@@ -150,23 +151,23 @@ def _state_for_cpu(generator: torch.Generator) -> torch.Tensor:
     return torch.Generator().manual_seed(zlib.crc32(state.numpy().tobytes())).get_state()
 
 
-def parts_of(agent: Agent) -> tuple[Config, dict[str, Policy]]:
-    """Its settings and each team's policy. A function, so that these are not public names."""
+def parts_of(agent: Agent) -> tuple[Config, list[Policy]]:
+    """Its settings and its policies. A function, so that these are not public names."""
     return agent._config, agent._policies  # noqa: SLF001
 
 
-def team_of(agent: Agent, team: str | None) -> str:
-    """The key of a policy, from a user's `team`."""
+def policy_index(agent: Agent, team: str | None) -> int:
+    """Which of its policies a user's `team` means."""
     teams = parts_of(agent)[0].teams
     if team is None and len(teams) <= 1:
-        return teams[0] if teams else ""
+        return 0
     if not teams:
         raise InputError(f"this agent was trained without teams, so it has none called {team!r}")
     if team is None:
         raise InputError(f"this agent has a policy for each of {list(teams)}: say which, with team")
     if team not in teams:
         raise InputError(f"the team {team!r} is not among {list(teams)}.{suggest(team, teams)}")
-    return team
+    return teams.index(team)
 
 
 def file_of(agent: Agent) -> Path | None:
@@ -219,12 +220,10 @@ def load_agent(
     not_built = ["env", "env_kwargs", "wrappers", "extra_loss"]  # evaluate checks those it needs
     check_names(config, saved.path, own=[*given, *not_built], trust=trust)
     parts = Parts(**objects)
-    policies = {
-        team: saved.policy(config, parts.for_a_team() if team else parts, team)
-        for team in saved.policies
-    }
-    rows = config.eval_episodes
-    large = any(gains_from_gpu(config, x.features, x.actor.layout, rows) for x in policies.values())
+    policies = [
+        saved.policy(own, config, parts.for_a_team() if config.teams else parts)
+        for own in saved.policies
+    ]
+    large = any(policy.description.gains_from_gpu(config.eval_episodes) for policy in policies)
     target = pick_device(config.device, large)
-    placed = {team: policy.to(target).eval() for team, policy in policies.items()}
-    return Agent(config, placed, saved.path, trust)
+    return Agent(config, [policy.to(target).eval() for policy in policies], saved.path, trust)

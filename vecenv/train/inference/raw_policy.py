@@ -1,5 +1,6 @@
 """One policy, acting on one raw observation of an ordinary env."""
 
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,21 +10,25 @@ import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from vecenv.config.settings import Config
 from vecenv.errors import InputError, suggest
 from vecenv.rows import masks
 from vecenv.rows.dropping import Dotted, declares
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import difference, mask_size
+from vecenv.train.model.compiled_network import flat_weights, network_for_acting, why_not_compiled
+from vecenv.train.model.network import Network
 from vecenv.train.model.policy import Policy, Slot
 from vecenv.validation import as_numbers
 
 
 class RawPolicy:
-    def __init__(self, config: Config, policy: Policy, team: str) -> None:
-        self.policy, self.team = policy, team
+    def __init__(self, policy: Policy, team: str | None) -> None:
+        self.policy, self.team, config = policy, team, policy.description.config
+        self.per_thread = threading.local()
+        if not why_not_compiled(policy):
+            flat_weights(policy)  # now, or two threads could each make their own
         self.has_warned = False  # of a missing mask
-        space, actions = policy.features.layout.space, policy.actor.layout
+        space, actions = policy.features.layout.space, policy.actions.layout
         readings = (path for key in config.drop_keys for path in Dotted(key).readings(space))
         dropped = [path for path in readings if not declares(space, path)]
         self.layout = Layout(space, "observation", config.text_bytes, dropped, config.max_items)
@@ -37,16 +42,24 @@ class RawPolicy:
             masks.KEY in config.drop_keys
         )
 
+    @property
+    def network(self) -> Network:
+        """The calling thread's own, as a compiled network runs one pass at a time."""
+        if not hasattr(self.per_thread, "network"):
+            # An agent's generator is copied and pickled with it, so none of it is drawn ahead.
+            self.per_thread.network = network_for_acting(self.policy, draws_ahead=False)
+        return self.per_thread.network  # type: ignore[no-any-return]
+
     def act(
         self,
         obs: Any,
-        state: torch.Tensor | None,
+        state: Any,
         action_mask: Any,
         generator: torch.Generator | None,
         agent: Any,
     ) -> tuple[Any, torch.Tensor]:
         """Agent.act says what these are."""
-        policy, layout = self.policy, self.layout
+        policy, layout, network = self.policy, self.layout, self.network
         candidates = self._slots_for(obs, agent)
         slot = candidates[0] if candidates and not _actions_differ(candidates) else None
         if slot and isinstance(slot.observation_space, spaces.Box):
@@ -60,14 +73,16 @@ class RawPolicy:
         if action_mask is None and not self.has_warned and _learnt_with_masks(policy):
             self._warn_of_missing_mask()
         mask_row = self._mask_row(action_mask, slot, candidates, sampling=generator is not None)
-        initial, first = policy.initial_state(1), np.array([state is None])
+        initial, first = network.initial_state(1), np.array([state is None])
         if state is None:
             state = initial
         elif getattr(state, "shape", None) != initial.shape:
             raise InputError("state must be None, or what the last call of act returned")
+        elif isinstance(initial, np.ndarray):
+            state = torch.as_tensor(state).numpy(force=True).astype(initial.dtype, "C")
         inputs = self.features(row, np.ones(1, np.bool_))
-        decision = policy.act(inputs, state, first, mask_row, generator)
-        actions = policy.actor.layout
+        decision = network.act(inputs, state, first, mask_row, generator)
+        actions = policy.actions.layout
         decode = self.decoders[slot.name] if slot else self.decode
         batch = decode(decision.discrete, decision.continuous)
         # Through a row, so that the action has the very types that the engine gives an env.
@@ -76,7 +91,7 @@ class RawPolicy:
         action = self.action_codec.build(packed, 0)
         if slot and isinstance(slot.action_space, spaces.Box) and action.ndim:
             action = action[tuple(map(slice, slot.action_space.shape))].copy()
-        return action, decision.next_state
+        return action, torch.as_tensor(decision.next_state)
 
     def _warn_of_missing_mask(self) -> None:
         who = f"the team {self.team!r}" if self.team else "this agent"
@@ -142,7 +157,7 @@ def _choice_counts(slots: Sequence[Slot]) -> list[int]:
 def _learnt_with_masks(policy: Policy) -> bool:
     """The engine also makes masks of its own, to pad unequal Discretes. `act` repeats those."""
     is_padded = len(set(_choice_counts(policy.slots))) > 1
-    return bool(policy.has_masks) and not (is_padded and policy.masks_only_pad)
+    return bool(policy.mask_use.has_masks) and not (is_padded and policy.mask_use.only_padding)
 
 
 def _padded(values: NDArray[Any], own: tuple[int, ...], full: tuple[int, ...]) -> NDArray[Any]:

@@ -1,6 +1,6 @@
 """A user's own terms of the loss, and what they are computed from."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from vecenv.errors import InputError
-from vecenv.train.collect.storage import Segments
+from vecenv.train.metrics.names import METRICS
 from vecenv.train.model.heads import Action
 from vecenv.train.model.policy import Forward, Policy
+from vecenv.train.model.segments import Samples
 
 
 @dataclass(frozen=True)
@@ -70,19 +71,11 @@ class Outputs:
 class ExtraLoss:
     """If `function` is a module, its parameters learn too."""
 
-    def __init__(
-        self, function: Callable[[Minibatch, Outputs], Any], policy: Policy, taken: frozenset[str]
-    ) -> None:
-        """`taken` are the names of the run's own metrics."""
+    def __init__(self, function: Callable[[Minibatch, Outputs], Any], policy: Policy) -> None:
         if not callable(function):
             raise InputError(f"extra_loss must be a function or a module, got {function!r}")
-        self.function, self.policy, self.taken = function, policy, taken
+        self.function, self.layout = function, policy.features.layout
         self.module = function.to(policy.device) if isinstance(function, nn.Module) else nn.Module()
-
-    def parameters(self) -> Iterator[nn.Parameter]:
-        """Those that are not also the policy's."""
-        shared = set(self.policy.parameters())
-        return (parameter for parameter in self.module.parameters() if parameter not in shared)
 
     def load(self, weights: dict[str, Any]) -> None:
         try:
@@ -90,9 +83,8 @@ class ExtraLoss:
         except RuntimeError as error:
             raise InputError(f"the run's weights do not fit this extra_loss: {error}") from None
 
-    def __call__(
-        self, batch: Segments[Tensor], advantages: Tensor, returns: Tensor, forward: Forward
-    ) -> dict[str, Tensor]:
+    def __call__(self, samples: Samples, forward: Forward) -> dict[str, Tensor]:
+        batch, advantages, returns = samples
         distribution, shape = forward.distribution, batch.live.shape
         action = Action(batch.discrete.flatten(0, 1), batch.continuous.flatten(0, 1))
         flat = (
@@ -101,7 +93,7 @@ class ExtraLoss:
         )
         outputs: list[Any] = [None if x is None else x.unflatten(0, shape) for x in flat]
         minibatch = Minibatch(
-            self.policy.features.layout.nest(batch.inputs),
+            self.layout.nest(batch.inputs),
             *(batch.discrete, batch.continuous, batch.log_probs, batch.rewards, batch.dones),
             *(batch.first, batch.live, advantages, returns),
         )
@@ -113,7 +105,7 @@ class ExtraLoss:
         return {name: self._scalar(name, term, batch.live) for name, term in terms.items()}
 
     def _scalar(self, name: Any, term: Any, live: Tensor) -> Tensor:
-        if not isinstance(name, str) or name in self.taken:
+        if not isinstance(name, str) or name in METRICS:
             raise InputError(f"extra_loss: {name!r} is no string, or names another metric")
         if not isinstance(term, Tensor):
             raise InputError(f"extra_loss: {name!r} must be a tensor, got {type(term).__name__}")

@@ -1,42 +1,84 @@
-"""Adds the episodes that end in training to the run's progress."""
+"""Finds the episodes that end in each batch, for training and for evaluation alike.
 
-import statistics
-from collections.abc import Sequence
+The agents of one game are counted together or not at all. In a game with sides, any part of them
+has another mean than the whole.
+"""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
-from vecenv.engine.core import Engine
 from vecenv.rows.batch import Batch
-from vecenv.rows.spec import EnvKind
 from vecenv.train.metrics.infos import InfoReader
-from vecenv.train.metrics.progress import Games, Progress
+from vecenv.train.model.segments import Flags
 
 
-class Scorekeeper:
-    def __init__(
-        self, engine: Engine, progress: Progress, log_infos: Sequence[str], self_play: bool
-    ) -> None:
-        self.progress, self.teams = progress, engine.spec.teams
-        self.infos = InfoReader(log_infos, progress.info_keys)
-        count = engine.spec.agents_per_env
-        together = count > 1 and engine.spec.kind is not EnvKind.VECTOR and not self_play
-        # Where agents return again and again, the mean must not wait long for a game to end.
-        self.games = Games(engine, limit=10 * count) if together else None
+@dataclass
+class Episodes:
+    """Finished episodes that count together: one game's, or those that ended in one batch."""
 
-    def count(self, batch: Batch, ended: NDArray[np.bool_]) -> None:
-        """Call this on each batch before its actions are sent. `ended` are the rows that count."""
-        infos = self.infos.numbers(batch, ended) if batch.final_infos else ()
-        if self.games:
-            for game in self.games.finished(batch, ended, infos):
-                for key, value in game.infos:
-                    self.progress.add_info(key, value)
-                self.progress.add_episodes(game.returns, game.lengths)
-                for team in self.teams:
-                    if own := game.returns_of(team.slots):
-                        self.progress.add_team_return(team.name, statistics.fmean(own))
-        elif np.count_nonzero(ended):
-            for _, key, value in infos:
-                self.progress.add_info(key, value)
-            returns, lengths = batch.episode_returns[ended], batch.episode_lengths[ended]
-            self.progress.add_episodes(returns.tolist(), lengths.tolist())
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    infos: list[tuple[str, float]] = field(default_factory=list)  # the numbers in their last infos
+    env: int = -1  # in which the game was played
+    slots: list[int] = field(default_factory=list)  # in a game, whose each episode was
+
+    def of_slots(self, slots: Container[int]) -> "Episodes":
+        """The returns and lengths of only these agents, if this is a game."""
+        if not self.slots:
+            return self
+        own = [at for at, slot in enumerate(self.slots) if slot in slots]
+        return Episodes([self.returns[at] for at in own], [self.lengths[at] for at in own])
+
+
+class EpisodeCounter:
+    """Given a `game_size`, it gathers the episodes of each env's agents into games.
+
+    A PettingZoo game lasts until no agent is left. That may never happen, so it also ends once it
+    holds `most_episodes`. In other envs, the episodes that end in the same step make a game.
+    """
+
+    def __init__(self, reader: InfoReader, game_size: int = 0, most_episodes: int = 0) -> None:
+        self.reader, self.game_size, self.most_episodes = reader, game_size, most_episodes
+        self.unfinished: dict[int, Episodes] = {}  # by env
+
+    def finished(self, batch: Batch, rows: Flags | None = None) -> list[Episodes]:
+        """Call this on every batch. Only `rows` count, if they are given.
+
+        In a game the other rows' returns are still kept, though not their infos.
+        """
+        ended = batch.terminated | batch.truncated
+        if self.unfinished and np.count_nonzero(batch.restarted):
+            for env in (batch.ids[batch.restarted] // self.game_size).tolist():
+                self.unfinished.pop(env, None)
+        if not np.count_nonzero(ended):
+            return []
+        ended &= ~batch.restarted  # those were cut short by the engine
+        counted = ended if rows is None else ended & rows
+        infos = self.reader.numbers(batch, counted) if batch.final_infos else []
+        if self.game_size:
+            return self._finished_games(batch, ended, infos)
+        returns, lengths = batch.episode_returns[counted], batch.episode_lengths[counted]
+        numbers = [(key, value) for _, key, value in infos]
+        return [Episodes(returns.tolist(), lengths.tolist(), numbers)] if len(returns) else []
+
+    def _finished_games(
+        self, batch: Batch, ended: Flags, infos: list[tuple[int, str, float]]
+    ) -> list[Episodes]:
+        size, finished = self.game_size, []
+        for row, key, value in infos:
+            self._game_at(batch, row).infos.append((key, value))
+        for start in (np.flatnonzero(ended.reshape(-1, size).any(1)) * size).tolist():
+            game, slots = self._game_at(batch, start), np.flatnonzero(ended[start : start + size])
+            game.returns += batch.episode_returns[start + slots].tolist()
+            game.lengths += batch.episode_lengths[start + slots].tolist()
+            game.slots += slots.tolist()
+            is_over = batch.game_over is None or batch.game_over[start]
+            if is_over or len(game.returns) >= self.most_episodes:
+                finished.append(self.unfinished.pop(game.env))
+        return finished
+
+    def _game_at(self, batch: Batch, row: int) -> Episodes:
+        env = int(batch.ids[row]) // self.game_size
+        return self.unfinished.setdefault(env, Episodes(env=env))

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,9 @@ class InfoReader:
         self.types: dict[str, str] = {}  # of the values that were no numbers
         self.seen: set[str] = set()
 
-    def numbers(self, batch: Batch, rows: NDArray[np.bool_]) -> Iterator[tuple[int, str, float]]:
+    def numbers(self, batch: Batch, rows: NDArray[np.bool_]) -> list[tuple[int, str, float]]:
         """Each row, key and value in the last infos of these rows."""
+        found = []
         for row, info in batch.final_infos.items():
             for key, value in info.items() if rows[row] else ():
                 if key == KEYS_SEEN:
@@ -34,7 +35,8 @@ class InfoReader:
                 elif math.isfinite(value):
                     if key in self.missing:
                         self.missing.remove(key)
-                    yield row, key, value
+                    found.append((row, key, value))
+        return found
 
     def warn_of_missing(self) -> None:
         for key in self.missing:

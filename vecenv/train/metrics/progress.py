@@ -2,20 +2,15 @@
 
 Episodes are counted by whole updates. Within an update they end in the order of their rows, workers
 and ranks, so the last few of them would stand for only some of the envs.
-
-For the same reason the agents of one game are counted together or not at all: in a game with sides,
-any part of them has another mean than the whole.
 """
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from vecenv.engine.core import Engine
-from vecenv.rows.batch import Batch
+from vecenv.rows.spec import Team
+from vecenv.train.metrics.episodes import Episodes
 
 KEPT_EPISODES = 200
 # Recent episodes are those of this last share of the run's steps, and at least this many.
@@ -72,16 +67,15 @@ class Progress:
     def _recent(self) -> list[Sums]:
         return self.history[-self.recent_updates :]
 
-    def add_episodes(self, returns: list[float], lengths: list[int]) -> None:
-        self.episodes += len(returns)
-        self._add("return", len(returns), sum(returns))
-        self._add("length", len(lengths), sum(lengths))
-
-    def add_info(self, key: str, value: float) -> None:
-        self._add(f"info/{key}", 1, value)
-
-    def add_team_return(self, team: str, value: float) -> None:
-        self._add(f"team/{team}", 1, value)
+    def add_episodes(self, episodes: Episodes, teams: Sequence[Team] = ()) -> None:
+        self.episodes += (count := len(episodes.returns))
+        for key, value in episodes.infos:
+            self._add(f"info/{key}", 1, value)
+        self._add("return", count, sum(episodes.returns))
+        self._add("length", count, sum(episodes.lengths))
+        for team in teams:
+            if returns := episodes.of_slots(team.slots).returns:
+                self._add(f"team/{team.name}", 1, fmean(returns))
 
     def add_parts(self, parts: Sequence["Progress"]) -> None:
         """Add what each rank has counted since the last update."""
@@ -132,51 +126,3 @@ def _mean(updates: list[Sums], name: str) -> float | None:
             count += sums[name][0]
             total += sums[name][1]
     return total / count if count else None
-
-
-@dataclass
-class Game:
-    env: int
-    returns: list[float] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
-    slots: list[int] = field(default_factory=list)  # whose each episode was
-    infos: list[tuple[str, float]] = field(default_factory=list)  # from its episodes' last infos
-
-    def returns_of(self, slots: Container[int]) -> list[float]:
-        return [x for x, slot in zip(self.returns, self.slots, strict=True) if slot in slots]
-
-
-class Games:
-    """Gathers the episodes of envs with several agents into games.
-
-    A PettingZoo game lasts until no agent is left, or as it may never end, until it holds `limit`
-    episodes. Other envs have no such notion, so the episodes that end together count as one.
-    """
-
-    def __init__(self, engine: Engine, limit: int) -> None:
-        self.engine, self.limit = engine, limit
-        self.agents_per_env = engine.spec.agents_per_env
-        self.unfinished: dict[int, Game] = {}
-
-    def finished(
-        self, batch: Batch, ended: NDArray[np.bool_], infos: Iterable[tuple[int, str, float]] = ()
-    ) -> Iterator[Game]:
-        """Call this on each batch before its actions are sent. `infos` are (row, key, value)."""
-        count = self.agents_per_env
-        if np.count_nonzero(batch.restarted):
-            for env in (batch.ids[batch.restarted] // count).tolist():
-                self.unfinished.pop(env, None)
-        if not np.count_nonzero(ended):
-            return
-        for row, key, value in infos:
-            env = int(batch.ids[row]) // count
-            self.unfinished.setdefault(env, Game(env)).infos.append((key, value))
-        over = self.engine.games_over() if self.engine.spec.agent_names else None
-        for place in np.flatnonzero(ended.reshape(-1, count).any(1)).tolist():
-            rows, env = slice(place * count, (place + 1) * count), batch.ids[place * count] // count
-            game = self.unfinished.setdefault(int(env), Game(int(env)))
-            game.returns += batch.episode_returns[rows][ended[rows]].tolist()
-            game.lengths += batch.episode_lengths[rows][ended[rows]].tolist()
-            game.slots += np.flatnonzero(ended[rows]).tolist()
-            if over is None or over[place] or len(game.returns) >= self.limit:
-                yield self.unfinished.pop(game.env)

@@ -1,1 +1,1 @@
-"""The network, from observations to actions and values."""
+"""The network: its description, its definition in torch, and the two forms that run it."""

@@ -1,6 +1,6 @@
 """From rows of observations to the network's inputs: one array for each leaf of the space.
 
-The rollout stores these inputs rather than the rows. An update thus sees exactly what the policy
+The collector stores these inputs rather than the rows. An update thus sees exactly what the policy
 saw, however far the running statistics have moved since, and images stay uint8.
 """
 
@@ -82,7 +82,7 @@ class Normalizer(nn.Module):
     def forward(
         self, values: NDArray[np.float64], learn_from: NDArray[np.bool_] | None
     ) -> NDArray[np.float32] | None:
-        """`(values - mean) * scales()`, clipped to 10 either way.
+        """`(values - mean) * scales()`, clipped to `_C.NORMALIZE_CLIP` either way.
 
         The rows in `learn_from` join the statistics first, where an outlier counts as at most a
         thousand standard deviations, or the root of the count if that is more. If any value is not
@@ -97,7 +97,9 @@ class Normalizer(nn.Module):
         evaluation, that must not be magnified into a large input.
         """
         variance = self.moments[2]
-        return np.where(variance < self.constant_below, 0, 1 / np.sqrt(variance + 1e-8))
+        return np.where(
+            variance < self.constant_below, 0, 1 / np.sqrt(variance + _C.NORMALIZE_EPSILON)
+        )
 
     def get_extra_state(self) -> torch.Tensor:
         return torch.tensor(self.moments)
@@ -108,6 +110,8 @@ class Normalizer(nn.Module):
 
 class Vector(Feature):
     """Numbers, brought to mean 0 and variance 1 by running statistics."""
+
+    dtype = np.float32
 
     def __init__(self, leaf: Leaf, kind: str) -> None:
         super().__init__(leaf, kind)
@@ -151,6 +155,7 @@ class Ids(Feature):
         super().__init__(leaf, kind)
         self.low, high = _id_range(leaf)
         self.shape, self.is_grid = leaf.shape, kind != "category"
+        self.size = math.prod(leaf.shape)
         self.is_rearranged = kind in ("grid-chw", "grid-stack")
         if self.is_rearranged:
             bounds = np.stack([np.broadcast_to(x, leaf.shape) for x in (self.low, high)])
@@ -184,12 +189,14 @@ class Ids(Feature):
 class Words(Feature):
     """A string as the hashes of its words, in order; 0 is no word."""
 
+    dtype = np.int16
+
     def __init__(self, leaf: Leaf, kind: str) -> None:
         super().__init__(leaf, kind)
         self.size = min(MAX_WORDS, leaf.nbytes // 2 + 1)
 
     def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
-        return np.array([_hash_words(text, self.size) for text in values.tolist()], np.int16)
+        return np.array([_hash_words(text, self.size) for text in values.tolist()], self.dtype)
 
 
 @functools.lru_cache(maxsize=4096)

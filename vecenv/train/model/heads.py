@@ -11,12 +11,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from vecenv.errors import InputError
-from vecenv.rows.layout import Layout
-from vecenv.rows.nodes import TextLeaf
-from vecenv.rows.spaces import choice_counts, discrete_range
+from vecenv.train.model.description import Actions, Dense
 from vecenv.train.model.encoders import linear
-from vecenv.train.model.features import MAX_CATEGORIES
 from vecenv.train.model.reward_scale import RewardScale
 
 # Finite, so that an agent with no legal action still has a distribution; padding is lower still.
@@ -45,7 +41,7 @@ class Distribution(NamedTuple):
                 generator=generator
             )
         if self.log_probs is None:
-            return Action(continuous.new_empty(len(continuous), 0, dtype=torch.long), continuous)
+            return Action(continuous[:, :0].long(), continuous)
         if not generator:
             return Action(self.log_probs.argmax(-1), continuous)
         # One draw for each categorical, where multinomial makes one for each option. The threshold
@@ -74,31 +70,13 @@ class Distribution(NamedTuple):
 class ActionHead(nn.Module):
     columns: Tensor  # (K, most choices): each choice's logit, or the one after the last
 
-    def __init__(self, layout: Layout, size: int) -> None:
+    def __init__(self, actions: Actions, layer: Dense) -> None:
         super().__init__()
-        self.layout = layout
-        self.num_continuous = 0
-        for leaf in layout.leaves:
-            if isinstance(leaf, TextLeaf):
-                raise InputError(f"{leaf.name} is a string, which the trainer cannot choose")
-            if not discrete_range(leaf.space):
-                self.num_continuous += math.prod(leaf.shape)
-        counts = [count for part in choice_counts(layout.space) for count in part.tolist()]
-        self.choices = tuple(counts)
-        self.num_discrete, self.num_logits, most = len(counts), sum(counts), max(counts, default=0)
-        if not 0 < self.num_logits + self.num_continuous <= MAX_CATEGORIES:
-            raise InputError(
-                f"the trainer takes 1 to {MAX_CATEGORIES:,} choices, not {layout.space}"
-            )
-        if self.num_discrete * most > MAX_CATEGORIES:
-            raise InputError(
-                f"the trainer pads each discrete action to the largest, and takes at most "
-                f"{MAX_CATEGORIES:,} choices after that. Here {self.num_discrete:,} actions padded "
-                f"to {most:,} make {self.num_discrete * most:,}: split the largest into several"
-            )
-        self.out = linear(size, self.num_logits + self.num_continuous, gain=0.01)
+        self.num_logits, self.num_continuous = actions.num_logits, actions.num_continuous
+        self.out = linear(*layer, gain=0.01)
         self.log_std = nn.Parameter(torch.full((self.num_continuous,), -0.5))
-        exists = torch.arange(most) < torch.tensor(counts)[:, None]
+        counts = torch.tensor(actions.choices)
+        exists = torch.arange(max(actions.choices, default=0)) < counts[:, None]
         columns = (exists.flatten().cumsum(0) - 1).view_as(exists).where(exists, self.num_logits)
         self.register_buffer("columns", columns, persistent=False)
 
@@ -109,11 +87,11 @@ class ActionHead(nn.Module):
 
     def forward(self, hidden: Tensor, action_mask: Tensor | None) -> Distribution:
         logits, mean = self.out(hidden).split([self.num_logits, self.num_continuous], 1)
-        if not self.num_discrete:
+        if not self.num_logits:
             return Distribution(None, mean, self.log_std)
         if action_mask is not None:
             logits = logits.masked_fill(~action_mask, _ILLEGAL)
-        shape = (len(logits), *self.columns.shape)
+        shape = (logits.shape[0], *self.columns.shape)
         if self.num_logits < self.columns.numel():
             padded = nn.functional.pad(logits, (0, 1), value=_PADDING)
             logits = padded.index_select(1, self.columns.flatten())
@@ -130,9 +108,9 @@ class ValueHead(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, layer: Dense) -> None:
         super().__init__()
-        self.out = linear(size, 1, gain=0.0)  # until a reward is seen, every advantage is exactly 0
+        self.out = linear(*layer, gain=0.0)  # until a reward is seen, every advantage is exactly 0
         self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
         self.rewards = RewardScale()
         self.register_buffer("mean", torch.zeros(()))

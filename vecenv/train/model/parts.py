@@ -25,9 +25,6 @@ class Parts:
     def has_encoder(self, config: Config) -> bool:
         return self.encoder is not None or config.encoder is not None
 
-    def any_own(self, config: Config) -> bool:
-        return self.has_encoder(config) or config.core not in ("lstm", "gru")
-
     def for_a_team(self) -> "Parts":
         """Each team's policy has weights of its own, so it gets copies of the instances."""
         modules = {name: x for name, x in vars(self).items() if isinstance(x, nn.Module)}

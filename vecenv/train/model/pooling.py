@@ -12,18 +12,19 @@ from torch import Tensor, nn
 from vecenv.rows.nodes import Branch, Leaf
 from vecenv.rows.spaces import Path
 from vecenv.rows.variable import GraphNode, OneOfNode, SequenceNode
-from vecenv.train.model.encoders import encoder_for, linear
-from vecenv.train.model.features import Feature, Features, item_of
+from vecenv.train.model.description import Description, LeafEncoder
+from vecenv.train.model.encoders import build_encoder, linear
 
 Inputs = Mapping[Path, Tensor]
+Leaves = Mapping[Path, LeafEncoder]
 
 
 class PoolingEncoder(nn.Module):
-    def __init__(self, features: Features, size: int) -> None:
+    def __init__(self, description: Description) -> None:
         super().__init__()
-        by_path = {part.leaf.path: item_of(part) for part in features.parts}
+        by_path = {layers.feature.leaf.path: layers for layers in description.encoders}
         self.paths = list(by_path)
-        self.root = _Sum(features.layout.root, by_path, size)
+        self.root = _Sum(description.features.layout.root, by_path, description.width)
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         return torch.relu(self.root(dict(zip(self.paths, inputs, strict=True)), len(inputs[0])))
@@ -34,10 +35,10 @@ class _Sum(nn.Module):
 
     zero: Tensor
 
-    def __init__(self, node: Leaf | Branch, features: Mapping[Path, Feature], size: int) -> None:
+    def __init__(self, node: Leaf | Branch, leaves: Leaves, size: int) -> None:
         super().__init__()
         self.path = node.path
-        self.parts = nn.ModuleList(_parts(node, features, size))
+        self.parts = nn.ModuleList(_parts(node, leaves, size))
         self.register_buffer("zero", torch.zeros(size), persistent=False)
 
     def forward(self, inputs: Inputs, rows: int) -> Tensor:
@@ -51,23 +52,23 @@ class _Sum(nn.Module):
         return self(own, len(index[0]))  # type: ignore[no-any-return]
 
 
-def _parts(node: Leaf | Branch, features: Mapping[Path, Feature], size: int) -> list[nn.Module]:
+def _parts(node: Leaf | Branch, leaves: Leaves, size: int) -> list[nn.Module]:
     if isinstance(node, Leaf):
-        return [_Leaf(features[node.path], size)]
+        return [_Leaf(leaves[node.path])]
     if isinstance(node, SequenceNode):
-        return [_Sequence(node, features, size)]
+        return [_Sequence(node, leaves, size)]
     if isinstance(node, GraphNode):
-        return [_Graph(node, features, size)]
+        return [_Graph(node, leaves, size)]
     if isinstance(node, OneOfNode):
-        return [_OneOf(node, features, size)]
-    return [module for part in node.parts.values() for module in _parts(part, features, size)]
+        return [_OneOf(node, leaves, size)]
+    return [module for part in node.parts.values() for module in _parts(part, leaves, size)]
 
 
 class _Leaf(nn.Module):
-    def __init__(self, feature: Feature, size: int) -> None:
+    def __init__(self, layers: LeafEncoder) -> None:
         super().__init__()
-        self.path = feature.leaf.path
-        self.encoder = encoder_for(feature, size, center_images=False)
+        self.path = layers.feature.leaf.path
+        self.encoder = build_encoder(layers, center_images=False)
 
     def forward(self, inputs: Inputs) -> Tensor:
         return self.encoder(inputs[self.path])  # type: ignore[no-any-return]
@@ -95,10 +96,10 @@ class _Pool(nn.Module):
 
 
 class _Sequence(nn.Module):
-    def __init__(self, node: SequenceNode, features: Mapping[Path, Feature], size: int) -> None:
+    def __init__(self, node: SequenceNode, leaves: Leaves, size: int) -> None:
         super().__init__()
         self.length = node.parts["length"].path
-        self.items = _Sum(node.parts["items"], features, size)
+        self.items = _Sum(node.parts["items"], leaves, size)
         # How near an item is to each end. From zero, order counts only once it proves useful.
         self.order = nn.Parameter(torch.zeros(2, size))
         self.hidden = linear(size, size)
@@ -115,11 +116,11 @@ class _Sequence(nn.Module):
 class _Graph(nn.Module):
     """One round of message passing: each edge sends a message to each of its two nodes."""
 
-    def __init__(self, node: GraphNode, features: Mapping[Path, Feature], size: int) -> None:
+    def __init__(self, node: GraphNode, leaves: Leaves, size: int) -> None:
         super().__init__()
         self.links, self.num_nodes, self.num_edges = (node.parts[k].path for k in node.structure)
-        self.nodes = _Sum(node.parts["nodes"], features, size)
-        self.edges = _Sum(node.parts["edges"], features, size) if "edges" in node.parts else None
+        self.nodes = _Sum(node.parts["nodes"], leaves, size)
+        self.edges = _Sum(node.parts["edges"], leaves, size) if "edges" in node.parts else None
         self.messages = linear(2 * size + (size if self.edges else 0), 2 * size)
         self.update = linear(2 * size, size)
         self.pool = _Pool(size)
@@ -146,10 +147,10 @@ class _Graph(nn.Module):
 
 
 class _OneOf(nn.Module):
-    def __init__(self, node: OneOfNode, features: Mapping[Path, Feature], size: int) -> None:
+    def __init__(self, node: OneOfNode, leaves: Leaves, size: int) -> None:
         super().__init__()
         self.index = node.parts["index"].path
-        self.choices = nn.ModuleList(_Sum(choice, features, size) for choice in node.choices)
+        self.choices = nn.ModuleList(_Sum(choice, leaves, size) for choice in node.choices)
         self.table = nn.Parameter(torch.randn(len(node.choices), size))
 
     def forward(self, inputs: Inputs) -> Tensor:

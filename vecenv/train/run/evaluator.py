@@ -24,8 +24,8 @@ from vecenv.train.evaluation.evaluate import (
 )
 from vecenv.train.evaluation.matches import matches
 from vecenv.train.inference.agent import Agent
-from vecenv.train.learn.ppo import Metrics
 from vecenv.train.metrics.infos import as_metrics
+from vecenv.train.metrics.names import Metrics
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.run.live import Run, state_of
 from vecenv.train.run.saver import Saver
@@ -47,7 +47,7 @@ class Evaluator:
         if ranks.rank:
             return
         own = {"native": config.native, "vec": config.vec}
-        agent = Agent(config, {team: x.policy for team, x in saver.learners.items()})
+        agent = Agent(config, saver.policies)
         self.config = eval_config(agent, config.eval_episodes, env, own)
         with _global_generators_kept():
             self.envs = make_envs(self.config, env, copy=False)

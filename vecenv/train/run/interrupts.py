@@ -43,8 +43,9 @@ class Interrupts:
         if self.waiting:
             self._handle(self.waiting)
 
-    def raise_if_swallowed(self) -> None:
-        """The exception may have been raised inside an env's code that catches everything."""
+    def resume(self) -> None:
+        """`release`, and raise again for a signal whose exception an env's code has caught."""
+        self.release()
         if self.raised:
             self._handle(self.raised)
 

@@ -11,7 +11,7 @@ import numpy as np
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, StateError
 from vecenv.train.inference.agent import Agent
-from vecenv.train.learn.ppo import METRICS, Metrics
+from vecenv.train.metrics.names import METRICS, Metrics
 
 
 @dataclass
@@ -133,7 +133,3 @@ class Run:
 def state_of(run: Run) -> RunState:
     """A function, so that this is not among a Run's public names."""
     return run._state  # noqa: SLF001
-
-
-def is_stopping(run: Run) -> bool:
-    return state_of(run).stopping

@@ -10,14 +10,14 @@ import secrets
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import msgspec
 
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
-from vecenv.train.learn.ppo import Metrics
 from vecenv.train.metrics.chart import draw_curve
+from vecenv.train.metrics.names import Metrics
 from vecenv.train.run.live import Run
 from vecenv.train.saving.folder import LOG_NAME, naming, write_atomically
 from vecenv.train.saving.history import logged_updates, mean_return, number
@@ -28,7 +28,7 @@ class NoLog:
 
     def begin(self, run: Run) -> None: ...
 
-    def flush(self, _: object = None) -> None: ...
+    def flush(self) -> None: ...
 
     def draw_curve(self, title: str) -> None: ...
 
@@ -60,7 +60,7 @@ class MetricsLog(NoLog):
         # A resume finds its place in the log by these, so a callback cannot replace them.
         self.position = {"update": run.metrics["update"], "step": run.step}
 
-    def flush(self, _: object = None) -> None:
+    def flush(self) -> None:
         metrics, self.pending = self.pending, None
         if metrics is None or os.getpid() != self.pid:
             return
@@ -88,6 +88,14 @@ def _plain(value: Any) -> Any:
 def _numbers(metrics: Metrics) -> Metrics:
     names = (name for name in metrics if name != "step" and number(metrics, name) is not None)
     return {str(name): metrics[name] for name in names}
+
+
+class Logger(Protocol):
+    """An optional log. For a new one, add a setting, and open it in `Session.run`."""
+
+    def add(self, run: Run) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class TensorBoardLog:

@@ -11,7 +11,7 @@ from vecenv.train.run.session import Session
 
 def reasons_of(session: Session, has_saved_weights: bool) -> Iterator[Reason]:
     yield from _of_the_spaces(session)
-    config, policies = session.config, session.policies.values()
+    config, policies = session.config, session.policies
     if has_saved_weights:
         yield "forget_bias", "the weights come from a checkpoint"
     if not any(policy.critic.untrained for policy in policies):
@@ -26,9 +26,9 @@ def reasons_of(session: Session, has_saved_weights: bool) -> Iterator[Reason]:
 
 def _of_the_spaces(session: Session) -> Iterator[Reason]:
     """With teams, a setting has an effect if it has one for any team."""
-    policies = session.policies.values()
+    policies = session.policies
     features = [policy.features for policy in policies]
-    layouts = [own.layout for own in features] + [policy.actor.layout for policy in policies]
+    layouts = [own.layout for own in features] + [policy.actions.layout for policy in policies]
     strings = [leaf for layout in layouts for leaf in layout.leaves if isinstance(leaf, TextLeaf)]
     if all(isinstance(leaf.space, spaces.Text) for leaf in strings):
         yield "text_bytes", "no observation is a string whose space states no length"

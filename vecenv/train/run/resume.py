@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from vecenv.config.names import NETWORK_PARTS, is_imported, is_unnamed
+from vecenv.config.names import BUILT_IN_CORES, NETWORK_PARTS, is_imported, is_unnamed
 from vecenv.config.settings import Config, configure
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError
@@ -67,7 +67,7 @@ def _with_saved_names(settings: Mapping[str, Any], saved: Checkpoint) -> dict[st
 
 def _differences(config: Config, before: Config) -> list[str]:
     names = [name for name in _NETWORK if getattr(config, name) != getattr(before, name)]
-    built_in = {config.core, before.core} & {"lstm", "gru"}
+    built_in = {config.core, before.core} & set(BUILT_IN_CORES)
     return [*names, "core"] if built_in and config.core != before.core else names
 
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ class Saver:
         self,
         folder: Path,
         config: Config,
-        learners: Mapping[str, Learner],
+        learners: Sequence[Learner],
         progress: Progress,
         opponents: Opponents | None,
         writes: bool,
@@ -34,6 +34,7 @@ class Saver:
         self.path = folder / CHECKPOINT_NAME
         self.config = config
         self.learners, self.opponents = learners, opponents
+        self.policies = [learner.network.policy for learner in learners]
         self.progress = progress
         self.counters = progress.to_dict()  # `progress` moves on while the next batch is collected
         self.mid_update = False
@@ -52,7 +53,7 @@ class Saver:
     def before_update(self) -> None:
         self.mid_update = True
 
-    def after_update(self, _: object) -> None:
+    def after_update(self) -> None:
         self.counters, self.mid_update = self.progress.to_dict(), False
 
     def save_if_due(self, run: Run) -> None:
@@ -95,11 +96,11 @@ class Saver:
         if not self.writes:
             return path
         self._write_events()  # first, as the checkpoint forgets the earlier settings
-        training = checkpoint.by_team({team: x.state_dict() for team, x in self.learners.items()})
+        training = checkpoint.by_team(self.config, [x.state_dict() for x in self.learners])
         if self.opponents:
             training["snapshots"] = self.opponents.state_dicts()
-        policies = {team: learner.policy for team, learner in self.learners.items()}
-        checkpoint.save(path, self.config, policies, training | {"progress": self.counters} | more)
+        training |= {"progress": self.counters, **more}
+        checkpoint.save(path, self.config, self.policies, training)
         return path
 
     def _write(self) -> None:
@@ -136,7 +137,7 @@ class Saver:
     def _digest(self) -> str:
         """Of the weights: the file that `init_from` names may hold others for the next run."""
         digest = hashlib.sha256()
-        for learner in self.learners.values():
-            for weights in learner.policy.parameters():
+        for policy in self.policies:
+            for weights in policy.parameters():
                 digest.update(weights.detach().float().cpu().numpy().tobytes())
         return digest.hexdigest()[:8]

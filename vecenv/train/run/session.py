@@ -1,4 +1,4 @@
-"""One run: its teams and its collector, and what hangs on the hooks of ppo.py's loop."""
+"""One run: its trainers and its collector, and the hooks that follow each update."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,26 +11,27 @@ import torch
 from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.rows.spec import EnvKind
-from vecenv.rows.teams import teams_of
 from vecenv.train.collect.collector import Collector
 from vecenv.train.collect.self_play import Opponents, require_two_players
-from vecenv.train.collect.storage import SampleCounts
-from vecenv.train.collect.turns import TurnCollector
 from vecenv.train.inference.agent import Agent
-from vecenv.train.learn import ppo
-from vecenv.train.metrics.episodes import Scorekeeper
+from vecenv.train.metrics.episodes import EpisodeCounter
+from vecenv.train.metrics.infos import InfoReader
+from vecenv.train.metrics.names import Metrics, SampleCounts
 from vecenv.train.metrics.progress import FEWEST_RECENT, Progress
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy
 from vecenv.train.ranks.base import ALONE, Ranks
+from vecenv.train.ranks.job import require_same
 from vecenv.train.run.display import Display
 from vecenv.train.run.evaluator import Evaluator
 from vecenv.train.run.interrupts import Interrupts
-from vecenv.train.run.live import Run, is_stopping
-from vecenv.train.run.loggers import MetricsLog, NoLog, TensorBoardLog, WandbLog
+from vecenv.train.run.live import Run, state_of
+from vecenv.train.run.loggers import Logger, MetricsLog, NoLog, TensorBoardLog, WandbLog
+from vecenv.train.run.loop import updates
 from vecenv.train.run.saver import Saver
-from vecenv.train.run.team import TeamTrainer, choose_device
 from vecenv.train.run.totals import Totals
+from vecenv.train.run.trainer import PolicyTrainer
+from vecenv.train.runtime.device import pick_device
 from vecenv.train.runtime.isolation import torch_threads
 from vecenv.train.runtime.seeds import derived_seed, training_seed
 from vecenv.train.saving import checkpoint
@@ -71,37 +72,50 @@ class Session:
             seed = derived_seed(seed, self.progress.update)
         if ranks.rank:
             seed = derived_seed(seed, 0, ranks.rank)
-        device = choose_device(config, engine, parts, ranks)
-        self.teams = {
-            team.name: TeamTrainer(config, engine, team, device, parts, saved, resume, seed, ranks)
-            for team in teams_of(engine.spec)
-        }
-        self.notes = [team.note for team in self.teams.values()]
-        in_torch = [team for team in self.teams.values() if not team.compiled]
+        groups = engine.spec.groups
+        self.trainers = [PolicyTrainer(config, engine, group, parts, ranks) for group in groups]
+        device = self._choose_device()
+        for trainer in self.trainers:
+            trainer.build(device, saved, resume, seed)
+        self.notes = [trainer.note for trainer in self.trainers]
+        in_torch = [trainer for trainer in self.trainers if trainer.why_not_compiled]
         self.uses_torch = bool(in_torch)
-        self.rollout_threads = max((team.rollout_threads for team in in_torch), default=1)
-        self.update_threads = max((team.update_threads for team in in_torch), default=1)
+        self.act_threads = max((trainer.act_threads for trainer in in_torch), default=1)
+        self.update_threads = max((trainer.update_threads for trainer in in_torch), default=1)
 
-        recorders = {name: team.recorder for name, team in self.teams.items()}
-        self.totals = Totals(ranks, self.progress, self.policies.values())
-        scores = Scorekeeper(engine, self.totals.own, config.log_infos, config.self_play)
+        recorders = [trainer.recorder for trainer in self.trainers]
+        self.totals = Totals(ranks, self.progress, self.policies)
         self.opponents = None
         if config.self_play:
             with resumed.resuming() if resumed else contextlib.nullcontext():
                 was_self_play = resumed and resumed.config.self_play
                 snapshots = resumed.training["snapshots"] if resumed and was_self_play else ()
-                self.opponents = Opponents(engine, recorders[""], seed, snapshots)
-        self.snapshot_step = self.progress.step
-        self.collector: Collector | TurnCollector
-        if config.teams or config.self_play or engine.spec.kind is EnvKind.TURN_BASED:
-            self.collector = TurnCollector(envs, recorders, scores, env_seed, self.opponents)
-        else:
-            self.collector = Collector(envs, recorders[""], scores, env_seed)
+                schedule = (self.progress.step, config.snapshot_every)
+                self.opponents = Opponents(recorders[0].actor, seed, snapshots, *schedule)
+        self.infos = InfoReader(config.log_infos, self.progress.info_keys)
+        self.collector = Collector(
+            envs, recorders, self.opponents, self._episode_counter(), self.totals.own, env_seed
+        )
         self.reached_target = False
 
     @property
-    def policies(self) -> dict[str, Policy]:
-        return {name: team.policy for name, team in self.teams.items()}
+    def policies(self) -> list[Policy]:
+        return [trainer.policy for trainer in self.trainers]
+
+    def _choose_device(self) -> torch.device:
+        """One for all the policies. Where any rank would gain from a GPU, all take one."""
+        ranks, gains = self.ranks, any(trainer.gains_from_gpu for trainer in self.trainers)
+        device = pick_device(self.config.device, any(ranks.gather(gains)), ranks.local_rank)
+        require_same(ranks, {"the kind of device": device.type})
+        ranks.use(device)
+        return device
+
+    def _episode_counter(self) -> EpisodeCounter:
+        spec = engine_of(self.envs).spec
+        if (size := spec.agents_per_env) == 1 or spec.kind is EnvKind.VECTOR or self.opponents:
+            return EpisodeCounter(self.infos)
+        # Where agents return again and again, the mean must not wait long for a game to end.
+        return EpisodeCounter(self.infos, game_size=size, most_episodes=10 * size)
 
     def run(
         self,
@@ -110,7 +124,7 @@ class Session:
         display: Display,
         env: Any,
         callback: Hook | None,
-        on_update: Callable[[ppo.Metrics], object] | None,
+        on_update: Callable[[Metrics], object] | None,
     ) -> None:
         """Train to the end, in a folder that is locked. `env` is as for `make_envs`.
 
@@ -123,7 +137,7 @@ class Session:
             return
         with contextlib.ExitStack() as stack:
             log = MetricsLog(folder, log_file, self.progress.update) if log_file else NoLog()
-            learners = {name: team.learner for name, team in self.teams.items()}
+            learners = [trainer.learner for trainer in self.trainers]
             saver = Saver(folder, config, learners, self.progress, self.opponents, not ranks.rank)
             run = Run(self.envs, Agent(config, self.policies), saver.save_as, ranks.rank)
 
@@ -138,54 +152,53 @@ class Session:
                 steering.append(self._check_infos)
             if callback:
                 steering.append(callback)
-            records: list[Hook] = [log.flush]
+            loggers: list[Logger] = []
             if config.wandb and log_file:
-                records.append(stack.enter_context(closing(WandbLog(folder, config))).add)
+                loggers.append(stack.enter_context(closing(WandbLog(folder, config))))
             interrupts = stack.enter_context(Interrupts())
             if not self.resumed:
                 saver.save_first()
             if config.tensorboard and log_file:
-                board = TensorBoardLog(folder, self.progress.step)
-                records.append(stack.enter_context(closing(board)).add)
-            records.append(saver.save_if_due)  # last, so that every log has what is saved
-            stack.enter_context(torch_threads(self.rollout_threads))
+                loggers.append(stack.enter_context(closing(TensorBoardLog(folder, saver.step))))
+            stack.enter_context(torch_threads(self.act_threads))
             stack.callback(display.stop)
+            any_callback = any(ranks.gather(callback is not None))
 
-            # Ctrl-C waits for an update, and for the writing of its records.
             def before_update(counts: list[SampleCounts]) -> list[SampleCounts]:
-                interrupts.hold()
+                interrupts.hold()  # Ctrl-C waits for the update
                 counts = self.totals.join(counts)
                 saver.before_update()
                 self._set_torch_threads(self.update_threads)
                 return counts
 
-            def release(_: Run) -> None:
-                self._set_torch_threads(self.rollout_threads)
-                interrupts.release()
-                interrupts.raise_if_swallowed()
-
-            if steering:
-                steering = [release, *steering, lambda _: interrupts.hold()]
-            hooks = [saver.after_update, log.begin, *steering, *records, release, display.show]
-            if self.opponents:
-                hooks.insert(0, self._snapshot_if_due)
-            if on_update:
-                hooks.append(lambda run: on_update(run.metrics))
-
-            any_callback = any(ranks.gather(callback is not None))
-
-            def after_update(metrics: ppo.Metrics) -> bool:
-                run.metrics, run.step = metrics, metrics["step"]
-                for hook in hooks:
-                    hook(run)
-                # All else that stops a run follows from what the ranks already share.
-                return any(ranks.gather(is_stopping(run))) if any_callback else is_stopping(run)
-
             display.start(self._summary(shown(folder)))
             try:
-                ppo.loop(
-                    config, self.collector, self.progress, learners, before_update, after_update
-                )
+                parts = (self.collector, self.trainers, self.progress)
+                for metrics in updates(config, *parts, before_update):
+                    run.metrics, run.step = metrics, metrics["step"]
+                    self._set_torch_threads(self.act_threads)
+                    if self.opponents:
+                        self.opponents.add_snapshot_if_due(run.step)
+                    saver.after_update()
+                    log.begin(run)
+                    if steering:
+                        interrupts.resume()
+                        for hook in steering:
+                            hook(run)
+                        interrupts.hold()  # and for the writing of its records
+                        self._set_torch_threads(self.act_threads)  # a callback may change them
+                    log.flush()
+                    for logger in loggers:
+                        logger.add(run)
+                    saver.save_if_due(run)  # last, so that every log has what is saved
+                    interrupts.resume()
+                    display.show(run)
+                    if on_update:
+                        on_update(run.metrics)
+                    # All else that stops a run follows from what the ranks already share.
+                    stopping = state_of(run).stopping
+                    if any(ranks.gather(stopping)) if any_callback else stopping:
+                        break
             finally:
                 interrupts.hold()
                 log.flush()
@@ -194,13 +207,7 @@ class Session:
                 complete = self.reached_target or saver.step >= config.total_timesteps
                 display.finish(shown(folder), complete)
                 interrupts.release()
-            self.collector.scores.infos.warn_of_missing()
-
-    def _snapshot_if_due(self, run: Run) -> None:
-        every = self.config.snapshot_every
-        if self.opponents and run.step // every > self.snapshot_step // every:
-            self.opponents.add_snapshot()
-            self.snapshot_step = run.step
+            self.infos.warn_of_missing()
 
     def _stop_at_target(self, run: Run) -> None:
         """The first episodes to end are the shortest, so each agent must have had its turn."""
@@ -214,7 +221,7 @@ class Session:
 
     def _check_infos(self, _: Run) -> None:
         if self.progress.episodes >= _INFO_PATIENCE:
-            self.collector.scores.infos.warn_of_missing()
+            self.infos.warn_of_missing()
 
     def _set_torch_threads(self, count: int) -> None:
         if self.uses_torch:
@@ -235,7 +242,7 @@ class Session:
             f"{config.env}: {envs.num_envs} {kind} {where} ({config.vec}), "
             f"block {block}, policy input {(envs.agents_per_batch, *block[2:])}",
             *([f"ranks: {count}, each with such envs"] if (count := self.ranks.count) > 1 else []),
-            *(line for team in self.teams.values() for line in team.summary()),
+            *(line for trainer in self.trainers for line in trainer.summary()),
             f"run: {folder}{resumed}",
             *(f"note: {note}" for note in self.notes if note),
         ]

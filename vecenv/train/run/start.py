@@ -6,12 +6,7 @@ Importing torch takes seconds, so this module does it late, while the workers ar
 from __future__ import annotations
 
 import contextlib
-import gc
-import importlib
-import importlib.util
 import os
-import sys
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,25 +18,24 @@ from vecenv.config.keywords import TrainKeywords
 from vecenv.config.launch import env_factory, make_envs
 from vecenv.config.names import PARTS, name_of_env, split_parts
 from vecenv.config.no_effect import warn_of_no_effect
-from vecenv.config.packages import needing_torch
-from vecenv.config.settings import MAX_FILE_BYTES, Config, chosen_by_someone, configure, settings_in
+from vecenv.config.settings import settings_in
 from vecenv.config.trust import needing_trust
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import CallError, InputError
 from vecenv.machine import reserve_standard_streams
 from vecenv.native import has_port
-from vecenv.train.ranks.job import RestartNote, has_many_ranks, job_ranks
+from vecenv.train.ranks.job import has_many_ranks, job_ranks
+from vecenv.train.run.importing import import_trainer
+from vecenv.train.run.restart_note import RestartNote
+from vecenv.train.run.settings import newly_asked, on_a_present_device, resolve_config
 from vecenv.train.saving.folder import LOG_NAME, locked, new_folder, require_unused, shown
 
 if TYPE_CHECKING:
     from torch import nn
 
     from vecenv.train.inference.agent import Agent
-    from vecenv.train.learn.ppo import Metrics
+    from vecenv.train.metrics.names import Metrics
     from vecenv.train.run.live import Run
-    from vecenv.train.saving.checkpoint import Checkpoint
-
-_PACKAGES = ("tensorboard", "wandb")  # that the settings of these names need
 
 
 @dataclass(frozen=True)
@@ -82,7 +76,7 @@ def train(
     Under torchrun, every rank must call this with the same settings, and they train one policy.
 
     Args:
-        env: A preset, a Gymnasium id, "module:name", a factory, or a list with one for each env.
+        env: A named task, a Gymnasium id, "module:name", a factory, or a list of one for each env.
         encoder: Your own module from a batch of raw observations to (rows, features), or its
             factory.
         run_dir: The run's folder; by default a new one under runs/.
@@ -157,7 +151,7 @@ def start_run(
     wanted = None if run_dir is None else start / run_dir
     with contextlib.ExitStack() as stack:
         if has_many_ranks():
-            _import_trainer()
+            import_trainer()
         ranks = stack.enter_context(job_ranks(given | {"resume": resume}, wanted))
         note = RestartNote()
         if earlier := note.run_to_continue(ranks, wanted):
@@ -169,12 +163,12 @@ def start_run(
             log_file = stack.enter_context(locked(folder / LOG_NAME))  # before anything is read
         found: Any = None
         if not ranks.rank:
-            config, saved = _checked_config(given, objects, wanted, resume, trust)
+            config, saved = resolve_config(given, objects, wanted, resume, trust)
             found = (config if "device" in asked else on_a_present_device(config)), saved
         config, saved = ranks.broadcast(found)
         if ranks.rank and "device" in asked:
             config = config.updated({"device": given["device"]})
-        envs = stack.enter_context(make_envs(config, factory, meanwhile=_import_trainer))
+        envs = stack.enter_context(make_envs(config, factory, meanwhile=import_trainer))
         from vecenv.train.inference.agent import Agent
         from vecenv.train.model.parts import Parts
         from vecenv.train.run.display import Display, choose_display
@@ -186,11 +180,7 @@ def start_run(
         if factory is None and not config.native and has_port(env_factory(config)):
             session.notes.append("this env has a faster C port that plays the same: add --native")
         if not ranks.rank:
-            # What only repeats the checkpoint, as a job that is restarted does, asks for nothing.
-            old = vars(saved.config) if saved and resume else {}
-            new = [name for name in asked if name not in old or old[name] != vars(config)[name]]
-            if not resume:  # a run's config.toml, which may have been edited since
-                new += chosen_by_someone(config) & (given.keys() - {*asked})
+            new = newly_asked(config, given, asked, saved.config if saved and resume else None)
             warn_of_no_effect(config, new, reasons_of(session, saved is not None))
         if not ranks.rank and not quiet:
             passed = [*objects, *([] if factory is None else ["env"])]
@@ -208,81 +198,17 @@ def start_run(
         session.run(folder, log_file, display, factory, callback, on_update)
     progress = session.progress
     place = folder if run_dir and Path(run_dir).is_absolute() else shown(folder)
-    agent = Agent(config, {team: policy.eval() for team, policy in session.policies.items()})
+    agent = Agent(config, [policy.eval() for policy in session.policies])
     return Result(place, agent, progress.episode_return, progress.recent_return)
 
 
 def _folder_to_resume(wanted: Path | None) -> Path:
     if wanted is None:
         raise InputError("resuming needs the run's folder: --resume FOLDER, or run_dir=")
-    _import_trainer()
+    import_trainer()
     from vecenv.train.saving import checkpoint
 
     return checkpoint.find(shown(wanted)).absolute().parent
-
-
-def _checked_config(
-    settings: dict[str, Any],
-    objects: Collection[str],
-    wanted: Path | None,
-    resume: bool,
-    trust: bool,
-) -> tuple[Config, Checkpoint | None]:
-    """With the checkpoint to start from. It refuses what it can before any work is done."""
-    found: tuple[Config, Checkpoint | None]
-    if wanted and resume:
-        from vecenv.train.run.resume import to_resume
-
-        found = to_resume(shown(wanted), settings, objects, trust)
-    else:
-        found = new_config(settings, objects, trust)
-        if wanted:
-            require_unused(wanted)
-    for name in _PACKAGES:
-        if getattr(found[0], name) and not _is_installed(name):
-            raise InputError(f"--{name} needs a package: pip install {name}")
-    return found
-
-
-def new_config(
-    settings: dict[str, Any], objects: Collection[str], trust: bool
-) -> tuple[Config, Checkpoint | None]:
-    """That of a run that is not resumed, and the checkpoint of its `init_from`."""
-    config, saved = configure(settings), None
-    if config.init_from is not None:
-        _import_trainer()
-        from vecenv.train.run.resume import to_start_from
-
-        config, saved = to_start_from(settings, objects, trust)
-    if len(config.to_toml().encode()) > MAX_FILE_BYTES:
-        raise InputError(
-            f"env, env_kwargs and wrappers come to more than the {MAX_FILE_BYTES:,} bytes that "
-            "config.toml may have: pass the large values in a factory"
-        )
-    return config, saved
-
-
-def on_a_present_device(config: Config) -> Config:
-    """An earlier run's device may be missing from this machine."""
-    if config.device in ("auto", "cpu"):
-        return config
-    _import_trainer()
-    from vecenv.train.runtime.device import is_available
-
-    if is_available(config.device):
-        return config
-    warnings.warn(
-        f"the run was saved with device={config.device!r}, which this machine does not have, so "
-        "it goes on with device='auto'",
-        stacklevel=2,
-    )
-    return config.updated({"device": "auto"})
-
-
-def _is_installed(package: str) -> bool:
-    """A folder named wandb, which that package leaves behind, is found too, but has no origin."""
-    spec = importlib.util.find_spec(package)
-    return spec is not None and spec.origin is not None
 
 
 def _films(envs: VecEnv) -> bool:
@@ -290,20 +216,3 @@ def _films(envs: VecEnv) -> bool:
         (metadata,) = engine_of(envs).apply(getattr, {0: ("metadata", None)})
         return isinstance(metadata, dict) and "rgb_array" in (metadata.get("render_modes") or ())
     return False
-
-
-def _import_trainer() -> None:
-    """The garbage collector would scan torch's objects again and again as they are made."""
-    if "vecenv.train.run.session" in sys.modules:
-        return
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with needing_torch():
-            importlib.import_module("vecenv.train.run.session")
-        if not gc.get_freeze_count():
-            gc.freeze()  # these two move them to the oldest generation, unscanned
-            gc.unfreeze()
-    finally:
-        if collecting:
-            gc.enable()

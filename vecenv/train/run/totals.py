@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from vecenv.train.collect.storage import SampleCounts
+from vecenv.train.metrics.names import SampleCounts
 from vecenv.train.metrics.progress import Progress
 from vecenv.train.model.features import Normalizer
 from vecenv.train.model.policy import Policy

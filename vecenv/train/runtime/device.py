@@ -5,27 +5,11 @@ import os
 import torch
 from torch.torch_version import TorchVersion
 
-from vecenv.config.settings import Config
 from vecenv.errors import InputError
-from vecenv.machine import usable_cores
-from vecenv.rows.layout import Layout
-from vecenv.train.model.features import Features
-from vecenv.train.runtime.memory_check import count_weights
 
-# Weights times samples in a minibatch, past which a GPU is the faster. Below it a GPU waits for the
-# launches of its kernels. docs/gpu.md has the measurements.
-_WORK_PER_CORE = 100_000_000
 _OLDEST_TORCH_FOR_MPS = "2.10"  # MPS has had index_copy since 2.8, and embedding_bag since 2.10
 # Set by torchrun, Open MPI and SLURM. The first two may run inside one task of SLURM's.
 _LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
-
-
-def gains_from_gpu(config: Config, features: Features, actions: Layout, samples: int) -> bool:
-    """For passes over this many samples. A user's own module is taken to be a large one."""
-    kinds = features.kinds.values()
-    if any(x.startswith(("image", "own")) for x in kinds) or config.core not in ("lstm", "gru"):
-        return True
-    return count_weights(config, features, actions) * samples > _WORK_PER_CORE * usable_cores()
 
 
 def pick_device(name: str, wants_gpu: bool, local_rank: int | None = None) -> torch.device:

@@ -18,7 +18,7 @@ def upload(device: torch.device, *values: Any) -> list[Any]:
     once the copy is done.
     """
     if device.type == "cpu":
-        return [torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in values]
+        return [_as_tensor(x) if isinstance(x, np.ndarray) else x for x in values]
     arrays = {at: x for at, x in enumerate(values) if isinstance(x, np.ndarray)}
     if not arrays:
         return list(values)
@@ -35,6 +35,10 @@ def upload(device: torch.device, *values: Any) -> list[Any]:
     for start, (at, x) in zip(starts, arrays.items(), strict=True):
         results[at] = packed[start : start + x.nbytes].view(torch_dtype(x.dtype)).view(x.shape)
     return results
+
+
+def _as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
+    return torch.from_numpy(array if array.flags.writeable else array.copy())  # or torch warns
 
 
 def download(*values: Any) -> list[Any]:

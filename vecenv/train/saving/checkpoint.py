@@ -4,8 +4,8 @@ import contextlib
 import io
 import os
 import zipfile
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,29 +17,30 @@ from vecenv.config.settings import Config, completed
 from vecenv.errors import InputError
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import Space
+from vecenv.rows.spec import Team
 from vecenv.train.metrics.progress import Progress
-from vecenv.train.model.features import Features
+from vecenv.train.model.description import Description
 from vecenv.train.model.parts import Parts
-from vecenv.train.model.policy import Origin, Policy, Slot
+from vecenv.train.model.policy import MaskUse, Origin, Policy, Slot
 from vecenv.train.runtime.isolation import initialising
-from vecenv.train.runtime.memory_check import require_room_to_load
+from vecenv.train.runtime.memory_check import memory_of, require_memory
+from vecenv.train.runtime.seeds import derived_seed
 from vecenv.train.saving.folder import CHECKPOINT_NAME, write_atomically
+from vecenv.train.saving.migrations import MIGRATIONS
 from vecenv.train.saving.spaces import decode_space, encode_space
 
-FORMAT = RUN_FORMAT
+_COPIES_TO_LOAD = 2  # of each weight: the file's and the network's
 # The network of model/policy.py. A change to what its weights mean needs a new name.
 ARCHITECTURE = "residual-lstm"
 
 
-def save(
-    path: Path, config: Config, policies: Mapping[str, Policy], training: dict[str, Any]
-) -> None:
+def save(path: Path, config: Config, policies: Sequence[Policy], training: dict[str, Any]) -> None:
     """`training` is what only resuming needs."""
     contents = {
-        "format": FORMAT,
+        "format": RUN_FORMAT,
         "architecture": ARCHITECTURE,
         "config": asdict(config),
-        **by_team({team: _encoded(policy) for team, policy in policies.items()}),
+        **by_team(config, [_encoded(policy) for policy in policies]),
         "training": training,
     }
     buffer = io.BytesIO()
@@ -47,23 +48,19 @@ def save(
     write_atomically(path, buffer.getvalue())
 
 
-def by_team(entries: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """How each team's entries are saved: under "teams", or in a run without teams, as they are."""
-    return entries.get("", {"teams": entries})
-
-
-def of_team(saved: dict[str, Any], team: str) -> dict[str, Any]:
-    return saved["teams"][team] if team else saved
+def by_team(config: Config, entries: list[dict[str, Any]]) -> dict[str, Any]:
+    """How each policy's entries are saved: by their teams' names, or without teams as they are."""
+    return {"teams": dict(zip(config.teams, entries, strict=True))} if config.teams else entries[0]
 
 
 def _encoded(policy: Policy) -> dict[str, Any]:
     return {
         "observation_space": encode_space(policy.features.layout.space),
-        "action_space": encode_space(policy.actor.layout.space),
+        "action_space": encode_space(policy.actions.layout.space),
         "slots": [[name, *map(encode_space, own)] for name, *own in policy.slots],
         "joint_bounds": policy.joint_bounds,
-        "has_masks": policy.has_masks,
-        "masks_only_pad": policy.masks_only_pad,
+        "has_masks": policy.mask_use.has_masks,
+        "masks_only_pad": policy.mask_use.only_padding,
         "encoders": policy.features.kinds,
         "origin": list(policy.origin),
         "weights": policy.state_dict(),
@@ -133,7 +130,7 @@ class Checkpoint:
     path: Path
     architecture: str
     config: Config
-    policies: dict[str, SavedPolicy]  # by team
+    policies: list[SavedPolicy]  # one, or one for each of `config.teams`
     training: dict[str, Any]
 
     @contextlib.contextmanager
@@ -157,14 +154,25 @@ class Checkpoint:
                 raise ValueError("its 'progress' has episodes without returns or lengths")
             return progress
 
-    def policy(self, config: Config, parts: Parts, team: str = "") -> Policy:
+    def learner_state(self, team: Team | None) -> dict[str, Any]:
+        return self.training["teams"][team.name] if team else self.training
+
+    def policy_to_train(self, config: Config, parts: Parts, team: Team | None) -> Policy:
+        saved = self.policies[self.config.teams.index(team.name) if team else 0]
+        seed, built_in_format, _ = saved.origin
+        if team and built_in_format < 5 and seed == self.config.seed:
+            # Format 4 built a team's modules from the team's own seed, but saved only the run's.
+            origin = saved.origin._replace(seed=derived_seed(seed, team.slots[0]))
+            saved = replace(saved, origin=origin)
+        return self.policy(saved, config, parts)
+
+    def policy(self, saved: SavedPolicy, config: Config, parts: Parts) -> Policy:
         """`config` is the checkpoint's own, but may name its encoder and core in another way."""
         if self.architecture != ARCHITECTURE:
             raise InputError(
                 f"{self.path} holds a network of the kind {self.architecture!r}, which this vecenv "
                 "does not know: upgrade vecenv"
             )
-        saved = self.policies[team]
         own = "own" in saved.encoders.values()
         if own != parts.has_encoder(config):
             raise InputError(
@@ -176,11 +184,14 @@ class Checkpoint:
         sizes = config.text_bytes, (), config.max_items
         observations = Layout(saved.observation_space, "observation", *sizes)
         actions = Layout(saved.action_space, "action", config.text_bytes)
-        require_room_to_load(config, Features.choose(observations, saved.encoders, own), actions)
-        origin = saved.origin
-        with initialising(origin.seed, parts.any_own(config), origin.built_in_format):
-            policy = Policy(config, observations, actions, parts, saved.slots, saved.joint_bounds)
-        policy.has_masks, policy.masks_only_pad = saved.has_masks, saved.masks_only_pad
+        description, origin = Description(config, observations, actions, own), saved.origin
+        needs = {description.size_settings: _COPIES_TO_LOAD * 4 * description.num_weights}
+        if observations.varies:
+            needs[f"an observation with max_items={config.max_items:,}"] = observations.nbytes
+        require_memory("this agent", needs, memory_of(torch.device("cpu")))
+        with initialising(origin.seed, description.has_own_modules, origin.built_in_format):
+            policy = Policy(description, parts, saved.slots, saved.joint_bounds)
+        policy.mask_use = MaskUse(saved.has_masks, saved.masks_only_pad)
         policy.set_origin(origin)
         try:
             policy.load_weights(saved.weights)
@@ -221,75 +232,17 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
         version := contents.pop("format", None), int
     ):
         raise InputError(f"{file} is not a vecenv checkpoint: it states no format")
-    if version > FORMAT:
+    if version > RUN_FORMAT:
         raise InputError(
-            f"{file} has format {version}, newer than this vecenv's {FORMAT}: upgrade vecenv"
+            f"{file} has format {version}, newer than this vecenv's {RUN_FORMAT}: upgrade vecenv"
         )
     try:
-        for older in range(version, FORMAT):
-            _MIGRATIONS[older](contents)
+        for older in range(version, RUN_FORMAT):
+            MIGRATIONS[older](contents)
         config = Config().updated(completed(contents["config"]))
-        policies = {x: SavedPolicy.decode(of_team(contents, x)) for x in config.teams or [""]}
+        entries = [contents["teams"][team] for team in config.teams] or [contents]
+        policies = [SavedPolicy.decode(entry) for entry in entries]
         training = _Training(file, contents.get("training"))
         return Checkpoint(file, contents["architecture"], config, policies, training)
     except _DAMAGE as error:
         raise InputError(f"{file} is not a whole checkpoint: {_reason(error)}") from error
-
-
-def _from_format_1(contents: dict[str, Any]) -> None:
-    """Format 1 named no architecture, and kept the normalisers apart from the weights."""
-    contents["architecture"] = "residual-lstm"
-    weights = contents["weights"]
-    for name in [name for name in weights if name.startswith("lstm.")]:
-        weights["core." + name.removeprefix("lstm.")] = weights.pop(name)
-    for index, moments in enumerate(contents.pop("normalisers").values()):
-        weights[f"normalizers.{index}._extra_state"] = moments
-    del contents["training"]["progress"]["env_seconds"]
-
-
-def _from_format_2(contents: dict[str, Any]) -> None:
-    """Format 2 knew only the padded spaces, and its agents learnt to act within those."""
-    contents.update(slots=[], joint_bounds=True)
-
-
-def _from_format_3(contents: dict[str, Any]) -> None:
-    """Format 3 did not measure the rewards, or record whether its env gave action masks."""
-    contents["has_masks"] = None
-    contents["weights"]["critic.reward_moments"] = torch.zeros(2, dtype=torch.float64)
-
-
-def _from_format_4(contents: dict[str, Any]) -> None:
-    """Format 4 had no origin, never forgot a reward, and kept its last episodes one by one."""
-    config, training = contents["config"], contents.get("training") or {}
-    policies = list(contents["teams"].values()) if config.get("teams") else [contents]
-    for policy in policies:
-        policy.update(origin=[config["seed"], 4, 4], masks_only_pad=True)
-    for weights in [*(x["weights"] for x in policies), *training.get("snapshots", ())]:
-        number, squares = weights.pop("critic.reward_moments").tolist()
-        if not number and completed(config)["min_return_std"] and weights["critic.moments"][0]:
-            # Such a run did not measure its rewards. Its returns' spread is the nearest there is.
-            number, squares = 1, weights["critic.std"].item() ** 2
-        typical = (squares / number) ** 0.5 if number else 0.0
-        scale = [number, squares, typical, typical]
-        weights["critic.rewards._extra_state"] = torch.tensor(scale, dtype=torch.float64)
-    if "returns" in (progress := training.get("progress") or {}):
-        _sum_episodes(progress)
-
-
-def _sum_episodes(progress: dict[str, Any]) -> None:
-    """Each of format 4's games, or lone episodes, becomes an update of its own."""
-    returns, lengths = progress.pop("returns"), progress.pop("lengths")
-    history, start = [], 0
-    for size in progress.pop("games", None) or [1] * len(returns):
-        own = slice(start, start := start + size)
-        history.append({"return": (size, sum(returns[own])), "length": (size, sum(lengths[own]))})
-    for prefix, old_name in (("info", "infos"), ("team", "teams")):
-        for key, values in progress.pop(old_name, {}).items():
-            for sums, value in zip(reversed(history), reversed(values), strict=False):
-                sums[f"{prefix}/{key}"] = (1, value)
-    recent = Progress(step=progress["step"], history=history).count_recent_updates(rows=0)
-    progress.update(env_seeds=0, ended={}, history=history, recent_updates=recent)
-
-
-# Each changes the contents of a checkpoint of this format into those of the next.
-_MIGRATIONS = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3, 4: _from_format_4}

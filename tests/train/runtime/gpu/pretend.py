@@ -114,7 +114,7 @@ def pretended_gpu(device=GPU, tf32=False):
         return device if name == device.type else torch.device("cpu")
 
     with (
-        mock.patch("vecenv.train.run.team.pick_device", pick),
+        mock.patch("vecenv.train.run.session.pick_device", pick),
         mock.patch("vecenv.train.inference.agent.pick_device", pick),
         mock.patch(
             "torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=2**33)

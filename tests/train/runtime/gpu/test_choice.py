@@ -122,9 +122,9 @@ def test_another_name_is_refused(name):
 )
 def test_auto_wants_a_gpu_only_for_large_work(session, monkeypatch, env, settings, expected):
     asked = []
-    monkeypatch.setattr("vecenv.train.runtime.device.usable_cores", lambda: 8)
+    monkeypatch.setattr("vecenv.train.model.description.usable_cores", lambda: 8)
     monkeypatch.setattr(
-        "vecenv.train.run.team.pick_device",
+        "vecenv.train.run.session.pick_device",
         lambda *args: asked.append(args) or torch.device("cpu"),
     )
     session(env, device="auto", **settings)

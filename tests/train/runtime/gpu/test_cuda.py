@@ -8,7 +8,8 @@ import torch
 
 from tests.train.model.test_compiled_twin import assert_close, random_case
 from tests.train.runtime.gpu.cases import CASES
-from vecenv.train.learn import ppo
+from vecenv.train.learn.loss import PPOLoss
+from vecenv.train.model.segments import Samples
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
@@ -25,7 +26,7 @@ def test_the_loss_and_gradient_equal_the_cpus(seed):
         batch = segments.map(torch.from_numpy).map(torch.Tensor.to, device)
         targets = (torch.from_numpy(x).to(device) for x in (advantages, returns))
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            terms = ppo.losses(twin, batch, *targets, config.clip_coef)
+            _, terms = PPOLoss(config)(twin, Samples(batch, *targets))
             sum(terms.values()).backward()
         gradients = [p.grad.flatten() for p in twin.parameters() if p.grad is not None]
         found.append((torch.stack(list(terms.values())).cpu(), torch.cat(gradients).cpu()))
@@ -54,6 +55,6 @@ def test_a_step_waits_once_and_so_does_an_update(session, case):
     steps, recv = [], run.envs.recv
     run.envs.recv = lambda: steps.append(None) or recv()
     segments, collecting = waits(run.collect)
-    assert len(collecting) == 1 + len(steps) + 1  # the first choice is made again; then the values
+    assert len(collecting) == 1 + len(steps)  # the first choice is made again
     _, updating = waits(lambda: run.learner.update(segments, 1e-3))
     assert updating == collecting[:1]

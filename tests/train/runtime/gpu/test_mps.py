@@ -50,7 +50,7 @@ def test_a_run_trains_and_evaluates_with_no_float64_on_the_device(fit, case):
         result, log = fit(env, device="mps", total_timesteps=32, update_epochs=1, **settings)
         assert math.isfinite(log[-1]["policy_loss"])
         agent = load_agent(result.run_dir, device="mps", trust=True)
-        assert agent._policies[""].device == MPS
+        assert agent._policies[0].device == MPS
         assert math.isfinite(evaluate(agent, env, episodes=1, vec="serial").mean_return)
 
 

@@ -33,7 +33,7 @@ def pickled(agent):
 
 
 def policy_of(agent):
-    return parts_of(agent)[1][""]
+    return parts_of(agent)[1][0]
 
 
 @pytest.mark.usefixtures("gpu")

@@ -26,12 +26,10 @@ def test_a_step_has_one_copy_each_way_and_an_update_waits_only_for_its_metrics(s
             collecting, gpu.events = gpu.events, []
             run.learner.update(segments, 1e-3)
 
-            # After the last step come its records, the values for the advantages, and the batch.
+            # After the last step, one more copy says which segments make the batch.
             steps = kinds(collecting[collecting.index(("step", 0)) :])
             assert steps.count("step") >= 8
-            end = steps[3 * steps.count("step") :]
-            assert steps == ["step", "up", "down"] * steps.count("step") + end
-            assert end in (["down", "up"], ["up", "down", "up"])
+            assert steps == ["step", "up", "down"] * steps.count("step") + ["up"]
             updating = kinds(gpu.events)
             after = updating.index("down") + 1
             assert set(updating[: after - 1] + updating[after:]) == {"up"}
@@ -42,10 +40,10 @@ def test_a_step_has_one_copy_each_way_and_an_update_waits_only_for_its_metrics(s
             run.recorder.storage.data.state,
             segments.log_probs,
         )
-        assert all(map(marked, (*large, run.recorder.states.tensor)))
+        assert all(map(marked, (*large, run.recorder.actor.states)))
 
 
-def test_observations_go_up_in_their_own_dtype_and_only_actions_come_back(session):
+def test_observations_go_up_in_their_own_dtype_and_only_actions_and_values_come_back(session):
     with pretended_gpu() as gpu:
         run = session(CASES["images and mixed actions"][0], device="cuda")
         gpu.events.clear()
@@ -53,7 +51,7 @@ def test_observations_go_up_in_their_own_dtype_and_only_actions_come_back(sessio
     (_, up), (_, down), *_ = gpu.events
     pixels = 4 * (40 * 40 * 3 + 40 * 40 * 2)
     assert pixels < up < pixels + 200
-    assert down == 4 * (2 * 8 + 2 * 4)
+    assert down == 4 * (2 * 8 + 2 * 4 + 4)
 
 
 def test_the_pretence_notices_each_kind_of_mistake(session):

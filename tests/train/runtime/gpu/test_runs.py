@@ -19,7 +19,7 @@ def test_samples_and_updates_equal_the_cpus(session, gpu, case):
     env, settings = CASES[case]
     runs = [session(env, device=x, update_epochs=1, **settings) for x in ("cpu", "cuda")]
     for run in runs:
-        run.recorder.generator = None  # the likeliest actions, as a GPU draws other numbers
+        run.recorder.actor.generator = None  # the likeliest actions, as a GPU draws other numbers
     for _ in range(3):
         expected, actual = (run.collect() for run in runs)
         for wanted, got in zip(expected.arrays(), download(*actual.arrays()), strict=True):
@@ -39,7 +39,7 @@ def test_with_tf32_an_update_stays_near_the_cpus(session, gpu_with_tf32, case):
     settings = settings | {"update_epochs": 1, "center_images": False}  # the mean image would move
     runs = [session(env, device=x, **settings) for x in ("cpu", "cuda")]
     for run in runs:
-        run.recorder.generator = None
+        run.recorder.actor.generator = None
         rng = np.random.default_rng(0)
         for weights in run.policy.actor.parameters():  # or its outputs are near 0, and hide errors
             (noise,) = upload(weights.device, rng.normal(0, 0.2, weights.shape).astype(np.float32))
@@ -67,7 +67,7 @@ OTHERS = {
 def test_a_run_moves_between_the_devices(fit, gpu, case):
     env, settings = OTHERS[case]
     result, _ = fit(env, device="cuda", run_dir="run", update_epochs=1, **settings)
-    assert all(policy.device.type == "cuda" for policy in result.agent._policies.values())
+    assert all(policy.device.type == "cuda" for policy in result.agent._policies)
     for device, steps in (("cpu", 200), ("cuda", 300)):
         _, log = fit(env, device=device, run_dir="run", resume=True, total_timesteps=steps)
         assert log[-1]["step"] >= steps and math.isfinite(log[-1]["policy_loss"])

@@ -1,4 +1,4 @@
-"""The recurrent core: an LSTM whose state is cleared exactly at episode starts.
+"""An LSTM whose state is cleared exactly at episode starts.
 
 Torch's fused kernels know no resets, so one extra time step is inserted before each start. An extra
 input feature is 1 only there, and its fixed weight shuts the input and forget gates completely. So

@@ -15,28 +15,6 @@ from torch import Tensor, nn
 from vecenv.errors import InputError
 
 
-class GRU(nn.Module):
-    def __init__(self, width: int, layers: int) -> None:
-        super().__init__()
-        self.cells = nn.ModuleList(nn.GRUCell(width, width) for _ in range(layers))
-        self.width = width
-        for name, parameter in self.named_parameters():
-            (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)
-
-    def initial_state(self, rows: int) -> Tensor:
-        return next(self.parameters()).new_zeros(rows, len(self.cells), self.width)
-
-    def forward(self, x: Tensor, state: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
-        last = []
-        for cell, h in zip(self.cells, state.unbind(1), strict=True):
-            outputs = []
-            for step, starts in zip(x.unbind(1), first.unbind(1), strict=True):
-                outputs.append(h := cell(step, h.masked_fill(starts[:, None], 0)))
-            x = torch.stack(outputs, 1)
-            last.append(h)
-        return x, torch.stack(last, 1)
-
-
 class OwnCore(nn.Module):
     remembers = True
     module: Any

@@ -1,12 +1,18 @@
+import importlib
+import math
+
+import gymnasium
 import numpy as np
 import pytest
 import torch
 
 import vecenv
 from vecenv.config.settings import configure, read_toml
+from vecenv.native.minigrid import longest_mission
+from vecenv.native.minigrid_levels import LEVELS
 from vecenv.train import evaluate, load_agent, train
 
-FAMILY = {"preset": "minigrid", "native": True}
+PRESET = {"preset": "minigrid", "native": True}
 FULL, IMAGE = (f"minigrid.wrappers:{name}ObsWrapper" for name in ("Fully", "Img"))
 
 
@@ -29,13 +35,27 @@ def test_the_mission_is_dropped_only_where_it_never_varies(env, settings, drop_k
     assert (config.drop_keys, config.text_bytes) == (drop_keys, text_bytes)
 
 
+def test_the_missions_are_known_without_building_an_env(monkeypatch):
+    importlib.import_module("minigrid")
+    ids = [name for name, spec in gymnasium.registry.items() if spec.entry_point in LEVELS]
+    missions = {name: gymnasium.make(name).observation_space["mission"] for name in ids}
+    monkeypatch.setattr("minigrid.minigrid_env.MiniGridEnv.__init__", None)
+    assert len(missions) > 70
+    for name, space in missions.items():
+        config = configure({"env": name, "preset": "minigrid"})
+        if math.prod(map(len, space.ordered_placeholders or ())) == 1:
+            assert config.drop_keys == ("mission",), name
+        else:
+            assert (config.drop_keys, config.text_bytes) == ((), len(longest_mission(space))), name
+
+
 def test_a_misspelt_id_gets_a_suggestion():
     with pytest.raises(vecenv.InputError, match="MiniGrid-Unlock-v0"):
-        train("MiniGrid-Unlok-v0", **FAMILY)
+        train("MiniGrid-Unlok-v0", **PRESET)
 
 
 def test_it_learns_to_read_the_mission_and_plays_the_original():
-    result = train("MiniGrid-GoToDoor-5x5-v0", total_timesteps=800_000, quiet=True, **FAMILY)
+    result = train("MiniGrid-GoToDoor-5x5-v0", total_timesteps=800_000, quiet=True, **PRESET)
     # There are four doors, so an agent that does not read gets at most a quarter.
     assert evaluate(load_agent(result.run_dir), native=False).mean_return > 0.6
 

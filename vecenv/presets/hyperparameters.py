@@ -1,0 +1,70 @@
+"""What --preset takes: one set of settings for a whole suite of envs.
+
+preprocessing.py has what a preset does to the env itself.
+"""
+
+from typing import Any
+
+NO_MEMORY = {"lstm_layers": 0, "ent_coef": 0.0}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "atari": {
+        "preset": "atari",
+        "total_timesteps": 10_000_000,
+        "num_envs": 8,
+        "segment_length": 64,
+        "minibatch_size": 128,
+        "update_epochs": 3,
+        "hidden_size": 256,
+        "lstm_layers": 0,
+        "learning_rate": 5e-4,
+        "gamma": 0.99,
+        "clip_coef": 0.15,
+        "reward_clip": 1.0,
+    },
+    "carracing": NO_MEMORY
+    | {
+        "preset": "carracing",
+        "total_timesteps": 60_000,
+        "num_envs": 8,
+        "segment_length": 64,
+        "minibatch_size": 64,
+        "update_epochs": 5,
+        "hidden_size": 256,
+        "learning_rate": 3e-4,
+        "gamma": 0.97,
+        "gae_lambda": 0.9,
+    },
+    # missions.py adds what depends on the env.
+    "minigrid": {
+        "preset": "minigrid",
+        "total_timesteps": 16_000_000,
+        "num_envs": 256,
+        "segment_length": 32,
+        "minibatch_size": 1024,
+        "update_epochs": 1,
+        "hidden_size": 64,
+        "learning_rate": 3e-3,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+        "clip_coef": 0.2,
+        "ent_coef": 0.02,
+        "value_init": "zero",
+        "min_return_std": 0.1,
+        "forget_bias": 2.0,
+        "scale_rare_ids": True,
+        "episodic_bonus": 0.03,
+    },
+    "mujoco": {
+        "preset": "mujoco",
+        "lstm_layers": 0,
+        "num_envs": 16,
+        "segment_length": 128,
+        "minibatch_size": 256,
+        "update_epochs": 10,
+        "learning_rate": 5e-4,
+        "gamma": 0.995,
+        "vf_coef": 2.0,
+        "ent_coef": 0.005,
+    },
+}

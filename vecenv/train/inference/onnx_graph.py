@@ -1,0 +1,127 @@
+"""What an exported file computes: Agent.act, in torch alone."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vecenv import _C
+from vecenv.errors import InputError
+from vecenv.rows import masks
+from vecenv.rows.nodes import TextLeaf
+from vecenv.train.inference.onnx_names import unique_names
+from vecenv.train.inference.raw_policy import bounds_differ
+from vecenv.train.model.cores.own import OwnCore
+from vecenv.train.model.decoding import BoxLeaf, DiscreteLeaf
+from vecenv.train.model.features import Feature, Ids, Vector, leaf_key
+from vecenv.train.model.policy import Policy
+from vecenv.train.runtime.transfer import torch_dtype
+
+_EXAMPLE_ROWS = 3
+
+
+class ExportedPolicy(nn.Module):
+    """It reads the features, lets the policy act, and decodes the likeliest action."""
+
+    def __init__(self, policy: Policy, has_masks: bool) -> None:
+        super().__init__()
+        self.policy, self.has_masks = policy, has_masks
+        if policy.features.layout.varies:
+            raise InputError("a Sequence, Graph or OneOf observation cannot be exported")
+        self.keys = [leaf_key(part.leaf) for part in policy.features.parts]
+        for part in policy.features.parts:
+            if isinstance(part.leaf, TextLeaf):
+                raise InputError(
+                    f"{part.leaf.name} is a string, which an ONNX graph cannot hash. Train "
+                    f"without it: --drop-keys {part.leaf.key}"
+                )
+        if bounds_differ(list(policy.slots)) and not policy.joint_bounds:
+            raise InputError("the agents' actions have different bounds, and a graph has only one")
+        decoders = policy.decoder([]).leaves
+        self.readers = nn.ModuleList(map(_Reader, policy.features.parts))
+        self.decoders = nn.ModuleList(map(_Decoder, decoders))
+        actions = [".".join(["action", *map(str, x.leaf.path)]) for x in decoders]
+        self.outputs = [*unique_names(actions, (), "action."), "next_state"]
+        # A mask in the observation, in any dtype, is one input for both purposes.
+        sizes = {leaf_key(x.leaf): np.prod(x.leaf.shape) for x in policy.features.parts}
+        self.mask_in_obs = has_masks and sizes.get(masks.KEY) == policy.actions.num_logits
+        # An observation may itself be called "state", or "action" in the env's own words.
+        reserved = ["state", *self.outputs]
+        if has_masks and not self.mask_in_obs:
+            reserved.append(masks.KEY)
+        self.names = unique_names(self.keys, reserved, "obs.")
+
+    def examples(self) -> dict[str, Tensor]:
+        rows, policy = _EXAMPLE_ROWS, self.policy
+        inputs = {
+            name: torch.from_numpy(np.zeros((rows, *part.leaf.shape), part.leaf.dtype))
+            for name, part in zip(self.names, policy.features.parts, strict=True)
+        }
+        if self.has_masks and not self.mask_in_obs:
+            inputs[masks.KEY] = torch.ones(rows, policy.actions.num_logits, dtype=torch.bool)
+        state = policy.initial_state(rows)
+        if isinstance(policy.core, OwnCore) or not policy.core.remembers:
+            state = torch.zeros(rows, state[0].numel() + 1)
+        return inputs | {"state": state}
+
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        policy, state, mask = self.policy, inputs[-1], None
+        read = [reader(values) for reader, values in zip(self.readers, inputs, strict=False)]
+        if self.has_masks:
+            mask = inputs[self.keys.index(masks.KEY) if self.mask_in_obs else -2]
+            mask = mask.reshape(mask.shape[0], policy.actions.num_logits).bool()
+        if isinstance(policy.core, OwnCore):
+            # Its initial state need not be zeros, so a last column says that the episode has begun.
+            decision = policy.act(read, state[:, :-1], state[:, -1] == 0, mask, None)
+            state = torch.cat([decision.next_state, torch.ones_like(state[:, -1:])], 1)
+        elif policy.core.remembers:
+            decision = policy.act(read, state, None, mask, None)
+            state = decision.next_state
+        else:  # ONNX runtimes handle empty arrays badly, so this state has one unused column
+            decision = policy.act(read, policy.initial_state(1), None, mask, None)
+            state = state * 0
+        return *(decode(decision.discrete, decision.continuous) for decode in self.decoders), state
+
+
+class _Reader(nn.Module):
+    """A Feature, in torch."""
+
+    def __init__(self, feature: Feature) -> None:
+        super().__init__()
+        self.feature = feature
+        if isinstance(feature, Vector):
+            self.mean = nn.Buffer(torch.tensor(feature.normalizer.moments[1]))
+            self.scales = nn.Buffer(torch.tensor(feature.normalizer.scales()))
+        elif isinstance(feature, Ids):
+            self.low = nn.Buffer(torch.tensor(feature.low))
+
+    def forward(self, values: Tensor) -> Tensor:
+        if isinstance(feature := self.feature, Vector):
+            centred = values.reshape(values.shape[0], feature.size).double() - self.mean
+            return (centred * self.scales).float().clamp(-_C.NORMALIZE_CLIP, _C.NORMALIZE_CLIP)
+        if isinstance(feature, Ids):
+            return feature.channels_last(values).long() - self.low
+        return values
+
+
+class _Decoder(nn.Module):
+    """One leaf of an ActionDecoder, in torch."""
+
+    def __init__(self, decoder: BoxLeaf | DiscreteLeaf) -> None:
+        super().__init__()
+        self.columns, self.shape = decoder.columns, decoder.leaf.shape
+        self.dtype, self.is_box = torch_dtype(decoder.leaf.dtype), isinstance(decoder, BoxLeaf)
+        if isinstance(decoder, BoxLeaf):
+            arrays = (decoder.centre, decoder.radius, decoder.low, decoder.high)
+            self.centre, self.radius, self.low, self.high = (
+                nn.Buffer(torch.tensor(by_slot[0])) for by_slot in arrays
+            )
+        else:
+            self.low = nn.Buffer(torch.tensor(decoder.low))
+
+    def forward(self, discrete: Tensor, continuous: Tensor) -> Tensor:
+        values = (continuous if self.is_box else discrete)[:, self.columns]
+        values = values.reshape(values.shape[0], *self.shape)
+        if not self.is_box:
+            return (values + self.low).to(self.dtype)
+        values = (self.centre + self.radius * values.double()).maximum(self.low).minimum(self.high)
+        return (values if self.dtype.is_floating_point else values.round()).to(self.dtype)

@@ -1,0 +1,79 @@
+"""What a network takes from its first samples, before and beside any gradient.
+
+Each function uses the samples of all the ranks, so that every rank's network stays the same.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from vecenv.train.model.encoders import Embedded, ImageEncoder, SpaceEncoder, TextEncoder
+from vecenv.train.model.reward_scale import OUTLIER, RewardSizes
+from vecenv.train.model.segments import Segments
+from vecenv.train.ranks.base import Ranks
+from vecenv.train.runtime.transfer import upload
+
+_MEAN_SAMPLES = 64  # of each batch, for the mean image
+# With scale_rare_ids, an embedding is multiplied by one of these gains, and divided by how often an
+# observation holds its id. That count is taken to be at least _LEAST_COUNT.
+_CELL_GAIN, _WORD_GAIN, _LEAST_COUNT = 2.5, 1.0, 0.25
+
+
+def first_value(
+    rewards: NDArray[Any], continues: NDArray[Any], gamma: float, ranks: Ranks
+) -> float:
+    """The one value that makes the mean temporal difference zero. `continues` is 0 at an ending.
+
+    From zero, the critic's weights would have to learn the way to that value. Their errors then
+    look like advantages, and the policy follows those before it has met any real signal.
+    """
+    limit = OUTLIER * RewardSizes.of(rewards).median
+    rewards = rewards.clip(-limit, limit)
+    own = len(rewards), rewards.sum(dtype=np.float64), continues.sum(dtype=np.float64)
+    count, reward, continuing = (sum(by_rank) for by_rank in zip(*ranks.gather(own), strict=True))
+    ending = 1 - gamma * (continuing / count)
+    return reward / count / ending if ending > 1e-5 else 0.0
+
+
+def follow_images(encoder: SpaceEncoder, segments: Segments[Any], ranks: Ranks) -> None:
+    """Move each mean image towards the mean of a few evenly spaced samples."""
+    for part, inputs in zip(encoder.parts, segments.inputs, strict=True):
+        if not (isinstance(part, ImageEncoder) and part.centred):
+            continue
+        places = np.flatnonzero(segments.live)
+        counts = ranks.gather(len(places))
+        chosen = np.linspace(0, sum(counts) - 1, _MEAN_SAMPLES, dtype=int)
+        chosen -= sum(counts[: ranks.rank])
+        places = places[chosen[(chosen >= 0) & (chosen < len(places))]]
+        images, own = upload(part.mean.device, inputs, places)
+        total = part.pixels(images.flatten(0, 1).index_select(0, own)).sum(0).flatten()
+        ranks.sum(total)
+        part.batches += 1
+        part.mean += (total.view_as(part.mean) / _MEAN_SAMPLES - part.mean) / part.batches
+
+
+@torch.no_grad()
+def scale_rare_ids(encoder: SpaceEncoder, segments: Segments[Any], ranks: Ranks) -> None:
+    """Give one rare cell as much effect as all the cells with a common id have together.
+
+    Otherwise one key among 48 cells of wall and floor barely changes the encoder's output.
+    """
+    device, places = next(encoder.parameters()).device, np.flatnonzero(segments.live)
+    samples = sum(ranks.gather(len(places)))
+    chosen, *inputs = upload(device, places, *segments.inputs)
+    for part, ids in zip(encoder.parts, inputs, strict=True):
+        if isinstance(part, TextEncoder):
+            table, offsets, gain = part.words.weight, chosen.new_zeros(1), _WORD_GAIN
+        elif isinstance(part, nn.Sequential) and isinstance(cells := part[0], Embedded):
+            table, offsets, gain = cells.table, cells.offsets, _CELL_GAIN
+        else:
+            continue
+        groups = ids.flatten(0, 1).index_select(0, chosen).reshape(-1, len(offsets))
+        rows = (groups + offsets).flatten()
+        counts = rows.new_zeros(len(table)).index_add_(0, rows, torch.ones_like(rows)).float()
+        ranks.sum(counts)
+        each = (counts if device.type == "mps" else counts.double()) / samples
+        table *= (gain / each.clamp(min=_LEAST_COUNT)).float()[:, None]

@@ -1,0 +1,220 @@
+"""What each policy of a run has to itself: a network, a storage and a learner.
+
+A run has one policy, or one for each team.
+"""
+
+from typing import Any
+
+import torch
+
+from vecenv.config.formats import RUN_FORMAT
+from vecenv.config.settings import Config
+from vecenv.engine.core import Engine
+from vecenv.errors import InputError, suggest
+from vecenv.machine import usable_cores
+from vecenv.presets.preprocessing import ENDING_INFOS
+from vecenv.rows.spec import EnvKind, Group, SpaceSpec, Team
+from vecenv.train.collect.actor import Actor
+from vecenv.train.collect.exploration import Exploration
+from vecenv.train.collect.gpu import DeviceActor, DeviceStorage
+from vecenv.train.collect.lag import LagLimit
+from vecenv.train.collect.recorder import Recorder
+from vecenv.train.collect.storage import Storage, batch_shape
+from vecenv.train.collect.turns import OpenSteps
+from vecenv.train.learn.extra_loss import ExtraLoss
+from vecenv.train.learn.ppo import Learner, LossNotFiniteError
+from vecenv.train.metrics.names import SampleCounts
+from vecenv.train.model.compiled_network import CompiledNetwork, why_not_compiled
+from vecenv.train.model.description import Description
+from vecenv.train.model.features import STRUCTURE, leaf_key
+from vecenv.train.model.network import Network
+from vecenv.train.model.parts import Parts
+from vecenv.train.model.policy import MaskUse, Policy, slots_of
+from vecenv.train.model.segments import Segments
+from vecenv.train.model.torch_network import TorchNetwork
+from vecenv.train.ranks.base import Ranks
+from vecenv.train.ranks.job import require_same, threads_were_capped
+from vecenv.train.ranks.sums import copy_state
+from vecenv.train.run.memory_needs import require_room_to_train
+from vecenv.train.runtime.isolation import initialising, program_threads
+from vecenv.train.runtime.seeds import derived_seed
+from vecenv.train.runtime.transfer import download
+from vecenv.train.saving.checkpoint import Checkpoint
+
+_WORK_PER_THREAD = 16_000_000  # parameters times samples in a minibatch
+
+
+class PolicyTrainer:
+    """It is made in two steps, as the device is chosen from the sizes of all the policies."""
+
+    def __init__(
+        self, config: Config, engine: Engine, group: Group, parts: Parts, ranks: Ranks
+    ) -> None:
+        self.engine, self.spec, self.ranks = engine, group.spec, ranks
+        self.team = group if isinstance(group, Team) else None
+        if self.team:
+            config, parts = _for_team(config, engine.spec, self.team), parts.for_a_team()
+        self.config, self.parts = config, parts
+        self.rows = engine.plan.num_envs * self.spec.agents_per_env
+        self.learning_rows = ranks.count * self.rows // (2 if config.self_play else 1)
+        own_encoder = parts.has_encoder(config)
+        self.description = Description(config, self.spec.obs, self.spec.actions, own_encoder)
+        self.shape, self.note = batch_shape(config, self.rows)
+
+    @property
+    def gains_from_gpu(self) -> bool:
+        return self.description.gains_from_gpu(self.shape.minibatch * self.config.segment_length)
+
+    def build(
+        self, device: torch.device, saved: Checkpoint | None, resume: bool, seed: int
+    ) -> None:
+        """`seed` is for sampling and minibatches. Without `resume`, `saved` gives only weights."""
+        config, ranks = self.config, self.ranks
+        if self.team:
+            seed = derived_seed(seed, self.team.slots[0])
+        self.check_batch = require_room_to_train(self.description, self.rows, self.shape, device)
+        self.policy = policy = self._saved_policy(saved, resume) if saved else self._new_policy()
+        shapes = [tuple(parameter.shape) for parameter in policy.parameters()]
+        require_same(ranks, {"the number of agents": self.rows, "the weights' shapes": shapes})
+        copy_state(ranks, policy)
+        policy.to(device).train()
+        extra_loss = None
+        if config.extra_loss:
+            with initialising(config.seed, True, policy.origin.run_format):
+                extra_loss = ExtraLoss(self.parts.build_extra_loss(config), policy)
+            copy_state(ranks, extra_loss.module)
+
+        self.why_not_compiled = why_not_compiled(policy)
+        require_same(ranks, {"the path": "torch" if self.why_not_compiled else "compiled"})
+        self.act_threads, self.update_threads = self._thread_counts()
+        self.network: Network = TorchNetwork(policy)
+        if not self.why_not_compiled:
+            self.network = CompiledNetwork(policy, self.update_threads, self.act_threads)
+        minibatch = self.shape.minibatch
+        self.learner = Learner(
+            self.network, config, minibatch, derived_seed(seed), extra_loss, ranks
+        )
+        if saved and resume:
+            with saved.resuming():
+                self.learner.load_state_dict(saved.learner_state(self.team))
+        self.recorder = self._recorder(torch.Generator(device).manual_seed(seed))
+        self.storage = self.recorder.storage
+        self.exploration = Exploration(config, self.rows)
+
+    def _new_policy(self) -> Policy:
+        with initialising(self.config.seed, self.description.has_own_modules):
+            return Policy(self.description, self.parts, slots_of(self.spec))
+
+    def _saved_policy(self, saved: Checkpoint, resume: bool) -> Policy:
+        policy = saved.policy_to_train(self.config, self.parts, self.team)
+        policy.require_spaces(self.spec)
+        policy.slots = tuple(slots_of(self.spec))
+        # It has no masks until these envs give one.
+        policy.mask_use = MaskUse(False, policy.mask_use.only_padding or not resume)
+        if not resume:
+            policy.set_origin(policy.origin._replace(run_format=RUN_FORMAT))
+            policy.critic.rewards.start_afresh()
+        return policy
+
+    def _recorder(self, generator: torch.Generator) -> Recorder:
+        config, plan, rows = self.config, self.engine.plan, self.rows
+        sizes = (rows, self.shape.batch, config.segment_length)
+        if self.policy.device.type == "cpu":
+            storage = Storage(self.policy, *sizes)
+            actor = Actor(self.network, self.spec, rows, generator)
+        else:
+            storage = DeviceStorage(self.policy, *sizes)
+            actor = DeviceActor(self.network, self.spec, generator, storage)
+        if plan.workers_per_batch < plan.num_workers:
+            storage.lag_limit = LagLimit(config.max_lag, self.spec, rows)
+        only_some_act = self.team or config.self_play or self.spec.kind is EnvKind.TURN_BASED
+        open_steps = OpenSteps(rows, config.self_play) if only_some_act else None
+        return Recorder(actor, storage, open_steps, ENDING_INFOS.get(config.preset, ()))
+
+    def _thread_counts(self) -> tuple[int, int]:
+        """The most threads for acting, and for an update."""
+        # Torch's rounding follows its threads, and the ranks' steps must be equal.
+        capped = self.ranks.count > 1 and threads_were_capped()
+        allowed = usable_cores() if capped else program_threads()
+        most = min(self.ranks.gather(min(allowed, usable_cores())))
+        if not self.why_not_compiled:
+            # While the policy acts, the rest of a pool steps. During an update all workers wait.
+            plan, has_processes = self.engine.plan, self.config.vec == "multiprocessing"
+            stepping = plan.num_workers - plan.workers_per_batch if has_processes else 0
+            return max(1, min(most, usable_cores() - stepping)), most
+        # Torch's counts must not depend on the backend, as that would change a run's results. Its
+        # threads share the cores with the workers, so only a CNN acts with more than one.
+        if self.policy.device.type != "cpu":
+            return 1, 1
+        description = self.policy.description
+        if description.has_images:
+            return most, most
+        if description.has_own_modules or description.features.layout.varies:
+            return 1, most
+        # A small update gains little from a second thread, and is far slower if that core is busy.
+        work = self.policy.num_parameters * self.shape.minibatch * self.config.segment_length
+        return 1, max(1, min(most, work // _WORK_PER_THREAD))
+
+    def take_batch(self, done: float) -> Segments[Any]:
+        """The segments for an update. `done` is the share of the run that is over."""
+        if self.config.reward_clip:
+            self.storage.clip_rewards(self.config.reward_clip)
+        if self.network.awaits_first_rewards:
+            value = self.network.start_critic(*self.storage.complete_outcomes())
+            self.storage.multiply_values(value)
+        segments = self.storage.take()
+        self.exploration.add_bonus(segments, done)
+        return segments
+
+    def finish_collecting(self, taken: Segments[Any] | None) -> SampleCounts:
+        """Call this before each update of any policy, with this one's batch if it has one."""
+        self.policy.mask_use = self.recorder.mask_use
+        return self.storage.count_samples(taken)
+
+    def update(self, segments: Segments[Any], learning_rate: float) -> dict[str, float]:
+        if self.check_batch:
+            self.check_batch(segments)
+        try:
+            terms = self.learner.update(segments, learning_rate)
+        except LossNotFiniteError:
+            inputs = download(*segments.inputs)
+            raise self.recorder.not_finite("the loss is", inputs, segments.rows) from None
+        if (factor := self.network.shrink_stale_values(self.learning_rows)) != 1:
+            self.storage.multiply_values(factor)
+        return terms
+
+    def summary(self) -> list[str]:
+        config, policy = self.config, self.policy
+        length = config.segment_length * self.ranks.count
+        kinds = policy.features.kinds.items()
+        reading = ", ".join(f"{key} as {kind}" for key, kind in kinds if kind != STRUCTURE)
+        memory = f"{config.core.upper()} {config.lstm_layers} x {config.hidden_size}"
+        if config.has_own_core:
+            memory = f"core {config.core}"
+        elif not config.lstm_layers:
+            memory = "no memory"
+        path = f"torch, not compiled, because {self.why_not_compiled}"
+        if isinstance(self.network, CompiledNetwork):
+            threads = f"{self.update_threads} thread{'s' if self.update_threads > 1 else ''}"
+            path = f"compiled for {self.network.instruction_set}, on {threads}"
+        lines = [
+            f"policy: {reading}; {memory}; {policy.num_parameters:,} parameters on {policy.device}",
+            f"network: {path}",
+            f"update: {self.shape.batch * length:,} samples in minibatches of "
+            f"{self.shape.minibatch * length:,}",
+        ]
+        if not self.team:
+            return lines
+        agents = ", ".join(self.spec.agent_names)
+        return [f"team {self.team.name}: {agents}", *(f"  {line}" for line in lines)]
+
+
+def _for_team(config: Config, spec: SpaceSpec, team: Team) -> Config:
+    """With a seed of its own, and only the `encoders` of the keys that it has."""
+    keys = {x.name: [leaf_key(leaf) for leaf in x.spec.obs.leaves] for x in spec.teams}
+    known = [key for own in keys.values() for key in own]
+    for key in config.encoders:
+        if key not in known:
+            raise InputError(f"encoders: no key {key!r} among {keys}.{suggest(key, known)}")
+    encoders = {key: kind for key, kind in config.encoders.items() if key in keys[team.name]}
+    return config.updated({"encoders": encoders, "seed": derived_seed(config.seed, team.slots[0])})
