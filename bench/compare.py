@@ -1,4 +1,4 @@
-"""Races two commits at stepping and training. Exits with 1 if the newer is slower beyond noise.
+"""Races two commits at stepping, training and evaluating. Exits with 1 if the newer is slower.
 
 python -m bench.compare OLD [NEW]
 """
@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any
 
 from bench.arena import ROOT, race
 from bench.command import options
-from bench.contenders import OURS, Contender, ours
+from bench.contenders import OURS, Contender, Timer, ours
 from bench.report import ratio
 from bench.workloads import WORKLOADS, Workload
 
@@ -85,6 +86,24 @@ def training_rate(settings: dict[str, Any], _seconds: float) -> float:
     return statistics.harmonic_mean(metrics["sps"] for metrics in log[1:])
 
 
+def evaluating() -> Iterator[tuple[str, Contender]]:
+    for task in ("minigrid", "doorkey", "cartpole"):
+        yield f"evaluating {task}, native", Contender(OURS, task, partial(evaluation_timer, task))
+
+
+def evaluation_timer(task: str) -> Timer:
+    """Its rate is the episodes a second of a whole `evaluate`, with a trained agent."""
+    from vecenv.train import evaluate, train
+
+    agent = train(task, native=True, quiet=True, device="cpu").agent
+
+    def rate(_seconds: float) -> float:
+        started = time.perf_counter()
+        return evaluate(agent).episodes / (time.perf_counter() - started)
+
+    return rate
+
+
 def main() -> None:
     parser = options(__doc__, seconds=0.25, repeats=16)
     parser.add_argument("old")
@@ -96,7 +115,7 @@ def main() -> None:
         help="only races whose names begin with one of these",
     )
     args = parser.parse_args()
-    races = [r for r in (*stepping(), *training()) if r[0].startswith(tuple(args.workloads))]
+    races = [r for r in (*stepping(), *training(), *evaluating()) if r[0].startswith(tuple(args.workloads))]
     if not races:
         parser.error(f"no race's name begins with {' or '.join(args.workloads)}")
     slower = False
