@@ -33,6 +33,7 @@ from vecenv.validation import require_int
 
 # A run's own way of splitting its envs need not fit another number of them.
 _UNPOOLED = {"env_batch_size": None, "num_workers": None}
+_ASK_FOR_WORKERS = {"num_workers", "env_batch_size", "timeout", "max_restarts"}
 EVAL_SETTINGS = ("env", *EVALUATION_SETTINGS)
 
 
@@ -173,7 +174,8 @@ def evaluate_and_report(
     opponent = _opponent(how.opponent, how.seat, config, trust)
     with watched(config, first) if how.render else make_envs(config, factory, copy=False) as envs:
         seats = matches(engine_of(envs).spec, opponent, how.seat) if opponent else []
-        warn_of_running_statistics(envs)
+        if not config.native:  # a port has no such wrappers, and looking takes as long as playing
+            warn_of_running_statistics(envs)
         _warn_of_unequal_shares(episodes, entries, envs, seats)
         greedy = how.deterministic
         result = measure(agent, envs, config.seed, episodes, greedy, config.log_infos, seats)
@@ -310,7 +312,10 @@ def eval_config(agent: Agent, episodes: int, env: Any, settings: dict[str, Any])
         defaults["vec"] = "multiprocessing"  # the cluster may be long gone
     if env is not None:
         defaults["native"] = False  # the env that is named may have no port
-    if settings.get("vec") == "serial":
+    is_native = settings.get("native", trained.native and env is None)
+    if is_native and not settings.keys() & _ASK_FOR_WORKERS:
+        defaults["vec"] = "serial"  # starting workers would take longer than the episodes
+    if settings.get("vec", defaults.get("vec")) == "serial":
         defaults["timeout"] = None
     config = trained.updated(defaults | settings | ({"env": env} if isinstance(env, str) else {}))
     if unusable := [name for name in settings if name not in EVAL_SETTINGS]:
