@@ -115,7 +115,11 @@ def main() -> None:
         help="only races whose names begin with one of these",
     )
     args = parser.parse_args()
-    races = [r for r in (*stepping(), *training(), *evaluating()) if r[0].startswith(tuple(args.workloads))]
+    races = [
+        r
+        for r in (*stepping(), *training(), *evaluating())
+        if r[0].startswith(tuple(args.workloads))
+    ]
     if not races:
         parser.error(f"no race's name begins with {' or '.join(args.workloads)}")
     slower = False

@@ -14,7 +14,7 @@ def _held(layer: Any, name: str) -> Any:
 
     Reading `__dict__` would do, but makes CPython build one, which slows the env and costs memory.
     """
-    if inspect.isdatadescriptor(getattr(type(layer), name, None)):
+    if hasattr(type(layer), name) and inspect.isdatadescriptor(getattr(type(layer), name)):
         return _ABSENT
     try:
         return object.__getattribute__(layer, name)

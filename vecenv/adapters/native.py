@@ -24,6 +24,7 @@ from vecenv.validation import require_int
 
 _STATE_ALIGNMENT = 64
 _NO_LIMIT = 2**63 - 1
+_NUMBERS = (int, float, np.bool_, numbers.Real)  # the last is slow to check
 
 _Place = tuple[NDArray[np.uint8], int]  # some rows, and a leaf's offset in each
 
@@ -64,7 +65,7 @@ def _values(
                 f"the port has no {kind} {name!r}.{suggest(name, values)} "
                 f"It has: {', '.join(values) or 'none'}"
             )
-        if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
+        if not isinstance(value, _NUMBERS) or not math.isfinite(value):
             raise InputError(f"the {kind} {name!r} must be a finite number, got {value!r}")
         values[name] = float(value)
     return np.array(list(values.values()), np.float64)
