@@ -34,8 +34,11 @@ def test_the_tutorial_runs_from_its_first_file_to_its_last_line():
     "page", [p for p in PAGES if blocks(p, "python") and p != TUTORIAL], ids=lambda p: p.name
 )
 def test_python_examples_run(page):
-    code, _, err = finish(script("\n".join(blocks(page, "python"))))
-    assert code == 0, err
+    examples = blocks(page, "python")
+    # The README's examples are alternatives, so each must run by itself.
+    for source in examples if page.name == "README.md" else ["\n".join(examples)]:
+        code, _, err = finish(script(source))
+        assert code == 0, err
 
 
 def test_the_toml_example_is_a_valid_config():

@@ -6,6 +6,7 @@ import pytest
 
 from vecenv.cli.arguments import parse
 from vecenv.config.keywords import TrainKeywords
+from vecenv.config.launch import factory_for
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.presets.tasks import TASKS
 
@@ -103,3 +104,8 @@ def test_every_setting_is_a_typed_keyword_of_train():
 )
 def test_a_presets_envs_give_way_to_a_smaller_batch(settings, num_envs):
     assert configure({"env": "bipedal"} | settings).num_envs == num_envs
+
+
+def test_a_preset_that_is_given_as_the_env_is_named_as_one():
+    with pytest.raises(ValueError, match="'atari' is a preset: give it as --preset"):
+        factory_for("atari")

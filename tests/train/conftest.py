@@ -41,7 +41,7 @@ class HandDrivenRun:
         self.config, self.progress = session.config, session.progress
         self.opponents, self.trainer = session.opponents, session.trainers[0]
         self.policy, self.learner = self.trainer.policy, self.trainer.learner
-        self.recorder = self.trainer.recorder
+        self.writer = self.trainer.writer
 
     def collect(self, done=1.0):
         """`done` is the share of the run that is over. By default, any bonus has ended."""

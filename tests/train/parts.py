@@ -1,5 +1,7 @@
 """Cores, encoders and losses that a run can import by name."""
 
+import logging
+
 import torch
 from torch import nn
 
@@ -21,7 +23,7 @@ class Heedless(nn.Module):
 
 
 class Leaky(nn.Module):
-    """A running mean of its inputs, from a state of ones. It uses `len`, as people do."""
+    """A running mean of its inputs, from a state of ones. It uses `len` and logs, as people do."""
 
     def __init__(self, width):
         super().__init__()
@@ -31,6 +33,7 @@ class Leaky(nn.Module):
         return torch.ones(rows, self.layer.in_features)
 
     def forward(self, x, state, first):
+        logging.getLogger(__name__).debug("forward")
         outputs = []
         for t in range(x.shape[1]):
             state = torch.where(first[:, t, None], self.initial_state(len(x)), state)

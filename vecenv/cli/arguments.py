@@ -27,7 +27,7 @@ class Options:
         "compare runs, or export an agent to ONNX.",
     )
     config: Path | None = setting(
-        None, "A TOML file of settings. It overrides a task and a preset, and flags override it."
+        None, "A TOML file of settings. It overrides a preset and a named task; flags override it."
     )
     run_dir: Path | None = setting(None, "The folder to write; None makes a new one under runs/.")
     resume: bool = setting(False, "Continue the run in --run-dir. --resume FOLDER says both.")

@@ -26,7 +26,7 @@ def _lines(report: Report) -> list[str]:
     facts: list[tuple[str, object]] = [("env", report.env)]
     if report.layout:
         facts += [
-            ("agents an env", report.agents_per_env),
+            ("agents", report.agents_per_env),
             ("observations", report.observation_space),
             ("actions", report.action_space),
             ("row", f"{report.row_bytes:,} bytes"),

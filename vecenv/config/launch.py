@@ -18,6 +18,7 @@ from vecenv.engine.vec_env import VecEnv
 from vecenv.errors import InputError, suggest
 from vecenv.machine import usable_cores
 from vecenv.presets import atari
+from vecenv.presets.hyperparameters import PRESETS
 from vecenv.presets.preprocessing import ENDING_INFOS, PREPROCESSING, pong_court
 from vecenv.presets.tasks import TASKS
 from vecenv.rows.dropping import Dotted
@@ -63,6 +64,8 @@ def factory_for(env: str) -> Factory:
     except InputError as error:
         if ":" in env or error.__cause__:
             raise
+        if env in PRESETS:
+            raise InputError(f"{env!r} is a preset: give it as --preset, beside an --env") from None
         raise InputError(
             f"{env!r} is neither a named task nor a registered env."
             f"{suggest(env, [*TASKS, *gymnasium.registry])} The named tasks are "

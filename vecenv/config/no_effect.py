@@ -44,8 +44,8 @@ def _reasons(config: Config) -> Iterator[Reason]:
     elif not config.lstm_layers:
         for name in ("core", "forget_bias"):
             yield name, "lstm_layers is 0, so the network has no memory"
-    elif config.core == "gru":
-        yield "forget_bias", "the core is a GRU, which has no forget gate"
+    elif config.core != "lstm":
+        yield "forget_bias", f"the core is a {config.core.upper()}, and only the LSTM takes it"
     if config.encoder is not None:
         for name in ("encoders", "center_images", "scale_rare_ids"):
             yield name, "your own encoder reads the observations"

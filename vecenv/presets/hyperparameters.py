@@ -55,6 +55,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "scale_rare_ids": True,
         "episodic_bonus": 0.03,
     },
+    # With smaller batches, fewer epochs or a lower vf_coef, HalfCheetah settles in a slow gait.
     "mujoco": {
         "preset": "mujoco",
         "lstm_layers": 0,
@@ -65,6 +66,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 5e-4,
         "gamma": 0.995,
         "vf_coef": 2.0,
-        "ent_coef": 0.005,
+        "ent_coef": 0.005,  # with none, Hopper may level off early
     },
 }

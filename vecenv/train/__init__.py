@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from vecenv.train.inference.agent import Agent, load_agent
     from vecenv.train.inference.export import export
     from vecenv.train.learn.extra_loss import Minibatch, Outputs
-    from vecenv.train.run.live import Run
+    from vecenv.train.run.callbacks import Run
 
 __all__ = [
     "Agent",
@@ -36,6 +36,6 @@ _LAZY = {
     "export": "inference.export",
     "Minibatch": "learn.extra_loss",
     "Outputs": "learn.extra_loss",
-    "Run": "run.live",
+    "Run": "run.callbacks",
 }
 __getattr__, __dir__ = _exports(globals(), _LAZY)

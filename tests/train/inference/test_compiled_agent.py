@@ -3,12 +3,15 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from vecenv.train import evaluate, load_agent
+from vecenv.train.model.compiled_network import CompiledNetwork
 from vecenv.train.model.policy import Policy
 
 POLE = np.float32([0.1, -0.2, 0.03, 0.4])
@@ -77,6 +80,56 @@ def test_the_live_agent_follows_each_update_and_a_copy_stays(fit):
     assert not torch.equal(kept[0][2], kept[1][2])
     for *copies, state in kept:
         assert all(torch.equal(agent.act(POLE)[1], state) for agent in copies)
+
+
+def test_sending_the_live_agent_to_another_process_changes_nothing_in_the_run(fit):
+    def send(run):
+        pickle.loads(ForkingPickler.dumps(run.agent))  # as a multiprocessing Queue does
+
+    plain, sent = (fit("cartpole", callback=x)[0].run_dir for x in (None, send))
+    torch.testing.assert_close(*(torch.load(x / "checkpoint.pt")["weights"] for x in (plain, sent)))
+
+
+def test_weights_whose_packing_was_interrupted_are_packed_again(fit):
+    policy = fit("cartpole")[0].agent._policies[0]
+    network, fresh = CompiledNetwork(policy), CompiledNetwork(policy)
+    arguments = ([POLE[None]], network.initial_state(1), np.ones(1, bool), None, None)
+    kernel, network.kernel = network.kernel, mock.Mock(**{"load.side_effect": KeyboardInterrupt})
+    with pytest.raises(KeyboardInterrupt):
+        network.act(*arguments)
+    network.kernel = kernel
+    assert network.act(*arguments).values == fresh.act(*arguments).values != 0
+
+
+def test_an_agent_acts_on_the_cpu_whatever_torchs_default_device(fit):
+    agent = fit("cartpole")[0].agent
+    expected = play(copy.copy(agent))
+    with torch.device("meta"):
+        actions, state = play(pickle.loads(pickle.dumps(agent)))
+        assert evaluate(agent, episodes=2).episodes == 2
+    assert actions == expected[0] and torch.equal(state, expected[1])
+
+
+def test_threads_that_take_turns_share_one_network(fit):
+    agent = fit("cartpole")[0].agent
+    for _ in range(3):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(play, agent).result()
+    assert len(agent._raw[0].idle_networks) == 1
+
+
+def test_the_live_agent_acts_and_evaluates_in_eval_mode(fit):
+    def run(**settings):
+        torch.manual_seed(0)
+        encoder = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+        return torch.load(fit("cartpole", encoder=encoder, **settings)[0].run_dir / "checkpoint.pt")
+
+    def use(run):
+        assert torch.equal(run.agent.act(POLE)[1], copy.copy(run.agent).act(POLE)[1])
+        evaluate(run.agent, episodes=1)
+
+    watched = run(callback=use, eval_every=32, eval_episodes=2)
+    torch.testing.assert_close(watched["weights"], run()["weights"], rtol=0, atol=0)
 
 
 def test_several_threads_may_use_one_agent_at_once(fit):

@@ -252,3 +252,24 @@ def test_an_agent_is_an_opponent_inside_a_workers_env(fit, make):
     assert [envs.call("reply", x)[0] for x in obs] == [
         agent.act(x, deterministic=True)[0] for x in obs
     ]
+
+
+class Branching(torch.nn.Linear):
+    def __init__(self, condition):
+        super().__init__(3, 4)
+        self.condition = condition
+
+    def forward(self, x):
+        return super().forward(x) + (9 if self.condition(x) else 0)
+
+
+def test_a_branch_in_a_users_module_is_refused_or_warned_of(fit, capfd):
+    on_values, on_one_row = (
+        fit("pendulum", encoder=Branching(condition))[0].agent
+        for condition in (lambda x: x.sum() > 0, lambda x: x.shape[0] == 1)
+    )
+    with pytest.raises(vecenv.InputError, match="branches on a tensor's value"):
+        export(on_values, "agent.onnx")
+    assert len(capfd.readouterr().err.splitlines()) < 5
+    with pytest.warns(UserWarning, match="treats a lone row apart"):
+        export(on_one_row, "agent.onnx")

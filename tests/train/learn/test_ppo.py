@@ -202,8 +202,8 @@ def test_only_send_and_recv_count_as_env_time(session, monkeypatch):
 
     taking(1, run.envs, "send")
     taking(10, run.envs, "recv")
-    taking(1000, run.recorder.storage, "add_actions")
-    taking(1000, run.recorder.actor, "decode")
+    taking(1000, run.writer.storage, "add_actions")
+    taking(1000, run.writer.actor, "decode")
     monkeypatch.setattr(
         "vecenv.train.collect.collector.time", SimpleNamespace(perf_counter=lambda: now[0])
     )

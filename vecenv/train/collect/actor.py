@@ -89,7 +89,8 @@ class Actor:
             return None
         ids, live = batch.ids[places], np.ones(len(places), np.bool_)
         inputs = self._read(batch.final_obs[places], ids, live, learn=False)
-        return Turn(places, ids, live, inputs, self._state_of(ids), ~live, None, None)
+        state = self._state_of(ids)
+        return Turn(places, ids, live, inputs, state, first=~live, action_mask=None, generator=None)
 
     def choices_of(self, ids: Indices) -> Flags:
         assert self.own_choices is not None
@@ -107,8 +108,10 @@ class Actor:
 
     def decide(self, *turns: Turn | None) -> list[Any]:
         """A Decision for each turn, and None for None. It changes no row's state."""
-        act = self.network.act
-        return [x and act(x.inputs, x.state, x.first, x.action_mask, x.generator) for x in turns]
+        return [
+            self.network.act(x.inputs, x.state, x.first, x.action_mask, x.generator) if x else None
+            for x in turns
+        ]
 
     def move(self, turn: Turn | None, decision: Decision, batch_rows: int) -> Moves:
         """Advance the state of the rows that act, and give the whole batch's moves."""

@@ -8,14 +8,14 @@ import torch
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.rows.batch import Batch
 from vecenv.rows.teams import join_actions, split_batch
-from vecenv.train.collect.recorder import Recorder
 from vecenv.train.collect.self_play import Opponents
+from vecenv.train.collect.transitions import TransitionWriter
 from vecenv.train.metrics.episodes import EpisodeCounter
 from vecenv.train.metrics.progress import Progress
 
 
 class Collector:
-    """It has a recorder for each team, or just one. In self-play, `opponents` take some seats.
+    """It has a writer for each team, or just one. In self-play, `opponents` take some seats.
 
     A Batch is still read after its actions are sent, so `envs` must return copies.
     """
@@ -23,31 +23,31 @@ class Collector:
     def __init__(
         self,
         envs: VecEnv,
-        recorders: Sequence[Recorder],
+        writers: Sequence[TransitionWriter],
         opponents: Opponents | None,
         episodes: EpisodeCounter,
         progress: Progress,
         seed: int,
     ) -> None:
         self.envs, self.spec = envs, engine_of(envs).spec
-        self.recorders, self.opponents = recorders, opponents
+        self.writers, self.opponents = writers, opponents
         self.episodes, self.progress = episodes, progress
-        # Each recorder with its share of the batch that awaits its actions.
-        self.waiting: list[tuple[Recorder, Batch]] = []
+        # Each writer with its share of the batch that awaits its actions.
+        self.waiting: list[tuple[TransitionWriter, Batch]] = []
         self.env_seconds = 0.0  # spent in `send` and `recv` during the last `collect`
         envs.async_reset(seed=seed)
 
     @torch.inference_mode()
     def collect(self) -> list[bool]:
-        """Step the envs until some recorder's storage has a batch. Returns whether each has."""
+        """Step the envs until some writer's storage has a batch. Returns whether each has."""
         self.env_seconds = 0.0
         # The batch that completed the last segments has had no actions yet. The policy has been
         # updated since, and choosing them only now leaves a synchronous run no lag.
-        for recorder in self.recorders:
-            recorder.decide_again()
+        for writer in self.writers:
+            writer.decide_again()
         if not self.waiting:
             self._receive()
-        while not any(ready := [recorder.storage.has_batch() for recorder in self.recorders]):
+        while not any(ready := [writer.storage.has_batch() for writer in self.writers]):
             self._send()
             self._receive()
         return ready
@@ -57,6 +57,7 @@ class Collector:
         batch = self.envs.recv()
         self.env_seconds += time.perf_counter() - started
 
+        # Episodes count by the seats of the game that ended, and actions by those of the new one.
         opponents = self.opponents
         own = opponents.learners_rows(batch) if opponents else None
         for episodes in self.episodes.finished(batch, own):
@@ -64,21 +65,21 @@ class Collector:
         if opponents:
             opponents.seat_new_games(batch)
             own = opponents.learners_rows(batch)
-        self.waiting = list(zip(self.recorders, split_batch(self.spec, batch), strict=True))
-        for recorder, share in self.waiting:
-            recorder.receive(share, share.acting if own is None else share.acting & own)
+        self.waiting = list(zip(self.writers, split_batch(self.spec, batch), strict=True))
+        for writer, share in self.waiting:
+            writer.receive(share, share.acting if own is None else share.acting & own)
 
     def _send(self) -> None:
         actions = []
-        for recorder, share in self.waiting:
-            moves = recorder.move(len(share.ids))
+        for writer, share in self.waiting:
+            moves = writer.move(len(share.ids))
             if self.opponents:
                 self.opponents.add_moves(share, moves)
-            actions.append(recorder.actor.decode(*moves))
+            actions.append(writer.actor.decode(*moves))
         joined = join_actions(self.spec, actions, self.envs.agents_per_batch)
         started = time.perf_counter()
         self.envs.send(joined)
         self.env_seconds += time.perf_counter() - started
 
-        for recorder in self.recorders:  # while the envs work
-            self.progress.step += recorder.store_actions()
+        for writer in self.writers:  # while the envs work
+            self.progress.step += writer.store_actions()

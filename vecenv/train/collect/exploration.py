@@ -33,7 +33,7 @@ class Exploration:
         if config.exploration_bonus:
             segments.rewards[:] += config.exploration_bonus * share * novelty(segments)
         if self.visits:
-            # Some tasks need a large bonus to get started, and others a long time with a small one.
+            # A cube, as some tasks need a large bonus to start, and others a small one for long.
             bonus = self.visits.bonus(segments)
             segments.rewards[:] += config.episodic_bonus * share**3 * bonus
 

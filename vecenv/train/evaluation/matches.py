@@ -49,7 +49,7 @@ def matches(spec: SpaceSpec, opponent: Opponent, seat: str | None) -> list[Match
 def _actor(agent: Agent, group: Group, envs: int, seed: int | None) -> Actor:
     config, policies = parts_of(agent)
     team = group.name if isinstance(group, Team) else None
-    if team not in config.teams and (team or config.teams):
+    if team not in (config.teams or [None]):
         raise InputError(
             f"the agent and its opponent must have the same teams, but it has {[*config.teams]}"
         )

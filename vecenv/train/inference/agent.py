@@ -53,10 +53,10 @@ class Agent:
         self._home_thread = threading.get_ident()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        config, policies = self._config, self._policies
-        if any(policy.device.type != "cpu" for policy in policies):
+        """It pickles copies: multiprocessing would move the weights from under a live run."""
+        config, policies = self._config, [_copy_on_cpu(policy) for policy in self._policies]
+        if self._policies[0].device.type != "cpu":
             config = config.updated({"device": "cpu"})
-            policies = [_copy_on_cpu(policy) for policy in policies]
         arguments = (config, policies, self._file, self._trusted)
         return Agent, arguments, _state_for_cpu(self._generator)
 

@@ -6,13 +6,13 @@ import importlib.util
 import io
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vecenv.config.launch import make_envs
 from vecenv.config.names import PARTS, is_unnamed
@@ -60,17 +60,30 @@ def export(
     policy = parts_of(agent)[1][policy_index(agent, team)]
     graph = ExportedPolicy(copy.deepcopy(policy).cpu().eval(), _has_masks(agent, policy))
     examples = graph.examples()
-    # Python's `len` must return an int, so in a user's module it fixes the number of rows. Only the
-    # strict tracer sees through that, but it is slower, and follows less of Python.
-    model = _onnx_model(graph, examples, strict=False)
-    if _has_fixed_rows(model):
-        with contextlib.suppress(InputError):
-            model = _onnx_model(graph, examples, strict=True)
-    if _has_fixed_rows(model):
+    try:
+        with _quietly(), _len_as_first_axis(graph), torch.no_grad():
+            program = torch.onnx.export(
+                graph,
+                (list(examples.values()),),
+                dynamic_shapes=([{0: torch.export.Dim("rows")}] * len(examples),),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        if "data-dependent" in cause:
+            cause = "your own module branches on a tensor's value. Use torch.where instead"
+        raise InputError(f"torch cannot export this network: {cause}") from error
+    assert program
+    name_inputs_and_outputs(program.model.graph, list(examples), graph.outputs)
+    model = program.model_proto
+    if any(x.type.tensor_type.shape.dim[0].dim_value for x in model.graph.input):
         raise InputError(
             "your own module fixes the number of rows when it is exported: it may have no "
-            "Python loop or condition over rows. In place of len(x), write x.shape[0]"
+            "Python loop or condition over rows"
         )
+    if policy.description.has_own_modules:
+        _warn_if_one_row_differs(graph, list(examples.values()))
     for node in model.graph.node:
         del node.metadata_props[:]  # tracebacks, with this machine's paths
     require_valid(model, list(examples), graph.outputs)
@@ -78,27 +91,33 @@ def export(
     return {"inputs": list(examples), "outputs": graph.outputs}
 
 
-def _onnx_model(graph: ExportedPolicy, examples: dict[str, Tensor], strict: bool) -> Any:
-    arguments = (list(examples.values()),)
-    shapes = ([{0: torch.export.Dim("rows")}] * len(examples),)
+@contextlib.contextmanager
+def _len_as_first_axis(graph: nn.Module) -> Iterator[None]:
+    """Meanwhile, `len(tensor)` in a user's module means `tensor.shape[0]`.
+
+    Python's own `len` must return an int, and so would fix the number of rows. Torch's strict
+    tracer has no such fault, but refuses modules that log or that read a NumPy array.
+    """
+    names = {type(module).__module__ for module in graph.modules()} & sys.modules.keys()
+    own = [vars(sys.modules[x]) for x in names if x.partition(".")[0] not in ("torch", "vecenv")]
+    own = [namespace for namespace in own if "len" not in namespace]
     try:
-        with _quietly(), torch.no_grad():
-            traced: Any = graph
-            if strict:
-                traced = torch.export.export(graph, arguments, dynamic_shapes=shapes, strict=True)
-            program = torch.onnx.export(
-                traced, arguments, dynamic_shapes=shapes, dynamo=True, verbose=False
-            )
-    except (torch.onnx.OnnxExporterError, RuntimeError) as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise InputError(f"torch cannot export this network: {cause}") from error
-    assert program
-    name_inputs_and_outputs(program.model.graph, list(examples), graph.outputs)
-    return program.model_proto
+        for namespace in own:
+            namespace["len"] = lambda x: x.shape[0] if isinstance(x, Tensor) else len(x)
+        yield
+    finally:
+        for namespace in own:
+            namespace.pop("len", None)
 
 
-def _has_fixed_rows(model: Any) -> bool:
-    return any(x.type.tensor_type.shape.dim[0].dim_value for x in model.graph.input)
+@torch.no_grad()
+def _warn_if_one_row_differs(graph: ExportedPolicy, inputs: list[Tensor]) -> None:
+    """Torch traces only the branch for several rows, and does not refuse `if len(x) == 1`."""
+    pairs = zip(graph(inputs), graph([x[:1] for x in inputs]), strict=True)
+    if not all(torch.allclose(x[:1].double(), alone.double(), 1e-3, 1e-4) for x, alone in pairs):
+        warnings.warn(
+            "your own module treats a lone row apart, but the file will not", stacklevel=4
+        )
 
 
 def _has_masks(agent: Agent, policy: Policy) -> bool:
@@ -124,7 +143,11 @@ def _quietly() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
             yield
     finally:
         logger.setLevel(level)

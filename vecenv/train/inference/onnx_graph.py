@@ -13,7 +13,7 @@ from vecenv.train.inference.raw_policy import bounds_differ
 from vecenv.train.model.cores.own import OwnCore
 from vecenv.train.model.decoding import BoxLeaf, DiscreteLeaf
 from vecenv.train.model.features import Feature, Ids, Vector, leaf_key
-from vecenv.train.model.policy import Policy
+from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.runtime.transfer import torch_dtype
 
 _EXAMPLE_ROWS = 3
@@ -36,10 +36,8 @@ class ExportedPolicy(nn.Module):
                 )
         if bounds_differ(list(policy.slots)) and not policy.joint_bounds:
             raise InputError("the agents' actions have different bounds, and a graph has only one")
-        decoders = policy.decoder([]).leaves
-        self.readers = nn.ModuleList(map(_Reader, policy.features.parts))
-        self.decoders = nn.ModuleList(map(_Decoder, decoders))
-        actions = [".".join(["action", *map(str, x.leaf.path)]) for x in decoders]
+        self.decoders = policy.decoder([]).leaves
+        actions = [".".join(["action", *map(str, x.leaf.path)]) for x in self.decoders]
         self.outputs = [*unique_names(actions, (), "action."), "next_state"]
         # A mask in the observation, in any dtype, is one input for both purposes.
         sizes = {leaf_key(x.leaf): np.prod(x.leaf.shape) for x in policy.features.parts}
@@ -65,7 +63,7 @@ class ExportedPolicy(nn.Module):
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         policy, state, mask = self.policy, inputs[-1], None
-        read = [reader(values) for reader, values in zip(self.readers, inputs, strict=False)]
+        read = list(map(_read, policy.features.parts, inputs))
         if self.has_masks:
             mask = inputs[self.keys.index(masks.KEY) if self.mask_in_obs else -2]
             mask = mask.reshape(mask.shape[0], policy.actions.num_logits).bool()
@@ -79,49 +77,28 @@ class ExportedPolicy(nn.Module):
         else:  # ONNX runtimes handle empty arrays badly, so this state has one unused column
             decision = policy.act(read, policy.initial_state(1), None, mask, None)
             state = state * 0
-        return *(decode(decision.discrete, decision.continuous) for decode in self.decoders), state
+        return *(_decode(decoder, decision) for decoder in self.decoders), state
 
 
-class _Reader(nn.Module):
-    """A Feature, in torch."""
-
-    def __init__(self, feature: Feature) -> None:
-        super().__init__()
-        self.feature = feature
-        if isinstance(feature, Vector):
-            self.mean = nn.Buffer(torch.tensor(feature.normalizer.moments[1]))
-            self.scales = nn.Buffer(torch.tensor(feature.normalizer.scales()))
-        elif isinstance(feature, Ids):
-            self.low = nn.Buffer(torch.tensor(feature.low))
-
-    def forward(self, values: Tensor) -> Tensor:
-        if isinstance(feature := self.feature, Vector):
-            centred = values.reshape(values.shape[0], feature.size).double() - self.mean
-            return (centred * self.scales).float().clamp(-_C.NORMALIZE_CLIP, _C.NORMALIZE_CLIP)
-        if isinstance(feature, Ids):
-            return feature.channels_last(values).long() - self.low
-        return values
+def _read(feature: Feature, values: Tensor) -> Tensor:
+    if isinstance(feature, Vector):
+        mean, scales = feature.normalizer.moments[1], feature.normalizer.scales()
+        centred = values.reshape(values.shape[0], feature.size).double() - torch.tensor(mean)
+        return (centred * torch.tensor(scales)).float().clamp(-_C.NORMALIZE_CLIP, _C.NORMALIZE_CLIP)
+    if isinstance(feature, Ids):
+        return feature.channels_last(values).long() - torch.tensor(feature.low)
+    return values
 
 
-class _Decoder(nn.Module):
-    """One leaf of an ActionDecoder, in torch."""
-
-    def __init__(self, decoder: BoxLeaf | DiscreteLeaf) -> None:
-        super().__init__()
-        self.columns, self.shape = decoder.columns, decoder.leaf.shape
-        self.dtype, self.is_box = torch_dtype(decoder.leaf.dtype), isinstance(decoder, BoxLeaf)
-        if isinstance(decoder, BoxLeaf):
-            arrays = (decoder.centre, decoder.radius, decoder.low, decoder.high)
-            self.centre, self.radius, self.low, self.high = (
-                nn.Buffer(torch.tensor(by_slot[0])) for by_slot in arrays
-            )
-        else:
-            self.low = nn.Buffer(torch.tensor(decoder.low))
-
-    def forward(self, discrete: Tensor, continuous: Tensor) -> Tensor:
-        values = (continuous if self.is_box else discrete)[:, self.columns]
-        values = values.reshape(values.shape[0], *self.shape)
-        if not self.is_box:
-            return (values + self.low).to(self.dtype)
-        values = (self.centre + self.radius * values.double()).maximum(self.low).minimum(self.high)
-        return (values if self.dtype.is_floating_point else values.round()).to(self.dtype)
+def _decode(decoder: BoxLeaf | DiscreteLeaf, decision: Decision) -> Tensor:
+    leaf, rows = decoder.leaf, decision.continuous.shape[0]
+    if isinstance(decoder, BoxLeaf):
+        arrays = (decoder.centre, decoder.radius, decoder.low, decoder.high)
+        centre, radius, low, high = (torch.tensor(by_slot[0]) for by_slot in arrays)
+        values = decision.continuous[:, decoder.columns].reshape(rows, *leaf.shape).double()
+        values = (centre + radius * values).maximum(low).minimum(high)
+        values = values if leaf.dtype.kind == "f" else values.round()
+    else:
+        values = decision.discrete[:, decoder.columns].reshape(rows, *leaf.shape)
+        values = values + torch.tensor(decoder.low)
+    return values.to(torch_dtype(leaf.dtype))  # type: ignore[no-any-return]

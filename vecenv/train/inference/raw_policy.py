@@ -1,6 +1,5 @@
 """One policy, acting on one raw observation of an ordinary env."""
 
-import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,14 +16,16 @@ from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import difference, mask_size
 from vecenv.train.model.compiled_network import flat_weights, network_for_acting, why_not_compiled
 from vecenv.train.model.network import Network
-from vecenv.train.model.policy import Policy, Slot
+from vecenv.train.model.policy import Decision, Policy, Slot
+from vecenv.train.model.segments import Flags, Inputs
 from vecenv.validation import as_numbers
 
 
 class RawPolicy:
     def __init__(self, policy: Policy, team: str | None) -> None:
         self.policy, self.team, config = policy, team, policy.description.config
-        self.per_thread = threading.local()
+        # A compiled network runs one pass at a time, so threads that act at once need one each.
+        self.idle_networks: list[Network] = []
         if not why_not_compiled(policy):
             flat_weights(policy)  # now, or two threads could each make their own
         self.has_warned = False  # of a missing mask
@@ -42,14 +43,6 @@ class RawPolicy:
             masks.KEY in config.drop_keys
         )
 
-    @property
-    def network(self) -> Network:
-        """The calling thread's own, as a compiled network runs one pass at a time."""
-        if not hasattr(self.per_thread, "network"):
-            # An agent's generator is copied and pickled with it, so none of it is drawn ahead.
-            self.per_thread.network = network_for_acting(self.policy, draws_ahead=False)
-        return self.per_thread.network  # type: ignore[no-any-return]
-
     def act(
         self,
         obs: Any,
@@ -59,7 +52,7 @@ class RawPolicy:
         agent: Any,
     ) -> tuple[Any, torch.Tensor]:
         """Agent.act says what these are."""
-        policy, layout, network = self.policy, self.layout, self.network
+        policy, layout = self.policy, self.layout
         candidates = self._slots_for(obs, agent)
         slot = candidates[0] if candidates and not _actions_differ(candidates) else None
         if slot and isinstance(slot.observation_space, spaces.Box):
@@ -73,15 +66,9 @@ class RawPolicy:
         if action_mask is None and not self.has_warned and _learnt_with_masks(policy):
             self._warn_of_missing_mask()
         mask_row = self._mask_row(action_mask, slot, candidates, sampling=generator is not None)
-        initial, first = network.initial_state(1), np.array([state is None])
-        if state is None:
-            state = initial
-        elif getattr(state, "shape", None) != initial.shape:
-            raise InputError("state must be None, or what the last call of act returned")
-        elif isinstance(initial, np.ndarray):
-            state = torch.as_tensor(state).numpy(force=True).astype(initial.dtype, "C")
-        inputs = self.features(row, np.ones(1, np.bool_))
-        decision = network.act(inputs, state, first, mask_row, generator)
+        decision = self._decide(
+            self.features(row, np.ones(1, np.bool_)), state, mask_row, generator
+        )
         actions = policy.actions.layout
         decode = self.decoders[slot.name] if slot else self.decode
         batch = decode(decision.discrete, decision.continuous)
@@ -91,7 +78,28 @@ class RawPolicy:
         action = self.action_codec.build(packed, 0)
         if slot and isinstance(slot.action_space, spaces.Box) and action.ndim:
             action = action[tuple(map(slice, slot.action_space.shape))].copy()
-        return action, torch.as_tensor(decision.next_state)
+        return action, torch.as_tensor(decision.next_state, device=policy.device)
+
+    def _decide(
+        self, inputs: Inputs, state: Any, mask: Flags | None, generator: torch.Generator | None
+    ) -> Decision:
+        try:
+            network = self.idle_networks.pop()
+        except IndexError:
+            # An agent's generator is copied and pickled with it, so none of it is drawn ahead.
+            network = network_for_acting(self.policy, draws_ahead=False)
+        initial, first = network.initial_state(1), np.array([state is None])
+        if state is None:
+            state = initial
+        elif getattr(state, "shape", None) != initial.shape:
+            raise InputError("state must be None, or what the last call of act returned")
+        elif isinstance(initial, np.ndarray):
+            state = (
+                torch.as_tensor(state, device="cpu").numpy(force=True).astype(initial.dtype, "C")
+            )
+        decision = network.act(inputs, state, first, mask, generator)
+        self.idle_networks.append(network)
+        return decision
 
     def _warn_of_missing_mask(self) -> None:
         who = f"the team {self.team!r}" if self.team else "this agent"
@@ -105,7 +113,7 @@ class RawPolicy:
 
     def _mask_row(
         self, mask: Any, slot: Slot | None, candidates: list[Slot], sampling: bool
-    ) -> NDArray[np.bool_] | None:
+    ) -> Flags | None:
         """The mask as a batch of one row. It also forbids the choices that pad a small Discrete."""
         counts = _choice_counts(candidates) if self.mask_size else []
         if slot and counts:

@@ -103,7 +103,7 @@ class Learner:
         config, reward_scale = self.config, self.network.policy.critic.rewards
         advantages = estimate_advantages(segments, config.gamma, config.gae_lambda)
         sizes = RewardSizes.of(segments.rewards[segments.live])
-        if not sizes.largest > (limit := reward_scale.limit(sizes)):
+        if sizes.largest <= (limit := reward_scale.limit(sizes)):
             return advantages, advantages + segments.values, sizes
         # The critic learns from clipped rewards, and RewardScale says why. A bonus gets no warning:
         # it is meant to be small, and to steer the policy between rare rewards.
@@ -124,9 +124,11 @@ class Learner:
     ) -> dict[str, float]:
         """Each term's mean over the gradient steps and the ranks. Only this waits for a GPU."""
         fetched = download(*norms, *(value for step in terms for value in step.values()))
-        values, sums = map(float, fetched[len(norms) :]), dict[str, float]()
-        for step, norm, share in zip(terms, fetched, shares, strict=False):
-            for name, value in zip(step, values, strict=False):
+        norms, values = fetched[: len(norms)], iter(fetched[len(norms) :])
+        sums: dict[str, float] = {}
+        for names_in_step, norm, share in zip(terms, norms, shares, strict=True):
+            for name in names_in_step:
+                value = float(next(values))
                 if name not in LOSS_TERMS and not math.isfinite(value):
                     raise NotFiniteError(f"training stopped: extra_loss's {name!r} is not finite")
                 sums[name] = sums.get(name, 0) + share * value

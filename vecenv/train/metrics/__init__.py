@@ -1,1 +1,4 @@
-"""What a run measures: its counters, the episodes that have ended, and charts of them."""
+"""What a run measures: its counters, the episodes that have ended, and charts.
+
+The logs that these are written to are in run/loggers.py.
+"""

@@ -25,7 +25,7 @@ class Episodes:
     slots: list[int] = field(default_factory=list)  # in a game, whose each episode was
 
     def of_slots(self, slots: Container[int]) -> "Episodes":
-        """The returns and lengths of only these agents, if this is a game."""
+        """The returns and lengths of only these agents. Outside a game, all the rows count."""
         if not self.slots:
             return self
         own = [at for at, slot in enumerate(self.slots) if slot in slots]

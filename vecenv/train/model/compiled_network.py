@@ -15,7 +15,7 @@ from vecenv.train.model.features import Ids, Vector, Words, leaf_key
 from vecenv.train.model.network import ADAM_BETAS, ADAM_EPSILON, LOSS_TERMS, Loss, Network
 from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.model.segments import Flags, Floats, Indices, Inputs, Samples
-from vecenv.train.model.torch_network import TorchNetwork
+from vecenv.train.model.torch_network import EvalModeNetwork
 from vecenv.train.ranks.base import Ranks
 
 # The weight, its two copies, Adam's two averages, the gradient and two shards of it; then a save.
@@ -52,7 +52,7 @@ def why_not_compiled(policy: Policy) -> str | None:
 def network_for_acting(policy: Policy, draws_ahead: bool = True) -> Network:
     """On one thread, and compiled where training would be."""
     if why_not_compiled(policy):
-        return TorchNetwork(policy)
+        return EvalModeNetwork(policy)
     return CompiledNetwork(policy, draws_ahead=draws_ahead)
 
 
@@ -76,10 +76,8 @@ class CompiledNetwork(Network):
         description, actions = policy.description, policy.actions
         self.act_threads = act_threads
         self.instruction_set = instruction_set or _C.instruction_sets()[0]
-        # From torch, which aligns them to cache lines. They take no memory until learning starts.
-        self.flat_gradient, self.adam_mean, self.adam_square = (
-            torch.empty(description.num_weights, dtype=torch.float32).numpy() for _ in range(3)
-        )
+        # These take no memory until learning starts.
+        self.flat_gradient, self.adam_mean, self.adam_square = (_flat(policy) for _ in range(3))
         self.kernel = _C.Network(
             tuple(map(_for_c, description.encoders)),
             description.width,
@@ -100,9 +98,10 @@ class CompiledNetwork(Network):
         self.normal = _Noise(actions.num_continuous, Tensor.normal_)
 
     def _pack_if_stale(self) -> None:
-        if self.packed_revision != (policy := self.policy).revision:
-            self.packed_revision = policy.revision
-            self.kernel.load(policy.critic.mean.item(), policy.critic.std.item())
+        if self.packed_revision != (revision := self.policy.revision):
+            critic = self.policy.critic
+            self.kernel.load(critic.mean.item(), critic.std.item())
+            self.packed_revision = revision  # only now, in case Ctrl-C comes in between
 
     def act(
         self,
@@ -129,8 +128,8 @@ class CompiledNetwork(Network):
     def load_minibatches(self, samples: Samples, minibatches: Indices) -> list[Any]:
         s = samples.segments
         observed = (tuple(s.inputs), s.state, s.first, s.live, s.action_mask)
-        arrays = (*observed, s.discrete, s.continuous, s.log_probs, *samples[1:])
-        return [(arrays, chosen) for chosen in minibatches]
+        acted = (s.discrete, s.continuous, s.log_probs, samples.advantages, samples.returns)
+        return [(observed + acted, chosen) for chosen in minibatches]
 
     def gradient(self, minibatch: Any) -> dict[str, float]:
         arrays, chosen = minibatch
@@ -177,10 +176,15 @@ class CompiledNetwork(Network):
         return [{"exp_avg": means[name], "exp_avg_sq": squares[name]} for name in names]
 
 
+def _flat(policy: Policy) -> Floats:
+    """An unset number for each weight. It comes from torch, which aligns it to a cache line."""
+    return torch.empty(policy.description.num_weights, dtype=torch.float32, device="cpu").numpy()
+
+
 def flat_weights(policy: Policy) -> Floats:
     """The array of which the policy's parameters are views. The first call makes them so."""
     if policy.flat_weights is None:
-        flat = torch.empty(policy.description.num_weights, dtype=torch.float32).numpy()
+        flat = _flat(policy)
         for name, view in by_name(policy, flat).items():
             parameter = policy.get_parameter(name)
             parameter.data = view.copy_(parameter.data)

@@ -98,8 +98,9 @@ class Network(ABC):
 
     def rescale_values(self, mean: float, variance: float, min_std: float) -> float:
         """`ValueHead.rescale`."""
+        std = self.policy.critic.rescale(mean, variance, min_std)
         self.policy.revision += 1
-        return self.policy.critic.rescale(mean, variance, min_std)
+        return std
 
     @abstractmethod
     def load_minibatches(self, samples: Samples, minibatches: Indices) -> Sequence[Any]:

@@ -143,11 +143,11 @@ class Policy(nn.Module):
                 raise ValueError(f"{name!r} has the shape {[*saved.shape]}, not {[*shape]}")
             if not saved.isfinite().all():
                 raise ValueError(f"{name!r} holds a number that is not finite")
-        self.revision += 1
         try:
             self.load_state_dict(weights)
         except RuntimeError as error:
             raise ValueError(str(error)) from None
+        self.revision += 1
 
     @property
     def device(self) -> torch.device:

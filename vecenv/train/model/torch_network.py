@@ -78,3 +78,18 @@ class TorchNetwork(Network):
 
     def load_optimizer_state(self, saved: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(saved)
+
+
+class EvalModeNetwork(TorchNetwork):
+    """It acts without dropout or batch statistics, even on a policy that is in training."""
+
+    def act(self, *arguments: Any) -> Decision:  # type: ignore[override]
+        own = self.policy.training and self.policy.description.has_own_modules
+        in_training = [module for module in self.policy.modules() if module.training] if own else []
+        try:
+            for module in in_training:
+                module.training = False
+            return super().act(*arguments)
+        finally:
+            for module in in_training:
+                module.training = True

@@ -18,7 +18,7 @@ from rich.text import Text
 from vecenv.config.names import NETWORK_PARTS, PARTS, is_unnamed
 from vecenv.config.settings import Config
 from vecenv.train.metrics.names import BOOKKEEPING, METRICS, Metrics
-from vecenv.train.run.live import Run, state_of
+from vecenv.train.run.callbacks import Run, state_of
 from vecenv.train.saving.history import number
 
 _PHASES = {"envs": "env_seconds", "acting": "act_seconds", "learning": "learn_seconds"}

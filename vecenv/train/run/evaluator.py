@@ -27,7 +27,7 @@ from vecenv.train.inference.agent import Agent
 from vecenv.train.metrics.infos import as_metrics
 from vecenv.train.metrics.names import Metrics
 from vecenv.train.ranks.base import Ranks
-from vecenv.train.run.live import Run, state_of
+from vecenv.train.run.callbacks import Run, state_of
 from vecenv.train.run.saver import Saver
 from vecenv.train.saving import checkpoint
 from vecenv.train.saving.folder import shown

@@ -18,7 +18,7 @@ from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.train.metrics.chart import draw_curve
 from vecenv.train.metrics.names import Metrics
-from vecenv.train.run.live import Run
+from vecenv.train.run.callbacks import Run
 from vecenv.train.saving.folder import LOG_NAME, naming, write_atomically
 from vecenv.train.saving.history import logged_updates, mean_return, number
 

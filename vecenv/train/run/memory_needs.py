@@ -66,16 +66,14 @@ def _needs(description: Description, rows: int, shape: BatchShape) -> dict[str, 
     activations = inputs + 4 * (encoding + 2 * actions.num_outputs + (3 + 6 * layers) * width)
     batch, minibatch = shape.batch * length, shape.minibatch * length
     stored = f"batches of {batch:,} samples (lower batch_size, segment_length or num_envs)"
-    return {
+    needs = {
         stored: segments * (length * sample + 8 * layers * width),
         description.size_settings: 4 * description.num_weights * _COPIES_TO_TRAIN,
-        **(
-            {"episodic_bonus (lower num_envs)": rows * VISITS_BYTES}
-            if config.episodic_bonus
-            else {}
-        ),
         f"minibatches of {minibatch:,} samples (lower minibatch_size)": minibatch * activations,
     }
+    if config.episodic_bonus:
+        needs["episodic_bonus (lower num_envs)"] = rows * VISITS_BYTES
+    return needs
 
 
 def _item_bytes(description: Description) -> dict[int, int]:

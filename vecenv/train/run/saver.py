@@ -13,7 +13,7 @@ from vecenv.errors import InputError
 from vecenv.train.collect.self_play import Opponents
 from vecenv.train.learn.ppo import Learner
 from vecenv.train.metrics.progress import Progress
-from vecenv.train.run.live import Run, state_of
+from vecenv.train.run.callbacks import Run, state_of
 from vecenv.train.saving import checkpoint
 from vecenv.train.saving.folder import CHECKPOINT_NAME, write_atomically
 from vecenv.train.saving.history import UNKNOWN, Event, as_text, read_events, write_events

@@ -22,10 +22,10 @@ from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy
 from vecenv.train.ranks.base import ALONE, Ranks
 from vecenv.train.ranks.job import require_same
+from vecenv.train.run.callbacks import Run, state_of
 from vecenv.train.run.display import Display
 from vecenv.train.run.evaluator import Evaluator
 from vecenv.train.run.interrupts import Interrupts
-from vecenv.train.run.live import Run, state_of
 from vecenv.train.run.loggers import Logger, MetricsLog, NoLog, TensorBoardLog, WandbLog
 from vecenv.train.run.loop import updates
 from vecenv.train.run.saver import Saver
@@ -83,18 +83,18 @@ class Session:
         self.act_threads = max((trainer.act_threads for trainer in in_torch), default=1)
         self.update_threads = max((trainer.update_threads for trainer in in_torch), default=1)
 
-        recorders = [trainer.recorder for trainer in self.trainers]
+        writers = [trainer.writer for trainer in self.trainers]
         self.totals = Totals(ranks, self.progress, self.policies)
         self.opponents = None
         if config.self_play:
             with resumed.resuming() if resumed else contextlib.nullcontext():
                 was_self_play = resumed and resumed.config.self_play
                 snapshots = resumed.training["snapshots"] if resumed and was_self_play else ()
-                schedule = (self.progress.step, config.snapshot_every)
-                self.opponents = Opponents(recorders[0].actor, seed, snapshots, *schedule)
+                step, every = self.progress.step, config.snapshot_every
+                self.opponents = Opponents(writers[0].actor, seed, snapshots, step, every)
         self.infos = InfoReader(config.log_infos, self.progress.info_keys)
         self.collector = Collector(
-            envs, recorders, self.opponents, self._episode_counter(), self.totals.own, env_seed
+            envs, writers, self.opponents, self._episode_counter(), self.totals.own, env_seed
         )
         self.reached_target = False
 
@@ -104,7 +104,8 @@ class Session:
 
     def _choose_device(self) -> torch.device:
         """One for all the policies. Where any rank would gain from a GPU, all take one."""
-        ranks, gains = self.ranks, any(trainer.gains_from_gpu for trainer in self.trainers)
+        ranks, length = self.ranks, self.config.segment_length
+        gains = any(x.description.gains_from_gpu(x.shape.minibatch * length) for x in self.trainers)
         device = pick_device(self.config.device, any(ranks.gather(gains)), ranks.local_rank)
         require_same(ranks, {"the kind of device": device.type})
         ranks.use(device)
@@ -131,8 +132,8 @@ class Session:
         A resumed run changes no checkpoint, log or config until it has made an update. Only rank 0
         has the `log_file`, and writes anything.
         """
-        config, ranks = self.config, self.ranks
-        if self.progress.step >= config.total_timesteps:
+        config, ranks, collector, progress = self.config, self.ranks, self.collector, self.progress
+        if progress.step >= config.total_timesteps:
             display.finish_at_once(shown(folder), self.progress.step)
             return
         with contextlib.ExitStack() as stack:
@@ -173,8 +174,7 @@ class Session:
 
             display.start(self._summary(shown(folder)))
             try:
-                parts = (self.collector, self.trainers, self.progress)
-                for metrics in updates(config, *parts, before_update):
+                for metrics in updates(config, collector, self.trainers, progress, before_update):
                     run.metrics, run.step = metrics, metrics["step"]
                     self._set_torch_threads(self.act_threads)
                     if self.opponents:

@@ -98,4 +98,4 @@ def newly_asked(
     if resumed:  # what only repeats the checkpoint, as a restarted job does, asks for nothing
         return [name for name in asked if getattr(resumed, name) != getattr(config, name)]
     repeated = given.keys() - set(asked)  # that file may have been edited since
-    return [*asked, *(repeated and repeated & chosen_by_someone(config))]
+    return [*asked, *(repeated & chosen_by_someone(config))] if repeated else list(asked)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
     from vecenv.train.inference.agent import Agent
     from vecenv.train.metrics.names import Metrics
-    from vecenv.train.run.live import Run
+    from vecenv.train.run.callbacks import Run
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from vecenv.train.collect.actor import Actor
 from vecenv.train.collect.exploration import Exploration
 from vecenv.train.collect.gpu import DeviceActor, DeviceStorage
 from vecenv.train.collect.lag import LagLimit
-from vecenv.train.collect.recorder import Recorder
 from vecenv.train.collect.storage import Storage, batch_shape
+from vecenv.train.collect.transitions import TransitionWriter
 from vecenv.train.collect.turns import OpenSteps
 from vecenv.train.learn.extra_loss import ExtraLoss
 from vecenv.train.learn.ppo import Learner, LossNotFiniteError
@@ -45,7 +45,7 @@ _WORK_PER_THREAD = 16_000_000  # parameters times samples in a minibatch
 
 
 class PolicyTrainer:
-    """It is made in two steps, as the device is chosen from the sizes of all the policies."""
+    """Until `build` it knows only its sizes, from which the session chooses a device."""
 
     def __init__(
         self, config: Config, engine: Engine, group: Group, parts: Parts, ranks: Ranks
@@ -60,10 +60,6 @@ class PolicyTrainer:
         own_encoder = parts.has_encoder(config)
         self.description = Description(config, self.spec.obs, self.spec.actions, own_encoder)
         self.shape, self.note = batch_shape(config, self.rows)
-
-    @property
-    def gains_from_gpu(self) -> bool:
-        return self.description.gains_from_gpu(self.shape.minibatch * self.config.segment_length)
 
     def build(
         self, device: torch.device, saved: Checkpoint | None, resume: bool, seed: int
@@ -97,8 +93,8 @@ class PolicyTrainer:
         if saved and resume:
             with saved.resuming():
                 self.learner.load_state_dict(saved.learner_state(self.team))
-        self.recorder = self._recorder(torch.Generator(device).manual_seed(seed))
-        self.storage = self.recorder.storage
+        self.writer = self._writer(torch.Generator(device).manual_seed(seed))
+        self.storage = self.writer.storage
         self.exploration = Exploration(config, self.rows)
 
     def _new_policy(self) -> Policy:
@@ -116,7 +112,7 @@ class PolicyTrainer:
             policy.critic.rewards.start_afresh()
         return policy
 
-    def _recorder(self, generator: torch.Generator) -> Recorder:
+    def _writer(self, generator: torch.Generator) -> TransitionWriter:
         config, plan, rows = self.config, self.engine.plan, self.rows
         sizes = (rows, self.shape.batch, config.segment_length)
         if self.policy.device.type == "cpu":
@@ -129,7 +125,7 @@ class PolicyTrainer:
             storage.lag_limit = LagLimit(config.max_lag, self.spec, rows)
         only_some_act = self.team or config.self_play or self.spec.kind is EnvKind.TURN_BASED
         open_steps = OpenSteps(rows, config.self_play) if only_some_act else None
-        return Recorder(actor, storage, open_steps, ENDING_INFOS.get(config.preset, ()))
+        return TransitionWriter(actor, storage, open_steps, ENDING_INFOS.get(config.preset, ()))
 
     def _thread_counts(self) -> tuple[int, int]:
         """The most threads for acting, and for an update."""
@@ -168,7 +164,7 @@ class PolicyTrainer:
 
     def finish_collecting(self, taken: Segments[Any] | None) -> SampleCounts:
         """Call this before each update of any policy, with this one's batch if it has one."""
-        self.policy.mask_use = self.recorder.mask_use
+        self.policy.mask_use = self.writer.mask_use
         return self.storage.count_samples(taken)
 
     def update(self, segments: Segments[Any], learning_rate: float) -> dict[str, float]:
@@ -178,7 +174,7 @@ class PolicyTrainer:
             terms = self.learner.update(segments, learning_rate)
         except LossNotFiniteError:
             inputs = download(*segments.inputs)
-            raise self.recorder.not_finite("the loss is", inputs, segments.rows) from None
+            raise self.writer.not_finite("the loss is", inputs, segments.rows) from None
         if (factor := self.network.shrink_stale_values(self.learning_rows)) != 1:
             self.storage.multiply_values(factor)
         return terms

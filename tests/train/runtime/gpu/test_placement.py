@@ -36,11 +36,11 @@ def test_a_step_has_one_copy_each_way_and_an_update_waits_only_for_its_metrics(s
             assert len(updating) <= 2 + 2 * len(PICTURES)
 
         large = (
-            *run.recorder.storage.data.inputs,
-            run.recorder.storage.data.state,
+            *run.writer.storage.data.inputs,
+            run.writer.storage.data.state,
             segments.log_probs,
         )
-        assert all(map(marked, (*large, run.recorder.actor.states)))
+        assert all(map(marked, (*large, run.writer.actor.states)))
 
 
 def test_observations_go_up_in_their_own_dtype_and_only_actions_and_values_come_back(session):

@@ -1,4 +1,4 @@
-"""The live run that every hook gets after an update."""
+"""The `Run` that a user's callback, and each of our own hooks, gets after an update."""
 
 import numbers
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Records what one policy does: each action in its storage, and then that action's outcome."""
+"""Writes one policy's transitions to its storage: each action, and then that action's outcome."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _LARGEST_REWARD = 1e30  # returns are sums of these in float32
 _HUGE_INPUT = 1e6
 
 
-class Recorder:
+class TransitionWriter:
     """With `open_steps`, only the rows that act are stored. Otherwise every row is, at every step.
 
     An absent row then gives a sample that is not live. Sorting those out would cost more.
@@ -34,14 +34,10 @@ class Recorder:
         """A step with one of `ending_infos` in its info is learnt from as a termination."""
         self.actor, self.storage, self.open_steps = actor, storage, open_steps
         self.ending_infos = ending_infos
-        self.has_masks, self.masks_only_pad = False, actor.network.policy.mask_use.only_padding
+        self.mask_use = actor.network.policy.mask_use  # with what these envs have given since
         # The rows that are about to act, and what the network has chosen for them.
         self.turn: Turn | None = None
         self.decision: Any = None
-
-    @property
-    def mask_use(self) -> MaskUse:
-        return MaskUse(self.has_masks, self.masks_only_pad)
 
     def receive(self, batch: Batch, acting: Flags) -> None:
         """Choose the next actions, and store the outcome of the last ones."""
@@ -102,9 +98,11 @@ class Recorder:
         return int(np.count_nonzero(turn.live))
 
     def _note_masks(self) -> None:
-        self.has_masks = True
-        if self.masks_only_pad and self.actor.own_choices is not None and (turn := self.turn):
-            self.masks_only_pad = np.array_equal(turn.action_mask, self.actor.choices_of(turn.ids))  # type: ignore[arg-type]
+        only_padding, turn = self.mask_use.only_padding, self.turn
+        if only_padding and turn and self.actor.own_choices is not None:
+            only_padding = bool(np.all(turn.action_mask == self.actor.choices_of(turn.ids)))
+        if self.mask_use != (True, only_padding):
+            self.mask_use = MaskUse(True, only_padding)
 
     def _require_usable_rewards(self, batch: Batch) -> None:
         if np.count_nonzero(usable := np.abs(batch.rewards) <= _LARGEST_REWARD) < len(usable):
