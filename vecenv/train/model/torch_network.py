@@ -83,7 +83,7 @@ class TorchNetwork(Network):
 class EvalModeNetwork(TorchNetwork):
     """It acts without dropout or batch statistics, even on a policy that is in training."""
 
-    def act(self, *arguments: Any) -> Decision:  # type: ignore[override]
+    def act(self, *arguments: Any) -> Decision:
         own = self.policy.training and self.policy.description.has_own_modules
         in_training = [module for module in self.policy.modules() if module.training] if own else []
         try:
