@@ -1,6 +1,7 @@
 """What this process has: its cores and memory, container limits included, and its streams."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -54,23 +55,31 @@ def reserve_standard_streams() -> None:
 
 
 def _groups(controller: str) -> list[Path]:
+    return _groups_in(_CGROUPS, _read(_MEMBERSHIP), controller)
+
+
+@functools.cache
+def _groups_in(mount: Path, membership: str, controller: str) -> list[Path]:
     """This process's cgroups, of version 1 and 2, and all above them: any may set the limit."""
-    groups = [_CGROUPS, _CGROUPS / controller]
-    for line in _read(_MEMBERSHIP).splitlines():
+    groups = [mount, mount / controller]
+    for line in membership.splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
-            root, own = _CGROUPS / (controllers and controller), Path(path.lstrip("/"))
+            root, own = mount / (controllers and controller), Path(path.lstrip("/"))
             groups += [root / folder for folder in (own, *own.parents)]
     return list(dict.fromkeys(groups))
 
 
 def _numbers(group: Path, *names: str) -> list[int]:
     """The numbers in these files; "max" and -1, which mean no limit, are left out."""
-    return [int(word) for name in names for word in _read(group / name).split() if word.isdigit()]
+    return [
+        int(word) for name in names for word in _read(f"{group}/{name}").split() if word.isdigit()
+    ]
 
 
-def _read(path: Path) -> str:
+def _read(path: Path | str) -> str:
     try:
-        return os.fsdecode(path.read_bytes())
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
     except OSError:
         return ""

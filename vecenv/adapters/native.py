@@ -135,8 +135,8 @@ class NativeEnv:
 
     def __setattr__(self, name: str, value: Any) -> None:
         # In an engine, the C code would never see the change.
-        in_engine = hasattr(self, "_port_instance") and self._port_instance.state is not None
-        if in_engine and not name.startswith("_"):
+        instance = None if name.startswith("_") else getattr(self, "_port_instance", None)
+        if instance and instance.state is not None:
             raise AttributeError(f"cannot set {name!r} on a native env: pass it in env_kwargs")
         super().__setattr__(name, value)
 
@@ -155,6 +155,7 @@ class NativeAdapter(Adapter):
         self.masks: NDArray[Any] | None = None
         observed = self._chosen_leaves() if instances[0].choose_leaves else self._declared_leaves()
         actions = {leaf.key: (self.rows.actions, leaf) for leaf in self.spec.actions.leaves}
+        self.default_options = _values("option", self.port.options, {})
         states = _states(count, self.port.state_bytes)
         self.stepper = _C.NativeStepper(
             self.port.handle,
@@ -162,14 +163,17 @@ class NativeAdapter(Adapter):
             states,
             (*observed, *_match("action", self.port.actions, actions)),
             np.array([instance.time_limit for instance in instances], np.int64),
-            _values("option", self.port.options, {}),
+            self.default_options,
         )
+        known: dict[Any, NDArray[np.float64]] = {}  # most engines' envs are all alike
         for index, instance in enumerate(instances):
             self.current_env[0] = index
             if instance.port is not self.port:
                 raise InputError("the native envs of an engine must all come from one port")
             try:
-                self.stepper.init(index, self._parameters(instance))
+                if (key := (instance.choose_leaves, instance.parameters.tobytes())) not in known:
+                    known[key] = self._parameters(instance)
+                self.stepper.init(index, known[key])
             except ValueError as error:
                 raise InputError(str(error)) from None
             instance.state = np.asarray(states[index, : self.port.state_bytes].data.toreadonly())
@@ -205,7 +209,8 @@ class NativeAdapter(Adapter):
 
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:
         instance = self.instances[index]
-        options = _values("option", self.port.options, kwargs.get("options", {}))
+        given = kwargs.get("options")
+        options = _values("option", self.port.options, given) if given else self.default_options
         if "seed" in kwargs or instance.generator is None:
             instance.generator = np.random.PCG64(kwargs.get("seed"))  # as Gymnasium seeds
         self.stepper.reset(index, instance.generator, options)

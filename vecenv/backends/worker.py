@@ -178,12 +178,11 @@ class Worker:
     ) -> bytes | None:
         """Reset the envs in `seeds`, which are numbered among all the engine's."""
         self.infos.take()  # what an interrupted step left
-        count = self.spec.agents_per_env
+        rows = np.repeat([env_id in seeds for env_id in self.env_ids], self.spec.agents_per_env)
+        self.rows.clear_outcomes(rows)
+        self.rows.action_mask[rows] = True
         for env_id, seed in seeds.items():
             self.current_env[0] = index = env_id - self.env_ids[0]
-            span = slice(index * count, (index + 1) * count)
-            self.rows.clear_outcomes(span)
-            self.rows.action_mask[span] = True
             if seed is not None:
                 self.streams[index].restart(seed)
             given = {"seed": seed, "options": own_copy(options.get(env_id))}

@@ -7,14 +7,16 @@ from vecenv.config.settings import Config
 
 Reason = tuple[str, str]  # a setting, and why it has no effect
 
+_DEFAULTS = Config()
+
 
 def warn_of_no_effect(config: Config, asked: Collection[str], more: Iterable[Reason] = ()) -> None:
     """`more` are the reasons that the settings alone do not show. Each setting gets one warning."""
-    defaults, warned = Config(), set[str]()
+    warned = set[str]()
     for name, reason in (*_reasons(config), *more):
         value = getattr(config, name)
         # A default value asks for nothing, except where that value turns something on.
-        is_request = value is True or value != getattr(defaults, name)
+        is_request = value is True or value != getattr(_DEFAULTS, name)
         if name in asked and is_request and name not in warned:
             # The level is that of the line which called `train`.
             warnings.warn(f"{name}={value!r} has no effect, because {reason}", stacklevel=4)

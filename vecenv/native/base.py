@@ -31,9 +31,9 @@ _NEAREST = {
 
 
 @functools.lru_cache(maxsize=64)
-def _original(factory: Factory, pickled_kwargs: bytes) -> Any:
-    """Building one takes far longer than all else, so equal envs share it."""
-    return factory(**pickle.loads(pickled_kwargs))
+def _original(factory: Factory, pickled_kwargs: bytes) -> tuple[Any, dict[str, Any]]:
+    """Building one takes far longer than all else, so equal envs share it, and its parameters."""
+    return factory(**pickle.loads(pickled_kwargs)), {}
 
 
 def name_of(wrapper: Any) -> str:
@@ -56,7 +56,9 @@ class Shipped(NativeEnv):
                 )
         if kwargs.get("render_mode") not in (None, "rgb_array"):
             raise InputError("a native port's render_mode can only be 'rgb_array'")
-        env = _original(factory, pickle.dumps(kwargs))
+        env, parameters = _original(factory, pickle.dumps(kwargs))
+        if not parameters:
+            parameters |= self._port_parameters(env, spec.kwargs | kwargs)
         self._original = original = env.unwrapped
         self.spec, self.metadata = env.spec, original.metadata
         self.render_mode = original.render_mode
@@ -65,7 +67,7 @@ class Shipped(NativeEnv):
             self.symbol,
             env.observation_space,
             env.action_space,
-            parameters=self._port_parameters(env, spec.kwargs | kwargs),
+            parameters=parameters,
             max_episode_steps=env.spec.max_episode_steps,
         )
 

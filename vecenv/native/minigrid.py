@@ -60,7 +60,7 @@ class MiniGrid(Shipped):
         self._level = LEVELS[spec.entry_point]
         super().__init__(factory, spec, **kwargs)
         mission = longest_mission(self._original.observation_space["mission"])
-        instance_of(self).choose_leaves = functools.partial(_choose_leaves, mission)
+        instance_of(self).choose_leaves = _leaf_chooser(mission)
 
     @classmethod
     def keywords_of(cls, spec: Any) -> tuple[str, ...]:
@@ -117,6 +117,12 @@ def _letters(flat: Any) -> int:
     if flat.maxStrLen < needed:
         raise InputError(f"FlatObsWrapper's maxStrLen must be at least {needed} for this mission")
     return int(flat.maxStrLen)
+
+
+@functools.cache
+def _leaf_chooser(longest_mission: str) -> Any:
+    """The same object for equal missions, so that the adapter calls it only once."""
+    return functools.partial(_choose_leaves, longest_mission)
 
 
 def _choose_leaves(longest: str, leaves: Sequence[Leaf]) -> dict[str, Leaf]:

@@ -32,8 +32,7 @@ class Collector:
         self.envs, self.spec = envs, engine_of(envs).spec
         self.writers, self.opponents = writers, opponents
         self.episodes, self.progress = episodes, progress
-        # Each writer with its share of the batch that awaits its actions.
-        self.waiting: list[tuple[TransitionWriter, Batch]] = []
+        self.shares: list[Batch] = []  # each writer's part of the batch that awaits its actions
         self.env_seconds = 0.0  # spent in `send` and `recv` during the last `collect`
         envs.async_reset(seed=seed)
 
@@ -45,7 +44,7 @@ class Collector:
         # updated since, and choosing them only now leaves a synchronous run no lag.
         for writer in self.writers:
             writer.decide_again()
-        if not self.waiting:
+        if not self.shares:
             self._receive()
         while not any(ready := [writer.storage.has_batch() for writer in self.writers]):
             self._send()
@@ -57,21 +56,23 @@ class Collector:
         batch = self.envs.recv()
         self.env_seconds += time.perf_counter() - started
 
-        # Episodes count by the seats of the game that ended, and actions by those of the new one.
-        opponents = self.opponents
-        own = opponents.learners_rows(batch) if opponents else None
-        for episodes in self.episodes.finished(batch, own):
-            self.progress.add_episodes(episodes, self.spec.teams)
-        if opponents:
+        counted = acting = None
+        if opponents := self.opponents:
+            counted = opponents.learners_rows(batch)  # in the games that have just ended
             opponents.seat_new_games(batch)
-            own = opponents.learners_rows(batch)
-        self.waiting = list(zip(self.writers, split_batch(self.spec, batch), strict=True))
-        for writer, share in self.waiting:
-            writer.receive(share, share.acting if own is None else share.acting & own)
+            acting = batch.acting & opponents.learners_rows(batch)
+        self.shares, any_done = split_batch(self.spec, batch), False
+        for index, share in enumerate(self.shares):
+            any_done |= self.writers[index].receive(
+                share, share.acting if acting is None else acting
+            )
+        for episodes in self.episodes.finished(batch, counted) if any_done else ():
+            self.progress.add_episodes(episodes, self.spec.teams)
 
     def _send(self) -> None:
         actions = []
-        for writer, share in self.waiting:
+        for index, share in enumerate(self.shares):
+            writer = self.writers[index]
             moves = writer.move(len(share.ids))
             if self.opponents:
                 self.opponents.add_moves(share, moves)

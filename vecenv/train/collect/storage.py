@@ -89,6 +89,7 @@ class Storage:
         self.outcome_fields = (data.rewards, data.dones, data.next_values)
         self.host_fields = (data.first, data.live, data.version, data.values)
         self.network_fields = (data.discrete, data.continuous, data.log_probs, *data.inputs)
+        self.action_fields = self.host_fields + self.network_fields
         # A place counts steps through all the segments: segment * length + step.
         self.starts = np.arange(rows) * self.length  # of each row's open segment
         self.filled = np.zeros(rows, np.int64)  # how many actions are in that segment
@@ -105,25 +106,31 @@ class Storage:
 
     def add_actions(self, ids: Indices, turn: Turn, decision: Decision) -> None:
         """Begin a step in each of these rows."""
-        if self.data.state.size and np.count_nonzero(filled := self.filled[ids]) < len(ids):
+        filled = self.filled if len(ids) == len(self.filled) else self.filled[ids]
+        if self.data.state.size and np.count_nonzero(filled) < len(ids):
             opening = filled == 0
             state = turn.state if opening.all() else turn.state[opening]
             self.data.state[self.starts[ids[opening]] // self.length] = state
         on_host = (turn.first, turn.live, self.versions[: len(ids)], decision.values)
         for_network = (decision.discrete, decision.continuous, decision.log_probs, *turn.inputs)
-        self._append(ids, self.host_fields + self.network_fields, on_host + for_network)
+        self._append(ids, self.action_fields, on_host + for_network)
         if turn.action_mask is not None:
             self._amend(ids, (self.data.action_mask,), (turn.action_mask,))
 
     def add_outcomes(
-        self, ids: Indices, rewards: NDArray[Any], dones: Flags, values: NDArray[Any], lost: Flags
+        self,
+        ids: Indices,
+        rewards: NDArray[Any],
+        dones: Flags,
+        values: NDArray[Any],
+        lost: Flags | None,
     ) -> None:
         """Finish the step that these rows began. `values` are those of what followed it.
 
         A `lost` step never had its result, because its worker was replaced.
         """
         most_filled = self._amend(ids, self.outcome_fields, (rewards, dones, values))
-        if np.count_nonzero(lost):
+        if lost is not None and np.count_nonzero(lost):
             self._drop_last_steps(ids[lost])
         if most_filled == self.length:
             ids = ids[self.filled[ids] == self.length]

@@ -1,5 +1,6 @@
 """Writes one policy's transitions to its storage: each action, and then that action's outcome."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from vecenv.errors import NotFiniteError, ObservationError
 from vecenv.rows.batch import Batch
-from vecenv.train.collect.actor import Actor, Moves, Turn
+from vecenv.train.collect.actor import EVERY_ROW, Actor, Moves, Turn
 from vecenv.train.collect.storage import Storage
 from vecenv.train.collect.turns import OpenSteps
 from vecenv.train.model.features import STRUCTURE
@@ -39,9 +40,10 @@ class TransitionWriter:
         self.turn: Turn | None = None
         self.decision: Any = None
 
-    def receive(self, batch: Batch, acting: Flags) -> None:
-        """Choose the next actions, and store the outcome of the last ones."""
-        self._require_usable_rewards(batch)
+    def receive(self, batch: Batch, acting: Flags) -> bool:
+        """Choose the next actions, and store the last outcomes. Returns whether any row is done."""
+        if not np.vdot(batch.rewards, batch.rewards) < _LARGEST_REWARD**2:  # a quick first look
+            self._require_usable_rewards(batch)
         actor, open_steps, at_limit = self.actor, self.open_steps, None
         dones = batch.terminated | batch.truncated
         any_done = np.count_nonzero(dones)  # several times faster than `any` on small arrays
@@ -60,9 +62,12 @@ class TransitionWriter:
 
         # The value of what followed the last action. It is 0 after a termination, and after a
         # truncation it is that of the final observation.
-        next_values = np.zeros(len(dones), np.float32)
-        if turn:
-            next_values[turn.places] = self.decision.values
+        if turn and turn.places is EVERY_ROW:
+            next_values = self.decision.values.copy()
+        else:
+            next_values = np.zeros(len(dones), np.float32)
+            if turn:
+                next_values[turn.places] = self.decision.values
         if any_done:
             next_values[dones] = 0
         if at_limit:
@@ -75,7 +80,8 @@ class TransitionWriter:
         if open_steps:
             closing, ids, rewards = open_steps.close(batch, dones | acting)
             dones, next_values, lost = dones[closing], next_values[closing], lost[closing]
-        self.storage.add_outcomes(ids, rewards, dones, next_values, lost)
+        self.storage.add_outcomes(ids, rewards, dones, next_values, lost if any_done else None)
+        return bool(any_done)
 
     def decide_again(self) -> None:
         """After an update, so that the actions which are waiting are the new policy's."""
@@ -84,8 +90,7 @@ class TransitionWriter:
     def move(self, batch_rows: int) -> Moves:
         """Commit to the chosen actions. Call `store_actions` once they have been sent."""
         turn, decision = self.turn, self.decision
-        size = decision.continuous.size if turn else 0
-        if turn and size and np.count_nonzero(np.isfinite(decision.continuous)) < size:
+        if turn and decision.continuous.size and not _all_finite(decision.continuous):
             raise self.not_finite("the policy's actions are", turn.inputs, turn.ids)
         return self.actor.move(turn, decision, batch_rows)
 
@@ -126,3 +131,7 @@ class TransitionWriter:
                     f"large as {sizes.max():.3g} in env {env}; scale or clip it in a wrapper"
                 )
         return NotFiniteError(f"training stopped: {what} not finite; lower learning_rate")
+
+
+def _all_finite(numbers: Any) -> bool:
+    return math.isfinite(np.vdot(numbers, numbers)) or bool(np.isfinite(numbers).all())

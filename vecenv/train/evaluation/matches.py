@@ -8,6 +8,7 @@ import torch
 
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, suggest
+from vecenv.machine import usable_cores
 from vecenv.rows.batch import Batch
 from vecenv.rows.spec import EnvKind, Group, SpaceSpec, Team
 from vecenv.rows.teams import join_actions, split_batch
@@ -15,6 +16,7 @@ from vecenv.tools.random_actions import random_actions
 from vecenv.train.collect.actor import Actor
 from vecenv.train.inference.agent import Agent, file_of, parts_of
 from vecenv.train.model.compiled_network import network_for_acting
+from vecenv.train.runtime.isolation import program_threads
 
 Opponent = Agent | Literal["random"]
 
@@ -46,7 +48,7 @@ def matches(spec: SpaceSpec, opponent: Opponent, seat: str | None) -> list[Match
     return [Match(name, slots, opponent) for name, slots in seats.items()]
 
 
-def _actor(agent: Agent, group: Group, envs: int, seed: int | None) -> Actor:
+def _actor(agent: Agent, group: Group, envs: VecEnv, seed: int | None) -> Actor:
     config, policies = parts_of(agent)
     team = group.name if isinstance(group, Team) else None
     if team not in (config.teams or [None]):
@@ -56,14 +58,17 @@ def _actor(agent: Agent, group: Group, envs: int, seed: int | None) -> Actor:
     policy = policies[config.teams.index(team) if team else 0]
     policy.require_spaces(group.spec)
     generator = None if seed is None else torch.Generator(policy.device).manual_seed(seed)
-    return Actor(network_for_acting(policy), group.spec, envs * len(group.slots), generator)
+    # Workers would need the cores themselves.
+    threads = 1 if engine_of(envs).pool.backend.remote else min(program_threads(), usable_cores())
+    network = network_for_acting(policy, threads)
+    return Actor(network, group.spec, envs.num_envs * len(group.slots), generator)
 
 
 class _Lineup:
     """Who acts for each of a group's slots: the agent, another agent, or chance."""
 
     def __init__(
-        self, agent: Agent, match: Match | None, group: Group, envs: int, seed: int, greedy: bool
+        self, agent: Agent, match: Match | None, group: Group, envs: VecEnv, seed: int, greedy: bool
     ) -> None:
         self.spec = group.spec
         self.agent = _actor(agent, group, envs, None if greedy else seed)
@@ -94,18 +99,22 @@ class _Lineup:
         return layout.nest(ours)
 
 
-@torch.no_grad()
 def play(
     agent: Agent, envs: VecEnv, seed: int, greedy: bool, match: Match | None = None
 ) -> Iterator[Batch]:
     """Each batch of `envs`, from a reset on, before it is acted on."""
     spec = engine_of(envs).spec
     lineups = [
-        _Lineup(agent, match, group, envs.num_envs, seed + 2 * number, greedy)
+        _Lineup(agent, match, group, envs, seed + 2 * number, greedy)
         for number, group in enumerate(spec.groups)
     ]
-    batch = envs.reset(seed=seed)
-    while True:
-        yield batch
-        actions = list(map(_Lineup.actions, lineups, split_batch(spec, batch)))
-        batch = envs.step(join_actions(spec, actions, len(batch.ids)))
+
+    @torch.no_grad()
+    def batches() -> Iterator[Batch]:
+        batch = envs.reset(seed=seed)
+        while True:
+            yield batch
+            actions = list(map(_Lineup.actions, lineups, split_batch(spec, batch)))
+            batch = envs.step(join_actions(spec, actions, len(batch.ids)))
+
+    return batches()

@@ -44,17 +44,15 @@ class EpisodeCounter:
         self.unfinished: dict[int, Episodes] = {}  # by env
 
     def finished(self, batch: Batch, rows: Flags | None = None) -> list[Episodes]:
-        """Call this on every batch. Only `rows` count, if they are given.
+        """Call this on every batch in which a row is done. Only `rows` count, if they are given.
 
         In a game the other rows' returns are still kept, though not their infos.
         """
         ended = batch.terminated | batch.truncated
-        if self.unfinished and np.count_nonzero(batch.restarted):
-            for env in (batch.ids[batch.restarted] // self.game_size).tolist():
+        if np.count_nonzero(batch.restarted):  # the engine cut those episodes short
+            ended &= ~batch.restarted
+            for env in (batch.ids[batch.restarted] // max(1, self.game_size)).tolist():
                 self.unfinished.pop(env, None)
-        if not np.count_nonzero(ended):
-            return []
-        ended &= ~batch.restarted  # those were cut short by the engine
         counted = ended if rows is None else ended & rows
         infos = self.reader.numbers(batch, counted) if batch.final_infos else []
         if self.game_size:

@@ -49,11 +49,11 @@ def why_not_compiled(policy: Policy) -> str | None:
     return None
 
 
-def network_for_acting(policy: Policy, draws_ahead: bool = True) -> Network:
-    """On one thread, and compiled where training would be."""
+def network_for_acting(policy: Policy, threads: int = 1, draws_ahead: bool = True) -> Network:
+    """It is compiled where training would be, and only then uses `threads`."""
     if why_not_compiled(policy):
         return EvalModeNetwork(policy)
-    return CompiledNetwork(policy, draws_ahead=draws_ahead)
+    return CompiledNetwork(policy, threads, threads, draws_ahead=draws_ahead)
 
 
 class CompiledNetwork(Network):
@@ -220,6 +220,10 @@ class _Noise:
     def draw(self, rows: int, generator: torch.Generator | None) -> Floats | None:
         if generator is None or not self.columns:
             return None
+        if not self.ahead:
+            noise = np.empty((rows, self.columns), np.float32)
+            self.fill(torch.from_numpy(noise), generator=generator)
+            return noise
         left = self.left if generator is self.generator else self.left[:0]
         if len(left) < rows:
             kept = left

@@ -75,12 +75,16 @@ class BoxLeaf:
         self.centre, self.radius = top / 2 + bottom / 2, top / 2 - bottom / 2
         largest = float(np.finfo(leaf.dtype).max) if leaf.dtype.kind == "f" else 2.0**63 - 1024
         self.low, self.high = low.clip(-largest, largest), high.clip(-largest, largest)
+        self.by_row: list[Floats] = [np.empty(0)]  # those four, repeated for each row of a batch
 
     def __call__(self, _: NDArray[np.int64], continuous: NDArray[np.float32]) -> NDArray[Any]:
-        rows, slots = len(continuous), len(self.low)
-        values = continuous[:, self.columns].reshape(rows // slots, *self.low.shape)
-        values = (self.centre + self.radius * values).clip(self.low, self.high)
-        values = values.reshape(rows, *self.leaf.shape)
+        # On small arrays, broadcasting and `clip` take several times as long as this does.
+        if len(self.by_row[0]) != (rows := len(continuous)):
+            arrays = (self.centre, self.radius, self.low, self.high)
+            self.by_row = [np.resize(x, (rows, x[0].size)) for x in arrays]
+        centre, radius, low, high = self.by_row
+        values = centre + radius * continuous[:, self.columns].astype(np.float64)
+        values = np.minimum(np.maximum(values, low), high).reshape(rows, *self.leaf.shape)
         return np.asarray(
             values if self.leaf.dtype.kind == "f" else values.round(), self.leaf.dtype
         )

@@ -350,10 +350,10 @@ class Features:
             present = dict(presence(root, root.view(obs), live))
             pairs = zip(self.parts, self.sources, strict=True)
             return [part(leaf.view(obs), present[leaf.path], learn) for part, leaf in pairs]
-        return [
-            part(source.view(obs) if self.layout.packed else obs, live, learn)
-            for part, source in zip(self.parts, self.sources, strict=True)
-        ]
+        if not self.layout.packed:
+            return [self.parts[0](obs, live, learn)]
+        pairs = zip(self.parts, self.sources, strict=True)
+        return [part(leaf.view(obs), live, learn) for part, leaf in pairs]
 
     def blank(self, rows: int) -> list[NDArray[Any]]:
         """Inputs of the right shapes and dtypes."""
