@@ -59,6 +59,15 @@ def test_an_evaluation_gives_what_torchs_does(fit, env, settings):
     assert mine.mean_return == pytest.approx(its.mean_return, rel=1e-4)
 
 
+def test_a_native_evaluation_starts_workers_only_if_asked_and_plays_the_same(fit, monkeypatch):
+    agent = fit("cartpole", native=True, vec="multiprocessing", timeout=60)[0].agent
+    with_workers = evaluate(agent, episodes=9, num_workers=2)
+    monkeypatch.setattr("vecenv.engine.make.Multiprocessing", None)
+    assert evaluate(agent, episodes=9) == with_workers
+    with pytest.raises(TypeError):
+        evaluate(agent, episodes=9, num_workers=2)
+
+
 def test_an_agent_draws_torchs_actions_and_either_takes_the_others_state(fit):
     folder = fit("cartpole")[0].run_dir
     agents = load_agent(folder), in_torch(folder)

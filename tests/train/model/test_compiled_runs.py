@@ -92,7 +92,7 @@ def test_a_new_revision_of_the_weights_is_acted_on(session):
     run.learner.update(run.collect(), 1e-3)
     for action in (0, 1):
         run.policy.actor.out.bias.data[action] += 100 * (1 + action)
-        run.policy.revision += 1
+        run.policy.mark_changed()
         assert (run.collect().discrete == action).all()
 
 

@@ -33,7 +33,7 @@ from vecenv.validation import require_int
 
 # A run's own way of splitting its envs need not fit another number of them.
 _UNPOOLED = {"env_batch_size": None, "num_workers": None}
-_ASK_FOR_WORKERS = {"num_workers", "env_batch_size", "timeout", "max_restarts"}
+_ASK_FOR_WORKERS = {"vec", "num_workers", "env_batch_size", "timeout", "max_restarts"}
 EVAL_SETTINGS = ("env", *EVALUATION_SETTINGS)
 
 
@@ -314,7 +314,8 @@ def eval_config(agent: Agent, episodes: int, env: Any, settings: dict[str, Any])
         defaults["native"] = False  # the env that is named may have no port
     is_native = settings.get("native", trained.native and env is None)
     if is_native and not settings.keys() & _ASK_FOR_WORKERS:
-        defaults["vec"] = "serial"  # starting workers would take longer than the episodes
+        # Starting workers would take longer than the episodes.
+        defaults |= {"vec": "serial", "num_workers": 1}
     if settings.get("vec", defaults.get("vec")) == "serial":
         defaults["timeout"] = None
     config = trained.updated(defaults | settings | ({"env": env} if isinstance(env, str) else {}))

@@ -148,7 +148,7 @@ class CompiledNetwork(Network):
             scale = min(1.0, max_norm / (self.norm + _CLIP_EPSILON))
             self.learning_rate, self.adam_steps = learning_rate, self.adam_steps + 1
             self.kernel.step(scale, learning_rate, self.adam_steps, ADAM_BETAS, ADAM_EPSILON)
-            self.policy.revision += 1
+            self.policy.mark_changed()
             self.packed_revision = self.policy.revision  # the step has packed what it changed
         return self.norm
 

@@ -86,7 +86,7 @@ class Network(ABC):
 
     def _predict_always(self, value: float) -> None:
         self.policy.critic.mean.fill_(value)
-        self.policy.revision += 1
+        self.policy.mark_changed()
 
     def begin_update(self, segments: Segments[Any]) -> None:
         policy = self.policy
@@ -94,12 +94,12 @@ class Network(ABC):
             startup.follow_images(policy.encoder, segments, self.ranks)
             if policy.description.config.scale_rare_ids:
                 startup.scale_rare_ids(policy.encoder, segments, self.ranks)
-            policy.revision += 1
+            policy.mark_changed()
 
     def rescale_values(self, mean: float, variance: float, min_std: float) -> float:
         """`ValueHead.rescale`."""
         std = self.policy.critic.rescale(mean, variance, min_std)
-        self.policy.revision += 1
+        self.policy.mark_changed()
         return std
 
     @abstractmethod
@@ -127,7 +127,7 @@ class Network(ABC):
         if isinstance(policy.encoder, SpaceEncoder):
             startup.follow_images(policy.encoder, segments, self.ranks)
         copy_buffers(self.ranks, self.own_modules)
-        policy.revision += 1
+        policy.mark_changed()
 
     def shrink_stale_values(self, rows: int) -> float:
         """Scale the critic down if the rewards have shrunk for good. Returns the factor, usually 1.
@@ -138,7 +138,7 @@ class Network(ABC):
         factor = critic.rewards.shrink_factor(rows, gamma, critic.value_size)
         if factor != 1:
             critic.multiply(factor)
-            self.policy.revision += 1
+            self.policy.mark_changed()
         return factor
 
     @abstractmethod

@@ -96,7 +96,6 @@ class Policy(nn.Module):
         self.features, self.actions = description.features, description.actions
         self.slots, self.joint_bounds = tuple(slots), joint_bounds
         self.origin, self.mask_use = Origin(config.seed), MaskUse()
-        # It rises whenever the weights change. A compiled network then knows to pack them again.
         self.revision = 0
         self.flat_weights: NDArray[np.float32] | None = None  # which compiled networks share
 
@@ -121,6 +120,10 @@ class Policy(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """A copy's parameters are no views of the original's flat array."""
         return vars(self) | {"flat_weights": None}
+
+    def mark_changed(self) -> None:
+        """Call this after changing any weight. A compiled network then packs them again."""
+        vars(self)["revision"] += 1  # a module's own setattr is slow
 
     def set_origin(self, origin: Origin) -> None:
         """A run that began before format 5 goes on magnifying a feature that was constant."""
@@ -147,7 +150,7 @@ class Policy(nn.Module):
             self.load_state_dict(weights)
         except RuntimeError as error:
             raise ValueError(str(error)) from None
-        self.revision += 1
+        self.mark_changed()
 
     @property
     def device(self) -> torch.device:

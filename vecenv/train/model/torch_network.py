@@ -70,7 +70,7 @@ class TorchNetwork(Network):
         norm = nn.utils.clip_grad_norm_(self.parameters, max_norm, foreach=foreach)
         self.optimizer.param_groups[0]["lr"] = learning_rate
         self.optimizer.step()
-        self.policy.revision += 1
+        self.policy.mark_changed()
         return norm
 
     def optimizer_state(self) -> dict[str, Any]:
