@@ -15,7 +15,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from vecenv.tasks.tasks import TASKS
 
 from bench import trainers
 from bench.arena import Score, race
@@ -25,6 +24,7 @@ from bench.report import Report, best, best_peer, ratio
 from bench.trainers import Shape
 from bench.workloads import WORKLOADS
 from vecenv.machine import usable_cores
+from vecenv.presets.tasks import TASKS
 from vecenv.train import train
 
 # These are short enough to finish, and must then have this return. The others must only run.

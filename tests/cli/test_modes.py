@@ -159,8 +159,8 @@ def test_a_sweep_prunes_resumes_and_writes_its_best_config(capfd, monkeypatch):
     [
         ("minigrid", ["160 bytes", "at 8: observation['image'], uint8 (7, 7, 3)", "reproduces"]),
         ("Taxi-v4", ["action masks  given", "bytes a step"]),
-        ("spread", ["agents an env 3"]),
-        ("examples.batched_env:Homing", ["agents an env 4096"]),
+        ("spread", ["agents        3"]),
+        ("examples.batched_env:Homing", ["agents        4096"]),
     ],
 )
 def test_check_describes_a_sound_env(capfd, env, facts):

@@ -20,7 +20,7 @@ SLOW = ("num_envs", "hidden_size", "update_epochs")
 def extremes(field):
     kind = field_type(field)
     beyond = [10**400] if kind.base is int else [5e-324, sys.float_info.max, -sys.float_info.max]
-    limits = [] if field.name in SLOW else [x for m in kind.limits for x in (m.ge, m.le) if x]
+    limits = [] if field.name in SLOW else [limit.edge for limit in kind.limits if limit.edge]
     return dict.fromkeys(beyond + limits)
 
 

@@ -7,6 +7,7 @@ import math
 import numbers
 import os
 import re
+import sys
 import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
@@ -22,17 +23,19 @@ class Limit(NamedTuple):
 
     holds: Callable[[Any], object]
     description: str  # completes "... must be"
+    edge: float | None = None  # the last value that is allowed
 
 
 def at_most(limit: float) -> Limit:
-    return Limit(lambda x: x <= limit, f"at most {limit if limit < 10**18 else float(limit)}")
+    shown = limit if limit < 10**18 else float(limit)
+    return Limit(lambda x: x <= limit, f"at most {shown}", limit)
 
 
 def at_least(limit: float) -> Limit:
-    return Limit(lambda x: x >= limit, f"at least {limit}")
+    return Limit(lambda x: x >= limit, f"at least {limit}", limit)
 
 
-_FINITE = Limit(math.isfinite, "a number")
+_FINITE = Limit(math.isfinite, "a number", sys.float_info.max)
 _ABOVE_ZERO = Limit(lambda x: x > 0, "above 0")
 _ZERO_OR_MORE = Limit(lambda x: x >= 0, "0 or more")
 _DEVICE_NAME = re.compile(r"auto|cpu|mps|cuda(:[0-9]{1,3})?")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from vecenv.backends.process.backend import Multiprocessing
 from vecenv.train import evaluate, load_agent
 from vecenv.train.model.compiled_network import CompiledNetwork
 from vecenv.train.model.policy import Policy
@@ -62,9 +63,9 @@ def test_an_evaluation_gives_what_torchs_does(fit, env, settings):
 def test_a_native_evaluation_starts_workers_only_if_asked_and_plays_the_same(fit, monkeypatch):
     agent = fit("cartpole", native=True, vec="multiprocessing", timeout=60)[0].agent
     with_workers = evaluate(agent, episodes=9, num_workers=2)
-    monkeypatch.setattr("vecenv.engine.make.Multiprocessing", None)
+    monkeypatch.setattr(Multiprocessing, "__init__", mock.Mock(side_effect=ZeroDivisionError))
     assert evaluate(agent, episodes=9) == with_workers
-    with pytest.raises(TypeError):
+    with pytest.raises(ZeroDivisionError):
         evaluate(agent, episodes=9, num_workers=2)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from vecenv import _C
+from vecenv.rows.spec import Team
 from vecenv.train.metrics.episodes import Episodes
 from vecenv.train.metrics.progress import Progress
 from vecenv.train.ranks.shared import _LINE, SLOT_BYTES, SharedExchange
@@ -52,8 +53,8 @@ def test_games_stay_whole_between_ranks():
     total, parts = Progress(), [Progress(), Progress(), Progress()]
     for part, size in zip(parts, (2, 6), strict=False):
         for _ in range(30):
-            part.add_episodes(Episodes([1.0, -1.0] * (size // 2), [4] * size))
-            part.add_team_return("a", size)
+            game = Episodes([size, -size] * (size // 2), [4] * size, slots=[*range(size)])
+            part.add_episodes(game, [Team((0, 2), None, "a")])
     total.add_parts(parts)
     total.finish_update(rows=8)
     assert (total.episodes, total.episode_return, total.recent_return) == (240, 0, 0)

@@ -83,7 +83,7 @@ def export(
             "Python loop or condition over rows"
         )
     if policy.description.has_own_modules:
-        _warn_if_one_row_differs(graph, list(examples.values()))
+        _warn_if_one_row_differs(graph.policy)
     for node in model.graph.node:
         del node.metadata_props[:]  # tracebacks, with this machine's paths
     require_valid(model, list(examples), graph.outputs)
@@ -111,10 +111,14 @@ def _len_as_first_axis(graph: nn.Module) -> Iterator[None]:
 
 
 @torch.no_grad()
-def _warn_if_one_row_differs(graph: ExportedPolicy, inputs: list[Tensor]) -> None:
+def _warn_if_one_row_differs(policy: Policy) -> None:
     """Torch traces only the branch for several rows, and does not refuse `if len(x) == 1`."""
-    pairs = zip(graph(inputs), graph([x[:1] for x in inputs]), strict=True)
-    if not all(torch.allclose(x[:1].double(), alone.double(), 1e-3, 1e-4) for x, alone in pairs):
+    results = []
+    for rows in (1, 3):
+        inputs = list(map(torch.from_numpy, policy.features.blank(rows)))
+        x = policy.act(inputs, policy.initial_state(rows), None, None, None)
+        results.append(torch.cat([x.values[:1], x.log_probs[:1], x.continuous[0]]))
+    if not torch.allclose(results[0], results[1], 1e-3, 1e-4):
         warnings.warn(
             "your own module treats a lone row apart, but the file will not", stacklevel=4
         )
