@@ -65,7 +65,7 @@ def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any])
     In a worker process, an env that crashes or hangs is reported like any other fault.
     """
     report = Report(name)
-    plain = factory if arguments["native"] else _ResetTransitionWriter(factory)
+    plain = factory if arguments["native"] else _ResetRecorder(factory)
     timeout = arguments["timeout"] or (None if arguments["backend"] == "serial" else _TIMEOUT)
     own_workers = arguments["backend"] != "serial" and arguments["num_workers"]
     apart = own_workers and own_workers >= arguments["num_envs"]
@@ -131,7 +131,7 @@ def _neighbour(factory: Factory, /, **kwargs: Any) -> Any:
     return env
 
 
-class _ResetTransitionWriter:
+class _ResetRecorder:
     """A factory whose Gymnasium envs keep the raw observation of their last reset."""
 
     def __init__(self, factory: Factory) -> None:

@@ -278,6 +278,9 @@ def test_arrays_that_do_not_fit_are_refused():
     for chosen in ([4], [-1]):
         with pytest.raises(ValueError, match=r"segment|batch"):
             compiled_gradient(network, case, np.array(chosen, np.int64))
+    ((arrays, no_segments),) = network.load_minibatches(Samples(*case[2:]), np.zeros((1, 0), int))
+    with pytest.raises(ValueError, match=r"segment|batch"):
+        network.kernel.gradient(*arrays, no_segments, *network.loss.coefficients)
     s.discrete[0, 0, 0] = 70
     with pytest.raises(ValueError, match="action"):
         compiled_gradient(network, case, np.array([0]))

@@ -14,7 +14,7 @@ from vecenv.rows.spec import EnvKind, Group, SpaceSpec, Team
 from vecenv.rows.teams import join_actions, split_batch
 from vecenv.tools.random_actions import random_actions
 from vecenv.train.collect.actor import Actor
-from vecenv.train.inference.agent import Agent, file_of, parts_of
+from vecenv.train.inference.agent import Agent, file_of, parts_of, policy_index
 from vecenv.train.model.compiled_network import network_for_acting
 from vecenv.train.runtime.isolation import program_threads
 
@@ -55,7 +55,7 @@ def _actor(agent: Agent, group: Group, envs: VecEnv, seed: int | None) -> Actor:
         raise InputError(
             f"the agent and its opponent must have the same teams, but it has {[*config.teams]}"
         )
-    policy = policies[config.teams.index(team) if team else 0]
+    policy = policies[policy_index(agent, team)]
     policy.require_spaces(group.spec)
     generator = None if seed is None else torch.Generator(policy.device).manual_seed(seed)
     # Workers would need the cores themselves.

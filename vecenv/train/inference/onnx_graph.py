@@ -74,7 +74,7 @@ class ExportedPolicy(nn.Module):
         elif policy.core.remembers:
             decision = policy.act(read, state, None, mask, None)
             state = decision.next_state
-        else:  # ONNX runtimes handle empty arrays badly, so this state has one unused column
+        else:  # without memory, the file still has a state: one unused column
             decision = policy.act(read, policy.initial_state(1), None, mask, None)
             state = state * 0
         return *(_decode(decoder, decision) for decoder in self.decoders), state
