@@ -39,7 +39,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(wildcard examples/*/*.c)
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(wildcard examples/*/*.c bench/*.cpp)
 
 pytest: $(VENV)/.dev $(VENV)/.strict
 	$(BIN)/pytest -n 2
@@ -49,8 +49,10 @@ ray: $(VENV)/.dev $(VENV)/.strict
 	$(BIN)/python tests/loopback.py $(BIN)/pytest --ray \
 		tests/backends/ray tests/engine/test_conformance.py
 
-KERNEL_TESTS := tests/train/collect/test_storage.py tests/train/learn/test_gae.py \
-	tests/train/model/test_normalize.py tests/train/model/test_compiled_twin.py
+KERNEL_TESTS := tests/train/collect/test_storage.py tests/train/learn/test_targets.py \
+	tests/train/model/test_normalize.py tests/train/model/test_compiled_twin.py \
+	tests/train/collect/test_compiled_collector.py tests/train/collect/test_noise.py \
+	tests/train/collect/test_exploration.py tests/train/learn/test_minibatches.py
 C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/native \
 	$(KERNEL_TESTS) tests/engine/test_conformance.py tests/engine/test_data_faults.py tests/fuzz
 
@@ -62,13 +64,13 @@ sanitize: $(VENV)/.dev build/sanitized/.built
 		$(BIN)/pytest -n 2 -o pythonpath="build/sanitized/lib ." --sanitized \
 		-k "not multiprocessing or test_data_faults or test_channel" $(C_TESTS)
 
-# The compiled network's threads under ThreadSanitizer. Torch's own are not built for it, so it gets
+# The trainer's threads under ThreadSanitizer. Torch's own are not built for it, so it gets
 # none. Older sanitizers cannot start in a widely randomised address space.
 races: $(VENV)/.dev build/thread-sanitized/.built
 	setarch -R env LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so)" OMP_NUM_THREADS=1 \
 		TSAN_OPTIONS=halt_on_error=1 $(BIN)/pytest --capture=sys --sanitized \
-		-o pythonpath="build/thread-sanitized/lib ." tests/train/model/test_compiled_*.py \
-		-k "no_bit or long_pass"
+		-o pythonpath="build/thread-sanitized/lib ." tests/train/model/test_compiled_runs.py \
+		$(KERNEL_TESTS) -k "no_bit or long_pass"
 
 # The same on aarch64, under emulation, with the workers' wake-ups and the ranks' barrier.
 arm:

@@ -149,16 +149,21 @@ PyObject *allow_spare_bytes(PyObject *module, PyObject *change);
 /* ---- the rest ---- */
 
 extern PyTypeObject EpisodesType, StepperType, NativeStepperType, ActionWriterType, GathererType,
-    ParentChannelType, WorkerChannelType, ExchangeType, NetworkType;
+    ParentChannelType, WorkerChannelType, ExchangeType, ThreadPoolType, NetworkType, CollectorType;
 
 PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);
 PyObject *reach_barrier(PyObject *module, PyObject *args);
-PyObject *compute_gae(PyObject *module, PyObject *args);
+PyObject *compute_targets(PyObject *module, PyObject *args);
+PyObject *action_noise(PyObject *module, PyObject *args);
+PyObject *deal_minibatches(PyObject *module, PyObject *args);
+PyObject *add_to_hashes(PyObject *module, PyObject *args);
+PyObject *count_visits(PyObject *module, PyObject *args);
+#define LARGEST_REWARD 1e30 /* returns are sums of these in float32 */
 #define NORMALIZE_CLIP 10.0f
 #define NORMALIZE_EPSILON 1e-8
-PyObject *normalize(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
-PyObject *mean_and_variance(PyObject *module, PyObject *args);
+PyObject *normalize(PyObject *module, PyObject *args);
+PyObject *update_moments(PyObject *module, PyObject *args);
 PyObject *append_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *amend_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *instruction_sets(PyObject *module, PyObject *ignored);

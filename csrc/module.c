@@ -13,9 +13,13 @@ static PyMethodDef functions[] = {
     {"load_port", load_port, METH_VARARGS, NULL},
     {"state_fields", state_fields, METH_VARARGS, NULL},
     {"minigrid_levels", minigrid_levels, METH_NOARGS, NULL},
-    {"gae", compute_gae, METH_VARARGS, NULL},
-    {"mean_and_variance", mean_and_variance, METH_VARARGS, NULL},
-    {"normalize", METHOD(normalize), METH_FASTCALL, NULL},
+    {"targets", compute_targets, METH_VARARGS, NULL},
+    {"action_noise", action_noise, METH_VARARGS, NULL},
+    {"deal_minibatches", deal_minibatches, METH_VARARGS, NULL},
+    {"add_to_hashes", add_to_hashes, METH_VARARGS, NULL},
+    {"count_visits", count_visits, METH_VARARGS, NULL},
+    {"normalize", normalize, METH_VARARGS, NULL},
+    {"update_moments", update_moments, METH_VARARGS, NULL},
     {"append_step", METHOD(append_step), METH_FASTCALL, NULL},
     {"amend_step", METHOD(amend_step), METH_FASTCALL, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
@@ -41,13 +45,14 @@ PyMODINIT_FUNC PyInit__C(void) {
     PyTypeObject *types[] = {&CodecType,    &EpisodesType,      &InfoWriterType,
                              &StepperType,  &NativeStepperType, &ActionWriterType,
                              &GathererType, &ParentChannelType, &WorkerChannelType,
-                             &ExchangeType, &NetworkType};
+                             &ExchangeType, &ThreadPoolType, &NetworkType, &CollectorType};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++) {
         if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);
     }
     if (module && (PyModule_AddIntMacro(module, RECYCLED_BYTES) < 0 ||
-                   add_float(module, "NORMALIZE_CLIP", NORMALIZE_CLIP) < 0 ||
+                   add_float(module, "LARGEST_REWARD", LARGEST_REWARD) < 0 ||
+ add_float(module, "NORMALIZE_CLIP", NORMALIZE_CLIP) < 0 ||
                    add_float(module, "NORMALIZE_EPSILON", NORMALIZE_EPSILON) < 0)) {
         Py_CLEAR(module);
     }

@@ -78,6 +78,7 @@ class NativeStepper:
         leaves: tuple[tuple[NDArray[np.uint8], int], ...],
         time_limits: NDArray[np.int64],
         default_options: NDArray[np.float64],
+        mask_leaf: tuple[int, bool],
         /,
     ) -> None: ...
     def init(self, index: int, parameters: NDArray[np.float64], /) -> None: ...
@@ -204,30 +205,76 @@ def read_infos(
 
 _Floats = NDArray[np.float32]
 
-def gae(
-    rewards: NDArray[np.float32],
-    values: NDArray[np.float32],
-    next_values: NDArray[np.float32],
-    dones: NDArray[np.bool_],
-    live: NDArray[np.bool_],
+_Indices = NDArray[np.int64]
+_Flags = NDArray[np.bool_]
+_Doubles = NDArray[np.float64]
+_Moments = tuple[int, float, float]
+
+LARGEST_REWARD: float
+
+class ThreadPool:
+    def __init__(self, threads: int, /) -> None: ...
+    def times(self) -> tuple[float, _Doubles]:
+        """The seconds so far of the jobs on several threads, and of each thread's work in them.
+
+        The second is indexed by the thread, and then by the most threads that the job could use.
+        """
+
+def targets(
+    threads: ThreadPool,
+    rewards: _Floats,
+    values: _Floats,
+    next_values: _Floats,
+    dones: _Flags,
+    live: _Flags,
     gamma: float,
     gae_lambda: float,
     /,
-) -> NDArray[np.float32]: ...
+) -> tuple[tuple[_Floats, _Floats], _Moments, _Moments, tuple[int, float, float, float], int]:
+    """The advantages and the returns, and then the fields of `Statistics` in learn/targets.py."""
+
+def action_noise(
+    seed: int, ids: _Indices, steps: _Indices, num_discrete: int, num_continuous: int, /
+) -> tuple[_Floats, _Floats]:
+    """Uniform and normal numbers for the rows `ids`, which have taken `steps[ids]` actions."""
+
+def deal_minibatches(
+    threads: ThreadPool, seed: int, update: int, epochs: int, count: int, size: int, /
+) -> _Indices:
+    """(epochs * count, size). Each epoch holds every number below `count * size` once."""
+
+def add_to_hashes(threads: ThreadPool, hashes: NDArray[np.uint64], part: NDArray[Any], /) -> None:
+    """Mix each sample's bytes into its hash."""
+
+def count_visits(
+    threads: ThreadPool,
+    tables: NDArray[np.uint32],
+    episodes: NDArray[np.uint64],
+    counts: _Indices,
+    rows: _Indices,
+    hashes: NDArray[np.uint64],
+    first: _Flags,
+    live: _Flags,
+    /,
+) -> _Floats:
+    """1 / sqrt(its count) for each live sample that is new in its episode, and else 0."""
+
 def normalize(
-    moments: NDArray[np.float64],
-    values: NDArray[np.float64],
-    live: NDArray[np.bool_] | None,
+    moments: _Doubles,
     constant_below: float,
+    values: _Doubles,
+    sums: _Doubles,
+    ids: _Indices | None,
+    live: _Flags,
     /,
 ) -> _Floats | None:
-    """Add the `live` rows to the moments, then standardise and clip all. None if not finite.
+    """Standardise and clip the values, and add the live ones to `sums[ids]`. None if not finite.
 
     A column whose variance is less than `constant_below` becomes 0.
     """
 
-def mean_and_variance(samples: _Floats, live: NDArray[np.bool_], /) -> tuple[float, float]:
-    """Of the live ones among (segments, steps) samples, summed in float64."""
+def update_moments(moments: _Doubles, sums: _Doubles, /) -> None:
+    """Add the sums to the moments, and clear them."""
 
 def append_step(
     starts: NDArray[np.int64],
@@ -256,6 +303,12 @@ def amend_step(
 def instruction_sets() -> list[str]:
     """Those of the compiled network that this machine can run, the fastest first."""
 
+# The steps in a member of a minibatch, and then the arrays that compiled_network.py lists.
+_Samples = tuple[Any, ...]
+_Coefficients = tuple[float, float, float]  # clip_coef, vf_coef and ent_coef
+# The learning rate, the gradient's largest norm, the betas, epsilon, and the steps so far.
+_Adam = tuple[float, float, tuple[float, float], float, int]
+
 class Network:
     def __init__(
         self,
@@ -269,10 +322,10 @@ class Network:
         adam_mean: _Floats,
         adam_square: _Floats,
         instruction_set: str,
-        threads: int,
+        threads: ThreadPool,
         /,
     ) -> None: ...
-    def load(self, value_mean: float, value_std: float, /) -> None:
+    def load(self, value_mean: float, value_std: float, only_critic: bool, /) -> None:
         """Take up changes to the weights that `step` did not make."""
 
     def act(
@@ -289,35 +342,56 @@ class Network:
         """Discrete and continuous actions, their log-probabilities, values, and the next state."""
 
     def gradient(
-        self,
-        inputs: tuple[NDArray[Any], ...],
-        state: _Floats,
-        first: NDArray[np.bool_],
-        live: NDArray[np.bool_],
-        action_mask: NDArray[np.bool_] | None,
-        discrete: NDArray[np.int64],
-        continuous: _Floats,
-        log_probs: _Floats,
-        advantages: _Floats,
-        returns: _Floats,
-        chosen: NDArray[np.int64],
-        clip_coef: float,
-        vf_coef: float,
-        ent_coef: float,
-        /,
+        self, samples: _Samples, members: _Indices, coefficients: _Coefficients, /
     ) -> tuple[tuple[float, ...], float]:
-        """Write the gradient of the `chosen` segments. Returns the loss terms, and its norm."""
+        """Write the gradient of one minibatch. Returns the loss terms, and its norm."""
 
     def gradient_norm(self) -> float:
         """Of the gradient as it is now."""
 
-    def step(
+    def step(self, adam: _Adam, norm: float, /) -> None: ...
+    def take_steps(
+        self, samples: _Samples, members: _Indices, coefficients: _Coefficients, adam: _Adam, /
+    ) -> tuple[tuple[float, ...], float]:
+        """`gradient` and `step` for each row of `members`, until a norm is not finite.
+
+        Returns the sums of the loss terms, and the last norm.
+        """
+
+_Report = tuple[int, bool, bool, float]
+
+class Collector:
+    """collect/compiled.py builds its arguments.
+
+    A stage reports how many live agents acted, whether any episode ended, whether any segment is
+    full, and the share of its time that native envs took. For a value that cannot be learnt from it
+    raises FloatingPointError(place in the batch), where -1 stands for the policy's own actions.
+    """
+
+    def __init__(
         self,
-        gradient_scale: float,
-        learning_rate: float,
-        count: float,
-        betas: tuple[float, float],
-        epsilon: float,
+        network: Network,
+        stepper: NativeStepper | None,
+        seed: int,
+        threads: int,
+        # The rows of the envs, of a batch and of one env, and the bytes of an observation and an
+        # action.
+        sizes: tuple[int, int, int, int, int],
+        # Each leaf's offset, bytes and dtype's number, and the arrays of its Reader in collect.h.
+        readers: tuple[tuple[int, int, int, tuple[Any, ...]], ...],
+        # The rows that `move` writes actions to, and the Columns and Bounds of collect.h.
+        decoder: tuple[Any, ...],
+        # The storage's segments and their length, its Segments, their inputs, starts and filled.
+        storage: tuple[Any, ...],
+        # For each row: its recurrent state, and its count of actions.
+        by_row: tuple[_Floats, _Indices],
         /,
-    ) -> None:
-        """Adam's step number `count`, from 1."""
+    ) -> None: ...
+    def receive(self, *fields_of_a_batch_and_whether_to_count_episodes: Any) -> _Report: ...
+    def take_episodes(self) -> tuple[int, float, int]:
+        """How many it has counted since the last call, and their total return and length."""
+
+    def decide(self) -> None: ...
+    def move(self, version: int, /) -> _Report: ...
+    def play(self, steps: int, version: int, /) -> _Report:
+        """`decide`, and then that many steps of the native envs. A port's error is a ValueError."""

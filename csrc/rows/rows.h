@@ -6,7 +6,7 @@
 #include "core.h"
 
 /* X(type, name, how many of `type` there are), in terms of a Rows called `rows`. */
-#define ROW_FIELDS(X)                                                                              \
+#define EACH_ROWS_FIELDS(X)                                                                              \
     X(char, obs, rows->count * rows->obs_bytes)                                                    \
     X(char, final_obs, rows->count * rows->obs_bytes)                                              \
     X(char, actions, rows->count * rows->action_bytes)                                             \
@@ -19,8 +19,9 @@
     X(npy_bool, terminated, rows->count)                                                           \
     X(npy_bool, truncated, rows->count)                                                            \
     X(npy_bool, mask, rows->count)                                                                 \
-    X(npy_bool, first, rows->count)                                                                \
-    X(npy_bool, has_action_mask, 1)
+    X(npy_bool, first, rows->count)
+/* And one flag for all the rows. */
+#define ROW_FIELDS(X) EACH_ROWS_FIELDS(X) X(npy_bool, has_action_mask, 1)
 
 #define DECLARE_POINTER(type, name, length) type *name;
 typedef struct {
@@ -40,6 +41,16 @@ void unpin_rows(RowPins *pins);
 
 static inline char *obs_of(const Rows *rows, Py_ssize_t row) {
     return rows->obs + row * rows->obs_bytes;
+}
+
+/* `count` of the rows, from `first` on. A field that is NULL stays so. */
+static inline Rows rows_from(const Rows *all, Py_ssize_t first, Py_ssize_t count) {
+    Rows part = *all, *rows = &part;
+    part.count = first; /* so that each field's length is that of the rows to skip */
+#define SKIP(type, name, length) if (part.name) part.name += (length);
+    EACH_ROWS_FIELDS(SKIP)
+    part.count = count;
+    return part;
 }
 
 #endif

@@ -233,9 +233,10 @@ TABLE = {
         setting=lambda d: d.samples,
     ),
     "minibatch_size": Row(
-        {1: 3, 2: 2, 3: 1},  # in minibatches for each batch
+        {1: 3, 2: 2, 3: 1, 8: 0.5},  # in minibatches for each batch
         setting=lambda d: math.ceil(d.samples / d.minibatch_size),
     ),
+    "whole_segments": Row(chance(0.3), lambda d: d.lstm_layers == 0 and not d.extra_loss),
     "update_epochs": Row({1: 3, 2: 2, 3: 1}),
     "learning_rate": Row([1e-3, 1e-2]),
     "anneal_lr": Row([False, True]),

@@ -23,7 +23,7 @@ from vecenv.train.learn.loss import PPOLoss
 from vecenv.train.model import features
 from vecenv.train.model.compiled_network import CompiledNetwork
 from vecenv.train.ranks.base import ALONE, Ranks
-from vecenv.train.run import start
+from vecenv.train.run import session, start
 
 
 class Sample(NamedTuple):
@@ -55,6 +55,9 @@ class Probes:
         self._watch_engines(monkeypatch)
         self._watch_learners(monkeypatch)
         monkeypatch.setattr(start, "job_ranks", self._join_job)
+        # Only the Python collector can be watched. A run that repeats one checks the compiled one.
+        self.collects_in_c, can_compile = False, session.can_compile
+        monkeypatch.setattr(session, "can_compile", lambda x: self.collects_in_c and can_compile(x))
 
     def train(self, **arguments):
         """Returns what was seen of each rank, and rank 0's result."""
@@ -147,9 +150,14 @@ class Probes:
         real_read, real_update = features.Vector.__call__, ppo.Learner.update
         real_loss = PPOLoss.__call__
 
-        def read(reader, values, live, learn):
-            inputs = real_read(reader, values, live, learn)
-            for row in np.flatnonzero(live) if learn else ():
+        def start_from(normalizer, *_):
+            """From a variance of 1, as with none the first steps would all be read as zeros."""
+            if normalizer.is_blank:
+                normalizer.moments[0], normalizer.is_blank = 1, False
+
+        def read(reader, values, live, ids):
+            inputs = real_read(reader, values, live, ids)
+            for row in () if ids is None else np.flatnonzero(live):
                 self.raw[reader, inputs[row].tobytes()] = values[row].copy()
             return inputs
 
@@ -159,9 +167,11 @@ class Probes:
             if not isinstance(network := learner.network, CompiledNetwork):
                 return real_update(learner, segments, *args, **kwargs)
 
-            def note(inputs, _state, _first, live, _mask, _a, _b, _p, _adv, targets, chosen, *_):
+            def note(samples, members):
+                steps, inputs, _state, _first, live, *_, targets = samples
                 arrays = (inputs[0], live, segments.rewards, segments.dones, targets)
-                self._note(network.policy, *(array[chosen] for array in arrays))
+                as_members = (x.reshape(live.size // steps, steps, *x.shape[2:]) for x in arrays)
+                self._note(network.policy, *(array[members] for array in as_members))
 
             kernel = network.kernel
             network.kernel = _WatchedKernel(kernel, note)
@@ -176,6 +186,7 @@ class Probes:
             self._note(policy, *(tensor.cpu().numpy() for tensor in tensors))
             return real_loss(itself, policy, samples, *args)
 
+        monkeypatch.setattr(features.Normalizer, "start_from", start_from)
         monkeypatch.setattr(features.Vector, "__call__", read)
         monkeypatch.setattr(ppo.Learner, "update", update)
         monkeypatch.setattr(PPOLoss, "__call__", loss)
@@ -191,9 +202,13 @@ class _WatchedKernel:
     def __init__(self, kernel, note):
         self.kernel, self.note = kernel, note
 
-    def gradient(self, *args):
-        self.note(*args)
-        return self.kernel.gradient(*args)
+    def gradient(self, samples, members, *args):
+        self.note(samples, members)
+        return self.kernel.gradient(samples, members, *args)
+
+    def take_steps(self, samples, members, *args):
+        self.note(samples, members.ravel())
+        return self.kernel.take_steps(samples, members, *args)
 
     def __getattr__(self, name):
         return getattr(self.kernel, name)

@@ -138,14 +138,21 @@ class Trial:
             checks.check_logged_evaluation(draw, expected, line)
 
     def repeat(self):
-        """From config.toml, as `--config` reads it."""
+        """From config.toml, as `--config` reads it, and with the compiled collector if it fits."""
         _, settings = parse(["--config", "run/config.toml"])
+        self.probes.collects_in_c = True
         self.probes.train(run_dir="again", **settings | self.unnamed)
+        self.probes.collects_in_c = False
         assert Path("again/config.toml").read_text() == Path("run/config.toml").read_text()
         assert read_checkpoint("again")["config"] == read_checkpoint("run")["config"]
         if self.draw.is_pool and self.draw.vec != "serial":
             return  # which workers are ready first depends on timing
-        assert without_times(read_log("again")) == without_times(read_log("run"))
+        for again, line in zip(
+            *(without_times(read_log(x)) for x in ("again", "run")), strict=True
+        ):
+            for name in ("episode_return", "recent_return"):  # summed in another order
+                assert again.pop(name) == pytest.approx(line.pop(name), abs=1e-12)
+            assert again == line
         torch.testing.assert_close(read_weights("again"), read_weights("run"), rtol=0, atol=0)
 
     def evaluate(self, name, agent, **settings):

@@ -16,6 +16,7 @@ import vecenv
 from tests.processes import ROOT
 from tests.releases import record
 from vecenv.cli import main
+from vecenv.config.formats import RUN_FORMAT
 from vecenv.config.launch import env_factory
 from vecenv.config.settings import configure, read_toml
 from vecenv.train import load_agent, train
@@ -83,7 +84,7 @@ def test_an_old_run_resumes_with_its_settings_and_log(run):
     assert log.startswith((run / "metrics.jsonl").read_text())
     assert [json.loads(line)["step"] for line in log.splitlines()] == [32, 64, 96, 128, 160]
     before, after = (tomllib.loads((at / "config.toml").read_text()) for at in (run, folder))
-    assert after.items() >= (before | {"total_timesteps": 160}).items()
+    assert after.items() >= (before | {"total_timesteps": 160, "format": RUN_FORMAT}).items()
     assert load_agent(folder, encoder=encoder())
 
 
@@ -143,7 +144,9 @@ def test_an_old_run_of_a_game_or_of_variable_sizes_plays_as_it_did_and_resumes(e
 def test_a_saved_config_means_what_its_checkpoint_does(run):
     saved = checkpoint.load(run).config
     assert configure(read_toml(run / "config.toml")) == saved
-    if torch.load(run / "checkpoint.pt")["format"] < 4:
+    written_in = torch.load(run / "checkpoint.pt")["format"]
+    assert saved.whole_segments == (written_in < 6)
+    if written_in < 4:
         assert (saved.value_init, saved.min_return_std) == ("zero", 0.1)
 
 

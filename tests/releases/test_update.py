@@ -28,7 +28,7 @@ def test_the_same_weights_and_samples_give_the_same_losses_and_new_weights(name,
     )
     compiled = in_c and not why_not_compiled(policy)
     network = CompiledNetwork(policy, 2, 2) if compiled else TorchNetwork(policy)
-    learner = ppo.Learner(network, saved.config, len(segments.live), 0)
+    learner = ppo.Learner(network, saved.config, segments.live.numel(), 0)
     learner.load_state_dict(saved.training)
     metrics = learner.update(segments.map(torch.Tensor.numpy), learning_rate=0.01)
     assert metrics == pytest.approx(recorded["metrics"], rel=1e-4, abs=1e-6)

@@ -152,7 +152,10 @@ class NativeAdapter(Adapter):
         self.instances = instances = [instance_of(env) for env in envs]
         count, self.port = len(envs), instances[0].port
         self.obs = self.rows.obs_bytes()
-        self.masks: NDArray[Any] | None = None
+        self.mask_leaf = (
+            -1,
+            False,
+        )  # its index among the port's leaves, and if it is of floats
         observed = self._chosen_leaves() if instances[0].choose_leaves else self._declared_leaves()
         actions = {leaf.key: (self.rows.actions, leaf) for leaf in self.spec.actions.leaves}
         self.default_options = _values("option", self.port.options, {})
@@ -164,6 +167,7 @@ class NativeAdapter(Adapter):
             (*observed, *_match("action", self.port.actions, actions)),
             np.array([instance.time_limit for instance in instances], np.int64),
             self.default_options,
+            self.mask_leaf,
         )
         known: dict[Any, NDArray[np.float64]] = {}  # most engines' envs are all alike
         for index, instance in enumerate(instances):
@@ -184,10 +188,11 @@ class NativeAdapter(Adapter):
         aside = np.zeros((len(self.obs), full_obs.nbytes if self.spec.drop_keys else 0), np.uint8)
         places = {leaf.key: (aside, leaf) for leaf in full_obs.leaves}
         places |= {leaf.key: (self.obs, leaf) for leaf in self.spec.obs.leaves}
+        observed = list(_match("observation", self.port.observations, places))
         if KEY in places and mask_in_observation(full_obs.space, self.spec.mask_size):
-            rows, leaf = places[KEY]
-            self.masks = leaf.view(rows).reshape(len(rows), -1)
-        return list(_match("observation", self.port.observations, places))
+            keys = [key for key, _, _ in self.port.observations]
+            self.mask_leaf = (keys.index(KEY), places[KEY][1].dtype.kind == "f")
+        return observed
 
     def _chosen_leaves(self) -> list[_Place]:
         choose = self.instances[0].choose_leaves
@@ -214,17 +219,10 @@ class NativeAdapter(Adapter):
         if "seed" in kwargs or instance.generator is None:
             instance.generator = np.random.PCG64(kwargs.get("seed"))  # as Gymnasium seeds
         self.stepper.reset(index, instance.generator, options)
-        self._copy_masks(index)
 
     def step(self) -> None:
         self.current_env[0] = 0  # the port steps them all at once
         self.stepper.step()
-        self._copy_masks(slice(None))
-
-    def _copy_masks(self, which: int | slice) -> None:
-        if self.masks is not None:
-            self.rows.action_mask[which] = self.masks[which]
-            self.rows.has_action_mask[0] = True
 
 
 def _states(count: int, state_bytes: int) -> NDArray[np.uint8]:

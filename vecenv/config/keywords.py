@@ -48,6 +48,7 @@ class TrainKeywords(EvalKeywords, total=False):
     segment_length: int
     batch_size: int | None
     minibatch_size: int
+    whole_segments: bool
     update_epochs: int
     learning_rate: float
     anneal_lr: bool

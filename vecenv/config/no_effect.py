@@ -28,12 +28,11 @@ def without_effect(config: Config) -> set[str]:
 
 
 def _reasons(config: Config) -> Iterator[Reason]:
-    is_pool = config.env_batch_size not in (None, config.num_envs)
     if config.vec == "serial":
         # A serial pool still takes its envs a worker's share at a time.
-        for name in ("max_restarts",) if is_pool else ("num_workers", "max_restarts"):
+        for name in ("max_restarts",) if config.is_pool else ("num_workers", "max_restarts"):
             yield name, "vec is 'serial', which runs every env in this process"
-    if not is_pool:
+    if not config.is_pool:
         yield "max_lag", "there is no pool: env_batch_size is not below num_envs"
     if not config.eval_every:
         yield "eval_episodes", "eval_every is not set"
@@ -48,6 +47,11 @@ def _reasons(config: Config) -> Iterator[Reason]:
             yield name, "lstm_layers is 0, so the network has no memory"
     elif config.core != "lstm":
         yield "forget_bias", f"the core is a {config.core.upper()}, and only the LSTM takes it"
+    if config.has_own_core or config.lstm_layers or config.extra_loss:
+        yield (
+            "whole_segments",
+            "with memory or an extra_loss, segments are always whole",
+        )
     if config.encoder is not None:
         for name in ("encoders", "center_images", "scale_rare_ids"):
             yield name, "your own encoder reads the observations"

@@ -73,7 +73,9 @@ class Config:
         MAX_ITEMS, "The most items of a Sequence observation, and nodes or edges of a Graph."
     )
     vec: Literal["serial", "multiprocessing", "ray"] = setting(
-        "multiprocessing", "Where the envs run."
+        "multiprocessing",
+        "Where the envs run. Native envs are serial unless you give this, num_workers, "
+        "env_batch_size, timeout or max_restarts.",
     )
     num_envs: Annotated[Count, at_most(MAX_ENVS)] = setting(16, "How many envs run at once.")
     num_workers: Large | None = setting(
@@ -164,7 +166,12 @@ class Config:
     )
     minibatch_size: Large = setting(
         256,
-        "Samples in a gradient step. Moved, with a note, to whole segments that divide the batch.",
+        "Samples in a gradient step. Moved, with a note, to a size that divides the batch.",
+    )
+    whole_segments: bool = setting(
+        False,
+        "Make minibatches of whole segments even without memory. With memory or an extra_loss "
+        "they always are.",
     )
     update_epochs: Annotated[Count, at_most(10_000)] = setting(4, "Passes over each batch.")
     learning_rate: Annotated[NonNegative, at_most(1e30)] = setting(1e-3, "Adam's step size.")
@@ -223,6 +230,15 @@ class Config:
     def has_own_core(self) -> bool:
         return self.core not in BUILT_IN_CORES
 
+    @property
+    def is_pool(self) -> bool:
+        return self.env_batch_size not in (None, self.num_envs)
+
+    @property
+    def keeps_segments_whole(self) -> bool:
+        has_memory = self.has_own_core or self.lstm_layers > 0
+        return has_memory or self.extra_loss is not None or self.whole_segments
+
     def updated(self, settings: Mapping[str, Any]) -> "Config":
         for name in settings:
             if name not in vars(self):
@@ -265,6 +281,7 @@ _BEFORE_THEY_EXISTED = {
     "forget_bias": 0.0,
     "scale_rare_ids": False,
     "episodic_bonus": 0.0,
+    "whole_segments": True,
 }
 _OPTIONAL = [field.name for field in fields(Config) if field_type(field).optional]
 _ALWAYS_SAVED = vars(Config()).keys() - _OPTIONAL - _BEFORE_THEY_EXISTED.keys()
@@ -294,6 +311,18 @@ def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
     return dict.fromkeys(_OPTIONAL) | _BEFORE_THEY_EXISTED | unset | dict(settings)
 
 
+def asks_for_workers(settings: Mapping[str, Any]) -> bool:
+    """Native envs step faster than a worker can be signalled, so they get none unless it does."""
+    names = ("vec", "num_workers", "env_batch_size", "timeout", "max_restarts")
+    return any(settings.get(name) for name in names)
+
+
+def backend_for(earlier: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The `vec` that new settings imply for an earlier run, which may be serial only by default."""
+    needs_workers = asks_for_workers(settings) if earlier.native else settings.get("timeout")
+    return {"vec": "multiprocessing"} if earlier.vec == "serial" and needs_workers else {}
+
+
 def configure(settings: Mapping[str, Any]) -> Config:
     """Each overrides the last: the defaults, the named task, the preset, and `settings`."""
     given = Config().updated(settings)
@@ -302,10 +331,10 @@ def configure(settings: Mapping[str, Any]) -> Config:
         chosen = task.settings | (task.native_settings if given.native else {})
     if given.preset and given.preset != chosen.get("preset"):
         chosen |= PRESETS[given.preset]
-    if given.preset == "minigrid":
-        chosen |= {"vec": "serial"} if given.native else {}
-        if not {"drop_keys", "text_bytes"} <= settings.keys():
-            chosen |= mission_settings(given.env, [name_of(entry) for entry in given.wrappers])
+    if given.preset == "minigrid" and not {"drop_keys", "text_bytes"} <= settings.keys():
+        chosen |= mission_settings(given.env, [name_of(entry) for entry in given.wrappers])
+    if given.native and not asks_for_workers(settings):
+        chosen |= {"vec": "serial"}
     if entries := env_list(given.env):
         return Config().updated(chosen | {"num_envs": len(entries)} | dict(settings))
     config = Config().updated(chosen | dict(settings))
@@ -368,4 +397,6 @@ def settings_in(table: Mapping[str, Any]) -> dict[str, Any]:
         )
     settings = {name: toml.decoded(value) for name, value in settings.items()}
     Config().updated(settings)
-    return completed(settings) if stated is None else dict.fromkeys(_OPTIONAL) | settings
+    if stated is None:
+        return completed(settings)
+    return dict.fromkeys(_OPTIONAL) | ({"whole_segments": True} if stated < 6 else {}) | settings

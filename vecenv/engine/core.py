@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from vecenv.adapters import attributes
+from vecenv.adapters.native import NativeAdapter
 from vecenv.backends.protocol import Backend, Command
+from vecenv.backends.serial import Serial
 from vecenv.engine.action_writer import action_writers
 from vecenv.engine.batches import Workers
 from vecenv.engine.pool import DeadlineError, Pool, Reset
@@ -62,8 +64,9 @@ _ADVICE = {
 class Engine:
     """VecEnv documents the methods that it shares with this."""
 
-    def __init__(self, pool: Pool, spec: SpaceSpec) -> None:
+    def __init__(self, pool: Pool, spec: SpaceSpec, is_native: bool) -> None:
         self.spec = spec  # the spaces, their layouts, and the agents an env
+        self.is_native = is_native  # its envs are written in C
         self.plan = pool.plan
         self.pool = pool
         self.state = State.NEW
@@ -165,6 +168,17 @@ class Engine:
             name, _ = next(iter(arguments.values()))
             self.pool.remember_attribute(name, commands)
         return tuple(result for answer in answers for result in answer)
+
+    def native_envs(self) -> NativeAdapter | None:
+        """If all the envs are native, and one worker in this process has them.
+
+        Whoever holds the last batch may then step them in the block, in place of `send` and `recv`.
+        """
+        backend = self.pool.backend
+        if not isinstance(backend, Serial) or len(backend.workers) > 1:
+            return None
+        adapter = backend.workers[0].adapter
+        return adapter if isinstance(adapter, NativeAdapter) else None
 
     def close(self) -> None:
         self.state = State.CLOSED

@@ -11,6 +11,7 @@ from typing import Any
 
 from vecenv.adapters.base import DropIn
 from vecenv.adapters.factories import Factory, env_factories, resolve, with_wrappers
+from vecenv.adapters.native import NativeAdapter
 from vecenv.backends.process.backend import Multiprocessing
 from vecenv.backends.protocol import Backend, Command, Settings
 from vecenv.backends.serial import Serial
@@ -198,12 +199,15 @@ def _start_workers(
     block = backend.allocate(spec)
     bind = backend.serialize(Command("bind", (spec, built[0].kind)))
     ask(backend, [[bind]] * plan.num_workers)
+    pool: Pool
     if max_restarts and backend.remote:
         setup = [(build, bind) for build in builds]
-        return Engine(RestartingPool(backend, block, copy, setup, max_restarts), spec)
-    if isinstance(backend, Multiprocessing):
-        return Engine(ProcessPool(backend, block, copy), spec)
-    return Engine(Pool(backend, block, copy), spec)
+        pool = RestartingPool(backend, block, copy, setup, max_restarts)
+    elif isinstance(backend, Multiprocessing):
+        pool = ProcessPool(backend, block, copy)
+    else:
+        pool = Pool(backend, block, copy)
+    return Engine(pool, spec, is_native=built[0].kind == NativeAdapter.__name__)
 
 
 def _require_distinct(built: Sequence[Built]) -> None:

@@ -17,8 +17,8 @@ class Task:
 _BOX2D = ("Box2D", "'gymnasium[box2d]'")
 # MiniGrid's rewards are rare and at most 1, and these tasks were tuned with a fixed scale.
 _MINIGRID = {"drop_keys": ("mission",), "value_init": "zero", "min_return_std": 0.1}
-# A C env steps faster than a worker can be signalled, and new samples cost less than more epochs.
-_NATIVE = {"vec": "serial", "num_envs": 256, "update_epochs": 1}
+# With a C env, new samples cost less than more epochs.
+_NATIVE = {"num_envs": 256, "update_epochs": 1}
 _MAZE = _MINIGRID | {
     "num_envs": 256,
     "segment_length": 16,
@@ -114,11 +114,10 @@ TASKS = {
             "gamma": 0.95,
         },
     ),
-    "mountaincar": Task("MountainCar-v0", _HILL, native_settings={"vec": "serial"}),
+    "mountaincar": Task("MountainCar-v0", _HILL),
     "mountaincar-continuous": Task(
         "MountainCarContinuous-v0",
         _HILL | {"total_timesteps": 300_000},
-        native_settings={"vec": "serial"},
     ),
     "bipedal": Task(
         "BipedalWalker-v3",

@@ -6,11 +6,7 @@
 #ifndef VECENV_KERNELS_H
 #define VECENV_KERNELS_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
-typedef ptrdiff_t Size;
+#include "train/sizes.h"
 
 /* Floats in a cache line. A width or count marked "padded" is a multiple of it. */
 enum { LINE = 16 };

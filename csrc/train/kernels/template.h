@@ -242,11 +242,13 @@ static TARGET void cell_backward(const Cell *given, const float *d_h, const floa
 
 /* ---- embeddings ---- */
 
+#define HELD (64 / LANES < 8 ? 64 / LANES : 8) /* sums, enough that none waits for its last addition */
+
 /* `vectors` of one sample's columns, from `k`. They stay in registers over all its rows. */
 INLINE void embed_columns(const Lookup *l, Size sample, Size k, int vectors, bool backward) {
     const int32_t *rows = l->rows + sample * l->rows_stride;
     float *sums = l->sums.data + sample * l->sums.stride + k;
-    Vector held[4];
+    Vector held[HELD];
     UNROLL for (int v = 0; v < vectors; v++) held[v] = AT(sums + v * LANES);
     for (Size j = 0; j < l->count; j++) {
         float *row = l->table.data + rows[j] * l->table.stride + k;
@@ -265,7 +267,7 @@ INLINE void embed_columns(const Lookup *l, Size sample, Size k, int vectors, boo
 INLINE void embed_all(const Lookup l, bool backward) {
     for (Size s = 0; s < l.samples; s++) {
         Size k = 0;
-        for (; k + 4 * LANES <= l.width; k += 4 * LANES) embed_columns(&l, s, k, 4, backward);
+        for (; k + HELD * LANES <= l.width; k += HELD * LANES) embed_columns(&l, s, k, HELD, backward);
         for (; k + LANES <= l.width; k += LANES) embed_columns(&l, s, k, 1, backward);
         float *sums = l.sums.data + s * l.sums.stride;
         for (Size j = 0; k < l.width && j < l.count; j++) {

@@ -1,7 +1,5 @@
 /* _C.Network: checks every array that Python gives, then runs a pass without the GIL. */
-#include "core.h"
-
-#include "network.h"
+#include "object.h"
 
 #include <math.h>
 
@@ -16,15 +14,6 @@ static const Kernels *const ALL_KERNELS[] = {
 #endif
     &plain_kernels, NULL};
 
-typedef struct {
-    PyObject_HEAD
-    Network net;
-    Py_buffer weights, gradient, mean, square;
-    const void **inputs;
-    bool busy; /* in a pass, which another thread or a signal handler must not enter */
-    PyThreadState *thread;
-} NetworkObject;
-
 PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
     PyObject *names = PyList_New(0);
     for (const Kernels *const *kernels = ALL_KERNELS; names && *kernels; kernels++) {
@@ -36,99 +25,94 @@ PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(igno
     return names;
 }
 
-/* ---- arguments. Each check does nothing once an error is set. ---- */
-
-static bool require(bool condition, const char *what) {
-    if (!condition && !PyErr_Occurred()) {
-        PyErr_Format(PyExc_ValueError, "the compiled network cannot use this %s", what);
-    }
-    return !PyErr_Occurred();
-}
-
-/* The data of a contiguous array of `count` times `each` items. */
-static void *data_of(PyObject *object, int type, Size count, Size each, const char *name) {
-    PyArrayObject *array = (PyArrayObject *)object;
-    Size items;
-    bool fits = PyArray_Check(object) && PyArray_ISCARRAY_RO(array) &&
-                PyArray_EquivTypenums(PyArray_TYPE(array), type) &&
-                !__builtin_mul_overflow(count, each, &items) && PyArray_SIZE(array) == items;
-    return require(fits, name) ? PyArray_DATA(array) : NULL;
-}
-
-static void *optional_data(PyObject *object, int type, Size count, Size each, const char *name) {
-    return object == Py_None ? NULL : data_of(object, type, count, each, name);
-}
-
-static Size state_floats(const Network *net) {
-    return net->num_layers * 2 * net->width;
-}
+/* ---- arguments ---- */
 
 static void read_inputs(NetworkObject *self, PyObject *inputs, Size samples) {
     if (!require(PyTuple_GET_SIZE(inputs) == self->net.num_parts, "number of inputs")) return;
     for (Size k = 0; k < self->net.num_parts; k++) {
         const Part *part = &self->net.parts[k];
-        int type = part->kind == INPUT_VECTOR ? NPY_FLOAT
-                   : part->item_bytes == 1    ? NPY_UINT8
-                   : part->item_bytes == 2    ? NPY_INT16
-                                              : NPY_INT32;
         self->inputs[k] =
-            data_of(PyTuple_GET_ITEM(inputs, k), type, samples, part->entries, "input");
+            data_of(PyTuple_GET_ITEM(inputs, k), input_type(part), samples, part->entries, "input");
     }
+}
+
+/* A pass is quicker without flags that rule nothing out. */
+static const uint8_t *unless_all_true(const uint8_t *flags, Size count) {
+    return flags && memchr(flags, false, count) ? flags : NULL;
+}
+
+/* From a tuple of arrays, whose samples are taken as segments of `steps`. Returns how many. */
+static Size read_samples(NetworkObject *self, PyObject *arrays, Samples *samples) {
+    const Network *net = &self->net;
+    PyObject *inputs, *state, *first, *mask, *discrete, *continuous, *log_probs, *advantages,
+        *returns;
+    PyArrayObject *live;
+    Size steps;
+    if (!PyArg_ParseTuple(arrays, "nO!OOO!OOOOOO", &steps, &PyTuple_Type, &inputs, &state, &first,
+                          &PyArray_Type, &live, &mask, &discrete, &continuous, &log_probs,
+                          &advantages, &returns) ||
+        !require(steps > 0 && PyArray_SIZE(live) % steps == 0, "batch")) {
+        return 0;
+    }
+    const Size count = PyArray_SIZE(live), segments = count / steps;
+    read_inputs(self, inputs, count);
+    *samples = (Samples){.steps = steps, .inputs = self->inputs};
+    samples->state = data_of(state, NPY_FLOAT, segments, state_floats(net), "state");
+    samples->first = data_of(first, NPY_BOOL, count, 1, "first");
+    samples->live = data_of((PyObject *)live, NPY_BOOL, count, 1, "live");
+    samples->action_mask = optional_data(mask, NPY_BOOL, count, net->num_logits, "action mask");
+    samples->discrete = data_of(discrete, NPY_INT64, count, net->num_discrete, "discrete action");
+    samples->continuous = data_of(continuous, NPY_FLOAT, count, net->num_continuous, "action");
+    samples->log_probs = data_of(log_probs, NPY_FLOAT, count, 1, "log-probability");
+    samples->advantages = data_of(advantages, NPY_FLOAT, count, 1, "advantage");
+    samples->returns = data_of(returns, NPY_FLOAT, count, 1, "return");
+    samples->live = unless_all_true(samples->live, count);
+    samples->action_mask = unless_all_true(samples->action_mask, count * net->num_logits);
+    return segments;
+}
+
+/* An array of at least one of the `segments`' indices. */
+static const int64_t *read_indices(PyArrayObject *array, int ndim, Size segments) {
+    const Size count = PyArray_SIZE(array);
+    const int64_t *indices = data_of((PyObject *)array, NPY_INT64, count, 1, "minibatch");
+    if (!require(count && PyArray_NDIM(array) == ndim, "minibatch")) return NULL;
+    uint64_t signs = 0; /* an index is in range if neither of these is negative */
+    for (Size k = 0; k < count; k++) signs |= indices[k] | (segments - 1 - (uint64_t)indices[k]);
+    return require(!(signs >> 63), "segment") ? indices : NULL;
+}
+
+static bool read_objective(PyObject *given, Objective *objective) {
+    return PyArg_ParseTuple(given, "fff", &objective->clip_coef, &objective->vf_coef,
+                            &objective->ent_coef);
+}
+
+static bool read_adam(PyObject *given, Adam *adam) {
+    return PyArg_ParseTuple(given, "dd(dd)dL", &adam->learning_rate, &adam->max_norm, &adam->beta1,
+                            &adam->beta2, &adam->epsilon, &adam->steps);
 }
 
 /* ---- passes ---- */
 
-static bool is_idle(const NetworkObject *self) {
-    if (self->busy) PyErr_SetString(PyExc_RuntimeError, "the compiled network is already running");
-    return !self->busy;
-}
-
-static void begin_pass(NetworkObject *self) {
-    self->busy = true;
-    self->thread = PyEval_SaveThread();
-}
-
-static bool end_pass(NetworkObject *self, Status status) {
-    PyEval_RestoreThread(self->thread);
-    self->busy = false;
-    if (status == NO_MEMORY) PyErr_NoMemory();
-    return status == DONE;
-}
-
-static bool signal_handler_raised(void *argument) {
-    NetworkObject *self = argument;
-    PyEval_RestoreThread(self->thread);
-    bool raised = PyErr_CheckSignals() < 0;
-    self->thread = PyEval_SaveThread();
-    return raised;
-}
-
 static PyObject *load(NetworkObject *self, PyObject *args) {
     Network *net = &self->net;
-    if (!is_idle(self) || !PyArg_ParseTuple(args, "ff", &net->value_mean, &net->value_std)) {
+    int only_critic;
+    if (!is_idle(self->threads) ||
+        !PyArg_ParseTuple(args, "ffp", &net->value_mean, &net->value_std, &only_critic)) {
         return NULL;
     }
-    begin_pass(self);
-    network_load(net);
-    end_pass(self, DONE);
+    begin_pass(self->threads);
+    (only_critic ? network_load_critic : network_load)(net);
+    end_pass(self->threads, DONE);
     Py_RETURN_NONE;
-}
-
-/* Put a new array in `results`, and return its data. */
-static void *add_result(PyObject *results, int index, int type, int ndim, const npy_intp *shape) {
-    PyObject *array = PyErr_Occurred() ? NULL : PyArray_SimpleNew(ndim, shape, type);
-    if (!array) return NULL;
-    PyTuple_SET_ITEM(results, index, array);
-    return PyArray_DATA((PyArrayObject *)array);
 }
 
 static PyObject *act(NetworkObject *self, PyObject *args) {
     Network *net = &self->net;
     PyObject *inputs, *first, *mask, *uniform, *normal;
     PyArrayObject *state;
-    int threads;
-    if (!is_idle(self) ||
-        !PyArg_ParseTuple(args, "O!O!OOOOi", &PyTuple_Type, &inputs, &PyArray_Type, &state, &first,
+    Size threads;
+    if (!is_idle(self->threads) ||
+        !PyArg_ParseTuple(args, "O!O!OOOOn", &PyTuple_Type, &inputs, &PyArray_Type, &state, &first,
                           &mask, &uniform, &normal, &threads) ||
         !require(PyArray_NDIM(state) == 4 && PyArray_DIM(state, 0) <= MAX_SIZE, "state")) {
         return NULL;
@@ -151,92 +135,84 @@ static PyObject *act(NetworkObject *self, PyObject *args) {
     out.values = add_result(results, 3, NPY_FLOAT, 1, PyArray_DIMS(state));
     out.next_state = add_result(results, 4, NPY_FLOAT, 4, PyArray_DIMS(state));
     if (!PyErr_Occurred()) {
-        begin_pass(self);
-        if (end_pass(self, network_act(net, &samples, rows, &out, threads))) return results;
+        begin_pass(self->threads);
+        if (end_pass(self->threads, network_act(net, &samples, rows, &out, threads))) return results;
     }
     Py_DECREF(results);
     return NULL;
 }
 
-/* Whether each segment exists, and each of its live samples' discrete actions. */
-static bool is_in_range(const Network *net, const Samples *samples, Size segments,
-                        const Minibatch *minibatch) {
-    bool valid = true;
-    for (Size k = 0; k < minibatch->count; k++) {
-        const int64_t segment = minibatch->segments[k];
-        if (segment < 0 || segment >= segments) return false;
-        for (Size s = segment * samples->steps; s < (segment + 1) * samples->steps; s++) {
-            const int64_t *action = samples->discrete + s * net->num_discrete;
-            for (Size j = 0; j < net->num_discrete; j++) {
-                valid &= !samples->live[s] | ((uint64_t)action[j] < (uint64_t)net->choices[j]);
-            }
-        }
-    }
-    return valid;
+static PyObject *as_result(const double *terms, double norm) {
+    return Py_BuildValue("(ddddd)d", terms[POLICY_LOSS], terms[VALUE_LOSS], terms[ENTROPY],
+                         terms[APPROX_KL], terms[CLIP_FRACTION], norm);
 }
 
 static PyObject *gradient(NetworkObject *self, PyObject *args) {
-    Network *net = &self->net;
-    PyObject *inputs, *state, *first, *mask, *discrete, *continuous, *log_probs, *advantages,
-        *returns;
-    PyArrayObject *live, *chosen;
-    Minibatch minibatch = {.interrupted = signal_handler_raised, .argument = self};
-    Objective *objective = &minibatch.objective;
-    if (!is_idle(self) ||
-        !PyArg_ParseTuple(args, "O!OOO!OOOOOOO!fff", &PyTuple_Type, &inputs, &state, &first,
-                          &PyArray_Type, &live, &mask, &discrete, &continuous, &log_probs,
-                          &advantages, &returns, &PyArray_Type, &chosen, &objective->clip_coef,
-                          &objective->vf_coef, &objective->ent_coef) ||
-        !require(PyArray_NDIM(live) == 2 && PyArray_SIZE(live) && PyArray_SIZE(chosen), "batch")) {
+    PyObject *arrays, *coefficients;
+    PyArrayObject *chosen;
+    Samples samples;
+    Minibatch minibatch = {0};
+    if (!is_idle(self->threads) ||
+        !PyArg_ParseTuple(args, "O!O!O!", &PyTuple_Type, &arrays, &PyArray_Type, &chosen,
+                          &PyTuple_Type, &coefficients) ||
+        !read_objective(coefficients, &minibatch.objective) ||
+        !(minibatch.segments = read_indices(chosen, 1, read_samples(self, arrays, &samples)))) {
         return NULL;
     }
-    const Size segments = PyArray_DIM(live, 0), count = PyArray_SIZE(live);
-    read_inputs(self, inputs, count);
-    Samples samples = {.steps = PyArray_DIM(live, 1), .inputs = self->inputs};
-    samples.state = data_of(state, NPY_FLOAT, segments, state_floats(net), "state");
-    samples.first = data_of(first, NPY_BOOL, count, 1, "first");
-    samples.live = data_of((PyObject *)live, NPY_BOOL, count, 1, "live");
-    samples.action_mask = optional_data(mask, NPY_BOOL, count, net->num_logits, "action mask");
-    samples.discrete = data_of(discrete, NPY_INT64, count, net->num_discrete, "discrete action");
-    samples.continuous = data_of(continuous, NPY_FLOAT, count, net->num_continuous, "action");
-    samples.log_probs = data_of(log_probs, NPY_FLOAT, count, 1, "log-probability");
-    samples.advantages = data_of(advantages, NPY_FLOAT, count, 1, "advantage");
-    samples.returns = data_of(returns, NPY_FLOAT, count, 1, "return");
     minibatch.count = PyArray_SIZE(chosen);
-    minibatch.segments = data_of((PyObject *)chosen, NPY_INT64, minibatch.count, 1, "minibatch");
-    if (PyErr_Occurred() ||
-        !require(is_in_range(net, &samples, segments, &minibatch), "segment or action")) {
+    begin_pass(self->threads);
+    if (!end_pass(self->threads, network_gradient(&self->net, &samples, &minibatch)) ||
+        !require(!minibatch.has_unknown_action, "action")) {
         return NULL;
     }
-    begin_pass(self);
-    if (!end_pass(self, network_gradient(net, &samples, &minibatch))) return NULL;
-    const double *terms = minibatch.terms;
-    return Py_BuildValue("(ddddd)d", terms[POLICY_LOSS], terms[VALUE_LOSS], terms[ENTROPY],
-                         terms[APPROX_KL], terms[CLIP_FRACTION], minibatch.norm);
+    return as_result(minibatch.terms, minibatch.norm);
 }
 
 static PyObject *gradient_norm(NetworkObject *self, PyObject *Py_UNUSED(ignored)) {
-    return is_idle(self) ? PyFloat_FromDouble(network_gradient_norm(&self->net)) : NULL;
+    return is_idle(self->threads) ? PyFloat_FromDouble(network_gradient_norm(&self->net)) : NULL;
 }
 
 static PyObject *step(NetworkObject *self, PyObject *args) {
-    double scale, learning_rate, count, beta1, beta2, epsilon;
-    if (!is_idle(self) || !PyArg_ParseTuple(args, "ddd(dd)d", &scale, &learning_rate, &count,
-                                            &beta1, &beta2, &epsilon)) {
+    PyObject *settings;
+    Adam adam;
+    double norm;
+    if (!is_idle(self->threads) || !PyArg_ParseTuple(args, "O!d", &PyTuple_Type, &settings, &norm) ||
+        !read_adam(settings, &adam)) {
         return NULL;
     }
-    AdamStep adam = {.gradient_scale = scale,
-                     .beta1 = beta1,
-                     .rate1 = 1 - beta1,
-                     .beta2 = beta2,
-                     .rate2 = 1 - beta2,
-                     .step_size = learning_rate / (1 - pow(beta1, count)),
-                     .deviation_scale = 1 / sqrt(1 - pow(beta2, count)),
-                     .epsilon = epsilon};
-    begin_pass(self);
-    network_step(&self->net, &adam, self->mean.buf, self->square.buf);
-    end_pass(self, DONE);
+    begin_pass(self->threads);
+    network_step(&self->net, &adam, norm);
+    end_pass(self->threads, DONE);
     Py_RETURN_NONE;
+}
+
+static PyObject *take_steps(NetworkObject *self, PyObject *args) {
+    PyObject *arrays, *coefficients, *settings;
+    PyArrayObject *chosen;
+    Samples samples;
+    Minibatch minibatch = {0};
+    Adam adam;
+    if (!is_idle(self->threads) ||
+        !PyArg_ParseTuple(args, "O!O!O!O!", &PyTuple_Type, &arrays, &PyArray_Type, &chosen,
+                          &PyTuple_Type, &coefficients, &PyTuple_Type, &settings) ||
+        !read_objective(coefficients, &minibatch.objective) || !read_adam(settings, &adam) ||
+        !(minibatch.segments = read_indices(chosen, 2, read_samples(self, arrays, &samples)))) {
+        return NULL;
+    }
+    minibatch.count = PyArray_DIM(chosen, 1);
+    double sums[NUM_TERMS] = {0};
+    Status status = DONE;
+    begin_pass(self->threads);
+    for (Size k = 0; k < PyArray_DIM(chosen, 0); k++, minibatch.segments += minibatch.count) {
+        status = network_gradient(&self->net, &samples, &minibatch);
+        if (status != DONE || minibatch.has_unknown_action || !isfinite(minibatch.norm)) break;
+        network_step(&self->net, &adam, minibatch.norm);
+        for (int term = 0; term < NUM_TERMS; term++) sums[term] += minibatch.terms[term];
+    }
+    if (!end_pass(self->threads, status) || !require(!minibatch.has_unknown_action, "action")) {
+        return NULL;
+    }
+    return as_result(sums, minibatch.norm);
 }
 
 /* ---- construction ---- */
@@ -286,18 +262,19 @@ static void read_part(const Network *net, PyObject *given, Part *part) {
 
 static bool prepare(NetworkObject *self, PyObject *args) {
     Network *net = &self->net;
-    PyObject *parts, *choices, *weights, *gradient, *mean, *square;
+    PyObject *threads, *parts, *choices, *weights, *gradient, *mean, *square;
     const char *instruction_set;
     Size logits;
-    if (!PyArg_ParseTuple(args, "O!nnO!nOOOOsi", &PyTuple_Type, &parts, &net->width,
+    if (!PyArg_ParseTuple(args, "O!nnO!nOOOOsO!", &PyTuple_Type, &parts, &net->width,
                           &net->num_layers, &PyTuple_Type, &choices, &net->num_continuous, &weights,
-                          &gradient, &mean, &square, &instruction_set, &net->threads)) {
+                          &gradient, &mean, &square, &instruction_set, &ThreadPoolType, &threads)) {
         return false;
     }
+    self->threads = (PoolObject *)Py_NewRef(threads);
+    net->pool = self->threads->pool;
     for (const Kernels *const *k = ALL_KERNELS; *k; k++) {
         if (!strcmp((*k)->name, instruction_set) && (*k)->supported()) net->kernels = *k;
     }
-    net->threads = (int)max_size(1, min_size(net->threads, MAX_THREADS));
     net->num_discrete = PyTuple_GET_SIZE(choices);
     net->choices = read_counts(choices, &logits);
     require(net->kernels, "instruction set");
@@ -323,6 +300,8 @@ static bool prepare(NetworkObject *self, PyObject *args) {
     }
     net->weights = self->weights.buf;
     net->gradient = self->gradient.buf;
+    net->adam_mean = self->mean.buf;
+    net->adam_square = self->square.buf;
     return true;
 }
 
@@ -334,6 +313,7 @@ static PyObject *network_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
 
 static void network_dealloc(NetworkObject *self) {
     network_free(&self->net);
+    Py_XDECREF(self->threads);
     free(self->inputs);
     PyBuffer_Release(&self->weights);
     PyBuffer_Release(&self->gradient);
@@ -348,6 +328,7 @@ static PyMethodDef methods[] = {
     {"gradient", METHOD(gradient), METH_VARARGS, NULL},
     {"gradient_norm", METHOD(gradient_norm), METH_NOARGS, NULL},
     {"step", METHOD(step), METH_VARARGS, NULL},
+    {"take_steps", METHOD(take_steps), METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

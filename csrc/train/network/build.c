@@ -5,25 +5,6 @@
 
 #define SLICE_FLOATS 4096
 
-/* Hands out zeroed, aligned pieces of one allocation. While `base` is NULL it only counts. */
-typedef struct {
-    char *base;
-    size_t used;
-} Arena;
-
-static void *take(Arena *arena, Size count, size_t item_bytes) {
-    void *piece = arena->base ? arena->base + arena->used : NULL;
-    arena->used += (count * item_bytes + 63) / 64 * 64;
-    return piece;
-}
-
-/* Allocate what has been counted, and start again. Returns the pointer to free, or NULL. */
-static void *allocate(Arena *arena) {
-    char *memory = calloc(arena->used + 64, 1);
-    if (memory) *arena = (Arena){memory + -(uintptr_t)memory % 64, 0};
-    return memory;
-}
-
 /* ---- parameters ---- */
 
 static void add_slice(Network *net, Slice slice) {
@@ -60,7 +41,7 @@ static void add_linear(Network *net, Arena *arena, Linear *linear, Size inputs, 
                                    .linear = linear,
                                    .first_output = b * block + row});
         }
-        net->size.shard += (block - outputs) * padded(inputs);
+        if (b + 1 < blocks) net->size.shard += (block - outputs) * padded(inputs);
     }
     linear->bias = net->size;
     linear->gradient_stride = padded(inputs);
@@ -80,6 +61,7 @@ static void add_linear(Network *net, Arena *arena, Linear *linear, Size inputs, 
 static void lay_out_parameters(Network *net, Arena *arena) {
     const Size width = net->width;
     net->slices = take(arena, net->num_slices, sizeof(Slice));
+    net->slice_squares = take(arena, net->num_slices, sizeof(double));
     net->size = (Place){0, 0};
     net->num_slices = net->work = 0;
     for (Part *part = net->parts; part < net->parts + net->num_parts; part++) {
@@ -103,17 +85,19 @@ static void lay_out_parameters(Network *net, Arena *arena) {
 
 bool network_build(Network *net) {
     for (Size k = 0; k < net->num_discrete; k++) net->num_logits += net->choices[k];
+    lay_out_parameters(net, &(Arena){0}); /* which counts the slices */
     Arena arena = {0};
     lay_out_parameters(net, &arena);
-    take(&arena, net->num_slices, sizeof(Slice)); /* only now is their number known */
     if (!(net->copies = allocate(&arena))) return false;
     lay_out_parameters(net, &arena);
-    return (net->pool = pool_new(net->threads)) != NULL;
+    return (net->workspaces = calloc(pool_size(net->pool), sizeof(Workspace))) != NULL;
 }
 
 void network_free(Network *net) {
-    pool_free(net->pool);
-    for (int k = 0; k < MAX_THREADS; k++) free(net->workspaces[k].memory);
+    for (int k = 0; net->workspaces && k < pool_size(net->pool); k++) {
+        free(net->workspaces[k].memory);
+    }
+    free(net->workspaces);
     for (int k = 0; k < MAX_SHARDS; k++) free(net->shards[k]);
     for (Size k = 0; k < net->num_parts; k++) free(net->parts[k].first_rows);
     free(net->parts);
@@ -193,7 +177,8 @@ bool reserve_workspaces(Network *net, Capacity wanted) {
     wanted = (Capacity){max_size(wanted.rows, had.rows), max_size(wanted.samples, had.samples),
                         max_size(wanted.chunk, had.chunk)};
     net->capacity = (Capacity){0, 0, 0};
-    for (Workspace *space = net->workspaces; space < net->workspaces + net->threads; space++) {
+    for (int thread = 0; thread < pool_size(net->pool); thread++) {
+        Workspace *space = &net->workspaces[thread];
         Arena arena = {0};
         free(space->memory);
         lay_out_workspace(net, wanted, &arena, space);

@@ -66,7 +66,7 @@ void heads_forward(const Tile *tile, Matrix trunk) {
     if (net->num_discrete) log_softmax(tile);
 }
 
-/* The binding has checked that each discrete action is one of its choices. */
+/* Each discrete action must be one of its choices. */
 static float log_prob(const Network *net, const float *outputs, const int64_t *discrete,
                       const float *continuous) {
     const float *log_std = net->weights + net->log_std.flat;
@@ -184,12 +184,24 @@ static void sample_loss(const Tile *tile, Size s, const Objective *objective, do
     terms[CLIP_FRACTION] += ratio != clipped;
 }
 
-void heads_learn(const Tile *tile, Matrix trunk, const Objective *objective, double *terms) {
+static bool has_known_action(const Tile *tile, Size s) {
+    const Network *net = tile->net;
+    const int64_t *action = tile->samples->discrete + place_of(tile, s) * net->num_discrete;
+    bool known = true;
+    for (Size k = 0; k < net->num_discrete; k++) {
+        known &= (uint64_t)action[k] < (uint64_t)net->choices[k];
+    }
+    return known;
+}
+
+bool heads_learn(const Tile *tile, Matrix trunk, const Objective *objective, double *terms) {
     const Network *net = tile->net;
     const Workspace *space = tile->space;
     const Size count = tile->count;
+    const uint8_t *live = tile->samples->live;
     for (Size s = 0; s < count; s++) {
-        if (tile->samples->live[place_of(tile, s)]) {
+        if (!live || live[place_of(tile, s)]) {
+            if (!has_known_action(tile, s)) return false;
             sample_loss(tile, s, objective, terms);
         } else {
             memset(row_of(space->d_outputs, s), 0, net->actor.outputs * sizeof(float));
@@ -204,4 +216,5 @@ void heads_learn(const Tile *tile, Matrix trunk, const Objective *objective, dou
     linear_gradient(tile, &net->hidden, trunk, space->d_hidden);
     linear_backward(net, &net->hidden, count, space->d_hidden, NO_ADDEND,
                     from_row(space->d_trunk, tile->start));
+    return true;
 }

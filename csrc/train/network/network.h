@@ -5,28 +5,20 @@
  * steps, forward and then back. Acting is the forward pass of a tile with one step.
  *
  * A minibatch is cut into shards by its shape alone. Each shard sums its own gradient, and these
- * are added in order, so results do not depend on the number of threads.
+ * are added in a fixed order, so results do not depend on the number of threads.
  */
 #ifndef VECENV_NETWORK_H
 #define VECENV_NETWORK_H
 
-#include "threads.h"
+#include "train/kernels/kernels.h"
+#include "train/threads.h"
 
 #include <string.h>
 
-enum { MAX_LAYERS = 64, MAX_SHARDS = 16 };
+enum { MAX_LAYERS = 64, MAX_SHARDS = MAX_THREADS };
 enum { CELL_WIDTH = 8 }; /* of a grid cell's or a word's embedding */
 enum { STRIP = 64 };     /* the cells of a grid that are worked on together */
 
-static inline Size min_size(Size a, Size b) {
-    return a < b ? a : b;
-}
-static inline Size max_size(Size a, Size b) {
-    return a > b ? a : b;
-}
-static inline Size ceil_divide(Size a, Size b) {
-    return (a + b - 1) / b;
-}
 static inline Size padded(Size count) {
     return ceil_divide(count, LINE) * LINE;
 }
@@ -92,7 +84,6 @@ typedef struct {
     Linear *linear; /* whose copies hold it, if any */
     bool is_bias;
     Size first_output; /* its place among the linear's padded outputs */
-    double sum_squares;
 } Slice;
 
 /* One thread's activations. Those of a "chunk" are reused by the next; the rest span the tile. */
@@ -109,6 +100,15 @@ typedef struct {
     int32_t *owners, *ends; /* see Strip in grid.c */
 } PartActivations;
 
+/* What a thread remembers between the shards of one gradient. See gradient.c. */
+enum { MAX_SPARES = 8 };
+typedef struct {
+    Size gradients_begun; /* the network's count, when this was last cleared */
+    int num_spares;
+    float *spares[MAX_SPARES]; /* sums that it has added to others, whose memory is free again */
+    bool holds[MAX_SHARDS];    /* the shards that it has done */
+} Adder;
+
 typedef struct {
     void *memory;
     Size *places; /* each sample's index in the arrays of Samples */
@@ -118,6 +118,8 @@ typedef struct {
     Matrix embeddings, products; /* of the entries of one strip in grid.c, or their gradients */
     /* A chunk each. `outputs` has the logits, which become log-probabilities, then the means. */
     Matrix trunk, d_layer, hidden, d_hidden, outputs, probabilities, d_outputs, value, d_value;
+    Adder adder;
+    char gap[64]; /* keeps the next thread's fields out of this one's cache lines */
 } Workspace;
 
 typedef struct {
@@ -127,13 +129,13 @@ typedef struct {
 typedef enum { POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION, NUM_TERMS } Term;
 
 typedef struct {
-    /* Set before network_build. The arrays are freed with the network, but for the last two. */
+    /* Set before network_build. `parts` and `choices` are freed with the network. */
     const Kernels *kernels;
-    int threads;
+    ThreadPool *pool;
     Size width, num_parts, num_layers, num_discrete, num_continuous;
     Part *parts;
     int32_t *choices; /* of each discrete action */
-    float *weights, *gradient;
+    float *weights, *gradient, *adam_mean, *adam_square;
 
     float value_mean, value_std;
 
@@ -146,11 +148,16 @@ typedef struct {
     void *copies;
     Slice *slices;
     Size num_slices;
+    double *slice_squares; /* the sum of the squares of each one's gradient */
     float *shards[MAX_SHARDS];
     Capacity capacity;
-    Workspace workspaces[MAX_THREADS];
-    ThreadPool *pool;
+    Workspace *workspaces; /* one for each thread */
+    Size gradients_begun;
 } Network;
+
+static inline Size state_floats(const Network *net) {
+    return net->num_layers * 2 * net->width;
+}
 
 /* Arrays of (segments, steps, ...), as in model/segments.py. */
 typedef struct {
@@ -159,7 +166,7 @@ typedef struct {
     const float *state;                 /* (segments, layers, 2, width) */
     const uint8_t *first, *action_mask; /* either may be NULL */
     /* For the loss only. */
-    const uint8_t *live;
+    const uint8_t *live; /* NULL if all are */
     const int64_t *discrete;
     const float *continuous, *log_probs, *advantages, *returns;
 } Samples;
@@ -236,27 +243,54 @@ void lstm_backward(const Tile *tile);  /* adds its input's gradient to d_trunk *
 
 void heads_forward(const Tile *tile, Matrix trunk);
 void heads_decide(const Tile *tile, const Decisions *decisions);
-/* Adds to `terms`, and passes the loss's gradient back to d_trunk. */
-void heads_learn(const Tile *tile, Matrix trunk, const Objective *objective, double *terms);
+/* Adds to `terms`, and passes the loss's gradient back to d_trunk. False if a sample's discrete
+ * action is none of the choices. */
+bool heads_learn(const Tile *tile, Matrix trunk, const Objective *objective, double *terms);
 
-/* ---- passes.c ---- */
+/* ---- acting.c ---- */
 
-typedef enum { DONE, NO_MEMORY, INTERRUPTED } Status;
+#define THREAD_WORK 500000 /* multiply-adds that are worth handing to another thread */
+#define NARROW 128         /* up to this width, an LSTM's weights stay in a core's cache */
+
+/* Samples in a chunk. Weights that do not stay in cache must serve more on each visit. */
+static inline Size chunk_samples(const Network *net) {
+    return net->width <= NARROW ? 128 : 256;
+}
+
+/* How many tiles these threads should cut the rows into. It reserves their workspaces, and gives 0
+ * if memory is short. A row's result does not depend on the rest of its tile. */
+Size plan_acting(Network *net, Size rows, Size threads);
+/* One step of `count` rows from `first` on, which is at most one such tile. */
+void act_on_rows(const Network *net, const Samples *samples, Size first, Size count,
+                 const Decisions *decisions, int thread);
+Status network_act(Network *net, const Samples *samples, Size rows, const Decisions *decisions,
+                   Size threads);
+
+/* ---- gradient.c ---- */
 
 typedef struct {
     const int64_t *segments;
     Size count;
     Objective objective;
-    bool (*interrupted)(void *argument);
-    void *argument;
-    double terms[NUM_TERMS], norm; /* the results, beside net->gradient */
+    /* The results, beside net->gradient. */
+    double terms[NUM_TERMS], norm;
+    bool has_unknown_action;
 } Minibatch;
 
-void network_load(Network *net); /* after the weights were changed from outside */
-Status network_act(Network *net, const Samples *samples, Size rows, const Decisions *decisions,
-                   int threads);
 Status network_gradient(Network *net, const Samples *samples, Minibatch *minibatch);
 double network_gradient_norm(const Network *net); /* after it was changed from outside */
-void network_step(Network *net, const AdamStep *step, float *mean, float *square);
+
+/* ---- weights.c ---- */
+
+typedef struct {
+    double learning_rate, max_norm, beta1, beta2, epsilon;
+    long long steps; /* taken so far */
+} Adam;
+
+void run_on_slices(const Network *net, void (*run)(void *, Size, int), void *context);
+void network_load(Network *net); /* after the weights were changed from outside */
+void network_load_critic(Network *net); /* where only those of the critic's last layer were */
+/* Scale net->gradient, which has this norm, down to max_norm, and take Adam's step. */
+void network_step(Network *net, Adam *adam, double norm);
 
 #endif

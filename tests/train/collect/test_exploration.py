@@ -5,17 +5,23 @@ import numpy as np
 import pytest
 
 from tests.envs import Constant
-from vecenv.train.collect.exploration import Visits, novelty
+from vecenv import _C
+from vecenv.train.collect.exploration import Visits, novelty, observation_hashes
 
 ROOMS = "MiniGrid-MultiRoom-N4-S5-v0"
+THREADS = _C.ThreadPool(3)
+
+
+def novelty_of(segments):
+    return novelty(observation_hashes(segments.inputs, THREADS), segments.live)
 
 
 def test_novelty_ranks_the_rare_above_the_common_and_ignores_the_dead(session):
     segments = session(Constant, num_envs=1).collect()
-    assert not novelty(segments).any()
+    assert not novelty_of(segments).any()
     segments.inputs[0][0, :, 0] = [0, -0.0, 0.1, 0.2, 1, 1, 3, 9]
     segments.live[0, 7] = False
-    bonus = novelty(segments)[0]
+    bonus = novelty_of(segments)[0]
     assert bonus[0] == bonus[1] == bonus[3] < bonus[4] == bonus[5] < bonus[6]
     assert (bonus[7], bonus[:7].mean(), bonus[:7].std()) == pytest.approx((0, 0, 1), abs=1e-6)
 
@@ -41,8 +47,26 @@ def test_the_episodic_bonus_equals_its_definition_on_sets():
             expected[at] = counts[obs] ** -0.5
         expected *= len(new) / expected.sum()
         expected[live] -= expected[live].mean()
-        got = visits.bonus(SimpleNamespace(inputs=inputs, first=first, live=live, rows=rows))
+        segments = SimpleNamespace(first=first, live=live, rows=rows)
+        got = visits.bonus(observation_hashes(inputs, THREADS), segments, THREADS)
         np.testing.assert_allclose(got, expected, atol=1e-6)
+
+
+def test_no_bit_of_the_episodic_bonus_follows_the_threads():
+    rng = np.random.default_rng(0)
+    inputs = [rng.integers(2, size=(300, 20, 11), dtype=np.uint8)]
+    first, live, rows = (
+        rng.random((300, 20)) < 0.05,
+        rng.random((300, 20)) < 0.9,
+        rng.integers(40, size=300),
+    )
+    segments = SimpleNamespace(first=first, live=live, rows=rows)
+    pools = (_C.ThreadPool(1), THREADS)
+    one, three = (Visits(40).bonus(observation_hashes(inputs, x), segments, x) for x in pools)
+    assert np.array_equal(one, three)
+    assert len(np.unique(observation_hashes(inputs, THREADS))) == len(
+        np.unique(inputs[0].reshape(-1, 11), axis=0)
+    )
 
 
 @pytest.mark.parametrize("name", ["episodic_bonus", "exploration_bonus"])

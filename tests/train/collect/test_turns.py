@@ -16,7 +16,7 @@ from tests.train.networks import step
 from vecenv.cli import main
 from vecenv.train import evaluate, load_agent
 from vecenv.train.collect.self_play import KEPT_SNAPSHOTS
-from vecenv.train.learn.ppo import estimate_advantages
+from vecenv.train.learn.targets import estimate_targets
 from vecenv.train.runtime.seeds import training_seed
 from vecenv.train.saving import checkpoint
 
@@ -65,7 +65,8 @@ def test_stored_transitions_and_advantages_are_a_plain_loops(session, layout):
     for _ in range(10):
         segments = run.collect()
         assert segments.live.all()
-        fields = vars(segments) | {"advantages": estimate_advantages(segments, 0.9, 0.8)}
+        advantages, *_ = estimate_targets(segments, 0.9, 0.8, run.learner.network.threads)
+        fields = vars(segments) | {"advantages": advantages}
         del fields["inputs"], fields["state"], fields["rows"]
         for at, row in enumerate(segments.rows):
             rows[row] += [{name: x[at, t] for name, x in fields.items()} for t in range(4)]

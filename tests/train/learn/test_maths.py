@@ -18,6 +18,7 @@ from vecenv.train.model.description import Dense
 from vecenv.train.model.heads import ValueHead
 from vecenv.train.model.segments import Samples, Segments
 from vecenv.train.model.torch_network import TorchNetwork
+from vecenv.train.model.value_scale import ValueScale
 
 CONFIG = Config(
     hidden_size=4, lstm_layers=0, update_epochs=1, gamma=0.0, clip_coef=0.2, value_init="zero"
@@ -69,7 +70,9 @@ def loss_terms(policy, samples, advantages=(0, 0, 0, 0), returns=(0, 0, 0, 0)):
 
 
 def update(policy, samples):
-    return ppo.Learner(TorchNetwork(policy), CONFIG, 1, seed=0).update(samples, learning_rate=0)
+    return ppo.Learner(TorchNetwork(policy), CONFIG, samples.live.shape[1], seed=0).update(
+        samples, learning_rate=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,17 +129,18 @@ def test_advantages_are_standardised_but_small_ones_stay_small(error, size):
 def test_rescaling_the_value_head_follows_the_returns_and_keeps_its_predictions():
     head, hidden = ValueHead(Dense(2, 1)), torch.tensor([[1.0, 0], [0, 1]])
     head.out.weight.data = torch.tensor([[3.0, -1]])
-    head.rescale(mean=10, variance=4, min_std=0.1)
+    ValueScale(head).rescale(mean=10, variance=4, min_std=0.1)
     assert (head.mean.item(), head.std.item()) == approx((10, 2))
     assert head(hidden).tolist() == approx([3, -1], abs=1e-5)
-    head.rescale(mean=29, variance=0, min_std=0.1)  # the first batch now weighs 0.9 to this one's 1
+    # The first batch now weighs 0.9 to this one's 1.
+    ValueScale(head).rescale(mean=29, variance=0, min_std=0.1)
     assert (head.mean.item(), head.std.item()) == approx((20, math.sqrt(934.6 / 1.9 - 400)))
     assert head(hidden).tolist() == approx([3, -1], abs=1e-5)
 
 
 def test_constant_returns_leave_the_value_head_a_usable_scale():
     head = ValueHead(Dense(2, 1))
-    head.rescale(mean=5, variance=0, min_std=0.1)
+    ValueScale(head).rescale(mean=5, variance=0, min_std=0.1)
     assert head.std.item() == approx(0.1)
 
 

@@ -14,10 +14,8 @@ from gymnasium.wrappers import TimeLimit
 import vecenv
 from tests.envs import Constant, Counter, OneLegal, Recall, Sampler, Village, on
 from tests.train.networks import step
-from vecenv.config.settings import Config
 from vecenv.train import load_agent
-from vecenv.train.collect.storage import batch_shape
-from vecenv.train.learn import ppo
+from vecenv.train.learn.targets import estimate_targets
 from vecenv.train.model.heads import Action
 
 
@@ -97,16 +95,10 @@ def test_a_reward_on_the_last_step_reaches_the_advantages(session):
     assert segments.next_values[0].tolist() == [*segments.values[0, 1:], following.values[0, 0]]
     numbers = np.float32([[[0, 0, 1]], [[1, 2, 3]], [[2, 3, 4]]])
     segments = replace(segments, rewards=numbers[0], values=numbers[1], next_values=numbers[2])
+    threads = run.learner.network.threads
     # The deltas are 0, -0.5 and 0 with gamma 0.5; with gamma 1 they are 1, 1 and 2.
-    assert ppo.estimate_advantages(segments, 0.5, 0.5).tolist() == [[-0.125, -0.5, 0]]
-    assert ppo.estimate_advantages(segments, 1.0, 0.5).tolist() == [[2, 2, 2]]
-
-
-@pytest.mark.parametrize(("asked", "used"), [(64, 64), (10_000, 192), (100, 96), (1, 32)])
-def test_a_minibatch_is_exact_or_its_adjustment_is_stated(asked, used):
-    shape, note = batch_shape(Config(minibatch_size=asked), rows=6)
-    assert (shape.batch, shape.minibatch * 32) == (6, used)
-    assert note is None if asked == used else f"is {used}, not {asked}" in note
+    assert estimate_targets(segments, 0.5, 0.5, threads).advantages.tolist() == [[-0.125, -0.5, 0]]
+    assert estimate_targets(segments, 1.0, 0.5, threads).advantages.tolist() == [[2, 2, 2]]
 
 
 def test_a_batch_has_the_size_asked_for_or_is_refused(session):
@@ -204,9 +196,9 @@ def test_only_send_and_recv_count_as_env_time(session, monkeypatch):
     taking(10, run.envs, "recv")
     taking(1000, run.writer.storage, "add_actions")
     taking(1000, run.writer.actor, "decode")
-    monkeypatch.setattr(
-        "vecenv.train.collect.collector.time", SimpleNamespace(perf_counter=lambda: now[0])
-    )
+    taking(1000, run.writer.storage, "close_segments")
+    clock = SimpleNamespace(perf_counter=lambda: now[0])
+    monkeypatch.setattr(f"{type(run.collector).__module__}.time", clock)
     for receives in (9, 8):  # the first collection also receives the reset
         run.collect()
         assert run.collector.env_seconds == 8 + 10 * receives

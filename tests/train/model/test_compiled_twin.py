@@ -18,10 +18,11 @@ from vecenv.train.learn import ppo
 from vecenv.train.learn.loss import PPOLoss
 from vecenv.train.model.compiled_network import CompiledNetwork, by_name
 from vecenv.train.model.features import VOCABULARY, Ids, Words
-from vecenv.train.model.network import LOSS_TERMS
+from vecenv.train.model.network import LOSS_TERMS, Network
 from vecenv.train.model.policy import Policy
-from vecenv.train.model.segments import Samples, Segments
+from vecenv.train.model.segments import Minibatches, Samples, Segments
 from vecenv.train.model.torch_network import TorchNetwork
+from vecenv.train.ranks.base import ALONE
 
 each_instruction_set = pytest.mark.parametrize("instruction_set", _C.instruction_sets())
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
@@ -132,7 +133,7 @@ def first_step(s):
 def compiled_gradient(network, case, chosen):
     """The terms of the loss, and the gradient's norm."""
     network.loss = PPOLoss(case.config)
-    (minibatch,) = network.load_minibatches(Samples(*case[2:]), [chosen])
+    (minibatch,) = network.load_minibatches(Samples(*case[2:]), Minibatches(chosen[None]))
     return list(network.gradient(minibatch).values()), network.norm
 
 
@@ -200,7 +201,7 @@ def test_the_loss_and_its_gradient_equal_torchs(seed, instruction_set):
 def test_an_update_gives_torchs_metrics_weights_and_optimiser_state(seed, instruction_set):
     config, policy, segments, *_ = random_case(seed, (6, 5), max_grad_norm=[0.1, 1e3][seed % 2])
     network = compiled_copy(policy, instruction_set)
-    mine, its = (ppo.Learner(x, config, 3, 0) for x in (network, TorchNetwork(policy)))
+    mine, its = (ppo.Learner(x, config, 15, 0) for x in (network, TorchNetwork(policy)))
     for learning_rate in (1e-4, 3e-4):
         expected = its.update(segments, learning_rate)
         assert mine.update(segments, learning_rate) == pytest.approx(expected, 1e-4, 1e-5)
@@ -214,9 +215,22 @@ def test_an_update_gives_torchs_metrics_weights_and_optimiser_state(seed, instru
             assert_close(actual[name], expected[name], 2e-4)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_steps_in_one_call_equal_steps_one_by_one(seed):
+    case = random_case(seed, (40, 13))
+    samples, members = Samples(*case[2:]), np.arange(80).reshape(4, 20) % 40
+    found = []
+    for take_steps in (CompiledNetwork.take_steps, Network.take_steps):
+        network = compiled_copy(case.policy)
+        network.start_learning(PPOLoss(case.config), ALONE)
+        terms = take_steps(network, samples, Minibatches(members), [1.0] * 4, 1e-3, 0.5)
+        found.append((terms, network.adam_steps, network.policy.flat_weights.tobytes()))
+    assert found[0] == found[1]
+
+
 def everything(case, instruction_set, threads):
     network = compiled_copy(case.policy, instruction_set, threads)
-    learner = ppo.Learner(network, case.config, len(case.returns), 0)
+    learner = ppo.Learner(network, case.config, case.returns.size, 0)
     metrics = learner.update(case.segments, 1e-3)
     decision = network.act(*first_step(case.segments), torch.Generator().manual_seed(0))
     return metrics, [x.tobytes() for x in (network.policy.flat_weights, *astuple(decision))]
@@ -226,7 +240,7 @@ def everything(case, instruction_set, threads):
 def test_no_bit_depends_on_the_threads_or_on_the_width_of_fused_vectors(seed):
     case = random_case(seed, (150, 9), hidden_size=50)
     expected = everything(case, None, 1)
-    for threads in (2, 3, 7):
+    for threads in (2, 3, 16, 64):
         assert everything(case, None, threads) == expected
     for instruction_set in _C.instruction_sets()[1:-1]:
         assert everything(case, instruction_set, 2) == expected
@@ -278,9 +292,8 @@ def test_arrays_that_do_not_fit_are_refused():
     for chosen in ([4], [-1]):
         with pytest.raises(ValueError, match=r"segment|batch"):
             compiled_gradient(network, case, np.array(chosen, np.int64))
-    ((arrays, no_segments),) = network.load_minibatches(Samples(*case[2:]), np.zeros((1, 0), int))
     with pytest.raises(ValueError, match=r"segment|batch"):
-        network.kernel.gradient(*arrays, no_segments, *network.loss.coefficients)
+        compiled_gradient(network, case, np.arange(0))
     s.discrete[0, 0, 0] = 70
     with pytest.raises(ValueError, match="action"):
         compiled_gradient(network, case, np.array([0]))

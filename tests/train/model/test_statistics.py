@@ -156,25 +156,35 @@ def test_a_feature_that_was_constant_in_training_is_not_magnified(fit):
     assert np.array_equal(usual, moved) and not np.array_equal(usual, varied)
 
 
+def learnt(normalizer, values):
+    """The values, as normalised once they have joined the statistics."""
+    live = np.ones(len(values), bool)
+    if not len(normalizer.sums):
+        normalizer.start_learning(len(values))
+    normalizer(values, live, np.arange(len(values)))
+    normalizer.update()
+    return normalizer(values, live)
+
+
 @pytest.mark.parametrize("constant", [0, 0.1, -7e11])
 def test_a_constant_of_any_size_is_normalised_to_zero_until_it_varies(constant):
     normalizer, live = Normalizer(5), np.ones(7, bool)
     for _ in range(3):
-        normalizer(np.full((7, 5), float(constant)), live)
+        learnt(normalizer, np.full((7, 5), float(constant)))
     moved = constant + np.arange(35.0).reshape(7, 5)
-    assert not normalizer(moved, None).any() and not normalizer.scales().any()
-    assert normalizer(moved, live)[-1].min() > 1
+    assert not normalizer(moved, live).any() and not normalizer.scales().any()
+    assert learnt(normalizer, moved)[-1].min() > 1
 
 
 def test_one_outlying_observation_does_not_shrink_its_feature_for_good():
-    normalizer, rng, live = Normalizer(5), np.random.default_rng(0), np.ones(1000, bool)
+    normalizer, rng = Normalizer(5), np.random.default_rng(0)
     for batch in range(500):
         values = rng.normal(size=(1000, 5))
         if batch == 3:
             values[0, [1, 4]] = 1e12
-        normalized = normalizer(values, live)
+        normalized = learnt(normalizer, values)
     assert (normalized.std(0) > 0.5).all() and (abs(normalized.mean(0)) < 0.2).all()
 
     for _ in range(20):  # a change that lasts is followed
-        normalized = normalizer(rng.normal(0, 1e9, (1000, 5)), live)
+        normalized = learnt(normalizer, rng.normal(0, 1e9, (1000, 5)))
     assert abs(normalized).mean() < 6

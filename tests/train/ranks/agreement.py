@@ -66,7 +66,7 @@ def checked_run(env, twinned=True, updates=5, **settings):
     sizes = []
 
     def checked_update(learner, segments, learning_rate):
-        twin, order = twinned and twin_of(learner), minibatches(learner, len(segments.live))
+        twin, order = twinned and twin_of(learner), minibatches(learner, segments.live)
         with mock.patch.object(learner, "_minibatches", lambda _: order):
             metrics = update(learner, segments, learning_rate)
         modules = nn.ModuleList([policy := learner.network.policy, learner.network.own_modules])
@@ -79,10 +79,9 @@ def checked_run(env, twinned=True, updates=5, **settings):
             whole = segments.with_arrays(
                 list(map(np.concatenate, zip(*(x.arrays() for x in parts), strict=True)))
             )
-            starts = np.cumsum([0, *sizes[-1]])
-            twin._minibatches = lambda _: np.hstack(
-                [x + at for x, at in zip(orders, starts, strict=False) if len(x)]
-            )
+            starts = np.cumsum([0, *sizes[-1]]) * (whole.live.shape[1] if order.by_sample else 1)
+            members = [x + at for (x, _), at in zip(orders, starts, strict=False) if len(x)]
+            twin._minibatches = lambda _: order._replace(members=np.hstack(members))
             assert update(twin, whole, learning_rate) == pytest.approx(metrics, rel=1e-4, abs=1e-5)
             # This is the median of the ranks' own medians, which only estimates the whole's.
             twin.network.policy.critic.rewards.usual = policy.critic.rewards.usual

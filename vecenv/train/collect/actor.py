@@ -10,6 +10,8 @@ from vecenv.errors import ObservationError
 from vecenv.rows.batch import Batch
 from vecenv.rows.spaces import mask_size
 from vecenv.rows.spec import SpaceSpec
+from vecenv.train.collect.noise import RowNoise
+from vecenv.train.model.heads import Randomness
 from vecenv.train.model.network import Network
 from vecenv.train.model.policy import Decision, slots_of
 from vecenv.train.model.segments import Flags, Indices, Inputs
@@ -27,7 +29,7 @@ class Turn(NamedTuple):
     state: Any  # not yet cleared where `first`
     first: Flags  # this is the row's first action of its episode
     action_mask: Flags | None
-    generator: torch.Generator | None
+    randomness: Randomness
 
 
 class Moves(NamedTuple):
@@ -40,13 +42,13 @@ class Moves(NamedTuple):
 class Actor:
     """It gets the batches of one group of agents, which `spec` describes. Use it without gradients.
 
-    Without a generator it takes the likeliest actions.
+    Without `noise` it takes the likeliest actions.
     """
 
     def __init__(
-        self, network: Network, spec: SpaceSpec, rows: int, generator: torch.Generator | None
+        self, network: Network, spec: SpaceSpec, rows: int, noise: RowNoise | torch.Generator | None
     ) -> None:
-        self.network, self.spec, self.rows, self.generator = network, spec, rows, generator
+        self.network, self.spec, self.rows, self.noise = network, spec, rows, noise
         self.features = network.policy.features.for_layout(spec.obs)
         self.decode = network.policy.decoder(slots_of(spec))
         self.states = network.initial_state(rows)
@@ -66,7 +68,7 @@ class Actor:
         """The turn of the `acting` rows, if there are any. Call this on every batch.
 
         If `acting` is None, every row acts, even an absent one: that is quicker than choosing. With
-        `learn`, the observations join the normalisers' statistics.
+        `learn`, the observations count in the normalisers' next update.
         """
         places: Indices | slice = EVERY_ROW
         obs, ids, live = batch.obs, batch.ids, batch.mask
@@ -81,7 +83,8 @@ class Actor:
             # An agent with no legal action takes any of its own choices, but never the padding.
             mask = np.where(mask.any(1, keepdims=True), mask, self.choices_of(ids))
         inputs = self._read(obs, ids, live, learn)
-        return Turn(places, ids, live, inputs, self._state_of(ids), first, mask, self.generator)
+        noise = self.noise.of_next_actions(ids) if isinstance(self.noise, RowNoise) else self.noise
+        return Turn(places, ids, live, inputs, self._state_of(ids), first, mask, noise)
 
     def observe_final(self, batch: Batch, rows: Flags) -> Turn | None:
         """These rows' `final_obs`, with the recurrent state of the episode that it ended."""
@@ -90,7 +93,9 @@ class Actor:
         ids, live = batch.ids[places], np.ones(len(places), np.bool_)
         inputs = self._read(batch.final_obs[places], ids, live, learn=False)
         state = self._state_of(ids)
-        return Turn(places, ids, live, inputs, state, first=~live, action_mask=None, generator=None)
+        return Turn(
+            places, ids, live, inputs, state, first=~live, action_mask=None, randomness=None
+        )
 
     def choices_of(self, ids: Indices) -> Flags:
         assert self.own_choices is not None
@@ -98,7 +103,7 @@ class Actor:
 
     def _read(self, obs: NDArray[Any], ids: Indices, live: Flags, learn: bool) -> Inputs:
         try:
-            return self.features(obs, live, learn)
+            return self.features(obs, live, ids if learn else None)
         except ObservationError as error:
             error.row = int(ids[error.row])
             raise
@@ -109,7 +114,7 @@ class Actor:
     def decide(self, *turns: Turn | None) -> list[Any]:
         """A Decision for each turn, and None for None. It changes no row's state."""
         return [
-            self.network.act(x.inputs, x.state, x.first, x.action_mask, x.generator) if x else None
+            self.network.act(x.inputs, x.state, x.first, x.action_mask, x.randomness) if x else None
             for x in turns
         ]
 
@@ -117,6 +122,8 @@ class Actor:
         """Advance the state of the rows that act, and give the whole batch's moves."""
         if turn:
             self._advance(turn.ids, decision)
+            if isinstance(self.noise, RowNoise):
+                self.noise.advance(turn.ids)
             if turn.places is EVERY_ROW:
                 return Moves(decision.discrete, decision.continuous)
         actions = self.network.policy.actions

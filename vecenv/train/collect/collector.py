@@ -1,4 +1,7 @@
-"""The one loop that collects: receive a batch, choose its actions, and send them."""
+"""The loop that collects: receive a batch, choose its actions, and send them.
+
+This is the definition of collecting. The usual case takes compiled.py, which gives the same.
+"""
 
 import time
 from collections.abc import Sequence
@@ -34,17 +37,27 @@ class Collector:
         self.episodes, self.progress = episodes, progress
         self.shares: list[Batch] = []  # each writer's part of the batch that awaits its actions
         self.env_seconds = 0.0  # spent in `send` and `recv` during the last `collect`
+        self.received = 0  # batches of the envs
+        self.normalizers = [x for writer in writers for x in writer.normalizers]
+        self.is_warming_up = any(normalizer.is_blank for normalizer in self.normalizers)
+        self.next_warm_up = 1
         envs.async_reset(seed=seed)
 
-    @torch.inference_mode()
     def collect(self) -> list[bool]:
         """Step the envs until some writer's storage has a batch. Returns whether each has."""
         self.env_seconds = 0.0
+        ready = self._fill_batch()
+        self.is_warming_up = False
+        self._update_normalizers()
+        return ready
+
+    @torch.inference_mode()
+    def _fill_batch(self) -> list[bool]:
         # The batch that completed the last segments has had no actions yet. The policy has been
         # updated since, and choosing them only now leaves a synchronous run no lag.
         for writer in self.writers:
             writer.decide_again()
-        if not self.shares:
+        if not self.received:
             self._receive()
         while not any(ready := [writer.storage.has_batch() for writer in self.writers]):
             self._send()
@@ -68,6 +81,21 @@ class Collector:
             )
         for episodes in self.episodes.finished(batch, counted) if any_done else ():
             self.progress.add_episodes(episodes, self.spec.teams)
+        self._count_received(1)
+
+    def _count_received(self, batches: int) -> None:
+        """The normalisers change between updates, and so no row's inputs depend on another's.
+
+        New ones cannot wait that long. Until the first update they change after 1, 2, 4... steps.
+        """
+        self.received += batches
+        if self.is_warming_up and self.received == self.next_warm_up:
+            self._update_normalizers()
+            self.next_warm_up *= 2
+
+    def _update_normalizers(self) -> None:
+        for normalizer in self.normalizers:
+            normalizer.update()
 
     def _send(self) -> None:
         actions = []

@@ -111,7 +111,7 @@ class DeviceActor(Actor):
     def _decide(self, turn: Turn, uploaded: Iterator[Any]) -> _DeviceDecision:
         ids, first, mask, *inputs = islice(uploaded, 3 + len(turn.inputs))
         state = self.states.index_select(0, ids)
-        x = self.network.policy.act(inputs, state, first, mask, turn.generator)
+        x = self.network.policy.act(inputs, state, first, mask, turn.randomness)
         drawn = (x.discrete, x.continuous, x.log_probs)
         return _DeviceDecision(*drawn, x.values, x.next_state, ids, state, mask, (*drawn, *inputs))
 

@@ -4,8 +4,7 @@ Each row fills a segment of its own and starts another when that is complete, so
 different rates: a player only on its turns, and no update waits for a pool's slowest worker.
 """
 
-import math
-from dataclasses import dataclass
+import operator
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,6 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from vecenv import _C
-from vecenv.config.settings import Config
-from vecenv.errors import InputError
 from vecenv.train.collect.actor import Turn
 from vecenv.train.collect.lag import LagLimit
 from vecenv.train.metrics.names import SampleCounts
@@ -22,35 +19,7 @@ from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.model.segments import Flags, Indices, Segments
 from vecenv.train.runtime.transfer import download
 
-
-@dataclass(frozen=True)
-class BatchShape:
-    """The sizes of an update, in segments."""
-
-    batch: int
-    minibatch: int
-
-
-def batch_shape(config: Config, rows: int) -> tuple[BatchShape, str | None]:
-    """The sizes that `config` asks for, and a note if the minibatch had to change."""
-    length = config.segment_length
-    samples = config.batch_size or rows * length
-    if samples % length or samples < rows * length:
-        raise InputError(
-            f"batch_size={samples} must be a multiple of segment_length={length}, and hold a "
-            f"segment from each of the {rows} agents: at least {rows * length}"
-        )
-    batch = samples // length
-    small = [n for n in range(1, math.isqrt(batch) + 1) if batch % n == 0]
-    divisors = small + [batch // n for n in small]
-    minibatch = min(divisors, key=lambda n: abs(math.log(n * length / config.minibatch_size)))
-    note = None
-    if minibatch * length != config.minibatch_size:
-        note = (
-            f"minibatch_size is {minibatch * length}, not {config.minibatch_size}: it must be "
-            f"whole segments of {length} and divide the batch of {samples}"
-        )
-    return BatchShape(batch, minibatch), note
+_MOST_VIEWS = 4  # that are kept. Two batches usually take turns in the same places.
 
 
 class Storage:
@@ -96,7 +65,11 @@ class Storage:
         self._append = partial(_C.append_step, self.starts, self.filled)
         self._amend = partial(_C.amend_step, self.starts, self.filled)
         self.complete = np.arange(0)  # segments, the oldest first
+        self.all_rows = np.arange(rows)
+        self.views: dict[bytes, Segments[Any]] = {}  # by the bytes of their segments' indices
         self.free = np.arange(rows, capacity)
+        # Whether the last `take` left any steps behind, and whether the one before it did.
+        self.has_waiting = self.had_waiting = False
         self.version = 0
         self.versions = np.zeros(rows, np.int64)  # `version`, for each row
 
@@ -131,17 +104,27 @@ class Storage:
         """
         most_filled = self._amend(ids, self.outcome_fields, (rewards, dones, values))
         if lost is not None and np.count_nonzero(lost):
-            self._drop_last_steps(ids[lost])
+            self.drop_last_steps(ids[lost])
         if most_filled == self.length:
-            ids = ids[self.filled[ids] == self.length]
-            count = len(ids)
-            segments = self.starts[ids] // self.length
-            self.data.rows[segments] = ids
-            self.complete = np.concatenate([self.complete, segments])
-            self.starts[ids], self.free = self.free[-count:] * self.length, self.free[:-count]
-            self.filled[ids] = 0
+            self.close_segments(ids)
 
-    def _drop_last_steps(self, ids: Indices) -> None:
+    def close_segments(self, ids: Indices) -> None:
+        """Give a new segment to each of these rows that has filled its own. At least one has."""
+        self._close(ids[self.filled[ids] == self.length])
+
+    def close_all_segments(self) -> None:
+        """Where every row has filled its own."""
+        self._close(slice(None))
+
+    def _close(self, ids: Indices | slice) -> None:
+        segments = self.starts[ids] // self.length
+        count = len(segments)
+        self.data.rows[segments] = self.all_rows[ids]
+        self.complete = np.concatenate([self.complete, segments])
+        self.starts[ids], self.free = self.free[-count:] * self.length, self.free[:-count]
+        self.filled[ids] = 0
+
+    def drop_last_steps(self, ids: Indices) -> None:
         ids = ids[self.filled[ids] > 0]
         live, places = self.data.live.ravel(), self.starts[ids] + self.filled[ids] - 1
         self.dropped_lost += int(np.count_nonzero(live[places]))
@@ -185,10 +168,13 @@ class Storage:
         """The oldest complete segments. What is added from now on belongs to the next policy.
 
         Short of a batch it takes none, which is a rank's share of an update that another began.
+        The result may be a view of the storage, and so holds only until the next step is added.
         """
         count = self.batch if len(self.complete) >= self.batch else 0
         taken, self.complete = self.complete[:count], self.complete[count:]
         self.free = np.concatenate([self.free, taken])
+        self.had_waiting = self.has_waiting
+        self.has_waiting = bool(len(self.complete) or np.count_nonzero(self.filled))
         self.version += 1
         self.versions[:] = self.version
         segments = self._select(taken)
@@ -211,9 +197,19 @@ class Storage:
         return counts
 
     def _select(self, segments: Indices) -> Segments[Any]:
-        return self.data.map(np.ndarray.take, segments, 0)
+        """Rows that fill their segments together fill consecutive ones, which need no copy."""
+        if view := self.views.get(key := segments.tobytes()):
+            return view
+        if len(segments) < self.batch or np.count_nonzero(np.diff(segments) != 1):
+            return self.data.map(np.ndarray.take, segments, 0)
+        if len(self.views) == _MOST_VIEWS:
+            self.views.clear()
+        self.views[key] = self.data.map(operator.getitem, slice(segments[0], segments[-1] + 1))
+        return self.views[key]
 
     def lag(self, taken: Segments[Any]) -> int:
         """How many updates before the last `take` its oldest live sample was drawn."""
         newest = self.version - 1
+        if not self.had_waiting:
+            return 0
         return newest - int(taken.version[taken.live].min(initial=newest))

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from vecenv import _C
 from vecenv.errors import NotFiniteError, ObservationError
 from vecenv.rows.batch import Batch
+from vecenv.rows.block import Rows
 from vecenv.train.collect.actor import EVERY_ROW, Actor, Moves, Turn
 from vecenv.train.collect.storage import Storage
 from vecenv.train.collect.turns import OpenSteps
@@ -15,7 +18,6 @@ from vecenv.train.model.features import STRUCTURE
 from vecenv.train.model.policy import MaskUse
 from vecenv.train.model.segments import Flags, Indices, Inputs
 
-_LARGEST_REWARD = 1e30  # returns are sums of these in float32
 _HUGE_INPUT = 1e6
 
 
@@ -36,14 +38,17 @@ class TransitionWriter:
         self.actor, self.storage, self.open_steps = actor, storage, open_steps
         self.ending_infos = ending_infos
         self.mask_use = actor.network.policy.mask_use  # with what these envs have given since
+        self.normalizers = actor.features.normalizers
+        for normalizer in self.normalizers:
+            normalizer.start_learning(actor.rows)
         # The rows that are about to act, and what the network has chosen for them.
         self.turn: Turn | None = None
         self.decision: Any = None
 
     def receive(self, batch: Batch, acting: Flags) -> bool:
         """Choose the next actions, and store the last outcomes. Returns whether any row is done."""
-        if not np.vdot(batch.rewards, batch.rewards) < _LARGEST_REWARD**2:  # a quick first look
-            self._require_usable_rewards(batch)
+        if not np.vdot(batch.rewards, batch.rewards) < _C.LARGEST_REWARD**2:  # a quick first look
+            self._require_usable_rewards(batch.rewards, batch.ids)
         actor, open_steps, at_limit = self.actor, self.open_steps, None
         dones = batch.terminated | batch.truncated
         any_done = np.count_nonzero(dones)  # several times faster than `any` on small arrays
@@ -58,7 +63,7 @@ class TransitionWriter:
             raise self._stopped(error.row, str(error)) from None
         self.decision, final = actor.decide(turn, at_limit)
         if batch.action_mask is not None:
-            self._note_masks()
+            self.note_masks()
 
         # The value of what followed the last action. It is 0 after a termination, and after a
         # truncation it is that of the final observation.
@@ -91,7 +96,7 @@ class TransitionWriter:
         """Commit to the chosen actions. Call `store_actions` once they have been sent."""
         turn, decision = self.turn, self.decision
         if turn and decision.continuous.size and not _all_finite(decision.continuous):
-            raise self.not_finite("the policy's actions are", turn.inputs, turn.ids)
+            raise self.actions_not_finite()
         return self.actor.move(turn, decision, batch_rows)
 
     def store_actions(self) -> int:
@@ -102,18 +107,35 @@ class TransitionWriter:
         self.storage.add_actions(ids, turn, self.decision)
         return int(np.count_nonzero(turn.live))
 
-    def _note_masks(self) -> None:
+    def note_masks(self) -> None:
         only_padding, turn = self.mask_use.only_padding, self.turn
         if only_padding and turn and self.actor.own_choices is not None:
             only_padding = bool(np.all(turn.action_mask == self.actor.choices_of(turn.ids)))
         if self.mask_use != (True, only_padding):
             self.mask_use = MaskUse(True, only_padding)
 
-    def _require_usable_rewards(self, batch: Batch) -> None:
-        if np.count_nonzero(usable := np.abs(batch.rewards) <= _LARGEST_REWARD) < len(usable):
-            reward = batch.rewards[~usable][0]
-            limit = f", past the limit of {_LARGEST_REWARD:g}" if np.isfinite(reward) else ""
-            raise self._stopped(batch.ids[~usable][0], f"the reward is {reward}{limit}")
+    def _require_usable_rewards(self, rewards: NDArray[Any], ids: Indices) -> None:
+        if np.count_nonzero(usable := np.abs(rewards) <= _C.LARGEST_REWARD) < len(usable):
+            reward = rewards[~usable][0]
+            limit = f", past the limit of {_C.LARGEST_REWARD:g}" if np.isfinite(reward) else ""
+            raise self._stopped(ids[~usable][0], f"the reward is {reward}{limit}")
+
+    def refusal_of(self, rows: Batch | Rows, place: int, row: int) -> NotFiniteError:
+        """The error that `receive` raises for one place of a batch, which has a wrong value."""
+        own, features = slice(place, place + 1), self.actor.features
+        try:
+            self._require_usable_rewards(rows.rewards[own], np.array([row]))
+            features(rows.obs[own], rows.mask[own])
+            features(rows.final_obs[own], np.ones(1, np.bool_))
+        except ObservationError as error:
+            return self._stopped(row, str(error))
+        except NotFiniteError as error:
+            return error
+        raise AssertionError("the compiled collector refused a row that has no wrong value")
+
+    def actions_not_finite(self) -> NotFiniteError:
+        inputs, ids = (self.turn.inputs, self.turn.ids) if self.turn else ((), np.arange(0))
+        return self.not_finite("the policy's actions are", inputs, ids)
 
     def _stopped(self, row: int, why: str) -> NotFiniteError:
         env = row // self.actor.spec.agents_per_env

@@ -16,7 +16,7 @@ from vecenv.config.keywords import EvalKeywords
 from vecenv.config.launch import FOUND_INFOS, make_envs
 from vecenv.config.names import PARTS, env_list
 from vecenv.config.no_effect import warn_of_no_effect
-from vecenv.config.settings import EVALUATION_SETTINGS, Config
+from vecenv.config.settings import EVALUATION_SETTINGS, Config, asks_for_workers, backend_for
 from vecenv.config.trust import check_names
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
@@ -33,7 +33,6 @@ from vecenv.validation import require_int
 
 # A run's own way of splitting its envs need not fit another number of them.
 _UNPOOLED = {"env_batch_size": None, "num_workers": None}
-_ASK_FOR_WORKERS = {"vec", "num_workers", "env_batch_size", "timeout", "max_restarts"}
 EVAL_SETTINGS = ("env", *EVALUATION_SETTINGS)
 
 
@@ -308,12 +307,13 @@ def eval_config(agent: Agent, episodes: int, env: Any, settings: dict[str, Any])
         "num_envs": len(env) if isinstance(env, list | tuple) else enough,
         "seed": evaluation_seed(trained.seed, run_format),
     }
+    defaults |= backend_for(trained, settings)
     if trained.vec == "ray":
         defaults["vec"] = "multiprocessing"  # the cluster may be long gone
     if env is not None:
         defaults["native"] = False  # the env that is named may have no port
     is_native = settings.get("native", trained.native and env is None)
-    if is_native and not settings.keys() & _ASK_FOR_WORKERS:
+    if is_native and not asks_for_workers(settings):
         # Starting workers would take longer than the episodes.
         defaults |= {"vec": "serial", "num_workers": 1}
     if settings.get("vec", defaults.get("vec")) == "serial":

@@ -1,43 +1,27 @@
 """PPO's update: estimate advantages, then take a gradient step on each minibatch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from vecenv import _C
 from vecenv.config.settings import Config
-from vecenv.errors import NotFiniteError
 from vecenv.train.learn.extra_loss import ExtraLoss
 from vecenv.train.learn.loss import PPOLoss
-from vecenv.train.model.network import LOSS_TERMS, Network
+from vecenv.train.learn.targets import Targets, estimate_targets
+from vecenv.train.model.network import LossNotFiniteError, Network
 from vecenv.train.model.reward_scale import RewardSizes
-from vecenv.train.model.segments import Floats, Indices, Samples, Segments
+from vecenv.train.model.segments import Flags, Minibatches, Samples, Segments
 from vecenv.train.ranks.base import ALONE, Ranks
 from vecenv.train.ranks.sums import pooled
-from vecenv.train.runtime.transfer import download
 
 # Advantages are divided by their standard deviation, but by no less than this share of the returns'
 # own. While rewards are rare theirs is only the critic's noise, and magnifying it ends exploration.
 _MIN_ADVANTAGE_STD = 0.3
 _MIN_RETURN_STD = 0.1  # in typical rewards
-
-
-class LossNotFiniteError(NotFiniteError):
-    """The caller may know why."""
-
-
-class _Statistics(NamedTuple):
-    """Of one rank's live samples."""
-
-    returns: tuple[int, float, float]  # count, mean and variance
-    advantages: tuple[int, float, float]
-    rewards: RewardSizes
-    episodes: int  # that ended
-    sizes: Indices  # of each minibatch
 
 
 class Learner:
@@ -51,92 +35,82 @@ class Learner:
         self,
         network: Network,
         config: Config,
-        minibatch_segments: int,
+        minibatch_size: int,
         seed: int,
         extra_loss: ExtraLoss | None = None,
         ranks: Ranks = ALONE,
     ) -> None:
         self.network, self.config, self.ranks = network, config, ranks
-        self.minibatch_segments, self.extra_loss = minibatch_segments, extra_loss
-        self.generator = torch.Generator().manual_seed(seed)
+        self.minibatch_size, self.extra_loss = minibatch_size, extra_loss
+        self.seed, self.updates = seed, 0
         network.start_learning(PPOLoss(config, extra_loss), ranks)
 
-    @np.errstate(all="ignore")  # what is not finite is reported once it reaches the gradient
     def update(self, segments: Segments[Any], learning_rate: float) -> dict[str, float]:
         """A few epochs of clipped policy gradient. Returns the mean of each term of the loss.
 
         A rank that has no segments still takes the others' steps.
         """
         network, config = self.network, self.config
-        reward_scale = network.policy.critic.rewards
+        reward_scale = network.value_scale.rewards
         network.begin_update(segments)
-        advantages, returns, reward_sizes = self._targets(segments)
-        minibatches = self._minibatches(len(segments.live))
+        advantages, returns, own = self._targets(segments)
+        minibatches = self._minibatches(segments.live)
+        sizes = _live_counts(segments.live, minibatches, own.returns[0])
 
-        own = _statistics(Samples(segments, advantages, returns), reward_sizes, minibatches)
-        every = [statistics for statistics in self.ranks.gather(own) if statistics]
+        by_rank = self.ranks.gather((own, sizes) if sizes else None)
+        every, every_sizes = zip(*filter(None, by_rank), strict=True)
         count, return_mean, return_variance = pooled([x.returns for x in every])
+        _, mean, variance = pooled([x.advantages for x in every])
+        if not math.isfinite(return_variance + variance):
+            raise LossNotFiniteError
         episodes = sum(x.episodes for x in every)
         reward_scale.add(RewardSizes.joined([x.rewards for x in every]), int(count), episodes)
         min_std = config.min_return_std or _MIN_RETURN_STD * reward_scale.typical
         return_std = network.rescale_values(return_mean, return_variance, min_std)
-        _, mean, variance = pooled([x.advantages for x in every])
         advantages -= mean
         advantages /= max(math.sqrt(variance), _MIN_ADVANTAGE_STD * return_std)
 
-        # This rank's share of each minibatch's live samples.
-        totals = sum(x.sizes for x in every)
-        shares = (own.sizes / totals).tolist() if own else [0.0] * len(every[0].sizes)
-        minibatches = minibatches.reshape(len(shares), minibatches.size // len(shares))
-        loaded = network.load_minibatches(Samples(segments, advantages, returns), minibatches)
-        terms, norms = [], []
-        for minibatch, share in zip(loaded, shares, strict=True):
-            terms.append(network.gradient(minibatch))
-            norms.append(network.step(share, learning_rate, config.max_grad_norm))
-        means = self._mean_terms(terms, norms, shares)
+        minibatches, shares = _with_shares(minibatches, sizes, every_sizes)
+        samples = Samples(segments, advantages, returns)
+        sums = network.take_steps(samples, minibatches, shares, learning_rate, config.max_grad_norm)
+        means: dict[str, float] = {}
+        for terms in self.ranks.gather(sums):
+            for name, total in terms.items():
+                means[name] = means.get(name, 0) + total / len(shares)
         network.end_update(segments)
         unexplained = variance / max(return_variance, 1e-10 * min_std**2)
         return means | {"explained_variance": 1 - unexplained}
 
-    def _targets(self, segments: Segments[Any]) -> tuple[Floats, Floats, RewardSizes]:
-        """The actor's advantages, the critic's returns, and the sizes of the rewards in those."""
-        config, reward_scale = self.config, self.network.policy.critic.rewards
-        advantages = estimate_advantages(segments, config.gamma, config.gae_lambda)
-        sizes = RewardSizes.of(segments.rewards[segments.live])
+    def _targets(self, segments: Segments[Any]) -> Targets:
+        config, reward_scale = self.config, self.network.value_scale.rewards
+        settings = (config.gamma, config.gae_lambda, self.network.threads)
+        targets = estimate_targets(segments, *settings)
+        sizes = targets.statistics.rewards
         if sizes.largest <= (limit := reward_scale.limit(sizes)):
-            return advantages, advantages + segments.values, sizes
+            return targets
         # The critic learns from clipped rewards, and RewardScale says why. A bonus gets no warning:
         # it is meant to be small, and to steer the policy between rare rewards.
         if not (config.exploration_bonus or config.episodic_bonus):
             reward_scale.warn_of_far_outlier(sizes)
         clipped = replace(segments, rewards=segments.rewards.clip(-limit, limit))
-        returns = estimate_advantages(clipped, config.gamma, config.gae_lambda) + segments.values
-        return advantages, returns, RewardSizes.of(clipped.rewards[segments.live])
+        _, returns, statistics = estimate_targets(clipped, *settings)
+        statistics = statistics._replace(advantages=targets.statistics.advantages)
+        return Targets(targets.advantages, returns, statistics)
 
-    def _minibatches(self, count: int) -> Indices:
-        """The segments of each gradient step, as (steps, segments)."""
-        epochs = range(self.config.update_epochs)
-        orders = [torch.randperm(count, generator=self.generator).numpy() for _ in epochs]
-        return np.concatenate(orders).reshape(-1, self.minibatch_segments)
+    def _minibatches(self, live: Flags) -> Minibatches:
+        """In each epoch the batch is dealt out like cards, in rounds that each have a new order.
 
-    def _mean_terms(
-        self, terms: list[dict[str, Any]], norms: list[Any], shares: list[float]
-    ) -> dict[str, float]:
-        """Each term's mean over the gradient steps and the ranks. Only this waits for a GPU."""
-        fetched = download(*norms, *(value for step in terms for value in step.values()))
-        norms, values = fetched[: len(norms)], iter(fetched[len(norms) :])
-        sums: dict[str, float] = {}
-        for names_in_step, norm, share in zip(terms, norms, shares, strict=True):
-            for name in names_in_step:
-                value = float(next(values))
-                if name not in LOSS_TERMS and not math.isfinite(value):
-                    raise NotFiniteError(f"training stopped: extra_loss's {name!r} is not finite")
-                sums[name] = sums.get(name, 0) + share * value
-            if not math.isfinite(norm):
-                raise LossNotFiniteError
-        by_rank = self.ranks.gather(sums)
-        names = dict.fromkeys(name for own in by_rank for name in own)
-        return {name: sum(own.get(name, 0) for own in by_rank) / len(shares) for name in names}
+        With four minibatches, each gets one of the first four members, one of the next four, and so
+        on. So each is an even sample of the batch, and a thread learns from what it has collected.
+        """
+        by_sample = not self.config.keeps_segments_whole
+        size = self.minibatch_size if by_sample else self.minibatch_size // live.shape[1]
+        count, epochs = live.size // self.minibatch_size, self.config.update_epochs
+        self.updates += 1
+        members = _C.deal_minibatches(
+            self.network.threads, self.seed, self.updates, epochs, count, size
+        )
+        return Minibatches(members, by_sample)
 
     def state_dict(self) -> dict[str, Any]:
         """What resuming needs, beside the policy."""
@@ -162,30 +136,24 @@ class Learner:
         self.network.load_optimizer_state({"state": state, "param_groups": groups})
 
 
-def _statistics(samples: Samples, rewards: RewardSizes, minibatches: Indices) -> _Statistics | None:
-    if not len(live := samples.segments.live):
-        return None
-    counts = np.count_nonzero(live, 1)
-    total = int(counts.sum())
-    return _Statistics(
-        (total, *_C.mean_and_variance(samples.returns, live)),
-        (total, *_C.mean_and_variance(samples.advantages, live)),
-        rewards,
-        int(np.count_nonzero(samples.segments.dones & live)),
-        counts[minibatches].sum(1),
-    )
+def _live_counts(live: Flags, minibatches: Minibatches, total: int) -> list[int]:
+    """How many live samples each minibatch has. The batch has `total`."""
+    members, by_sample = minibatches
+    if total == live.size:
+        return [members.shape[1] * (1 if by_sample else live.shape[1])] * len(members)
+    each = live.ravel() if by_sample else np.count_nonzero(live, 1)
+    return each[members].sum(1).tolist()  # type: ignore[no-any-return]
 
 
-def estimate_advantages(
-    segments: Segments[NDArray[Any]], gamma: float, gae_lambda: float
-) -> Floats:
-    """Generalised advantage estimates, as (segments, steps):
-
-        delta[t] = rewards[t] + gamma * next_values[t] - values[t]
-        A[t] = delta[t] + gamma * gae_lambda * A[t + 1]
-
-    The second term is left out where `dones[t]`, and at a segment's last step. A sample that is not
-    live gets 0, and passes nothing back to the step before it.
-    """
-    s = segments
-    return _C.gae(s.rewards, s.values, s.next_values, s.dones, s.live, gamma, gae_lambda)
+def _with_shares(
+    minibatches: Minibatches, own: list[int], by_rank: Sequence[list[int]]
+) -> tuple[Minibatches, list[float]]:
+    """The minibatches in which any rank has a live sample, and this rank's share of those."""
+    if by_rank == (own,) and all(own):
+        return minibatches, [1.0] * len(own)
+    totals = [sum(counts) for counts in zip(*by_rank, strict=True)]
+    if not own:
+        minibatches, own = Minibatches(np.zeros((len(totals), 0), np.int64)), [0] * len(totals)
+    if not all(totals):
+        minibatches = minibatches._replace(members=minibatches.members[np.flatnonzero(totals)])
+    return minibatches, [count / total for count, total in zip(own, totals, strict=True) if total]

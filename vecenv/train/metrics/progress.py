@@ -57,6 +57,8 @@ class Progress:
 
     @property
     def info_keys(self) -> list[str]:
+        if sum(map(len, self.history)) == 2 * len(self.history):
+            return []  # each has only "return" and "length"
         names = sorted(set().union(*self.history))
         return [name.removeprefix("info/") for name in names if name.startswith("info/")]
 
@@ -68,14 +70,17 @@ class Progress:
         return self.history[-self.recent_updates :]
 
     def add_episodes(self, episodes: Episodes, teams: Sequence[Team] = ()) -> None:
-        self.episodes += (count := len(episodes.returns))
         for key, value in episodes.infos:
             self._add(f"info/{key}", 1, value)
-        self._add("return", count, sum(episodes.returns))
-        self._add("length", count, sum(episodes.lengths))
+        self.add_totals(len(episodes.returns), sum(episodes.returns), sum(episodes.lengths))
         for team in teams:
             if returns := episodes.of_slots(team.slots).returns:
                 self._add(f"team/{team.name}", 1, fmean(returns))
+
+    def add_totals(self, episodes: int, total_return: float, total_length: int) -> None:
+        self.episodes += episodes
+        self._add("return", episodes, total_return)
+        self._add("length", episodes, total_length)
 
     def add_parts(self, parts: Sequence["Progress"]) -> None:
         """Add what each rank has counted since the last update."""
@@ -122,7 +127,7 @@ class Progress:
 def _mean(updates: list[Sums], name: str) -> float | None:
     count, total = 0, 0.0
     for sums in updates:
-        if name in sums:
-            count += sums[name][0]
-            total += sums[name][1]
+        if found := sums.get(name):
+            count += found[0]
+            total += found[1]
     return total / count if count else None

@@ -1,7 +1,7 @@
 """The Network that runs in C, on a CPU. csrc/train/network/ computes what policy.py defines."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,23 @@ from vecenv import _C
 from vecenv.machine import usable_memory
 from vecenv.train.model.description import LeafEncoder
 from vecenv.train.model.features import Ids, Vector, Words, leaf_key
-from vecenv.train.model.network import ADAM_BETAS, ADAM_EPSILON, LOSS_TERMS, Loss, Network
+from vecenv.train.model.heads import LOG_STD_BOUNDS, Noise, Randomness
+from vecenv.train.model.network import (
+    ADAM_BETAS,
+    ADAM_EPSILON,
+    LOSS_TERMS,
+    Loss,
+    LossNotFiniteError,
+    Network,
+)
 from vecenv.train.model.policy import Decision, Policy
-from vecenv.train.model.segments import Flags, Floats, Indices, Inputs, Samples
+from vecenv.train.model.segments import Flags, Floats, Inputs, Minibatches, Samples, Segments
 from vecenv.train.model.torch_network import EvalModeNetwork
 from vecenv.train.ranks.base import Ranks
 
 # The weight, its two copies, Adam's two averages, the gradient and two shards of it; then a save.
 _BYTES_PER_PARAMETER = 4 * (8 + 3)
 _NOISE_AHEAD = 4096  # a call of torch costs as much as drawing a thousand numbers
-_CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
 
 def why_not_compiled(policy: Policy) -> str | None:
@@ -72,7 +79,7 @@ class CompiledNetwork(Network):
         draws_ahead: bool = True,
     ) -> None:
         """Without `draws_ahead`, acting takes from a generator only the numbers that it uses."""
-        super().__init__(policy)
+        super().__init__(policy, threads)
         description, actions = policy.description, policy.actions
         self.act_threads = act_threads
         self.instruction_set = instruction_set or _C.instruction_sets()[0]
@@ -89,18 +96,18 @@ class CompiledNetwork(Network):
             self.adam_mean,
             self.adam_square,
             self.instruction_set,
-            threads,
+            self.threads,
         )
         self.packed_revision = -1
         # Uniform numbers are the same however many are drawn at once, unless normal ones intervene.
         ahead = _NOISE_AHEAD if draws_ahead and not actions.num_continuous else 0
-        self.uniform = _Noise(actions.num_discrete, Tensor.uniform_, ahead)
-        self.normal = _Noise(actions.num_continuous, Tensor.normal_)
+        self.uniform = _TorchNumbers(actions.num_discrete, Tensor.uniform_, ahead)
+        self.normal = _TorchNumbers(actions.num_continuous, Tensor.normal_)
 
-    def _pack_if_stale(self) -> None:
+    def pack_if_stale(self) -> None:
         if self.packed_revision != (revision := self.policy.revision):
             critic = self.policy.critic
-            self.kernel.load(critic.mean.item(), critic.std.item())
+            self.kernel.load(critic.mean.item(), critic.std.item(), False)
             self.packed_revision = revision  # only now, in case Ctrl-C comes in between
 
     def act(
@@ -109,12 +116,17 @@ class CompiledNetwork(Network):
         state: Floats,
         first: Flags,
         action_mask: Flags | None,
-        generator: torch.Generator | None,
+        randomness: Randomness,
     ) -> Decision:
-        """It draws the same numbers as torch, in the same order, and so the same actions."""
-        self._pack_if_stale()
-        normal = self.normal.draw(len(state), generator)
-        uniform = self.uniform.draw(len(state), generator)
+        """From a generator it draws the same numbers as torch, and so the same actions."""
+        self.pack_if_stale()
+        uniform: Floats | None
+        normal: Floats | None
+        if isinstance(randomness, Noise):
+            uniform, normal = randomness
+        else:
+            normal = self.normal.draw(len(state), randomness)
+            uniform = self.uniform.draw(len(state), randomness)
         observed = (tuple(inputs), state, first, action_mask)
         return Decision(*self.kernel.act(*observed, uniform, normal, self.act_threads))
 
@@ -123,21 +135,49 @@ class CompiledNetwork(Network):
         super().start_learning(loss, ranks)
         for array in (self.flat_gradient, self.adam_mean, self.adam_square):
             array.fill(0)
+        self.log_std = self.policy.actor.log_std.data.numpy()
         self.norm, self.learning_rate, self.adam_steps = 0.0, 0.0, 0
 
-    def load_minibatches(self, samples: Samples, minibatches: Indices) -> list[Any]:
-        s = samples.segments
-        observed = (tuple(s.inputs), s.state, s.first, s.live, s.action_mask)
-        acted = (s.discrete, s.continuous, s.log_probs, samples.advantages, samples.returns)
-        return [(observed + acted, chosen) for chosen in minibatches]
+    def rescale_values(self, mean: float, variance: float, min_std: float) -> float:
+        self.pack_if_stale()
+        std = super().rescale_values(mean, variance, min_std)
+        self.kernel.load(self.value_scale.mean.item(), std, True)
+        self.packed_revision = self.policy.revision
+        return std
+
+    def take_steps(
+        self,
+        samples: Samples,
+        minibatches: Minibatches,
+        shares: Sequence[float],
+        learning_rate: float,
+        max_norm: float,
+    ) -> dict[str, float]:
+        """A lone rank has nobody to meet between its steps, and takes them all in one call."""
+        if self.ranks.count > 1:
+            return super().take_steps(samples, minibatches, shares, learning_rate, max_norm)
+        self.pack_if_stale()
+        arrays, adam = _arrays_of(samples, minibatches), self._adam(learning_rate, max_norm)
+        try:
+            terms, norm = self.kernel.take_steps(
+                arrays, minibatches.members, self.loss.coefficients, adam
+            )
+        finally:
+            self._note_steps(len(shares), learning_rate)
+        if not math.isfinite(norm):
+            raise LossNotFiniteError
+        return dict(zip(LOSS_TERMS, terms, strict=True))
+
+    def load_minibatches(self, samples: Samples, minibatches: Minibatches) -> list[Any]:
+        arrays = _arrays_of(samples, minibatches)
+        return [(arrays, members) for members in minibatches.members]
 
     def gradient(self, minibatch: Any) -> dict[str, float]:
-        arrays, chosen = minibatch
-        self._pack_if_stale()
-        if not len(chosen):
+        self.pack_if_stale()
+        if minibatch is None:
             return {}  # the last gradient stays, but `step` gives it a share of 0
-        arguments: Any = (*arrays, chosen, *self.loss.coefficients)
-        terms, self.norm = self.kernel.gradient(*arguments)
+        arrays, members = minibatch
+        terms, self.norm = self.kernel.gradient(arrays, members, self.loss.coefficients)
         return dict(zip(LOSS_TERMS, terms, strict=True))
 
     def step(self, share: float, learning_rate: float, max_norm: float) -> float:
@@ -145,12 +185,22 @@ class CompiledNetwork(Network):
             self.ranks.sum(torch.from_numpy(self.flat_gradient), share)
             self.norm = self.kernel.gradient_norm()
         if math.isfinite(self.norm):
-            scale = min(1.0, max_norm / (self.norm + _CLIP_EPSILON))
-            self.learning_rate, self.adam_steps = learning_rate, self.adam_steps + 1
-            self.kernel.step(scale, learning_rate, self.adam_steps, ADAM_BETAS, ADAM_EPSILON)
-            self.policy.mark_changed()
-            self.packed_revision = self.policy.revision  # the step has packed what it changed
+            self.kernel.step(self._adam(learning_rate, max_norm), self.norm)
+            self._note_steps(1, learning_rate)
         return self.norm
+
+    def _adam(self, learning_rate: float, max_norm: float) -> Any:
+        return learning_rate, max_norm, ADAM_BETAS, ADAM_EPSILON, self.adam_steps
+
+    def _note_steps(self, count: int, learning_rate: float) -> None:
+        self.learning_rate, self.adam_steps = learning_rate, self.adam_steps + count
+        self.policy.mark_changed()
+        self.packed_revision = self.policy.revision  # a step packs what it changes
+
+    def end_update(self, segments: Segments[Any]) -> None:
+        """It has no images or modules of the user's, and C reads `log_std` where it is."""
+        if self.policy.actions.num_continuous:
+            self.log_std.clip(*LOG_STD_BOUNDS, out=self.log_std)
 
     def optimizer_state(self) -> dict[str, Any]:
         state = {
@@ -174,6 +224,14 @@ class CompiledNetwork(Network):
         means, squares = (by_name(self.policy, x) for x in (self.adam_mean, self.adam_square))
         names = (name for name, _ in self.policy.named_parameters())
         return [{"exp_avg": means[name], "exp_avg_sq": squares[name]} for name in names]
+
+
+def _arrays_of(samples: Samples, minibatches: Minibatches) -> Any:
+    s = samples.segments
+    steps = 1 if minibatches.by_sample else s.live.shape[1]  # in each member of a minibatch
+    observed = (tuple(s.inputs), s.state, s.first, s.live, s.action_mask)
+    acted = (s.discrete, s.continuous, s.log_probs)
+    return steps, *observed, *acted, samples.advantages, samples.returns
 
 
 def _flat(policy: Policy) -> Floats:
@@ -209,7 +267,7 @@ def _for_c(encoder: LeafEncoder) -> tuple[str, int, int, tuple[int, ...]]:
     return encoder.kind, feature.size, np.dtype(feature.dtype).itemsize, counts
 
 
-class _Noise:
+class _TorchNumbers:
     """A stream of torch's random numbers, drawn at least `ahead` at a time."""
 
     def __init__(self, columns: int, fill: Callable[..., Tensor], ahead: int = 0) -> None:

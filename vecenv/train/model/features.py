@@ -24,6 +24,7 @@ from vecenv.rows.layout import Layout
 from vecenv.rows.nodes import Leaf, TextLeaf
 from vecenv.rows.spaces import discrete_range
 from vecenv.rows.variable import presence, structure_of
+from vecenv.train.model.segments import Flags, Indices
 
 MIN_IMAGE_SIDE = 32
 MAX_GRID_IDS = 256
@@ -54,7 +55,7 @@ class Feature:
         self.leaf = leaf
         self.kind = kind
 
-    def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
+    def __call__(self, values: NDArray[Any], live: Flags, ids: Indices | None) -> NDArray[Any]:
         if isinstance(self.leaf, TextLeaf):
             return values.copy().view(np.uint8).reshape(len(values), -1)
         if values.dtype.kind == "f" and not np.isfinite(values).all():
@@ -78,17 +79,40 @@ class Normalizer(nn.Module):
         # The rows are count, mean and variance.
         self.moments: NDArray[np.float64] = np.repeat([[0.0], [0.0], [1.0]], size, axis=1)
         self.constant_below = CONSTANT_BELOW
+        # Each row of the envs sums its own new observations, so the order in which rows are read
+        # changes no bit. csrc/train/normalize.h has the columns.
+        self.sums = np.zeros((0, 1 + 2 * size))
+        self.is_blank = False  # it is learning, and has yet to see an observation
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy does not go on learning."""
+        return vars(self) | {"sums": self.sums[:0], "is_blank": False}
+
+    def start_learning(self, rows: int) -> None:
+        self.sums = np.zeros((rows, self.sums.shape[1]))
+        self.is_blank = bool(self.moments.size) and not self.moments[0].any()
+
+    def start_from(self, values: NDArray[np.float64], live: Flags) -> None:
+        """The first deviations are from a value, not from 0, so that a constant's are exactly 0."""
+        if self.is_blank and live.any() and (np.abs(values) < LARGEST_NUMBER).all():
+            self.moments[1], self.is_blank = values[live][0], False
 
     def forward(
-        self, values: NDArray[np.float64], learn_from: NDArray[np.bool_] | None
+        self, values: NDArray[np.float64], live: Flags, ids: Indices | None = None
     ) -> NDArray[np.float32] | None:
         """`(values - mean) * scales()`, clipped to `_C.NORMALIZE_CLIP` either way.
 
-        The rows in `learn_from` join the statistics first, where an outlier counts as at most a
-        thousand standard deviations, or the root of the count if that is more. If any value is not
-        finite or is past `LARGEST_NUMBER`, nothing changes and the result is None.
+        Given the rows' `ids`, the live ones count in the next `update`. An outlier counts as at
+        most a thousand standard deviations, or the root of the count if that is more. If any value
+        is not finite or is past `LARGEST_NUMBER`, nothing changes and the result is None.
         """
-        return _C.normalize(self.moments, values, learn_from, self.constant_below)
+        if self.is_blank and ids is not None:
+            self.start_from(values, live)
+        return _C.normalize(self.moments, self.constant_below, values, self.sums, ids, live)
+
+    def update(self) -> None:
+        """Add the observations since the last update to the statistics."""
+        _C.update_moments(self.moments, self.sums)
 
     def scales(self) -> NDArray[np.float64]:
         """One over each entry's standard deviation, but 0 for an entry that has never varied.
@@ -118,11 +142,14 @@ class Vector(Feature):
         self.size = math.prod(leaf.shape)
         self.normalizer = Normalizer(self.size)
 
-    def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
-        flat = values.astype(np.float64, "C").reshape(len(values), self.size)
-        if (normalized := self.normalizer.forward(flat, live if learn else None)) is None:
+    def __call__(self, values: NDArray[Any], live: Flags, ids: Indices | None) -> NDArray[Any]:
+        flat = self.flat(values)
+        if (normalized := self.normalizer.forward(flat, live, ids)) is None:
             raise self.not_finite(flat)
         return normalized
+
+    def flat(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        return values.astype(np.float64, "C").reshape(len(values), self.size)
 
 
 def with_channels_last(frames: Array, channels_first: bool) -> Array:
@@ -172,18 +199,18 @@ class Ids(Feature):
             return values
         return with_channels_last(values, channels_first=self.kind == "grid-chw")
 
-    def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
+    def __call__(self, values: NDArray[Any], live: Flags, ids: Indices | None) -> NDArray[Any]:
         if self.is_rearranged:
             values = self.channels_last(values)
         if self.any_byte:
             return values.copy()
-        ids = values.astype(np.int64, "C") - self.low
+        shifted = values.astype(np.int64, "C") - self.low
         if np.count_nonzero(live) < len(live):
-            ids[~live] = 0
-        if np.count_nonzero(wrong := ids.view(np.uint64) >= self.limits):  # or negative
+            shifted[~live] = 0
+        if np.count_nonzero(wrong := shifted.view(np.uint64) >= self.limits):  # or negative
             message = f"{self.leaf.name} holds {values[wrong][0]}, outside {self.leaf.space}"
             raise ObservationError(message, first_row(wrong))
-        return ids.astype(self.dtype)  # type: ignore[no-any-return]
+        return shifted.astype(self.dtype)  # type: ignore[no-any-return]
 
 
 class Words(Feature):
@@ -195,7 +222,7 @@ class Words(Feature):
         super().__init__(leaf, kind)
         self.size = min(MAX_WORDS, leaf.nbytes // 2 + 1)
 
-    def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
+    def __call__(self, values: NDArray[Any], live: Flags, ids: Indices | None) -> NDArray[Any]:
         return np.array([_hash_words(text, self.size) for text in values.tolist()], self.dtype)
 
 
@@ -216,11 +243,13 @@ class Items(Feature):
         super().__init__(leaf, item.kind)
         self.item = item
 
-    def __call__(self, values: NDArray[Any], live: NDArray[np.bool_], learn: bool) -> NDArray[Any]:
+    def __call__(self, values: NDArray[Any], live: Flags, ids: Indices | None) -> NDArray[Any]:
         # There is always one to encode, which gives the shape and the dtype.
         found = values[live] if live.any() else values.reshape(-1, *self.item.leaf.shape)[:1]
+        if ids is not None:  # the row of each item
+            ids = ids[live.nonzero()[0]] if live.any() else None
         try:
-            encoded = self.item(found, np.full(len(found), live.any()), learn)
+            encoded = self.item(found, np.full(len(found), live.any()), ids)
         except ObservationError as error:
             raise ObservationError(str(error), int(np.argwhere(live)[error.row, 0])) from None
         inputs = np.zeros((*live.shape, *encoded.shape[1:]), encoded.dtype)
@@ -325,6 +354,8 @@ class Features:
             part = _CLASSES.get(kind := kinds[leaf_key(leaf)], Feature)(_one_item(leaf), kind)
             self.parts.append(Items(leaf, part) if layout.varies else part)
         self.source, self.sources = layout, layout.leaves
+        vectors = (part for part in map(item_of, self.parts) if isinstance(part, Vector))
+        self.normalizers = [vector.normalizer for vector in vectors]
         self.all_ids = all(isinstance(part, Ids | Words) for part in self.parts)
 
     @classmethod
@@ -342,18 +373,18 @@ class Features:
         return features
 
     def __call__(
-        self, obs: NDArray[Any], live: NDArray[np.bool_], learn: bool = False
+        self, obs: NDArray[Any], live: Flags, ids: Indices | None = None
     ) -> list[NDArray[Any]]:
-        """New arrays for a batch of rows. With `learn`, the live rows join the statistics."""
+        """New arrays for a batch of rows. Given their `ids`, the normalisers learn from them."""
         if self.layout.varies:
             root = self.source.root
             present = dict(presence(root, root.view(obs), live))
             pairs = zip(self.parts, self.sources, strict=True)
-            return [part(leaf.view(obs), present[leaf.path], learn) for part, leaf in pairs]
+            return [part(leaf.view(obs), present[leaf.path], ids) for part, leaf in pairs]
         if not self.layout.packed:
-            return [self.parts[0](obs, live, learn)]
+            return [self.parts[0](obs, live, ids)]
         pairs = zip(self.parts, self.sources, strict=True)
-        return [part(leaf.view(obs), live, learn) for part, leaf in pairs]
+        return [part(leaf.view(obs), live, ids) for part, leaf in pairs]
 
     def blank(self, rows: int) -> list[NDArray[Any]]:
         """Inputs of the right shapes and dtypes."""

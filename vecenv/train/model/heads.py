@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from vecenv.train.model.description import Actions, Dense
 from vecenv.train.model.encoders import linear
 from vecenv.train.model.reward_scale import RewardScale
+from vecenv.train.model.segments import Floats
 
 # Finite, so that an agent with no legal action still has a distribution; padding is lower still.
 _ILLEGAL, _PADDING = -1e9, -1e30
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-_RETURN_MEMORY = 0.9  # how much of the return statistics each update keeps
 # A bounded Box spans -1 to 1, so at a standard deviation of 2 most actions are already clipped.
-_LOG_STD_BOUNDS = (-10.0, math.log(2))
+LOG_STD_BOUNDS = (-10.0, math.log(2))
 
 
 class Action(NamedTuple):
@@ -28,28 +28,42 @@ class Action(NamedTuple):
     continuous: Tensor
 
 
+class Noise(NamedTuple):
+    """The random numbers of some rows' actions, in NumPy."""
+
+    uniform: Floats  # (rows, K), at least 0 and below 1
+    normal: Floats  # (rows, D)
+
+
+Randomness = Noise | torch.Generator | None  # None is for the likeliest actions
+
+
 class Distribution(NamedTuple):
     log_probs: Tensor | None  # (rows, K, most choices)
     mean: Tensor  # (rows, D)
     log_std: Tensor  # (D,)
 
-    def sample(self, generator: torch.Generator | None) -> Action:
-        """A random action, or without a generator the likeliest."""
+    def sample(self, randomness: Randomness) -> Action:
         continuous = self.mean
-        if generator and continuous.numel():
-            continuous = continuous + self.log_std.exp() * torch.empty_like(continuous).normal_(
-                generator=generator
-            )
+        if randomness and continuous.numel():
+            if isinstance(randomness, Noise):
+                normal = torch.from_numpy(randomness.normal)
+            else:
+                normal = torch.empty_like(continuous).normal_(generator=randomness)
+            continuous = continuous + self.log_std.exp() * normal.to(continuous.dtype)
         if self.log_probs is None:
             return Action(continuous[:, :0].long(), continuous)
-        if not generator:
+        if not randomness:
             return Action(self.log_probs.argmax(-1), continuous)
         # One draw for each categorical, where multinomial makes one for each option. The threshold
         # is above 0 and at most the total, so an option of probability 0 never reaches it first.
         reached = self.log_probs.exp().cumsum(-1)
         total = reached[..., -1:]
-        threshold = total * (1 - torch.empty_like(total).uniform_(generator=generator))
-        return Action((reached < threshold).sum(-1), continuous)
+        if isinstance(randomness, Noise):
+            uniform = torch.from_numpy(randomness.uniform[..., None])
+        else:
+            uniform = torch.empty_like(total).uniform_(generator=randomness)
+        return Action((reached < total * (1 - uniform)).sum(-1), continuous)
 
     def log_prob(self, action: Action) -> Tensor:
         terms = []
@@ -83,7 +97,7 @@ class ActionHead(nn.Module):
     def bound_log_std(self) -> None:
         """While no reward tells actions apart, the entropy bonus would raise it without end."""
         if self.num_continuous:
-            self.log_std.data.clamp_(*_LOG_STD_BOUNDS)
+            self.log_std.data.clamp_(*LOG_STD_BOUNDS)
 
     def forward(self, hidden: Tensor, action_mask: Tensor | None) -> Distribution:
         logits, mean = self.out(hidden).split([self.num_logits, self.num_continuous], 1)
@@ -101,7 +115,7 @@ class ActionHead(nn.Module):
 class ValueHead(nn.Module):
     """Predicts in the env's own units, but learns in standard deviations of the returns (PopArt).
 
-    So one value-loss weight suits returns near 1 and near 1,000.
+    So one value-loss weight suits returns near 1 and near 1,000. value_scale.py sets the units.
     """
 
     moments: Tensor  # total weight, then the weighted sums of returns and of their squares
@@ -125,48 +139,3 @@ class ValueHead(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return torch.addcmul(self.mean, self.std, self.out(hidden)[:, 0])
-
-    @property
-    def untrained(self) -> bool:
-        """It then predicts `mean` for every observation."""
-        return not self.moments[0]
-
-    @property
-    def value_size(self) -> float:
-        """The root mean square of the latest returns."""
-        total, _, squares = self.moments.tolist()
-        return math.sqrt(squares / total) if total else 0.0
-
-    def multiply(self, factor: float) -> None:
-        """Multiply every prediction, and the statistics of the returns."""
-        self.mean.mul_(factor)
-        self.std.mul_(factor)
-        self.moments.numpy()[1:] *= factor, factor * factor
-
-    def rescale(self, mean: float, variance: float, min_std: float) -> float:
-        """Follow a batch of returns' statistics, leaving every prediction as it was.
-
-        Returns the new standard deviation.
-        """
-        moments = self.moments.numpy()
-        moments *= _RETURN_MEMORY
-        for index, seen in enumerate((1.0, mean, variance + mean * mean)):
-            moments[index] += (1 - _RETURN_MEMORY) * seen
-        total, mean, square = moments.tolist()
-        mean, square = mean / total, square / total
-        std = math.sqrt(max(square - mean * mean, min_std**2))
-        tensors = (self.out.weight.data, self.out.bias.data, self.mean, self.std)
-        if not self.std.is_cpu:
-            weight, bias, kept_mean, kept_std = tensors
-            weight.mul_(kept_std / std)
-            bias.mul_(kept_std).add_(kept_mean - mean).div_(std)
-            kept_mean.fill_(mean)
-            kept_std.fill_(std)
-            return std
-        # Through NumPy, whose operations cost a fraction of torch's.
-        weights, biases, means, stds = (tensor.numpy() for tensor in tensors)
-        old_mean, old_std = means.item(), stds.item()
-        weights *= old_std / std
-        biases[...] = (old_std * biases.item() + old_mean - mean) / std
-        means[...], stds[...] = mean, std
-        return std

@@ -4,24 +4,33 @@ torch_network.py and compiled_network.py implement it. Whatever changes a policy
 through here, which is how a compiled network knows when its packed copies are stale.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from vecenv import _C
+from vecenv.errors import NotFiniteError
 from vecenv.train.model import startup
 from vecenv.train.model.cores.own import OwnCore
 from vecenv.train.model.encoders import OwnEncoder, SpaceEncoder
+from vecenv.train.model.heads import Randomness
 from vecenv.train.model.policy import Decision, Policy
-from vecenv.train.model.segments import Flags, Indices, Inputs, Samples, Segments
+from vecenv.train.model.segments import Flags, Inputs, Minibatches, Samples, Segments
+from vecenv.train.model.value_scale import ValueScale
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.ranks.sums import copy_buffers
+from vecenv.train.runtime.transfer import download
 
 LOSS_TERMS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
+
+
+class LossNotFiniteError(NotFiniteError):
+    """The caller may know why."""
 
 
 class Loss(Protocol):
@@ -38,8 +47,9 @@ class Loss(Protocol):
 class Network(ABC):
     """`policy` holds the weights, whichever form computes with them."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, threads: int = 1) -> None:
         self.policy = policy
+        self.threads = _C.ThreadPool(threads)  # for all the work that is done in C
 
     # Acting
 
@@ -55,12 +65,11 @@ class Network(ABC):
         state: Any,
         first: Flags,
         action_mask: Flags | None,
-        generator: torch.Generator | None,
+        randomness: Randomness,
     ) -> Decision:
         """`Policy.act`, from NumPy arrays and to them. Call it without gradients."""
 
-    # Learning. An update calls `begin_update` and `load_minibatches`, then `gradient` and `step`
-    # for each minibatch, and last `end_update`.
+    # Learning. An update calls `begin_update`, `rescale_values`, `take_steps` and `end_update`.
 
     def start_learning(self, loss: Loss, ranks: Ranks) -> None:
         """Call this once, before any method below."""
@@ -68,8 +77,9 @@ class Network(ABC):
         self.parameters = list(nn.ModuleList([policy, loss.module]).parameters())
         own = [x.module for x in policy.children() if isinstance(x, OwnEncoder | OwnCore)]
         self.own_modules = nn.ModuleList([*own, loss.module])
+        self.value_scale = ValueScale(policy.critic)
         config = policy.description.config
-        self.awaits_first_rewards = config.value_init == "rewards" and policy.critic.untrained
+        self.awaits_first_rewards = config.value_init == "rewards" and self.value_scale.is_untrained
         if self.awaits_first_rewards:
             self._predict_always(1)
 
@@ -90,25 +100,57 @@ class Network(ABC):
 
     def begin_update(self, segments: Segments[Any]) -> None:
         policy = self.policy
-        if policy.critic.untrained and isinstance(policy.encoder, SpaceEncoder):
+        if self.value_scale.is_untrained and isinstance(policy.encoder, SpaceEncoder):
             startup.follow_images(policy.encoder, segments, self.ranks)
             if policy.description.config.scale_rare_ids:
                 startup.scale_rare_ids(policy.encoder, segments, self.ranks)
             policy.mark_changed()
 
     def rescale_values(self, mean: float, variance: float, min_std: float) -> float:
-        """`ValueHead.rescale`."""
-        std = self.policy.critic.rescale(mean, variance, min_std)
+        """`ValueScale.rescale`."""
+        std = self.value_scale.rescale(mean, variance, min_std)
         self.policy.mark_changed()
         return std
 
+    def take_steps(
+        self,
+        samples: Samples,
+        minibatches: Minibatches,
+        shares: Sequence[float],
+        learning_rate: float,
+        max_norm: float,
+    ) -> dict[str, float]:
+        """A gradient step on each minibatch, of whose live samples this rank has `shares`.
+
+        Returns each term of the loss, summed over the steps with those shares as weights. Only the
+        fetching of these waits for a GPU.
+        """
+        terms, norms = [], []
+        for minibatch, share in zip(
+            self.load_minibatches(samples, minibatches), shares, strict=True
+        ):
+            terms.append(self.gradient(minibatch if share else None))
+            norms.append(self.step(share, learning_rate, max_norm))
+        fetched = download(*norms, *(value for step in terms for value in step.values()))
+        norms, values = fetched[: len(norms)], iter(fetched[len(norms) :])
+        sums: dict[str, float] = {}
+        for names_in_step, norm, share in zip(terms, norms, shares, strict=True):
+            for name in names_in_step:
+                value = float(next(values))
+                if name not in LOSS_TERMS and not math.isfinite(value):
+                    raise NotFiniteError(f"training stopped: extra_loss's {name!r} is not finite")
+                sums[name] = sums.get(name, 0) + share * value
+            if not math.isfinite(norm):
+                raise LossNotFiniteError
+        return sums
+
     @abstractmethod
-    def load_minibatches(self, samples: Samples, minibatches: Indices) -> Sequence[Any]:
-        """What `gradient` takes for each row of `minibatches`, which lists its segments."""
+    def load_minibatches(self, samples: Samples, minibatches: Minibatches) -> Sequence[Any]:
+        """What `gradient` takes for each of them."""
 
     @abstractmethod
     def gradient(self, minibatch: Any) -> dict[str, Any]:
-        """Find the loss's gradient, and return its terms. A minibatch with no segments has none.
+        """Find the loss's gradient, and return its terms. None stands for no live samples.
 
         The terms, like the result of `step`, may be tensors, so that nothing waits for a GPU.
         """
@@ -134,10 +176,10 @@ class Network(ABC):
 
         `rows` is how many agents it learns from, over all the ranks.
         """
-        critic, gamma = self.policy.critic, self.policy.description.config.gamma
-        factor = critic.rewards.shrink_factor(rows, gamma, critic.value_size)
+        scale, gamma = self.value_scale, self.policy.description.config.gamma
+        factor = scale.rewards.shrink_factor(rows, gamma, scale.value_size)
         if factor != 1:
-            critic.multiply(factor)
+            scale.multiply(factor)
             self.policy.mark_changed()
         return factor
 

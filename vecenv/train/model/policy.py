@@ -27,8 +27,8 @@ from vecenv.train.model.encoders import (
     with_repeats,
     without_repeats,
 )
-from vecenv.train.model.features import CONSTANT_BELOW, Normalizer, Vector, item_of
-from vecenv.train.model.heads import ActionHead, Distribution, ValueHead
+from vecenv.train.model.features import CONSTANT_BELOW
+from vecenv.train.model.heads import ActionHead, Distribution, Randomness, ValueHead
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.pooling import PoolingEncoder
 
@@ -114,8 +114,7 @@ class Policy(nn.Module):
         self.hidden = linear(*description.hidden)
         self.actor = ActionHead(self.actions, description.actor)
         self.critic = ValueHead(description.critic)
-        vectors = (part for part in map(item_of, self.features.parts) if isinstance(part, Vector))
-        self.normalizers = nn.ModuleList(vector.normalizer for vector in vectors)
+        self.normalizers = nn.ModuleList(self.features.normalizers)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's parameters are no views of the original's flat array."""
@@ -128,8 +127,7 @@ class Policy(nn.Module):
     def set_origin(self, origin: Origin) -> None:
         """A run that began before format 5 goes on magnifying a feature that was constant."""
         self.origin = origin
-        for normalizer in self.normalizers:
-            assert isinstance(normalizer, Normalizer)
+        for normalizer in self.features.normalizers:
             normalizer.constant_below = CONSTANT_BELOW if origin.run_format >= 5 else 0.0
 
     def load_weights(self, weights: dict[str, Any]) -> None:
@@ -179,16 +177,16 @@ class Policy(nn.Module):
         state: Tensor,
         first: Tensor | None,
         action_mask: Tensor | None,
-        generator: torch.Generator | None,
+        randomness: Randomness,
     ) -> Decision:
-        """One time step for some rows. Without a generator it takes the likeliest actions.
+        """One time step for some rows. Without randomness it takes the likeliest actions.
 
         Training, evaluation, Agent and an exported graph all act by this definition.
         """
         x = self.encoder(inputs)
         memory, next_state = self.core.step(x, state, first)
         distribution, values, _, _ = self._heads(x, memory, action_mask)
-        action = distribution.sample(generator)
+        action = distribution.sample(randomness)
         return Decision(*action, distribution.log_prob(action), values, next_state)
 
     def forward(

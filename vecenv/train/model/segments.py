@@ -52,3 +52,10 @@ class Samples(NamedTuple):
     segments: Segments[Any]
     advantages: Any
     returns: Any
+
+
+class Minibatches(NamedTuple):
+    """The members of each gradient step of an update."""
+
+    members: Indices  # (steps, members)
+    by_sample: bool = False  # they number the batch's samples, not its segments

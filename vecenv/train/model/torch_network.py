@@ -1,13 +1,15 @@
 """The Network that runs a policy's own torch modules, on any device."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from vecenv.train.model.heads import Randomness
 from vecenv.train.model.network import ADAM_BETAS, ADAM_EPSILON, Loss, Network
 from vecenv.train.model.policy import Decision
-from vecenv.train.model.segments import Flags, Indices, Inputs, Samples
+from vecenv.train.model.segments import Flags, Inputs, Minibatches, Samples
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.ranks.sums import sum_gradients
 from vecenv.train.runtime.transfer import download, upload
@@ -26,11 +28,11 @@ class TorchNetwork(Network):
         state: Any,
         first: Flags,
         action_mask: Flags | None,
-        generator: torch.Generator | None,
+        randomness: Randomness,
     ) -> Decision:
         arrays = (state, first if first.any() else None, action_mask, *inputs)
         state, starts, mask, *parts = upload(self.policy.device, *arrays)
-        x = self.policy.act(parts, state, starts, mask, generator)
+        x = self.policy.act(parts, state, starts, mask, randomness)
         discrete, continuous, log_probs, values = download(
             x.discrete, x.continuous, x.log_probs, x.values
         )
@@ -43,21 +45,23 @@ class TorchNetwork(Network):
             self.parameters, betas=ADAM_BETAS, eps=ADAM_EPSILON, fused=True
         )
 
-    def load_minibatches(self, samples: Samples, minibatches: Indices) -> list[_Minibatch]:
-        segments = samples.segments
-        arrays = (minibatches, samples.advantages, samples.returns, *segments.arrays())
+    def load_minibatches(self, samples: Samples, minibatches: Minibatches) -> list[_Minibatch]:
+        segments, first = samples.segments, samples.segments.first
+        arrays = (minibatches.members, samples.advantages, samples.returns, *segments.arrays())
         orders, advantages, returns, *fields = upload(self.policy.device, *arrays)
         on_device = Samples(segments.with_arrays(fields), advantages, returns)
+        if minibatches.by_sample:
+            on_device, first = _as_segments_of_one_step(on_device), first.reshape(-1, 1)
         return [
-            _Minibatch(on_device, chosen, torch.from_numpy(segments.first[on_cpu]))
-            for on_cpu, chosen in zip(minibatches, orders, strict=True)
+            _Minibatch(on_device, chosen, torch.from_numpy(first[on_cpu]))
+            for on_cpu, chosen in zip(minibatches.members, orders, strict=True)
         ]
 
-    def gradient(self, minibatch: _Minibatch) -> dict[str, Tensor]:
-        (segments, advantages, returns), chosen, first_on_cpu = minibatch
+    def gradient(self, minibatch: _Minibatch | None) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
-        if not len(chosen):
+        if minibatch is None:
             return {}
+        (segments, advantages, returns), chosen, first_on_cpu = minibatch
         segments = segments.map(torch.index_select, 0, chosen)
         samples = Samples(segments, advantages[chosen], returns[chosen])
         loss, terms = self.loss(self.policy, samples, first_on_cpu)
@@ -78,6 +82,20 @@ class TorchNetwork(Network):
 
     def load_optimizer_state(self, saved: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(saved)
+
+
+def _as_segments_of_one_step(samples: Samples) -> Samples:
+    """For a network with no memory, whose recurrent state is empty."""
+
+    def split(array: Tensor) -> Tensor:
+        return array.flatten(0, 1).unsqueeze(1)
+
+    s = samples.segments
+    shape = s.live.shape
+    state = s.state.new_zeros(*shape, *s.state.shape[1:])
+    steps = replace(s, state=state, rows=s.rows[:, None].expand(shape)).map(split)
+    steps = replace(steps, state=steps.state.squeeze(1), rows=steps.rows.squeeze(1))
+    return Samples(steps, split(samples.advantages), split(samples.returns))
 
 
 class EvalModeNetwork(TorchNetwork):

@@ -57,7 +57,8 @@ class PlainDisplay(Display):
     def show(self, run: Run) -> None:
         self.step, self.best_name = run.step, state_of(run).best_name
         self.recent.append(metrics := run.metrics)
-        self.others |= {name: metrics[name] for name in metrics if _is_shown(name)}
+        if not _NOT_SHOWN.issuperset(metrics):
+            self.others |= {name: metrics[name] for name in metrics if _is_shown(name)}
         self.stale = time.monotonic() - self.drawn_at < self.interval
         if not self.stale:
             self.drawn_at = time.monotonic()

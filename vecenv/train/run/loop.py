@@ -68,15 +68,19 @@ def updates(
 
 
 def _sample_metrics(counts: Sequence[SampleCounts]) -> Metrics:
-    total = SampleCounts._make(sum(column) for column in zip(*counts, strict=True))
+    total = counts[0]
+    if len(counts) > 1:
+        total = SampleCounts._make(sum(column) for column in zip(*counts, strict=True))
     dropped = total.dropped_stale + total.dropped_lost
     return total._asdict() | {"dropped_share": dropped / (dropped + total.samples)}
 
 
 def _loss_metrics(terms: Mapping[PolicyTrainer, Mapping[str, float]]) -> dict[str, float]:
     """Each term's mean over the policies that were updated, and each team's own as TERM/TEAM."""
-    names = dict.fromkeys(name for own in terms.values() for name in own)
-    metrics = {name: sum(own.get(name, 0) for own in terms.values()) / len(terms) for name in names}
+    metrics: dict[str, float] = {}
+    for own in terms.values():
+        for name, value in own.items():
+            metrics[name] = metrics.get(name, 0) + value / len(terms)
     for trainer, own in terms.items():
         if trainer.team:
             metrics |= {f"{name}/{trainer.team.name}": value for name, value in own.items()}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vecenv.train.collect.exploration import VISITS_BYTES
-from vecenv.train.collect.storage import BatchShape
+from vecenv.train.learn.shape import BatchShape
 from vecenv.train.model.description import Description, LeafEncoder, image_shape
 from vecenv.train.model.features import STRUCTURE
 from vecenv.train.model.segments import Segments
@@ -36,7 +36,7 @@ def require_room_to_train(
     item_bytes = _item_bytes(description)
     most = {index: math.prod(parts[index].leaf.outer) * config.max_items for index in item_bytes}
     full = sum(most[index] * each for index, each in item_bytes.items())
-    if (total := sum(needs.values()) + shape.minibatch * config.segment_length * full) <= memory:
+    if (total := sum(needs.values()) + shape.minibatch * full) <= memory:
         return None
     warnings.warn(
         f"with max_items={config.max_items:,} items in every observation, {what} would need about "
@@ -46,7 +46,7 @@ def require_room_to_train(
     )
 
     def require_room_for_items(batch: Segments[Any]) -> None:
-        share = shape.minibatch / max(len(batch.live), 1)
+        share = shape.minibatch / max(batch.live.size, 1)
         items = {index: share * int(batch.inputs[index].sum()) for index in item_bytes}
         name = f"the {sum(items.values()):,.0f} items of a minibatch (lower minibatch_size)"
         needed = sum(items[index] * each for index, each in item_bytes.items())
@@ -60,11 +60,11 @@ def _needs(description: Description, rows: int, shape: BatchShape) -> dict[str, 
     width, layers, length = description.width, description.layers, config.segment_length
     inputs = sum(part.nbytes for part in description.features.blank(1))
     sample = inputs + actions.num_logits + 4 * actions.num_continuous + _SCALARS_BYTES
-    segments = 2 * (rows + shape.batch)  # those being filled, and an update's copy of its batch
+    segments = 2 * (rows + shape.segments)  # those being filled, and an update's copy of its batch
     leaves = zip(parts, description.encoders, strict=True)
     encoding = sum(_encoder_floats(encoder) for part, encoder in leaves if not part.leaf.outer)
     activations = inputs + 4 * (encoding + 2 * actions.num_outputs + (3 + 6 * layers) * width)
-    batch, minibatch = shape.batch * length, shape.minibatch * length
+    batch, minibatch = shape.segments * length, shape.minibatch
     stored = f"batches of {batch:,} samples (lower batch_size, segment_length or num_envs)"
     needs = {
         stored: segments * (length * sample + 8 * layers * width),

@@ -11,10 +11,10 @@ from vecenv.train.run.session import Session
 
 def reasons_of(session: Session, has_saved_weights: bool) -> Iterator[Reason]:
     yield from _of_the_spaces(session)
-    config, policies = session.config, session.policies
+    config = session.config
     if has_saved_weights:
         yield "forget_bias", "the weights come from a checkpoint"
-    if not any(policy.critic.untrained for policy in policies):
+    if not any(trainer.network.value_scale.is_untrained for trainer in session.trainers):
         for name in ("value_init", "scale_rare_ids"):
             yield name, "it applies at a network's first update, and this one is already trained"
     if session.resumed:

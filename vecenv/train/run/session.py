@@ -12,6 +12,7 @@ from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.rows.spec import EnvKind
 from vecenv.train.collect.collector import Collector
+from vecenv.train.collect.compiled import CompiledCollector, can_compile
 from vecenv.train.collect.self_play import Opponents, require_two_players
 from vecenv.train.inference.agent import Agent
 from vecenv.train.metrics.episodes import EpisodeCounter
@@ -93,9 +94,12 @@ class Session:
                 step, every = self.progress.step, config.snapshot_every
                 self.opponents = Opponents(writers[0].actor, seed, snapshots, step, every)
         self.infos = InfoReader(config.log_infos, self.progress.info_keys)
-        self.collector = Collector(
-            envs, writers, self.opponents, self._episode_counter(), self.totals.own, env_seed
-        )
+        counting = (self._episode_counter(), self.totals.own)
+        self.collector: Collector
+        if can_compile(writers[0]):
+            self.collector = CompiledCollector(envs, writers[0], *counting, env_seed)
+        else:
+            self.collector = Collector(envs, writers, self.opponents, *counting, env_seed)
         self.reached_target = False
 
     @property
@@ -104,8 +108,8 @@ class Session:
 
     def _choose_device(self) -> torch.device:
         """One for all the policies. Where any rank would gain from a GPU, all take one."""
-        ranks, length = self.ranks, self.config.segment_length
-        gains = any(x.description.gains_from_gpu(x.shape.minibatch * length) for x in self.trainers)
+        ranks = self.ranks
+        gains = any(x.description.gains_from_gpu(x.shape.minibatch) for x in self.trainers)
         device = pick_device(self.config.device, any(ranks.gather(gains)), ranks.local_rank)
         require_same(ranks, {"the kind of device": device.type})
         ranks.use(device)
@@ -230,7 +234,7 @@ class Session:
     def _summary(self, folder: Path) -> list[str]:
         config, envs = self.config, self.envs
         block = envs.buffers.obs.shape
-        kind = "native envs" if config.native else "envs"
+        kind = "native envs" if engine_of(envs).is_native else "envs"
         if engine_of(envs).spec.kind is EnvKind.VECTOR:
             kind = f"vector envs of {envs.num_agents // envs.num_envs}"
         resumed = f", resumed at step {self.progress.step:,}" if self.progress.step else ""

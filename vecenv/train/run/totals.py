@@ -4,20 +4,18 @@ from collections.abc import Iterable
 
 from vecenv.train.metrics.names import SampleCounts
 from vecenv.train.metrics.progress import Progress
-from vecenv.train.model.features import Normalizer
 from vecenv.train.model.policy import Policy
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.ranks.sums import pooled
 
 
 class Totals:
-    """A rank normalises by the shared statistics and its own newer observations until `join`."""
+    """Until `join`, a rank's normalisers hold the shared statistics and its own newer ones."""
 
     def __init__(self, ranks: Ranks, progress: Progress, policies: Iterable[Policy]) -> None:
         self.ranks, self.progress = ranks, progress
         self.own = progress if ranks.count == 1 else Progress()  # what the collector adds to
-        modules = (module for policy in policies for module in policy.normalizers)
-        self.normalizers = [module for module in modules if isinstance(module, Normalizer)]
+        self.normalizers = [x for policy in policies for x in policy.features.normalizers]
         self.shared = [normalizer.moments.copy() for normalizer in self.normalizers]
 
     def join(self, counts: list[SampleCounts]) -> list[SampleCounts]:

@@ -18,16 +18,18 @@ from vecenv.train.collect.actor import Actor
 from vecenv.train.collect.exploration import Exploration
 from vecenv.train.collect.gpu import DeviceActor, DeviceStorage
 from vecenv.train.collect.lag import LagLimit
-from vecenv.train.collect.storage import Storage, batch_shape
+from vecenv.train.collect.noise import RowNoise
+from vecenv.train.collect.storage import Storage
 from vecenv.train.collect.transitions import TransitionWriter
 from vecenv.train.collect.turns import OpenSteps
 from vecenv.train.learn.extra_loss import ExtraLoss
-from vecenv.train.learn.ppo import Learner, LossNotFiniteError
+from vecenv.train.learn.ppo import Learner
+from vecenv.train.learn.shape import batch_shape
 from vecenv.train.metrics.names import SampleCounts
 from vecenv.train.model.compiled_network import CompiledNetwork, why_not_compiled
 from vecenv.train.model.description import Description
 from vecenv.train.model.features import STRUCTURE, leaf_key
-from vecenv.train.model.network import Network
+from vecenv.train.model.network import LossNotFiniteError, Network
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import MaskUse, Policy, slots_of
 from vecenv.train.model.segments import Segments
@@ -93,9 +95,9 @@ class PolicyTrainer:
         if saved and resume:
             with saved.resuming():
                 self.learner.load_state_dict(saved.learner_state(self.team))
-        self.writer = self._writer(torch.Generator(device).manual_seed(seed))
+        self.writer = self._writer(seed)
         self.storage = self.writer.storage
-        self.exploration = Exploration(config, self.rows)
+        self.exploration = Exploration(config, self.rows, self.network.threads)
 
     def _new_policy(self) -> Policy:
         with initialising(self.config.seed, self.description.has_own_modules):
@@ -112,14 +114,15 @@ class PolicyTrainer:
             policy.critic.rewards.start_afresh()
         return policy
 
-    def _writer(self, generator: torch.Generator) -> TransitionWriter:
+    def _writer(self, seed: int) -> TransitionWriter:
         config, plan, rows = self.config, self.engine.plan, self.rows
-        sizes = (rows, self.shape.batch, config.segment_length)
+        sizes = (rows, self.shape.segments, config.segment_length)
         if self.policy.device.type == "cpu":
             storage = Storage(self.policy, *sizes)
-            actor = Actor(self.network, self.spec, rows, generator)
+            actor = Actor(self.network, self.spec, rows, RowNoise(seed, rows, self.policy.actions))
         else:
             storage = DeviceStorage(self.policy, *sizes)
+            generator = torch.Generator(self.policy.device).manual_seed(seed)
             actor = DeviceActor(self.network, self.spec, generator, storage)
         if plan.workers_per_batch < plan.num_workers:
             storage.lag_limit = LagLimit(config.max_lag, self.spec, rows)
@@ -148,7 +151,7 @@ class PolicyTrainer:
         if description.has_own_modules or description.features.layout.varies:
             return 1, most
         # A small update gains little from a second thread, and is far slower if that core is busy.
-        work = self.policy.num_parameters * self.shape.minibatch * self.config.segment_length
+        work = self.policy.num_parameters * self.shape.minibatch
         return 1, max(1, min(most, work // _WORK_PER_THREAD))
 
     def take_batch(self, done: float) -> Segments[Any]:
@@ -181,7 +184,8 @@ class PolicyTrainer:
 
     def summary(self) -> list[str]:
         config, policy = self.config, self.policy
-        length = config.segment_length * self.ranks.count
+        minibatch = self.shape.minibatch * self.ranks.count
+        batch = self.shape.segments * config.segment_length * self.ranks.count
         kinds = policy.features.kinds.items()
         reading = ", ".join(f"{key} as {kind}" for key, kind in kinds if kind != STRUCTURE)
         memory = f"{config.core.upper()} {config.lstm_layers} x {config.hidden_size}"
@@ -196,8 +200,7 @@ class PolicyTrainer:
         lines = [
             f"policy: {reading}; {memory}; {policy.num_parameters:,} parameters on {policy.device}",
             f"network: {path}",
-            f"update: {self.shape.batch * length:,} samples in minibatches of "
-            f"{self.shape.minibatch * length:,}",
+            f"update: {batch:,} samples in minibatches of {minibatch:,}",
         ]
         if not self.team:
             return lines

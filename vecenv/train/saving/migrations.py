@@ -48,6 +48,11 @@ def _from_format_4(contents: dict[str, Any]) -> None:
         _sum_episodes(progress)
 
 
+def _from_format_5(contents: dict[str, Any]) -> None:
+    """Until format 6, minibatches were always whole segments."""
+    contents["config"]["whole_segments"] = True
+
+
 def _sum_episodes(progress: dict[str, Any]) -> None:
     """Each of format 4's games, or lone episodes, becomes an update of its own."""
     returns, lengths = progress.pop("returns"), progress.pop("lengths")
@@ -64,4 +69,10 @@ def _sum_episodes(progress: dict[str, Any]) -> None:
 
 
 # Each changes the contents of a checkpoint of this format into those of the next.
-MIGRATIONS = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3, 4: _from_format_4}
+MIGRATIONS = {
+    1: _from_format_1,
+    2: _from_format_2,
+    3: _from_format_3,
+    4: _from_format_4,
+    5: _from_format_5,
+}

@@ -19,7 +19,7 @@ def test_samples_and_updates_equal_the_cpus(session, gpu, case):
     env, settings = CASES[case]
     runs = [session(env, device=x, update_epochs=1, **settings) for x in ("cpu", "cuda")]
     for run in runs:
-        run.writer.actor.generator = None  # the likeliest actions, as a GPU draws other numbers
+        run.writer.actor.noise = None  # the likeliest actions, as a GPU draws other numbers
     for _ in range(3):
         expected, actual = (run.collect() for run in runs)
         for wanted, got in zip(expected.arrays(), download(*actual.arrays()), strict=True):
@@ -39,7 +39,7 @@ def test_with_tf32_an_update_stays_near_the_cpus(session, gpu_with_tf32, case):
     settings = settings | {"update_epochs": 1, "center_images": False}  # the mean image would move
     runs = [session(env, device=x, **settings) for x in ("cpu", "cuda")]
     for run in runs:
-        run.writer.actor.generator = None
+        run.writer.actor.noise = None
         rng = np.random.default_rng(0)
         for weights in run.policy.actor.parameters():  # or its outputs are near 0, and hide errors
             (noise,) = upload(weights.device, rng.normal(0, 0.2, weights.shape).astype(np.float32))

@@ -16,13 +16,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
-
 #define HOLD_NS 20000    /* a waiter holds its core this long, and then yields it */
 #define AWAKE_NS 500000  /* an idle helper sleeps after this, which outlasts a cheap env step */
-#define POLL_NS 50000000 /* between calls of Job.interrupted */
+#define POLL_NS 50000000 /* between calls of `interrupted` */
+#define STACK_BYTES (8 << 20) /* as the main thread has: a port may count on that */
 
 typedef struct {
     alignas(64) _Atomic uint64_t range; /* the end in the high half, the next task in the low */
@@ -31,18 +28,21 @@ typedef struct {
     pthread_cond_t wake;
     pthread_t handle;
     ThreadPool *pool;
+    alignas(64) int64_t busy[MAX_THREADS + 1]; /* see pool_busy_time */
 } Member;
 
 struct ThreadPool {
     /* A helper reads it only while it holds a task, and the caller then cannot move on. */
     Job job;
-    int64_t next_poll;
+    bool (*interrupted)(void *argument);
+    void *argument;
     int size;
     pid_t owner;
     _Atomic int joined; /* how many members the present job has */
     _Atomic bool cancelled, closing;
     pthread_mutex_t lock;
     alignas(64) _Atomic Size finished;
+    alignas(64) int64_t next_poll, shared_time; /* the caller's */
     Member members[];
 };
 
@@ -53,44 +53,43 @@ static void relax(int64_t spun) {
 #endif
 }
 
-/* Adam's averages for an unused weight decay to subnormal numbers, which x86 is very slow at. */
-#ifdef __x86_64__
-static unsigned flush_subnormals(void) {
-    unsigned mode = _mm_getcsr();
-    _mm_setcsr(mode | 0x8040);
-    return mode;
-}
-static void restore_float_mode(unsigned mode) {
-    _mm_setcsr(mode);
-}
-#else
-static unsigned flush_subnormals(void) {
-    return 0;
-}
-static void restore_float_mode(unsigned mode) {
-    (void)mode;
-}
-#endif
-
-/* The next task of a member's range, or -1. */
-static Size claim(Member *member) {
+/* The first task left in a member's range, or the last, or -1. Others take the last, which leaves
+ * each thread with consecutive tasks. */
+static Size claim(Member *member, bool first) {
     uint64_t range = member->range;
     while ((uint32_t)range < range >> 32) {
-        if (atomic_compare_exchange_weak(&member->range, &range, range + 1)) return (uint32_t)range;
+        const uint64_t left = first ? range + 1 : range - (1ull << 32);
+        if (atomic_compare_exchange_weak(&member->range, &range, left)) {
+            return first ? (uint32_t)range : (Size)(left >> 32);
+        }
     }
     return -1;
 }
 
+static void run_task(ThreadPool *pool, Size task, int thread) {
+    if (pool_cancelled(pool, thread)) return;
+    const Job *job = &pool->job;
+    if (job->keeps_subnormals) {
+        job->run(job->context, task, thread);
+        return;
+    }
+    const unsigned mode = flush_subnormals();
+    job->run(job->context, task, thread);
+    restore_float_mode(mode);
+}
+
 static void work(ThreadPool *pool, int thread) {
+    const int64_t start = now();
     Size done = 0;
     for (int k = 0; k < pool->joined; k++) {
-        int joined = pool->joined;
-        Member *member = &pool->members[(thread + k) % joined];
-        for (Size task; (task = claim(member)) >= 0; done++) {
-            if (!pool->cancelled) pool->job.run(pool->job.context, task, thread);
+        const int owner = (thread + k) % pool->joined;
+        for (Size task; (task = claim(&pool->members[owner], owner == thread)) >= 0; done++) {
+            run_task(pool, task, thread);
         }
     }
-    if (done) pool->finished += done;
+    if (!done) return;
+    pool->members[thread].busy[min_size(pool->job.threads, MAX_THREADS)] += now() - start;
+    pool->finished += done;
 }
 
 static void await_call(Member *self, uint64_t seen) {
@@ -107,7 +106,6 @@ static void await_call(Member *self, uint64_t seen) {
 
 static void *help(void *argument) {
     Member *self = argument;
-    flush_subnormals();
     for (uint64_t seen = 0;;) {
         await_call(self, seen);
         seen = self->calls;
@@ -126,49 +124,65 @@ static void call(ThreadPool *pool, Member *member) {
 }
 
 bool pool_cancelled(ThreadPool *pool, int thread) {
-    if (thread == 0 && pool->job.interrupted && !pool->cancelled && now() > pool->next_poll) {
-        pool->cancelled = pool->job.interrupted(pool->job.argument);
+    if (thread == 0 && pool->job.interruptible && !pool->cancelled && now() > pool->next_poll) {
+        pool->cancelled = pool->interrupted(pool->argument);
         pool->next_poll = now() + POLL_NS;
     }
     return pool->cancelled;
 }
 
-bool pool_run(ThreadPool *pool, const Job *job) {
-    int joined = job->threads < pool->size ? job->threads : pool->size;
-    if (joined > job->tasks) joined = (int)job->tasks;
-    if (joined < 1) joined = 1;
-    unsigned mode = flush_subnormals();
-    pool->job = *job;
-    pool->next_poll = now() + POLL_NS;
-    pool->cancelled = false;
-    if (joined == 1) {
-        /* Not through a range, from which a helper of the last job might still take. */
-        for (Size task = 0; task < job->tasks && !pool->cancelled; task++) {
-            job->run(job->context, task, 0);
-        }
-    } else {
-        pool->finished = 0;
-        pool->joined = joined;
-        for (int k = 0; k < joined; k++) {
-            uint64_t start = job->tasks * k / joined, end = job->tasks * (k + 1) / joined;
-            pool->members[k].range = end << 32 | start;
-        }
-        for (int k = 1; k < joined; k++) call(pool, &pool->members[k]);
-        work(pool, 0);
-        for (int64_t start = now(); pool->finished < job->tasks; pool_cancelled(pool, 0)) {
-            relax(now() - start);
-        }
+static void run_shared(ThreadPool *pool, int joined) {
+    const Size tasks = pool->job.tasks;
+    const int64_t began = now();
+    pool->finished = 0;
+    pool->joined = joined;
+    for (int k = 0; k < joined; k++) {
+        pool->members[k].range = (uint64_t)cut(tasks, joined, k + 1) << 32 | cut(tasks, joined, k);
     }
-    restore_float_mode(mode);
+    for (int k = 1; k < joined; k++) call(pool, &pool->members[k]);
+    work(pool, 0);
+    for (int64_t start = now(); pool->finished < tasks; pool_cancelled(pool, 0)) {
+        relax(now() - start);
+    }
+    pool->shared_time += now() - began;
+}
+
+bool pool_run(ThreadPool *pool, const Job *job) {
+    const Size joined = min_size(min_size(job->threads, job->tasks), pool->size);
+    pool->job = *job;
+    pool->cancelled = false;
+    if (joined > 1) {
+        run_shared(pool, (int)joined);
+    } else {
+        /* Not through a range, from which a helper of the last job might still take. */
+        for (Size task = 0; task < job->tasks; task++) run_task(pool, task, 0);
+    }
     return !pool->cancelled;
 }
 
-ThreadPool *pool_new(int threads) {
+int pool_size(const ThreadPool *pool) {
+    return pool->size;
+}
+
+int64_t pool_shared_time(const ThreadPool *pool) {
+    return pool->shared_time;
+}
+
+int64_t pool_busy_time(const ThreadPool *pool, int thread, int worth) {
+    return pool->members[thread].busy[worth];
+}
+
+ThreadPool *pool_new(int threads, bool (*interrupted)(void *argument), void *argument) {
     size_t bytes = sizeof(ThreadPool) + threads * sizeof(Member);
     ThreadPool *pool = aligned_alloc(alignof(ThreadPool), bytes);
     if (!pool) return NULL;
     memset(pool, 0, bytes);
     pool->owner = getpid();
+    pool->interrupted = interrupted;
+    pool->argument = argument;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     pthread_mutex_init(&pool->lock, NULL);
     /* Helpers inherit this mask, and so leave signals to Python's threads. */
     sigset_t all, before;
@@ -178,9 +192,10 @@ ThreadPool *pool_new(int threads) {
         Member *member = &pool->members[pool->size];
         member->pool = pool;
         pthread_cond_init(&member->wake, NULL);
-        if (pthread_create(&member->handle, NULL, help, member)) break;
+        if (pthread_create(&member->handle, &attributes, help, member)) break;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
     return pool;
 }
 

@@ -1,0 +1,190 @@
+"""The collector of a compiled network whose rows all act at every step. Its work is done in C.
+
+csrc/train/collect/ does what a TransitionWriter does, and stores the same segments, bit for bit.
+With native envs in this process it steps them too, a whole segment in one call.
+"""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from vecenv import _C
+from vecenv.engine.vec_env import VecEnv, engine_of
+from vecenv.errors import WorkerError
+from vecenv.rows.batch import Batch
+from vecenv.rows.block import Rows
+from vecenv.rows.nodes import Leaf, TextLeaf
+from vecenv.train.collect.collector import Collector
+from vecenv.train.collect.noise import RowNoise
+from vecenv.train.collect.transitions import TransitionWriter
+from vecenv.train.metrics.episodes import EpisodeCounter
+from vecenv.train.metrics.progress import Progress
+from vecenv.train.model.compiled_network import CompiledNetwork
+from vecenv.train.model.decoding import ActionDecoder, BoxLeaf
+from vecenv.train.model.features import Feature, Ids, Vector
+
+# Those that csrc/rows/convert.c takes.
+_DTYPES = [np.dtype(name) for name in ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "f4", "f8"]]
+
+
+def can_compile(writer: TransitionWriter) -> bool:
+    actor = writer.actor
+    leaves = (*actor.spec.obs.leaves, *actor.spec.actions.leaves)
+    return (
+        isinstance(actor.network, CompiledNetwork)
+        and writer.open_steps is None  # so there are no teams, turns or self-play
+        and actor.own_choices is None
+        and not writer.ending_infos
+        and all(isinstance(leaf, TextLeaf) or leaf.dtype in _DTYPES for leaf in leaves)
+    )
+
+
+class CompiledCollector(Collector):
+    """It works on its one writer's arrays. That writer only words the errors."""
+
+    def __init__(
+        self,
+        envs: VecEnv,
+        writer: TransitionWriter,
+        episodes: EpisodeCounter,
+        progress: Progress,
+        seed: int,
+    ) -> None:
+        super().__init__(envs, [writer], None, episodes, progress, seed)
+        actor, storage, spec = writer.actor, writer.storage, self.spec
+        assert isinstance(actor.network, CompiledNetwork) and isinstance(actor.noise, RowNoise)
+        self.writer, self.storage, self.network = writer, storage, actor.network
+        self.native = engine_of(envs).native_envs()
+        self.parts = list(zip(actor.features.parts, actor.features.sources, strict=True))
+        action_rows = np.zeros((envs.agents_per_batch, spec.actions.nbytes), np.uint8)
+        self.actions = spec.actions.root.view(action_rows)
+        data, slots = storage.data, spec.agents_per_env
+        self.kernel = _C.Collector(
+            self.network.kernel,
+            self.native.stepper if self.native else None,
+            actor.noise.seed,
+            self.network.act_threads,
+            (actor.rows, envs.agents_per_batch, slots, spec.obs.nbytes, spec.actions.nbytes),
+            tuple(_reader(part, leaf) for part, leaf in self.parts),
+            (action_rows, *_columns(actor.decode, slots)),
+            (*data.live.shape, data, tuple(data.inputs), storage.starts, storage.filled),
+            (actor.states, actor.noise.steps),
+        )
+
+    def _fill_batch(self) -> list[bool]:
+        self.network.pack_if_stale()
+        if not self.received:
+            self._receive()
+        elif not self.native:
+            self.kernel.decide()
+        if self.native:
+            self._play_native_envs()
+        else:
+            while not self.storage.has_batch():
+                self._send()
+                self._receive()
+        count, total_return, total_length = self.kernel.take_episodes()
+        if count:
+            self.progress.add_totals(count, total_return, total_length)
+        return [True]
+
+    def _receive(self) -> None:
+        started = time.perf_counter()
+        b = self.envs.recv()
+        self.env_seconds += time.perf_counter() - started
+
+        if self.is_warming_up:
+            self._start_normalizers(b)
+        in_python = bool(self.episodes.game_size or b.final_infos)  # the counting of episodes
+        try:
+            _, any_done, any_full, _ = self.kernel.receive(
+                *(b.ids, b.obs, b.mask, b.first, b.action_mask),
+                *(b.rewards, b.terminated, b.truncated, b.final_obs),
+                *(b.episode_returns, b.episode_lengths, b.restarted, not in_python),
+            )
+        except FloatingPointError as error:
+            raise self._explained(error, b, b.ids) from None
+        if b.action_mask is not None and not self.writer.mask_use.has_masks:
+            self.writer.note_masks()
+        if any_done:
+            if np.count_nonzero(b.restarted):
+                self.storage.drop_last_steps(b.ids[b.restarted])
+            for episodes in self.episodes.finished(b) if in_python else ():
+                self.progress.add_episodes(episodes)
+        if any_full:
+            self.storage.close_segments(b.ids)
+        self._count_received(1)
+
+    def _send(self) -> None:
+        try:
+            self.progress.step += self.kernel.move(self.storage.version)[0]
+        except FloatingPointError:
+            raise self.writer.actions_not_finite() from None
+        started = time.perf_counter()
+        self.envs.send(self.actions)
+        self.env_seconds += time.perf_counter() - started
+
+    def _play_native_envs(self) -> None:
+        """All the rows are live, and fill their segments together."""
+        assert self.native
+        storage = self.storage
+        while len(storage.complete) < storage.batch:
+            steps = storage.length - int(storage.filled[0])
+            if self.is_warming_up:
+                steps = min(steps, self.next_warm_up - self.received)
+            started = time.perf_counter()
+            try:
+                acted, _, is_full, env_share = self.kernel.play(steps, storage.version)
+            except FloatingPointError as error:
+                raise self._explained(error, self.native.rows, storage.all_rows) from None
+            except ValueError as error:
+                raise WorkerError(f"a native env raised in step: {error}", 0) from None
+            self.progress.step += acted
+            self.env_seconds += env_share * (time.perf_counter() - started)
+            if is_full:
+                storage.close_all_segments()
+            self._count_received(steps)
+
+    def _start_normalizers(self, batch: Batch) -> None:
+        rows = batch.obs.reshape(len(batch.ids), -1).view(np.uint8)
+        for part, leaf in self.parts:
+            if isinstance(part, Vector):
+                part.normalizer.start_from(part.flat(leaf.view(rows)), batch.mask)
+
+    def _explained(self, error: FloatingPointError, rows: Batch | Rows, ids: Any) -> Exception:
+        (place,) = error.args
+        if place < 0:
+            return self.writer.actions_not_finite()
+        return self.writer.refusal_of(rows, place, int(ids[place]))
+
+
+def _reader(part: Feature, leaf: Leaf) -> tuple[int, int, int, tuple[Any, ...]]:
+    details: tuple[Any, ...] = ()
+    if isinstance(part, Vector):
+        normalizer = part.normalizer
+        details = (normalizer.moments, normalizer.constant_below, normalizer.sums)
+    elif isinstance(part, Ids) and (part.is_rearranged or not part.any_byte):
+        sources = part.channels_last(np.arange(part.size).reshape(1, *leaf.shape))
+        arrays = (sources[0], part.low, part.counts)
+        details = tuple(np.broadcast_to(x, part.shape).astype(np.int64, "C") for x in arrays)
+    return leaf.offset, leaf.nbytes, leaf.dtype.num, details
+
+
+def _columns(decoder: ActionDecoder, slots: int) -> tuple[Any, Any]:
+    """Where each part of an action goes in a row, and each slot's bounds of the continuous ones."""
+    discrete: list[tuple[int, int, int]] = []
+    continuous: list[tuple[int, int, int]] = []
+    bounds = [np.zeros((slots, 0, 4))]
+    for part in decoder.leaves:
+        leaf, size = part.leaf, math.prod(part.leaf.shape)
+        offsets = range(leaf.offset, leaf.offset + leaf.nbytes, leaf.dtype.itemsize)
+        if isinstance(part, BoxLeaf):
+            continuous += [(offset, leaf.dtype.num, 0) for offset in offsets]
+            arrays = (part.centre, part.radius, part.low, part.high)
+            bounds.append(np.stack([np.resize(x, (slots, size)) for x in arrays], 2))
+        else:
+            lows = np.broadcast_to(part.low, leaf.shape).ravel().tolist()
+            discrete += [(x, leaf.dtype.num, low) for x, low in zip(offsets, lows, strict=True)]
+    return np.array(discrete + continuous, np.int64), np.concatenate(bounds, 1)
