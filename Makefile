@@ -25,7 +25,7 @@ test:
 
 # Every part runs, whether or not an earlier one missed a target.
 bench: $(PEERS)/.installed $(JAX)/.installed
-	@status=0; for part in throughput scaling breakdown native dropins vector learners training commands; do \
+	@status=0; for part in throughput scaling breakdown native dropins vector learners cores training commands; do \
 		$(PEERS)/bin/python -m bench.$$part || status=1; \
 	done; $(PEERS)/bin/python tests/loopback.py $(PEERS)/bin/python -m bench.ranks && exit $$status
 

@@ -3,13 +3,8 @@
 python tests/loopback.py python -m bench.ranks [SECTION ...]
 """
 
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +12,8 @@ from pathlib import Path
 
 from bench.arena import race
 from bench.command import options, run_sections
-from bench.contenders import LIMIT, OURS, Contender, Timer
+from bench.contenders import LIMIT, OURS, Contender
+from bench.endless import endless, last_update, start
 from bench.report import Report, ratio
 from tests.loopback import require_loopback
 from vecenv.machine import affinity
@@ -26,47 +22,11 @@ JOBS = {"native MiniGrid": ("--env=minigrid", "--native"), "Python MiniGrid": ("
 SEEDS = (301, 302, 303, 304, 305)
 
 
-def start(flags: Sequence[str], cores: Sequence[int], folder: Path) -> subprocess.Popen[bytes]:
+def launcher(cores: Sequence[int]) -> list[str]:
     """A rank for each of these cores."""
     require_loopback()
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    launcher = [*torchrun, f"--nproc-per-node={len(cores)}"] if len(cores) > 1 else []
-    return subprocess.Popen(
-        [sys.executable, *launcher, "-m", "vecenv", *flags, "--device=cpu", f"--run-dir={folder}"],
-        stdout=subprocess.DEVNULL,
-        preexec_fn=partial(os.sched_setaffinity, 0, cores),
-    )
-
-
-def last_update(folder: Path) -> dict[str, float]:
-    """Its metrics, or none before the first."""
-    if not (path := folder / "metrics.jsonl").exists():
-        return {}
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 4096))
-        *lines, _ = file.read().split(b"\n")
-    return json.loads(lines[-1]) if lines else {}
-
-
-def endless(flags: Sequence[str], *groups: Sequence[int]) -> Timer:
-    """A run on each group of cores. Their rates add up."""
-    folders = [Path(f"run-{number}") for number in range(len(groups))]
-    jobs = list(map(partial(start, [*flags, f"--total-timesteps={10**10}"]), groups, folders))
-
-    def after(updates: list[dict[str, float]]) -> list[dict[str, float]]:
-        while any(map(dict.__eq__, latest := list(map(last_update, folders)), updates)):
-            if any(job.poll() is not None for job in jobs):
-                raise RuntimeError("a run has ended")
-            time.sleep(0.02)
-        return latest
-
-    def run(seconds: float) -> float:
-        first = after(after(list(map(last_update, folders))))  # past the one that was suspended
-        time.sleep(seconds)
-        pairs = zip(first, after(first), strict=True)
-        return sum((b["step"] - a["step"]) / (b["seconds"] - a["seconds"]) for a, b in pairs)
-
-    return run
+    return [*torchrun, f"--nproc-per-node={len(cores)}"] if len(cores) > 1 else []
 
 
 def speed(report: Report, args: Namespace) -> None:
@@ -76,7 +36,11 @@ def speed(report: Report, args: Namespace) -> None:
         for count in args.ranks:
             apart = ([core] for core in cores[:count])
             contenders += [
-                Contender(OURS, f"{count} ranks", partial(endless, flags, cores[:count])),
+                Contender(
+                    OURS,
+                    f"{count} ranks",
+                    partial(endless, flags, cores[:count], launcher=launcher(cores[:count])),
+                ),
                 Contender(LIMIT, f"{count} separate runs", partial(endless, flags, *apart)),
             ]
         one, *more = report.add(name, race(contenders, args.seconds, args.repeats))
@@ -87,11 +51,12 @@ def speed(report: Report, args: Namespace) -> None:
 
 
 def learning(report: Report, args: Namespace) -> None:
+    cores = sorted(affinity())[:2]
     for name, flags in JOBS.items():
         returns = []
         for seed in SEEDS:
             with tempfile.TemporaryDirectory() as folder:
-                if start([*flags, f"--seed={seed}"], sorted(affinity())[:2], Path(folder)).wait():
+                if start([*flags, f"--seed={seed}"], cores, Path(folder), launcher(cores)).wait():
                     raise SystemExit(f"{name} failed on seed {seed}")
                 returns.append(last_update(Path(folder))["episode_return"])
         print(f"\n{name}: {statistics.fmean(returns):.3f}, from", *(f"{x:.3f}" for x in returns))

@@ -45,14 +45,15 @@ PyMODINIT_FUNC PyInit__C(void) {
     PyTypeObject *types[] = {&CodecType,    &EpisodesType,      &InfoWriterType,
                              &StepperType,  &NativeStepperType, &ActionWriterType,
                              &GathererType, &ParentChannelType, &WorkerChannelType,
-                             &ExchangeType, &ThreadPoolType, &NetworkType, &CollectorType};
+                             &ExchangeType, &ThreadPoolType,    &NetworkType,
+                             &CollectorType};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof types / sizeof *types; i++) {
         if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);
     }
     if (module && (PyModule_AddIntMacro(module, RECYCLED_BYTES) < 0 ||
                    add_float(module, "LARGEST_REWARD", LARGEST_REWARD) < 0 ||
- add_float(module, "NORMALIZE_CLIP", NORMALIZE_CLIP) < 0 ||
+                   add_float(module, "NORMALIZE_CLIP", NORMALIZE_CLIP) < 0 ||
                    add_float(module, "NORMALIZE_EPSILON", NORMALIZE_EPSILON) < 0)) {
         Py_CLEAR(module);
     }

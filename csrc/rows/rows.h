@@ -6,7 +6,7 @@
 #include "core.h"
 
 /* X(type, name, how many of `type` there are), in terms of a Rows called `rows`. */
-#define EACH_ROWS_FIELDS(X)                                                                              \
+#define EACH_ROWS_FIELDS(X)                                                                        \
     X(char, obs, rows->count * rows->obs_bytes)                                                    \
     X(char, final_obs, rows->count * rows->obs_bytes)                                              \
     X(char, actions, rows->count * rows->action_bytes)                                             \
@@ -47,7 +47,8 @@ static inline char *obs_of(const Rows *rows, Py_ssize_t row) {
 static inline Rows rows_from(const Rows *all, Py_ssize_t first, Py_ssize_t count) {
     Rows part = *all, *rows = &part;
     part.count = first; /* so that each field's length is that of the rows to skip */
-#define SKIP(type, name, length) if (part.name) part.name += (length);
+#define SKIP(type, name, length)                                                                   \
+    if (part.name) part.name += (length);
     EACH_ROWS_FIELDS(SKIP)
     part.count = count;
     return part;

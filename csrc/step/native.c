@@ -74,7 +74,8 @@ const NativeEnvs *borrow_envs(PyObject *stepper) {
     NativeStepper *self = (NativeStepper *)stepper;
     if (!envs_of(stepper)) return NULL;
     if (self->busy || self->unseeded) {
-        finish(self->busy ? "another thread is stepping these envs" : "some envs have not been reset");
+        finish(self->busy ? "another thread is stepping these envs"
+                          : "some envs have not been reset");
         return NULL;
     }
     self->busy = true;
@@ -106,13 +107,15 @@ static PyObject *native_init(NativeStepper *self, PyObject *args) {
     Py_ssize_t env;
     PyObject *values;
     Py_buffer parameters;
-    if (!PyArg_ParseTuple(args, "nO", &env, &values) || check_index(env, self->envs.batch.count) < 0 ||
+    if (!PyArg_ParseTuple(args, "nO", &env, &values) ||
+        check_index(env, self->envs.batch.count) < 0 ||
         pin_settings(values, self->envs.port->parameters, &parameters) < 0) {
         return NULL;
     }
     const char *problem = self->rngs[env] ? "the env has already been reset" : NULL;
     if (!problem && self->envs.port->init) {
-        problem = self->envs.port->init(VECENV_AT(void, self->envs.batch.states, env), parameters.buf);
+        problem =
+            self->envs.port->init(VECENV_AT(void, self->envs.batch.states, env), parameters.buf);
     }
     PyBuffer_Release(&parameters);
     return finish(problem);
@@ -169,8 +172,8 @@ static int pin_leaves(NativeStepper *self, PyObject *places) {
     self->envs.num_obs = num_obs;
     self->envs.num_leaves = num_obs + num_actions;
     for (Py_ssize_t k = 0; k < self->envs.num_leaves; k++) {
-        const vecenv_leaf *leaf =
-            k < num_obs ? &self->envs.port->observations[k] : &self->envs.port->actions[k - num_obs];
+        const vecenv_leaf *leaf = k < num_obs ? &self->envs.port->observations[k]
+                                              : &self->envs.port->actions[k - num_obs];
         PyObject *place = PyTuple_GetItem(places, k), *rows;
         Py_ssize_t offset;
         if (!place || !PyArg_ParseTuple(place, "On", &rows, &offset) ||
@@ -187,8 +190,8 @@ static int pin_leaves(NativeStepper *self, PyObject *places) {
 static int prepare(NativeStepper *self, PyObject *args) {
     PyObject *port, *rows, *states, *places, *limits, *options;
     NativeEnvs *envs = &self->envs;
-    if (!PyArg_ParseTuple(args, "OOOO!OO(np)", &port, &rows, &states, &PyTuple_Type, &places, &limits,
-                          &options, &envs->mask_leaf, &envs->mask_is_float) ||
+    if (!PyArg_ParseTuple(args, "OOOO!OO(np)", &port, &rows, &states, &PyTuple_Type, &places,
+                          &limits, &options, &envs->mask_leaf, &envs->mask_is_float) ||
         !(self->envs.port = as_port(port)) || pin_rows(rows, &self->envs.rows, &self->pins) < 0) {
         return -1;
     }
@@ -212,7 +215,8 @@ static int prepare(NativeStepper *self, PyObject *args) {
         envs->mask_item_bytes = bytes / Py_MAX(envs->rows.mask_size, 1);
         if (!envs->mask_item_bytes) return finish("the action mask is too small"), -1;
     }
-    return pin_array(states, count, 0, self->envs.port->state_bytes, &self->states, &self->envs.batch.states);
+    return pin_array(states, count, 0, self->envs.port->state_bytes, &self->states,
+                     &self->envs.batch.states);
 }
 
 static PyObject *native_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {

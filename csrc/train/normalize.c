@@ -11,7 +11,8 @@ void find_scales(Scales *scales, const double *moments, double constant_below) {
         const double deviation = sqrt(variance[k] + NORMALIZE_EPSILON);
         const bool has_varied = count[k] && variance[k] > constant_below;
         scales->scale[k] = variance[k] < constant_below ? 0 : 1 / deviation;
-        scales->reach[k] = has_varied ? deviation * sqrt(count[k] > 1e6 ? count[k] : 1e6) : INFINITY;
+        scales->reach[k] =
+            has_varied ? deviation * sqrt(count[k] > 1e6 ? count[k] : 1e6) : INFINITY;
     }
 }
 

@@ -10,7 +10,7 @@
 
 enum {
     BLOCK_SAMPLES = 512, /* that are worth handing to another thread */
-    MEDIAN_SAMPLES = 64,   /* as in model/reward_scale.py */
+    MEDIAN_SAMPLES = 64, /* as in model/reward_scale.py */
 };
 
 typedef struct {
@@ -112,7 +112,8 @@ static float median_reward(const Targets *job, Size count) {
         const float *sizes = job->reward_sizes + block * job->block_segments * job->steps;
         for (; at < job->blocks[block].rewards; at += stride) some[taken++] = sizes[at];
     }
-    /* The smallest that at least half do not exceed. For so few, counting is quicker than a sort. */
+    /* The smallest that at least half do not exceed. For so few, counting is quicker than a sort.
+     */
     float median = count ? INFINITY : 0;
     for (Size k = 0; k < taken; k++) {
         if (some[k] >= median) continue;
@@ -156,10 +157,10 @@ PyObject *compute_targets(PyObject *Py_UNUSED(module), PyObject *args) {
         share_out(threads, fill_block, &job, blocks);
         const Summary s = join_blocks(job.blocks, blocks);
         const double count = (double)max_size(s.count, 1);
-        result = Py_BuildValue("O(ndd)(ndd)(nddd)n", arrays, s.count, s.returns.mean,
-                               s.returns.squares / count, s.count, s.advantages.mean,
-                               s.advantages.squares / count, s.rewards, s.reward_squares,
-                               s.largest_reward, (double)median_reward(&job, s.rewards), s.episodes);
+        result = Py_BuildValue(
+            "O(ndd)(ndd)(nddd)n", arrays, s.count, s.returns.mean, s.returns.squares / count,
+            s.count, s.advantages.mean, s.advantages.squares / count, s.rewards, s.reward_squares,
+            s.largest_reward, (double)median_reward(&job, s.rewards), s.episodes);
     }
     free(job.blocks);
     free(job.reward_sizes);

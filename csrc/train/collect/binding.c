@@ -210,8 +210,8 @@ static void read_storage(CollectorObject *self, PyObject *data, PyObject *inputs
     }
     for (Size k = 0; k < net->num_parts; k++) {
         const Part *part = &net->parts[k];
-        s->inputs[k] =
-            hold(self, PyTuple_GET_ITEM(inputs, k), input_type(part), count, part->entries, "input");
+        s->inputs[k] = hold(self, PyTuple_GET_ITEM(inputs, k), input_type(part), count,
+                            part->entries, "input");
     }
     s->state = hold_attribute(self, data, "state", NPY_FLOAT, s->segments, state_floats(net));
 #define FIELD(name, type, each) s->name = hold_attribute(self, data, #name, type, count, each)

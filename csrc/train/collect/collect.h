@@ -102,8 +102,8 @@ typedef struct {
     const Column *columns; /* the discrete parts, then the continuous ones */
     const Bounds *bounds;  /* (slots, continuous parts) */
     Storage storage;
-    float *states;    /* each row's recurrent state */
-    int64_t *steps;   /* how many actions each row has taken */
+    float *states;  /* each row's recurrent state */
+    int64_t *steps; /* how many actions each row has taken */
 
     EpisodeSums *episodes; /* each row's own, so that their total is the same in any tiles */
     bool has_masks;
@@ -141,7 +141,7 @@ bool decode_actions(const Collector *collector, const RowTile *tile, char *actio
 /* What a stage found in all the tiles. Of several faults it is the earliest. */
 typedef struct {
     Fault fault;
-    Size acted; /* live agents */
+    Size acted;       /* live agents */
     double env_share; /* of the time of collector_play, which the envs themselves took */
     bool any_done, any_full;
 } Report;

@@ -207,9 +207,9 @@ static NativeEnvs own_envs(const NativeEnvs *all, const RowTile *tile, const Scr
     envs.batch.count = envs.rows.count = tile->count;
     for (Size k = 0; k < all->num_leaves; k++) {
         const vecenv_array leaf = all->batch.obs[k];
-        scratch->leaves[k] = k < all->num_obs
-                                 ? moved_leaf(leaf, tile->first, all->rows.obs, envs.rows.obs)
-                                 : moved_leaf(leaf, tile->first, all->rows.actions, envs.rows.actions);
+        scratch->leaves[k] =
+            k < all->num_obs ? moved_leaf(leaf, tile->first, all->rows.obs, envs.rows.obs)
+                             : moved_leaf(leaf, tile->first, all->rows.actions, envs.rows.actions);
     }
     envs.batch.obs = scratch->leaves;
     envs.batch.actions = scratch->leaves + all->num_obs;

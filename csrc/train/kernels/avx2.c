@@ -8,6 +8,8 @@
 #define BLOCK_ROWS 6
 #define BLOCK_VECTORS 2
 #define FMA _mm256_fmadd_ps
+#define MIN _mm256_min_ps
+#define MAX _mm256_max_ps
 #define SQRT _mm256_sqrt_ps
 #include "template.h"
 

@@ -8,6 +8,8 @@
 #define BLOCK_ROWS 6
 #define BLOCK_VECTORS 4
 #define FMA _mm512_fmadd_ps
+#define MIN _mm512_min_ps
+#define MAX _mm512_max_ps
 #define SQRT _mm512_sqrt_ps
 #include "template.h"
 

@@ -4,6 +4,7 @@
  *   LANES                   floats in a vector
  *   BLOCK_ROWS, BLOCK_VECTORS  the block of a product that stays in registers; at most 6 by 4
  *   FMA(a, b, c), SQRT(a)   on vectors
+ *   MIN(a, b), MAX(a, b)    optionally, if an instruction gives b where that is NaN
  *
  * and then fills its table with KERNELS.
  */
@@ -31,8 +32,13 @@ INLINE Vector choose(Bits condition, Vector yes, Vector no) {
     return (Vector)((condition & (Bits)yes) | (~condition & (Bits)no));
 }
 
+#ifndef MIN
+#define MIN(a, b) choose((Bits)((a) < (b)), a, b)
+#define MAX(a, b) choose((Bits)((a) > (b)), a, b)
+#endif
+
 INLINE Vector rectified(Vector x) {
-    return choose((Bits)(x < 0), splat(0), x);
+    return MAX(splat(0), x);
 }
 
 INLINE Vector before_relu(Vector y, Vector d_y) {
@@ -141,41 +147,65 @@ static TARGET void multiply_narrow(const Product *given) {
 
 #define EXP_LIMIT 87.0f /* the exponential of anything within it is a normal float */
 
+/* An activation is a long chain of steps that each wait for the last. So these functions take `n`
+ * vectors through each step together, where n is a constant of at most this. */
+#define TOGETHER 4
+#define EACH(n) UNROLL for (int v = 0; v < (n); v++)
+
 /* exp(x) is power * (1 + excess). */
 typedef struct {
     Vector power, excess;
 } Exponential;
 
-INLINE Exponential exponential(Vector x) {
+INLINE void exponentials(int n, const Vector *given, Exponential *e) {
     const Vector rounder = splat(0x1.8p23f); /* adding it leaves an integer in the lowest bits */
-    x = choose((Bits)(x > EXP_LIMIT), splat(EXP_LIMIT), x);
-    x = choose((Bits)(x < -EXP_LIMIT), splat(-EXP_LIMIT), x);
-    Vector shifted = FMA(x, splat(1.44269504f), rounder), n = shifted - rounder;
-    /* x - n log 2, with log 2 in two parts; then its Taylor series. */
-    Vector r = FMA(n, splat(2.12194440e-4f), FMA(n, splat(-0.693359375f), x));
-    Vector series = FMA(r, splat(1.0f / 5040), splat(1.0f / 720));
-    series = FMA(r, series, splat(1.0f / 120));
-    series = FMA(r, series, splat(1.0f / 24));
-    series = FMA(r, series, splat(1.0f / 6));
-    series = FMA(r, series, splat(0.5f));
-    return (Exponential){(Vector)(((Bits)shifted + 127) << 23), FMA(r * r, series, r)};
+    Vector x[TOGETHER], shifted[TOGETHER], r[TOGETHER], series[TOGETHER];
+    EACH(n) x[v] = MAX(splat(-EXP_LIMIT), MIN(splat(EXP_LIMIT), given[v]));
+    EACH(n) shifted[v] = FMA(x[v], splat(1.44269504f), rounder);
+    /* x less a whole multiple of log 2, with log 2 in two parts; then its Taylor series. */
+    EACH(n) r[v] = FMA(shifted[v] - rounder, splat(-0.693359375f), x[v]);
+    EACH(n) r[v] = FMA(shifted[v] - rounder, splat(2.12194440e-4f), r[v]);
+    EACH(n) series[v] = FMA(r[v], splat(1.0f / 5040), splat(1.0f / 720));
+    EACH(n) series[v] = FMA(r[v], series[v], splat(1.0f / 120));
+    EACH(n) series[v] = FMA(r[v], series[v], splat(1.0f / 24));
+    EACH(n) series[v] = FMA(r[v], series[v], splat(1.0f / 6));
+    EACH(n) series[v] = FMA(r[v], series[v], splat(0.5f));
+    EACH(n) e[v].excess = FMA(r[v] * r[v], series[v], r[v]);
+    EACH(n) e[v].power = (Vector)(((Bits)shifted[v] + 127) << 23);
 }
 
-INLINE Vector sigmoid(Vector x) {
-    Exponential e = exponential(-x);
-    return 1 / FMA(e.power, e.excess, e.power + 1);
+/* y is the sigmoid or the tanh of x + bias. The bias may be NULL. */
+INLINE void activate_vectors(int n, bool is_tanh, const float *x, const float *bias, float *y) {
+    Vector sums[TOGETHER];
+    Exponential e[TOGETHER];
+    EACH(n) sums[v] = bias ? AT(x + v * LANES) + AT(bias + v * LANES) : AT(x + v * LANES);
+    EACH(n) sums[v] = is_tanh ? sums[v] + sums[v] : -sums[v];
+    exponentials(n, sums, e);
+    EACH(n) {
+        if (is_tanh) {
+            Vector less_one = FMA(e[v].power, e[v].excess, e[v].power - 1); /* precise near 0 */
+            AT(y + v * LANES) = less_one / (less_one + 2);
+        } else {
+            AT(y + v * LANES) = 1 / FMA(e[v].power, e[v].excess, e[v].power + 1);
+        }
+    }
 }
 
-INLINE Vector vector_tanh(Vector x) {
-    Exponential e = exponential(x + x);
-    Vector less_one = FMA(e.power, e.excess, e.power - 1); /* precise near 0 */
-    return less_one / (less_one + 2);
+INLINE void activate(Size count, bool is_tanh, const float *x, const float *bias, float *y) {
+    Size k = 0;
+    for (; k + TOGETHER * LANES <= count; k += TOGETHER * LANES) {
+        activate_vectors(TOGETHER, is_tanh, x + k, bias ? bias + k : NULL, y + k);
+    }
+    for (; k < count; k += LANES)
+        activate_vectors(1, is_tanh, x + k, bias ? bias + k : NULL, y + k);
 }
 
 static TARGET void exp_all(Size count, const float *x, float *y) {
     for (Size k = 0; k < count; k += LANES) {
-        Exponential e = exponential(AT(x + k));
-        Bits tiny = (Bits)(AT(x + k) < -EXP_LIMIT); /* an illegal action's chance is exactly 0 */
+        const Vector given = AT(x + k);
+        Exponential e;
+        exponentials(1, &given, &e);
+        Bits tiny = (Bits)(given < -EXP_LIMIT); /* an illegal action's chance is exactly 0 */
         AT(y + k) = choose(tiny, splat(0), FMA(e.power, e.excess, e.power));
     }
 }
@@ -197,25 +227,21 @@ static TARGET void relu_backward(Size count, const float *y, float *d) {
 static TARGET void cell_forward(const Cell *given, const float *bias, float *c, float *h) {
     const Cell cell = *given;
     const Size width = cell.width;
-    /* Short loops of independent work, which the processor overlaps better than one long one. */
     for (Size row = 0; row < cell.rows; row++) {
         float *gates = cell.gates.data + row * cell.gates.stride;
-        for (Size k = 0; k < 2 * width; k += LANES) {
-            AT(gates + k) = sigmoid(AT(gates + k) + AT(bias + k));
-        }
-        for (Size k = 2 * width; k < 3 * width; k += LANES) {
-            AT(gates + k) = vector_tanh(AT(gates + k) + AT(bias + k));
-            AT(gates + width + k) = sigmoid(AT(gates + width + k) + AT(bias + width + k));
-        }
+        activate(2 * width, false, gates, bias, gates);
+        activate(width, true, gates + 2 * width, bias + 2 * width, gates + 2 * width);
+        activate(width, false, gates + 3 * width, bias + 3 * width, gates + 3 * width);
     }
-    for (Size row = 0; row < cell.rows; row++) {
-        const float *gate = cell.gates.data + row * cell.gates.stride;
-        for (Size k = row * cell.stride, end = k + width; k < end; k += LANES, gate += LANES) {
-            Vector kept = AT(gate + width) * AT(cell.c_before + k);
-            Vector new_c = FMA(AT(gate), AT(gate + 2 * width), kept), tanh_c = vector_tanh(new_c);
-            AT(c + k) = new_c;
-            AT(cell.tanh_c + k) = tanh_c;
-            AT(h + k) = AT(gate + 3 * width) * tanh_c;
+    for (Size row = 0, at = 0; row < cell.rows; row++, at += cell.stride) {
+        const float *gates = cell.gates.data + row * cell.gates.stride;
+        for (Size k = 0; k < width; k += LANES) {
+            Vector kept = AT(gates + width + k) * AT(cell.c_before + at + k);
+            AT(c + at + k) = FMA(AT(gates + k), AT(gates + 2 * width + k), kept);
+        }
+        activate(width, true, c + at, NULL, cell.tanh_c + at);
+        for (Size k = 0; k < width; k += LANES) {
+            AT(h + at + k) = AT(gates + 3 * width + k) * AT(cell.tanh_c + at + k);
         }
     }
 }
@@ -242,7 +268,8 @@ static TARGET void cell_backward(const Cell *given, const float *d_h, const floa
 
 /* ---- embeddings ---- */
 
-#define HELD (64 / LANES < 8 ? 64 / LANES : 8) /* sums, enough that none waits for its last addition */
+#define HELD                                                                                       \
+    (64 / LANES < 8 ? 64 / LANES : 8) /* sums, enough that none waits for its last addition */
 
 /* `vectors` of one sample's columns, from `k`. They stay in registers over all its rows. */
 INLINE void embed_columns(const Lookup *l, Size sample, Size k, int vectors, bool backward) {
@@ -267,7 +294,8 @@ INLINE void embed_columns(const Lookup *l, Size sample, Size k, int vectors, boo
 INLINE void embed_all(const Lookup l, bool backward) {
     for (Size s = 0; s < l.samples; s++) {
         Size k = 0;
-        for (; k + HELD * LANES <= l.width; k += HELD * LANES) embed_columns(&l, s, k, HELD, backward);
+        for (; k + HELD * LANES <= l.width; k += HELD * LANES)
+            embed_columns(&l, s, k, HELD, backward);
         for (; k + LANES <= l.width; k += LANES) embed_columns(&l, s, k, 1, backward);
         float *sums = l.sums.data + s * l.sums.stride;
         for (Size j = 0; k < l.width && j < l.count; j++) {

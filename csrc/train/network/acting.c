@@ -29,7 +29,8 @@ typedef struct {
 static void act_on_tile(void *context, Size tile, int thread) {
     const Acting *job = context;
     const Size first = cut(job->rows, job->tiles, tile), end = cut(job->rows, job->tiles, tile + 1);
-    if (first < end) act_on_rows(job->net, job->samples, first, end - first, job->decisions, thread);
+    if (first < end)
+        act_on_rows(job->net, job->samples, first, end - first, job->decisions, thread);
 }
 
 Status network_act(Network *net, const Samples *samples, Size rows, const Decisions *decisions,

@@ -136,7 +136,8 @@ static PyObject *act(NetworkObject *self, PyObject *args) {
     out.next_state = add_result(results, 4, NPY_FLOAT, 4, PyArray_DIMS(state));
     if (!PyErr_Occurred()) {
         begin_pass(self->threads);
-        if (end_pass(self->threads, network_act(net, &samples, rows, &out, threads))) return results;
+        if (end_pass(self->threads, network_act(net, &samples, rows, &out, threads)))
+            return results;
     }
     Py_DECREF(results);
     return NULL;
@@ -176,7 +177,8 @@ static PyObject *step(NetworkObject *self, PyObject *args) {
     PyObject *settings;
     Adam adam;
     double norm;
-    if (!is_idle(self->threads) || !PyArg_ParseTuple(args, "O!d", &PyTuple_Type, &settings, &norm) ||
+    if (!is_idle(self->threads) ||
+        !PyArg_ParseTuple(args, "O!d", &PyTuple_Type, &settings, &norm) ||
         !read_adam(settings, &adam)) {
         return NULL;
     }

@@ -55,7 +55,6 @@ static void add_linear(Network *net, Arena *arena, Linear *linear, Size inputs, 
     linear->forward = take_panels(net, arena, inputs, blocks * block);
     linear->backward = take_panels(net, arena, (blocks - 1) * block + outputs, padded(inputs));
     linear->padded_bias = take(arena, blocks * block, sizeof(float));
-    net->work += inputs * outputs * blocks;
 }
 
 static void lay_out_parameters(Network *net, Arena *arena) {
@@ -63,13 +62,12 @@ static void lay_out_parameters(Network *net, Arena *arena) {
     net->slices = take(arena, net->num_slices, sizeof(Slice));
     net->slice_squares = take(arena, net->num_slices, sizeof(double));
     net->size = (Place){0, 0};
-    net->num_slices = net->work = 0;
+    net->num_slices = 0;
     for (Part *part = net->parts; part < net->parts + net->num_parts; part++) {
         Size inputs = part->entries;
         if (part->kind != INPUT_VECTOR) {
             part->table = add_array(net, part->table_rows * part->table_width);
             inputs = part->entries / part->channels * part->table_width;
-            net->work += part->entries * part->table_width;
         }
         if (part->kind != INPUT_CATEGORY) add_linear(net, arena, &part->linear, inputs, width, 1);
     }
@@ -83,6 +81,20 @@ static void lay_out_parameters(Network *net, Arena *arena) {
     net->log_std = add_array(net, net->num_continuous);
 }
 
+/* An id, or a whole cell of a grid, costs about as much as two numbers do: see grid.c. */
+static Size count_work(const Network *net) {
+    Size inputs = 0;
+    for (const Part *part = net->parts; part < net->parts + net->num_parts; part++) {
+        switch (part->kind) {
+        case INPUT_VECTOR: inputs += part->entries; break;
+        case INPUT_CATEGORY: inputs += 2 * part->entries; break;
+        default: inputs += 2 * part->entries / part->channels;
+        }
+    }
+    const Size core = 8 * net->width * net->num_layers, heads = net->actor.outputs + 1;
+    return net->width * (inputs + core + 2 * net->width + heads);
+}
+
 bool network_build(Network *net) {
     for (Size k = 0; k < net->num_discrete; k++) net->num_logits += net->choices[k];
     lay_out_parameters(net, &(Arena){0}); /* which counts the slices */
@@ -90,6 +102,7 @@ bool network_build(Network *net) {
     lay_out_parameters(net, &arena);
     if (!(net->copies = allocate(&arena))) return false;
     lay_out_parameters(net, &arena);
+    net->work = count_work(net);
     return (net->workspaces = calloc(pool_size(net->pool), sizeof(Workspace))) != NULL;
 }
 

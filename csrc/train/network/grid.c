@@ -50,6 +50,18 @@ static const uint8_t *ids_of(const Strip *strip, Size sample, Size cell) {
     return strip->ids + (place * strip->cells + strip->first + cell) * bytes;
 }
 
+/* Up to four bytes it is the value, and past that a hash. */
+static inline uint32_t key_of(const uint8_t *ids, Size bytes) {
+    uint32_t key = 0;
+    if (bytes == 3) {
+        uint16_t pair;
+        memcpy(&pair, ids, sizeof pair);
+        return pair | (uint32_t)ids[2] << 16;
+    }
+    for (Size k = 0; k < bytes; k++) key = key * (bytes > 4 ? GOLDEN_RATIO : 256) + ids[k];
+    return key;
+}
+
 /* Two values that collide only make an entry each time they alternate. */
 static inline __attribute__((always_inline)) void find_entries_of(const Strip *strip, Size bytes) {
     struct {
@@ -59,22 +71,20 @@ static inline __attribute__((always_inline)) void find_entries_of(const Strip *s
     memset(seen, 0xff, sizeof seen);
     const Size *places = strip->tile->space->places + strip->tile->start;
     const Size samples = strip->tile->count, cells = strip->cells;
-    int32_t count = 0;
+    int32_t *restrict owners = strip->owners, count = 0;
     for (Size cell = 0; cell < strip->count; cell++) {
         const uint8_t *column = strip->ids + (strip->first + cell) * bytes;
         const int32_t first = count;
-        int32_t *entries = strip->entries + cell;
+        int32_t *restrict entries = strip->entries + cell;
         for (Size s = 0; s < samples; s++, entries += cells) {
             const uint8_t *ids = column + places[s] * (cells * bytes);
-            uint32_t key = 0; /* up to four bytes it is the value, and past that a hash */
-            for (Size k = 0; k < bytes; k++) key = key * (bytes > 4 ? GOLDEN_RATIO : 256) + ids[k];
-            uint32_t slot = key * GOLDEN_RATIO >> (32 - HASH_BITS);
+            const uint32_t key = key_of(ids, bytes), slot = key * GOLDEN_RATIO >> (32 - HASH_BITS);
             int32_t entry = seen[slot].entry;
-            if (entry < first || seen[slot].key != key ||
-                (bytes > 4 && memcmp(ids, ids_of(strip, strip->owners[entry], cell), bytes))) {
+            if (__builtin_expect(entry < first || seen[slot].key != key, false) ||
+                (bytes > 4 && memcmp(ids, ids_of(strip, owners[entry], cell), bytes))) {
                 seen[slot].key = key;
                 seen[slot].entry = entry = count++;
-                strip->owners[entry] = (int32_t)s;
+                owners[entry] = (int32_t)s;
             }
             *entries = entry;
         }

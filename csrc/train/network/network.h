@@ -288,7 +288,7 @@ typedef struct {
 } Adam;
 
 void run_on_slices(const Network *net, void (*run)(void *, Size, int), void *context);
-void network_load(Network *net); /* after the weights were changed from outside */
+void network_load(Network *net);        /* after the weights were changed from outside */
 void network_load_critic(Network *net); /* where only those of the critic's last layer were */
 /* Scale net->gradient, which has this norm, down to max_norm, and take Adam's step. */
 void network_step(Network *net, Adam *adam, double norm);

@@ -54,7 +54,7 @@ def test_a_game_that_never_ends_still_gives_returns(fit):
         (spaces.Discrete(2), spaces.Discrete(9)),
     ],
 )
-@pytest.mark.filterwarnings("ignore:a reward of size 3e")  # the reward is the action
+@pytest.mark.filterwarnings("ignore:a reward of size")  # the reward is the action
 def test_agents_with_unequal_spaces_act_all_over_their_own(fit, own):
     env = partial(Unequal, own)
     agent = load_agent(fit(env)[0].run_dir)

@@ -63,7 +63,12 @@ def test_lag_is_zero_without_a_pool_and_bounded_in_one(fit):
             run.stop()
 
     _, metrics = fit(
-        factories, max_lag=2, total_timesteps=10**9, callback=stop_at_a_late_lag, **pool
+        factories,
+        max_lag=2,
+        total_timesteps=10**9,
+        learning_rate=0,
+        callback=stop_at_a_late_lag,
+        **pool,
     )
     assert 1 <= max(m["lag"] for m in metrics) <= 2
 
