@@ -9,7 +9,7 @@ import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
@@ -22,7 +22,7 @@ from bench.command import options, run_sections
 from bench.contenders import LIMIT, OURS, Contender
 from bench.endless import endless
 from bench.report import Report, ratio
-from bench.trainers import Shape
+from bench.trainers import EnoughError, Shape
 from vecenv.machine import affinity, usable_cores
 from vecenv.train import train
 from vecenv.train.run.trainer import PolicyTrainer
@@ -57,7 +57,7 @@ def speed(report: Report, args: Namespace) -> None:
         one, *more = report.add(name, race(contenders, args.seconds, args.repeats))
         for count, joined, separate in zip(counts, more[::2], more[1::2], strict=True):
             limit = ratio(separate, one)
-            least = 0.9 * min(limit, 2) if count == 2 else 0
+            least = round(0.9 * min(limit, 2), 2) if count == 2 else 0
             report.aim(f"{name}: {count} cores over one", ratio(joined, one), at_least=least)
             report.aim(f"{name}: {count} separate runs over one", limit)
 
@@ -92,13 +92,13 @@ def on_threads(count: int) -> Iterator[list[PolicyTrainer]]:
 
 
 def train_until(settings: dict[str, Any], is_enough: Callable[[int], bool]) -> None:
-    def check(run: Any) -> None:
-        if is_enough(run.metrics["update"]):
-            run.stop()
+    def check(metrics: dict[str, Any]) -> None:
+        if is_enough(metrics["update"]):
+            raise EnoughError
 
-    with tempfile.TemporaryDirectory() as folder:
+    with suppress(EnoughError), tempfile.TemporaryDirectory() as folder:
         endlessly = {"total_timesteps": 10**10, "device": "cpu", "quiet": True}
-        train(run_dir=folder, callback=check, **endlessly | settings)
+        train(run_dir=folder, on_update=check, **endlessly | settings)
 
 
 def profile(settings: dict[str, Any], seconds: float) -> Profile:

@@ -54,8 +54,8 @@ class Shape(NamedTuple):
         return f"{memory} {self.width}; {self.envs} x {self.steps}, {self.minibatch}, {self.epochs}"
 
 
-class _EnoughError(Exception):
-    pass
+class EnoughError(Exception):
+    """Raised in `on_update`, to end a run."""
 
 
 def train_for(settings: dict[str, Any], seconds: float) -> float:
@@ -67,9 +67,9 @@ def train_for(settings: dict[str, Any], seconds: float) -> float:
     def note(metrics: dict[str, Any]) -> None:
         marks.append((metrics["step"], time.perf_counter()))
         if marks[-1][1] - marks[0][1] > seconds:
-            raise _EnoughError
+            raise EnoughError
 
-    with contextlib.suppress(_EnoughError):
+    with contextlib.suppress(EnoughError):
         train(quiet=True, on_update=note, total_timesteps=10**9, **{"device": "cpu"} | settings)
     return (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
 

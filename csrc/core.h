@@ -155,6 +155,7 @@ PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);
 PyObject *reach_barrier(PyObject *module, PyObject *args);
 PyObject *compute_targets(PyObject *module, PyObject *args);
+PyObject *standardise_advantages(PyObject *module, PyObject *args);
 PyObject *action_noise(PyObject *module, PyObject *args);
 PyObject *deal_minibatches(PyObject *module, PyObject *args);
 PyObject *add_to_hashes(PyObject *module, PyObject *args);

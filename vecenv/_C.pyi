@@ -233,6 +233,9 @@ def targets(
 ) -> tuple[tuple[_Floats, _Floats], _Moments, _Moments, tuple[int, float, float, float], int]:
     """The advantages and the returns, and then the fields of `Statistics` in learn/targets.py."""
 
+def standardise(threads: ThreadPool, values: _Floats, mean: float, deviation: float, /) -> None:
+    """Take off the mean and divide by the deviation, in place."""
+
 def action_noise(
     seed: int, ids: _Indices, steps: _Indices, num_discrete: int, num_continuous: int, /
 ) -> tuple[_Floats, _Floats]:

@@ -5,6 +5,7 @@
 #include "train/sizes.h"
 
 #include <math.h>
+#include <string.h>
 
 #define GOLDEN_64 0x9e3779b97f4a7c15ull /* 2^64 over the golden ratio */
 
@@ -15,6 +16,26 @@ static inline uint64_t random_bits(uint64_t key, uint64_t index) {
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
     x = (x ^ x >> 27) * 0x94d049bb133111ebull;
     return x ^ x >> 31;
+}
+
+/* Mix some bytes into a hash. Even and odd words go apart, so that neither waits for the other. */
+static inline uint64_t hash_bytes(uint64_t hash, const char *data, Size bytes) {
+    uint64_t lanes[2] = {hash, 0}, words[2], rest = 0;
+    Size at = 0;
+    for (; at + 16 <= bytes; at += 16) {
+        memcpy(words, data + at, sizeof words);
+        for (int k = 0; k < 2; k++) {
+            lanes[k] = (lanes[k] ^ words[k]) * GOLDEN_64;
+            lanes[k] ^= lanes[k] >> 32;
+        }
+    }
+    if (at + 8 <= bytes) {
+        memcpy(words, data + at, 8);
+        lanes[0] = random_bits(lanes[0], words[0]);
+        at += 8;
+    }
+    for (; at < bytes; at++) rest = rest << 8 | (uint8_t)data[at];
+    return random_bits(random_bits(lanes[0], rest), lanes[1]);
 }
 
 /* From the lowest 24 bits: at least 0, and below 1. */

@@ -167,3 +167,37 @@ PyObject *compute_targets(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_DECREF(arrays);
     return result;
 }
+
+typedef struct {
+    Size count, tasks;
+    float *values, mean, deviation;
+} Scaling;
+
+static void scale_some(void *context, Size task, int thread) {
+    const Scaling job = *(const Scaling *)context;
+    const Size end = cut(job.count, job.tasks, task + 1);
+    (void)thread;
+    for (Size k = cut(job.count, job.tasks, task); k < end; k++) {
+        job.values[k] = (job.values[k] - job.mean) / job.deviation;
+    }
+}
+
+/* Even so little work is shared, as the values are then in the caches of the threads that use them.
+ */
+PyObject *standardise_advantages(PyObject *Py_UNUSED(module), PyObject *args) {
+    PoolObject *threads;
+    PyArrayObject *values;
+    Scaling job;
+    if (!PyArg_ParseTuple(args, "O!O!ff", &ThreadPoolType, &threads, &PyArray_Type, &values,
+                          &job.mean, &job.deviation) ||
+        !is_idle(threads)) {
+        return NULL;
+    }
+    job.count = PyArray_SIZE(values);
+    job.tasks = min_size(ceil_divide(job.count, BLOCK_SAMPLES), MAX_THREADS);
+    if (!(job.values = writable_data((PyObject *)values, NPY_FLOAT, job.count, 1, "advantage"))) {
+        return NULL;
+    }
+    share_out(threads, scale_some, &job, job.tasks);
+    Py_RETURN_NONE;
+}

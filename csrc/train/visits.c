@@ -19,25 +19,12 @@ typedef struct {
     uint64_t *hashes;
 } Hashing;
 
-static uint64_t with_word(uint64_t hash, uint64_t word) {
-    hash = (hash ^ word) * GOLDEN_64;
-    return hash ^ hash >> 32;
-}
-
 static void hash_samples(void *context, Size task, int thread) {
     const Hashing job = *(const Hashing *)context;
+    const Size end = cut(job.samples, job.tasks, task + 1);
     (void)thread;
-    for (Size s = cut(job.samples, job.tasks, task); s < cut(job.samples, job.tasks, task + 1);
-         s++) {
-        const char *data = job.data + s * job.bytes;
-        uint64_t hash = job.hashes[s], word = 0;
-        Size at = 0;
-        for (; at + 8 <= job.bytes; at += 8) {
-            memcpy(&word, data + at, 8);
-            hash = with_word(hash, word);
-        }
-        for (word = 0; at < job.bytes; at++) word = word << 8 | (uint8_t)data[at];
-        job.hashes[s] = random_bits(with_word(hash, word), 0);
+    for (Size s = cut(job.samples, job.tasks, task); s < end; s++) {
+        job.hashes[s] = hash_bytes(job.hashes[s], job.data + s * job.bytes, job.bytes);
     }
 }
 

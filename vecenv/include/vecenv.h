@@ -7,6 +7,7 @@
  *
  * The engine owns every pointer that it passes, and none may be kept after the call. A port must
  * keep all that changes in its envs' states, and must not call Python: the GIL may not be held.
+ * The trainer cuts the envs into several batches, and steps those on several threads at once.
  * A function returns NULL, or else a static string, which becomes the error that the user sees.
  */
 #ifndef VECENV_H

@@ -7,6 +7,7 @@ from typing import Any
 
 NO_MEMORY = {"lstm_layers": 0, "ent_coef": 0.0}
 
+# A preset with whole_segments was tuned and scored with them.
 PRESETS: dict[str, dict[str, Any]] = {
     "atari": {
         "preset": "atari",
@@ -14,6 +15,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_envs": 8,
         "segment_length": 64,
         "minibatch_size": 128,
+        "whole_segments": True,
         "update_epochs": 3,
         "hidden_size": 256,
         "lstm_layers": 0,
@@ -29,6 +31,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_envs": 8,
         "segment_length": 64,
         "minibatch_size": 64,
+        "whole_segments": True,
         "update_epochs": 5,
         "hidden_size": 256,
         "learning_rate": 3e-4,

@@ -127,6 +127,7 @@ TASKS = {
             "num_envs": 128,
             "segment_length": 64,
             "minibatch_size": 512,
+            "whole_segments": True,
             "update_epochs": 7,
             "learning_rate": 5e-4,
             "gamma": 0.99,

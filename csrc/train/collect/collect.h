@@ -113,10 +113,6 @@ typedef struct {
     void *memory;
 } Collector;
 
-static inline Size input_bytes(const Part *part) {
-    return part->entries * part->item_bytes;
-}
-
 /* ---- build.c ---- */
 
 /* `threads` is the most to use while other processes step the envs. False if memory is short. */

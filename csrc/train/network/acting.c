@@ -2,7 +2,8 @@
 #include "network.h"
 
 Size plan_acting(Network *net, Size rows, Size threads) {
-    const Size most = chunk_samples(net) / 2;
+    /* Among more rows, more observations repeat. */
+    const Size most = chunk_samples(net) / (net->shares_repeats ? 1 : 2);
     if (!reserve_workspaces(net, (Capacity){most, most, most})) return 0;
     threads = max_size(1, min_size(threads, pool_size(net->pool)));
     return max_size(1, min_size(rows, ceil_divide(rows, most * threads) * threads));
@@ -13,7 +14,7 @@ void act_on_rows(const Network *net, const Samples *samples, Size first, Size co
     Tile tile = {net, samples, &net->workspaces[thread], count, 0, count, NULL};
     for (Size row = 0; row < count; row++) tile.space->places[row] = first + row;
     lstm_load_state(&tile);
-    encoder_forward(&tile);
+    inputs_forward(&tile);
     heads_forward(&tile, lstm_forward(&tile));
     heads_decide(&tile, decisions);
     lstm_save_state(&tile, decisions->next_state);

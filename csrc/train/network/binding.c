@@ -41,8 +41,8 @@ static const uint8_t *unless_all_true(const uint8_t *flags, Size count) {
     return flags && memchr(flags, false, count) ? flags : NULL;
 }
 
-/* From a tuple of arrays, whose samples are taken as segments of `steps`. Returns how many. */
-static Size read_samples(NetworkObject *self, PyObject *arrays, Samples *samples) {
+/* From a tuple of arrays, whose samples are taken as segments of `steps`. */
+static bool read_samples(NetworkObject *self, PyObject *arrays, Samples *samples) {
     const Network *net = &self->net;
     PyObject *inputs, *state, *first, *mask, *discrete, *continuous, *log_probs, *advantages,
         *returns;
@@ -52,11 +52,11 @@ static Size read_samples(NetworkObject *self, PyObject *arrays, Samples *samples
                           &PyArray_Type, &live, &mask, &discrete, &continuous, &log_probs,
                           &advantages, &returns) ||
         !require(steps > 0 && PyArray_SIZE(live) % steps == 0, "batch")) {
-        return 0;
+        return false;
     }
     const Size count = PyArray_SIZE(live), segments = count / steps;
     read_inputs(self, inputs, count);
-    *samples = (Samples){.steps = steps, .inputs = self->inputs};
+    *samples = (Samples){.segments = segments, .steps = steps, .inputs = self->inputs};
     samples->state = data_of(state, NPY_FLOAT, segments, state_floats(net), "state");
     samples->first = data_of(first, NPY_BOOL, count, 1, "first");
     samples->live = data_of((PyObject *)live, NPY_BOOL, count, 1, "live");
@@ -68,17 +68,12 @@ static Size read_samples(NetworkObject *self, PyObject *arrays, Samples *samples
     samples->returns = data_of(returns, NPY_FLOAT, count, 1, "return");
     samples->live = unless_all_true(samples->live, count);
     samples->action_mask = unless_all_true(samples->action_mask, count * net->num_logits);
-    return segments;
+    return !PyErr_Occurred();
 }
 
-/* An array of at least one of the `segments`' indices. */
-static const int64_t *read_indices(PyArrayObject *array, int ndim, Size segments) {
-    const Size count = PyArray_SIZE(array);
-    const int64_t *indices = data_of((PyObject *)array, NPY_INT64, count, 1, "minibatch");
-    if (!require(count && PyArray_NDIM(array) == ndim, "minibatch")) return NULL;
-    uint64_t signs = 0; /* an index is in range if neither of these is negative */
-    for (Size k = 0; k < count; k++) signs |= indices[k] | (segments - 1 - (uint64_t)indices[k]);
-    return require(!(signs >> 63), "segment") ? indices : NULL;
+static const int64_t *read_members(PyArrayObject *array, int ndim) {
+    if (!require(PyArray_SIZE(array) && PyArray_NDIM(array) == ndim, "minibatch")) return NULL;
+    return data_of((PyObject *)array, NPY_INT64, PyArray_SIZE(array), 1, "minibatch");
 }
 
 static bool read_objective(PyObject *given, Objective *objective) {
@@ -157,13 +152,13 @@ static PyObject *gradient(NetworkObject *self, PyObject *args) {
         !PyArg_ParseTuple(args, "O!O!O!", &PyTuple_Type, &arrays, &PyArray_Type, &chosen,
                           &PyTuple_Type, &coefficients) ||
         !read_objective(coefficients, &minibatch.objective) ||
-        !(minibatch.segments = read_indices(chosen, 1, read_samples(self, arrays, &samples)))) {
+        !read_samples(self, arrays, &samples) || !(minibatch.segments = read_members(chosen, 1))) {
         return NULL;
     }
     minibatch.count = PyArray_SIZE(chosen);
     begin_pass(self->threads);
     if (!end_pass(self->threads, network_gradient(&self->net, &samples, &minibatch)) ||
-        !require(!minibatch.has_unknown_action, "action")) {
+        !require(!minibatch.is_out_of_range, "segment or action")) {
         return NULL;
     }
     return as_result(minibatch.terms, minibatch.norm);
@@ -198,7 +193,7 @@ static PyObject *take_steps(NetworkObject *self, PyObject *args) {
         !PyArg_ParseTuple(args, "O!O!O!O!", &PyTuple_Type, &arrays, &PyArray_Type, &chosen,
                           &PyTuple_Type, &coefficients, &PyTuple_Type, &settings) ||
         !read_objective(coefficients, &minibatch.objective) || !read_adam(settings, &adam) ||
-        !(minibatch.segments = read_indices(chosen, 2, read_samples(self, arrays, &samples)))) {
+        !read_samples(self, arrays, &samples) || !(minibatch.segments = read_members(chosen, 2))) {
         return NULL;
     }
     minibatch.count = PyArray_DIM(chosen, 1);
@@ -207,11 +202,12 @@ static PyObject *take_steps(NetworkObject *self, PyObject *args) {
     begin_pass(self->threads);
     for (Size k = 0; k < PyArray_DIM(chosen, 0); k++, minibatch.segments += minibatch.count) {
         status = network_gradient(&self->net, &samples, &minibatch);
-        if (status != DONE || minibatch.has_unknown_action || !isfinite(minibatch.norm)) break;
+        if (status != DONE || minibatch.is_out_of_range || !isfinite(minibatch.norm)) break;
         network_step(&self->net, &adam, minibatch.norm);
         for (int term = 0; term < NUM_TERMS; term++) sums[term] += minibatch.terms[term];
     }
-    if (!end_pass(self->threads, status) || !require(!minibatch.has_unknown_action, "action")) {
+    if (!end_pass(self->threads, status) ||
+        !require(!minibatch.is_out_of_range, "segment or action")) {
         return NULL;
     }
     return as_result(sums, minibatch.norm);

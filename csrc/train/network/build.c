@@ -95,6 +95,16 @@ static Size count_work(const Network *net) {
     return net->width * (inputs + core + 2 * net->width + heads);
 }
 
+/* Numbers hardly ever repeat, and a category alone costs no more to encode than to compare. */
+static bool gains_from_repeats(const Network *net) {
+    bool is_costly = net->num_layers > 0;
+    for (const Part *part = net->parts; part < net->parts + net->num_parts; part++) {
+        if (part->kind == INPUT_VECTOR) return false;
+        is_costly |= part->kind != INPUT_CATEGORY;
+    }
+    return is_costly;
+}
+
 bool network_build(Network *net) {
     for (Size k = 0; k < net->num_discrete; k++) net->num_logits += net->choices[k];
     lay_out_parameters(net, &(Arena){0}); /* which counts the slices */
@@ -103,6 +113,7 @@ bool network_build(Network *net) {
     if (!(net->copies = allocate(&arena))) return false;
     lay_out_parameters(net, &arena);
     net->work = count_work(net);
+    net->shares_repeats = gains_from_repeats(net);
     return (net->workspaces = calloc(pool_size(net->pool), sizeof(Workspace))) != NULL;
 }
 
@@ -137,6 +148,9 @@ static Matrix take_matrix(Arena *arena, Size rows, Size columns) {
 static void lay_out_workspace(const Network *net, Capacity size, Arena *arena, Workspace *space) {
     const Size width = padded(net->width), outputs = net->actor.outputs;
     space->places = take(arena, size.samples, sizeof(Size));
+    space->input_places = take(arena, size.samples, sizeof(Size));
+    space->numbers = take(arena, size.samples, sizeof(int16_t));
+    space->distinct_counts = take(arena, size.samples, sizeof(int32_t));
     space->parts = take(arena, net->num_parts, sizeof(PartActivations));
     space->layers = take(arena, net->num_layers, sizeof(LayerActivations));
     Size strip = 0;

@@ -4,9 +4,8 @@
 #include <string.h>
 
 static const char *input_of(const Tile *tile, Size index, Size sample) {
-    const Part *part = &tile->net->parts[index];
-    const Size bytes = part->entries * part->item_bytes;
-    return (const char *)tile->samples->inputs[index] + tile->space->places[sample] * bytes;
+    const Size bytes = input_bytes(&tile->net->parts[index]);
+    return (const char *)tile->samples->inputs[index] + tile->space->input_places[sample] * bytes;
 }
 
 /* A category's table is as wide as the network, and its rows are not padded. */

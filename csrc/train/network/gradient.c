@@ -18,7 +18,7 @@ typedef struct {
     alignas(64) double terms[NUM_TERMS];
     float *sum; /* of `span` shards from this one on. NULL once it is part of an earlier one's. */
     int span;
-    bool has_unknown_action;
+    bool is_out_of_range;
 } Shard;
 
 /* A minibatch as rows of `steps`. Without memory, each sample is a row of its own. */
@@ -43,19 +43,25 @@ static Size count_shards(const Network *net, Size rows, Size steps) {
     return shards;
 }
 
-static void find_places(const Learning *job, Size first_row, const Tile *tile) {
+static bool exists(const Samples *samples, int64_t segment) {
+    return segment >= 0 && segment < samples->segments;
+}
+
+static bool find_places(const Learning *job, Size first_row, const Tile *tile) {
     const Size length = job->samples->steps;
     const int64_t *segment = job->minibatch->segments + first_row * job->steps / length;
     Size t = first_row * job->steps % length;
     for (Size row = 0; row < tile->rows; row++) {
+        if (!exists(job->samples, *segment)) return false;
         for (Size step = 0; step < job->steps; step++) {
             tile->space->places[step * tile->rows + row] = *segment * length + t;
             if (++t == length) t = 0, segment++;
         }
     }
+    return true;
 }
 
-static void learn_from_tile(const Learning *job, Tile *tile, int thread, Shard *shard) {
+static bool learn_from_tile(const Learning *job, Tile *tile, int thread, double *terms) {
     ThreadPool *pool = job->net->pool;
     const Size chunks =
         min_size(job->steps, ceil_divide(tile->rows * job->steps, chunk_samples(job->net)));
@@ -65,18 +71,16 @@ static void learn_from_tile(const Learning *job, Tile *tile, int thread, Shard *
         tile->start = cut(job->steps, chunks, chunk) * tile->rows;
         tile->count = cut(job->steps, chunks, chunk + 1) * tile->rows - tile->start;
         if (k < chunks) {
-            encoder_forward(tile);
+            inputs_forward(tile);
             Matrix trunk = lstm_forward(tile);
             heads_forward(tile, trunk);
-            if (!heads_learn(tile, trunk, &job->minibatch->objective, shard->terms)) {
-                shard->has_unknown_action = true;
-                return;
-            }
+            if (!heads_learn(tile, trunk, &job->minibatch->objective, terms)) return false;
         } else {
             lstm_backward(tile);
-            encoder_backward(tile);
+            inputs_backward(tile);
         }
     }
+    return true;
 }
 
 /* Go up the tree from a finished shard, for as long as this thread holds the other half too. */
@@ -112,8 +116,8 @@ static void learn_from_shard(void *context, Size index, int thread) {
     Tile tile = {net, job->samples, &net->workspaces[thread], .gradient = gradient};
     for (Size k = 0; k < tiles && !pool_cancelled(net->pool, thread); k++) {
         tile.rows = cut(rows, tiles, k + 1) - cut(rows, tiles, k);
-        find_places(job, first + cut(rows, tiles, k), &tile);
-        learn_from_tile(job, &tile, thread, shard);
+        shard->is_out_of_range |= !find_places(job, first + cut(rows, tiles, k), &tile) ||
+                                  !learn_from_tile(job, &tile, thread, shard->terms);
     }
     add_own_halves(job, index, adder);
 }
@@ -163,7 +167,7 @@ static void sum_slice(void *context, Size task, int thread) {
 static Size count_live(const Samples *samples, const Minibatch *minibatch) {
     if (!samples->live) return minibatch->count * samples->steps;
     Size count = 0;
-    for (Size k = 0; k < minibatch->count; k++) {
+    for (Size k = 0; k < minibatch->count && exists(samples, minibatch->segments[k]); k++) {
         const uint8_t *live = samples->live + minibatch->segments[k] * samples->steps;
         for (Size t = 0; t < samples->steps; t++) count += live[t] != 0;
     }
@@ -204,7 +208,7 @@ Status network_gradient(Network *net, const Samples *samples, Minibatch *minibat
         for (Size k = 0; k < count; k++) sum += shards[k].terms[term];
         minibatch->terms[term] = sum / live;
     }
-    for (Size k = 0; k < count; k++) minibatch->has_unknown_action |= shards[k].has_unknown_action;
+    for (Size k = 0; k < count; k++) minibatch->is_out_of_range |= shards[k].is_out_of_range;
     return DONE;
 }
 

@@ -45,7 +45,7 @@ static Size first_entry(const Strip *strip, Size cell) {
 }
 
 static const uint8_t *ids_of(const Strip *strip, Size sample, Size cell) {
-    const Size place = strip->tile->space->places[strip->tile->start + sample];
+    const Size place = strip->tile->space->input_places[strip->tile->start + sample];
     const Size bytes = strip->part->channels * strip->part->item_bytes;
     return strip->ids + (place * strip->cells + strip->first + cell) * bytes;
 }
@@ -69,7 +69,7 @@ static inline __attribute__((always_inline)) void find_entries_of(const Strip *s
         int32_t entry;
     } seen[1 << HASH_BITS];
     memset(seen, 0xff, sizeof seen);
-    const Size *places = strip->tile->space->places + strip->tile->start;
+    const Size *places = strip->tile->space->input_places + strip->tile->start;
     const Size samples = strip->tile->count, cells = strip->cells;
     int32_t *restrict owners = strip->owners, count = 0;
     for (Size cell = 0; cell < strip->count; cell++) {

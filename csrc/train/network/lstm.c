@@ -80,14 +80,19 @@ static void step_forward(const Tile *tile, const Layer *layer, const LayerActiva
                                      row_of(kept->h, next));
 }
 
+void lstm_input_forward(const Tile *tile, Size layer) {
+    const Linear *input = &tile->net->layers[layer].input;
+    linear_forward(tile->net, input, tile->count, input_of(tile, layer), bias_of(input),
+                   from_row(tile->space->layers[layer].gates, tile->start));
+}
+
 Matrix lstm_forward(const Tile *tile) {
     const Network *net = tile->net;
     if (!net->num_layers) return input_of(tile, 0);
     for (Size k = 0; k < net->num_layers; k++) {
         const Layer *layer = &net->layers[k];
         const LayerActivations *kept = &tile->space->layers[k];
-        linear_forward(net, &layer->input, tile->count, input_of(tile, k), bias_of(&layer->input),
-                       from_row(kept->gates, tile->start));
+        if (k) lstm_input_forward(tile, k);
         for (Size at = tile->start; at < tile->start + tile->count; at += tile->rows) {
             step_forward(tile, layer, kept, at);
         }
@@ -111,21 +116,26 @@ static void step_backward(const Tile *tile, const Layer *layer, const LayerActiv
     }
 }
 
+void lstm_input_backward(const Tile *tile, Size layer) {
+    const Linear *input = &tile->net->layers[layer].input;
+    const Matrix d_gates = from_row(tile->space->layers[layer].gates, tile->start);
+    const Matrix d_trunk = from_row(tile->space->d_trunk, tile->start);
+    linear_gradient(tile, input, input_of(tile, layer), d_gates);
+    linear_backward(tile->net, input, tile->count, d_gates, layer ? NO_ADDEND : d_trunk,
+                    layer ? tile->space->d_layer : d_trunk);
+}
+
 void lstm_backward(const Tile *tile) {
     const Network *net = tile->net;
-    const Matrix d_trunk = from_row(tile->space->d_trunk, tile->start);
-    Matrix d_output = d_trunk;
-    for (Size k = net->num_layers - 1; k >= 0; k--) {
+    Matrix d_output = from_row(tile->space->d_trunk, tile->start);
+    for (Size k = net->num_layers - 1; k >= 0; k--, d_output = tile->space->d_layer) {
         const Layer *layer = &net->layers[k];
         const LayerActivations *kept = &tile->space->layers[k];
         for (Size s = tile->count - tile->rows; s >= 0; s -= tile->rows) {
             step_backward(tile, layer, kept, tile->start + s, row_of(d_output, s));
         }
-        Matrix d_gates = from_row(kept->gates, tile->start);
-        linear_gradient(tile, &layer->recurrent, from_row(kept->h_before, tile->start), d_gates);
-        linear_gradient(tile, &layer->input, input_of(tile, k), d_gates);
-        d_output = k ? tile->space->d_layer : d_trunk;
-        linear_backward(net, &layer->input, tile->count, d_gates, k ? NO_ADDEND : d_trunk,
-                        d_output);
+        linear_gradient(tile, &layer->recurrent, from_row(kept->h_before, tile->start),
+                        from_row(kept->gates, tile->start));
+        if (k) lstm_input_backward(tile, k);
     }
 }

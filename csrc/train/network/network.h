@@ -65,6 +65,10 @@ typedef struct {
     Linear linear; /* all but a category */
 } Part;
 
+static inline Size input_bytes(const Part *part) {
+    return part->entries * part->item_bytes;
+}
+
 /* Features has checked the ids. The limit only keeps any others inside the table. */
 static inline int32_t table_row(const Part *part, const void *group, Size channel) {
     Size id = part->item_bytes == 1   ? ((const uint8_t *)group)[channel]
@@ -112,6 +116,11 @@ typedef struct {
 typedef struct {
     void *memory;
     Size *places; /* each sample's index in the arrays of Samples */
+    /* See repeats.c: where each distinct observation of a chunk is, which one each sample has, and
+     * at the chunk's first sample how many there are. */
+    Size *input_places;
+    int16_t *numbers;
+    int32_t *distinct_counts;
     PartActivations *parts;
     LayerActivations *layers;
     Matrix encoded, d_trunk;
@@ -145,6 +154,7 @@ typedef struct {
     Place log_std;
     Place size; /* of all the parameters */
     Size work;  /* multiply-adds in one sample's forward pass */
+    bool shares_repeats;
     void *copies;
     Slice *slices;
     Size num_slices;
@@ -161,7 +171,7 @@ static inline Size state_floats(const Network *net) {
 
 /* Arrays of (segments, steps, ...), as in model/segments.py. */
 typedef struct {
-    Size steps;
+    Size segments, steps;
     const void **inputs;
     const float *state;                 /* (segments, layers, 2, width) */
     const uint8_t *first, *action_mask; /* either may be NULL */
@@ -228,7 +238,11 @@ static inline Matrix bias_of(const Linear *linear) {
     return (Matrix){linear->padded_bias, 0};
 }
 
-/* ---- encoder.c, grid.c, lstm.c and heads.c: each for the tile's present chunk ---- */
+/* ---- repeats.c, encoder.c, grid.c, lstm.c and heads.c: for the tile's present chunk ---- */
+
+/* The encoder, and `lstm_input_forward` of the first layer. Then the same in reverse. */
+void inputs_forward(const Tile *tile);
+void inputs_backward(const Tile *tile);
 
 void encoder_forward(const Tile *tile);
 void encoder_backward(const Tile *tile); /* from d_trunk */
@@ -238,8 +252,13 @@ void grid_backward(const Tile *tile, Size part, Matrix d_sums);
 
 void lstm_load_state(const Tile *tile);
 void lstm_save_state(const Tile *tile, float *next_state); /* after one step */
-Matrix lstm_forward(const Tile *tile); /* gives the trunk: the encoder's output plus its own */
-void lstm_backward(const Tile *tile);  /* adds its input's gradient to d_trunk */
+/* A layer's product with its input. The first layer's adds its input's gradient to d_trunk. */
+void lstm_input_forward(const Tile *tile, Size layer);
+void lstm_input_backward(const Tile *tile, Size layer);
+/* All but that product of the first layer. It gives the trunk: the encoder's output plus its own.
+ */
+Matrix lstm_forward(const Tile *tile);
+void lstm_backward(const Tile *tile);
 
 void heads_forward(const Tile *tile, Matrix trunk);
 void heads_decide(const Tile *tile, const Decisions *decisions);
@@ -274,7 +293,7 @@ typedef struct {
     Objective objective;
     /* The results, beside net->gradient. */
     double terms[NUM_TERMS], norm;
-    bool has_unknown_action;
+    bool is_out_of_range; /* a segment, or a live sample's discrete action, does not exist */
 } Minibatch;
 
 Status network_gradient(Network *net, const Samples *samples, Minibatch *minibatch);

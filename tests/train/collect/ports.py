@@ -94,7 +94,7 @@ def _writes(index, leaf):
 
 
 def random_port(observations, actions, after_step="", **settings):
-    """A factory. `after_step` is C, which has `state`, `batch` and `env`. A parameter sets `mark`."""
+    """A factory. `after_step` is C, which has `state`, `batch` and `env`."""
     seen, done = Layout(observations, "observation", 256), Layout(actions, "action", 256)
     source = _SOURCE.format(
         observe="\n    ".join(x for at, leaf in enumerate(seen.leaves) for x in _writes(at, leaf)),

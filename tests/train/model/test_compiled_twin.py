@@ -26,7 +26,7 @@ from vecenv.train.ranks.base import ALONE
 
 each_instruction_set = pytest.mark.parametrize("instruction_set", _C.instruction_sets())
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
-each_case = pytest.mark.parametrize("seed", range(24))
+each_case = pytest.mark.parametrize("seed", range(36))
 
 
 class Case(NamedTuple):
@@ -64,9 +64,12 @@ def random_input(rng, part, shape):
 
 
 def random_case(seed, shape=None, **settings):
+    """From seed 24 on, the observations are only ids, and are drawn from a few."""
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
     kinds = [seed % 4, *rng.integers(4, size=rng.integers(3))]
+    if repeats := seed >= 24:
+        kinds = [kind or 2 for kind in kinds]
     space = spaces.Tuple([random_leaf(rng, kind) for kind in kinds])
     drawn = {
         "hidden_size": int(rng.choice([1, 7, 16, 33, 50, 64, 100, 144])),
@@ -91,6 +94,9 @@ def random_case(seed, shape=None, **settings):
         return rng.standard_normal((*shape, *more), np.float32)
 
     inputs = [random_input(rng, part, shape) for part in policy.features.parts]
+    if repeats:
+        chosen = rng.integers(min(rng.choice([1, 5, 60]), math.prod(shape)), size=shape)
+        inputs = [part.reshape(-1, *part.shape[2:])[chosen] for part in inputs]
     state = torch.randn_like(policy.initial_state(shape[0]))
     first = rng.random(shape) < rng.choice([0, 0.2, 0.9])
     action_mask = rng.random((*shape, actor.num_logits)) < rng.choice([0.6, 1])
@@ -236,7 +242,7 @@ def everything(case, instruction_set, threads):
     return metrics, [x.tobytes() for x in (network.policy.flat_weights, *astuple(decision))]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(6), 25, 26, 27])
 def test_no_bit_depends_on_the_threads_or_on_the_width_of_fused_vectors(seed):
     case = random_case(seed, (150, 9), hidden_size=50)
     expected = everything(case, None, 1)

@@ -58,6 +58,7 @@ class CompiledCollector(Collector):
         self.writer, self.storage, self.network = writer, storage, actor.network
         self.native = engine_of(envs).native_envs()
         self.parts = list(zip(actor.features.parts, actor.features.sources, strict=True))
+        self.all_rows = np.arange(actor.rows)
         action_rows = np.zeros((envs.agents_per_batch, spec.actions.nbytes), np.uint8)
         self.actions = spec.actions.root.view(action_rows)
         data, slots = storage.data, spec.agents_per_env
@@ -138,13 +139,13 @@ class CompiledCollector(Collector):
             try:
                 acted, _, is_full, env_share = self.kernel.play(steps, storage.version)
             except FloatingPointError as error:
-                raise self._explained(error, self.native.rows, storage.all_rows) from None
+                raise self._explained(error, self.native.rows, self.all_rows) from None
             except ValueError as error:
                 raise WorkerError(f"a native env raised in step: {error}", 0) from None
             self.progress.step += acted
             self.env_seconds += env_share * (time.perf_counter() - started)
             if is_full:
-                storage.close_all_segments()
+                storage.close_segments(self.all_rows)
             self._count_received(steps)
 
     def _start_normalizers(self, batch: Batch) -> None:

@@ -19,8 +19,6 @@ from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.model.segments import Flags, Indices, Segments
 from vecenv.train.runtime.transfer import download
 
-_MOST_VIEWS = 4  # that are kept. Two batches usually take turns in the same places.
-
 
 class Storage:
     def __init__(self, policy: Policy, rows: int, batch: int, length: int) -> None:
@@ -65,11 +63,7 @@ class Storage:
         self._append = partial(_C.append_step, self.starts, self.filled)
         self._amend = partial(_C.amend_step, self.starts, self.filled)
         self.complete = np.arange(0)  # segments, the oldest first
-        self.all_rows = np.arange(rows)
-        self.views: dict[bytes, Segments[Any]] = {}  # by the bytes of their segments' indices
         self.free = np.arange(rows, capacity)
-        # Whether the last `take` left any steps behind, and whether the one before it did.
-        self.has_waiting = self.had_waiting = False
         self.version = 0
         self.versions = np.zeros(rows, np.int64)  # `version`, for each row
 
@@ -110,16 +104,10 @@ class Storage:
 
     def close_segments(self, ids: Indices) -> None:
         """Give a new segment to each of these rows that has filled its own. At least one has."""
-        self._close(ids[self.filled[ids] == self.length])
-
-    def close_all_segments(self) -> None:
-        """Where every row has filled its own."""
-        self._close(slice(None))
-
-    def _close(self, ids: Indices | slice) -> None:
+        ids = ids[self.filled[ids] == self.length]
+        count = len(ids)
         segments = self.starts[ids] // self.length
-        count = len(segments)
-        self.data.rows[segments] = self.all_rows[ids]
+        self.data.rows[segments] = ids
         self.complete = np.concatenate([self.complete, segments])
         self.starts[ids], self.free = self.free[-count:] * self.length, self.free[:-count]
         self.filled[ids] = 0
@@ -168,13 +156,10 @@ class Storage:
         """The oldest complete segments. What is added from now on belongs to the next policy.
 
         Short of a batch it takes none, which is a rank's share of an update that another began.
-        The result may be a view of the storage, and so holds only until the next step is added.
         """
         count = self.batch if len(self.complete) >= self.batch else 0
         taken, self.complete = self.complete[:count], self.complete[count:]
         self.free = np.concatenate([self.free, taken])
-        self.had_waiting = self.has_waiting
-        self.has_waiting = bool(len(self.complete) or np.count_nonzero(self.filled))
         self.version += 1
         self.versions[:] = self.version
         segments = self._select(taken)
@@ -197,19 +182,40 @@ class Storage:
         return counts
 
     def _select(self, segments: Indices) -> Segments[Any]:
-        """Rows that fill their segments together fill consecutive ones, which need no copy."""
-        if view := self.views.get(key := segments.tobytes()):
-            return view
-        if len(segments) < self.batch or np.count_nonzero(np.diff(segments) != 1):
-            return self.data.map(np.ndarray.take, segments, 0)
-        if len(self.views) == _MOST_VIEWS:
-            self.views.clear()
-        self.views[key] = self.data.map(operator.getitem, slice(segments[0], segments[-1] + 1))
-        return self.views[key]
+        return self.data.map(np.ndarray.take, segments, 0)
 
     def lag(self, taken: Segments[Any]) -> int:
         """How many updates before the last `take` its oldest live sample was drawn."""
         newest = self.version - 1
-        if not self.had_waiting:
-            return 0
         return newest - int(taken.version[taken.live].min(initial=newest))
+
+
+class LockstepStorage(Storage):
+    """For rows that are always live, and that all fill one segment for each update.
+
+    Native envs outside a pool are such. Each row then keeps its segment, and nothing is copied.
+    """
+
+    def __init__(self, policy: Policy, rows: int, length: int) -> None:
+        super().__init__(policy, rows, rows, length)
+        self.segments: Segments[Any] = self.data.map(operator.getitem, slice(rows))
+        self.all_rows = np.arange(rows)
+        self.segments.rows[:] = self.all_rows
+        self.counts = SampleCounts(rows * length, dropped_stale=0, dropped_lost=0, waiting=0)
+
+    def close_segments(self, ids: Indices) -> None:
+        self.complete = self.all_rows
+        self.filled.fill(0)
+
+    def take(self) -> Segments[Any]:
+        """A view, which holds until the next step is added."""
+        self.complete = self.all_rows[:0]
+        self.version += 1
+        self.versions.fill(self.version)
+        return self.segments
+
+    def count_samples(self, taken: Segments[Any] | None) -> SampleCounts:
+        return self.counts
+
+    def lag(self, taken: Segments[Any]) -> int:
+        return 0

@@ -1,7 +1,6 @@
 """PPO's update: estimate advantages, then take a gradient step on each minibatch."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +10,10 @@ from vecenv import _C
 from vecenv.config.settings import Config
 from vecenv.train.learn.extra_loss import ExtraLoss
 from vecenv.train.learn.loss import PPOLoss
-from vecenv.train.learn.targets import Targets, estimate_targets
+from vecenv.train.learn.targets import Statistics, Targets, estimate_targets
 from vecenv.train.model.network import LossNotFiniteError, Network
-from vecenv.train.model.reward_scale import RewardSizes
 from vecenv.train.model.segments import Flags, Minibatches, Samples, Segments
 from vecenv.train.ranks.base import ALONE, Ranks
-from vecenv.train.ranks.sums import pooled
 
 # Advantages are divided by their standard deviation, but by no less than this share of the returns'
 # own. While rewards are rare theirs is only the critic's noise, and magnifying it ends exploration.
@@ -51,35 +48,50 @@ class Learner:
         A rank that has no segments still takes the others' steps.
         """
         network, config = self.network, self.config
-        reward_scale = network.value_scale.rewards
         network.begin_update(segments)
         advantages, returns, own = self._targets(segments)
-        minibatches = self._minibatches(segments.live)
-        sizes = _live_counts(segments.live, minibatches, own.returns[0])
-
-        by_rank = self.ranks.gather((own, sizes) if sizes else None)
-        every, every_sizes = zip(*filter(None, by_rank), strict=True)
-        count, return_mean, return_variance = pooled([x.returns for x in every])
-        _, mean, variance = pooled([x.advantages for x in every])
+        statistics, minibatches, shares = self._with_other_ranks(own, segments.live)
+        count, return_mean, return_variance = statistics.returns
+        _, mean, variance = statistics.advantages
         if not math.isfinite(return_variance + variance):
             raise LossNotFiniteError
-        episodes = sum(x.episodes for x in every)
-        reward_scale.add(RewardSizes.joined([x.rewards for x in every]), int(count), episodes)
+
+        reward_scale = network.value_scale.rewards
+        reward_scale.add(statistics.rewards, count, statistics.episodes)
         min_std = config.min_return_std or _MIN_RETURN_STD * reward_scale.typical
         return_std = network.rescale_values(return_mean, return_variance, min_std)
-        advantages -= mean
-        advantages /= max(math.sqrt(variance), _MIN_ADVANTAGE_STD * return_std)
+        deviation = max(math.sqrt(variance), _MIN_ADVANTAGE_STD * return_std)
+        _C.standardise(network.threads, advantages, mean, deviation)
 
-        minibatches, shares = _with_shares(minibatches, sizes, every_sizes)
         samples = Samples(segments, advantages, returns)
         sums = network.take_steps(samples, minibatches, shares, learning_rate, config.max_grad_norm)
+        network.end_update(segments)
         means: dict[str, float] = {}
         for terms in self.ranks.gather(sums):
             for name, total in terms.items():
                 means[name] = means.get(name, 0) + total / len(shares)
-        network.end_update(segments)
-        unexplained = variance / max(return_variance, 1e-10 * min_std**2)
-        return means | {"explained_variance": 1 - unexplained}
+        means["explained_variance"] = 1 - variance / max(return_variance, 1e-10 * min_std**2)
+        return means
+
+    def _with_other_ranks(
+        self, own: Statistics, live: Flags
+    ) -> tuple[Statistics, Minibatches, list[float]]:
+        """All the ranks' statistics, the minibatches, and this rank's share of each one's samples.
+
+        A minibatch in which no rank has a live sample is left out.
+        """
+        members, by_sample = minibatches = self._minibatches(live)
+        if self.ranks.count == 1 and own.returns[0] == live.size:
+            return own, minibatches, [1.0] * len(members)
+        counts = (live.ravel() if by_sample else np.count_nonzero(live, 1))[members].sum(1)
+        by_rank = self.ranks.gather((own, counts) if live.size else None)
+        statistics, every_counts = zip(*filter(None, by_rank), strict=True)
+        totals = np.sum(every_counts, 0)
+        if not live.size:
+            members, counts = np.zeros((len(totals), 0), np.int64), 0 * totals
+        kept = totals > 0
+        shares = (counts[kept] / totals[kept]).tolist()
+        return Statistics.joined(statistics), Minibatches(members[kept], by_sample), shares
 
     def _targets(self, segments: Segments[Any]) -> Targets:
         config, reward_scale = self.config, self.network.value_scale.rewards
@@ -134,26 +146,3 @@ class Learner:
                     raise ValueError(f"the optimizer's {name} for weight {index} is damaged")
         groups = [group | {"params": list(range(len(self.network.parameters)))}]
         self.network.load_optimizer_state({"state": state, "param_groups": groups})
-
-
-def _live_counts(live: Flags, minibatches: Minibatches, total: int) -> list[int]:
-    """How many live samples each minibatch has. The batch has `total`."""
-    members, by_sample = minibatches
-    if total == live.size:
-        return [members.shape[1] * (1 if by_sample else live.shape[1])] * len(members)
-    each = live.ravel() if by_sample else np.count_nonzero(live, 1)
-    return each[members].sum(1).tolist()  # type: ignore[no-any-return]
-
-
-def _with_shares(
-    minibatches: Minibatches, own: list[int], by_rank: Sequence[list[int]]
-) -> tuple[Minibatches, list[float]]:
-    """The minibatches in which any rank has a live sample, and this rank's share of those."""
-    if by_rank == (own,) and all(own):
-        return minibatches, [1.0] * len(own)
-    totals = [sum(counts) for counts in zip(*by_rank, strict=True)]
-    if not own:
-        minibatches, own = Minibatches(np.zeros((len(totals), 0), np.int64)), [0] * len(totals)
-    if not all(totals):
-        minibatches = minibatches._replace(members=minibatches.members[np.flatnonzero(totals)])
-    return minibatches, [count / total for count, total in zip(own, totals, strict=True) if total]

@@ -1,10 +1,12 @@
 """What the actor and the critic learn towards. csrc/train/targets.c does the arithmetic."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vecenv import _C
 from vecenv.train.model.reward_scale import RewardSizes
 from vecenv.train.model.segments import Floats, Segments
+from vecenv.train.ranks.sums import pooled
 
 Moments = tuple[int, float, float]  # count, mean and variance
 
@@ -16,6 +18,11 @@ class Statistics(NamedTuple):
     advantages: Moments
     rewards: RewardSizes
     episodes: int  # that ended
+
+    @classmethod
+    def joined(cls, parts: Sequence["Statistics"]) -> "Statistics":
+        returns, advantages, rewards, episodes = zip(*parts, strict=True)
+        return cls(pooled(returns), pooled(advantages), RewardSizes.joined(rewards), sum(episodes))
 
 
 class Targets(NamedTuple):

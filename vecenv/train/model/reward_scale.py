@@ -40,8 +40,6 @@ class RewardSizes(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["RewardSizes"]) -> "RewardSizes":
-        if len(parts) == 1:
-            return parts[0]
         return cls(
             sum(part.number for part in parts),
             sum(part.squares for part in parts),

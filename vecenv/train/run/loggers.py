@@ -19,7 +19,7 @@ from vecenv.errors import InputError
 from vecenv.train.metrics.chart import draw_curve
 from vecenv.train.metrics.names import Metrics
 from vecenv.train.run.callbacks import Run
-from vecenv.train.saving.folder import LOG_NAME, naming, write_atomically
+from vecenv.train.saving.folder import LOG_NAME, named, write_atomically
 from vecenv.train.saving.history import logged_updates, mean_return, number
 
 
@@ -67,12 +67,14 @@ class MetricsLog(NoLog):
         metrics.update(self.position)
         # It writes null for NaN. A callback may have put anything into the dict.
         self.unwritten += msgspec.json.encode(metrics, enc_hook=_plain) + b"\n"
-        with naming(self.path):
+        try:
             if self.kept_bytes is not None:
                 self.file.truncate(self.kept_bytes)
                 self.kept_bytes = None
             while self.unwritten:
                 self.unwritten = self.unwritten[self.file.write(self.unwritten) :]
+        except OSError as error:
+            raise named(error, self.path) from None
         self.curve.append((metrics["step"], mean_return(metrics)))
 
     def draw_curve(self, title: str) -> None:

@@ -19,7 +19,7 @@ from vecenv.train.collect.exploration import Exploration
 from vecenv.train.collect.gpu import DeviceActor, DeviceStorage
 from vecenv.train.collect.lag import LagLimit
 from vecenv.train.collect.noise import RowNoise
-from vecenv.train.collect.storage import Storage
+from vecenv.train.collect.storage import LockstepStorage, Storage
 from vecenv.train.collect.transitions import TransitionWriter
 from vecenv.train.collect.turns import OpenSteps
 from vecenv.train.learn.extra_loss import ExtraLoss
@@ -117,14 +117,20 @@ class PolicyTrainer:
     def _writer(self, seed: int) -> TransitionWriter:
         config, plan, rows = self.config, self.engine.plan, self.rows
         sizes = (rows, self.shape.segments, config.segment_length)
+        is_pool = plan.workers_per_batch < plan.num_workers
+        storage: Storage
         if self.policy.device.type == "cpu":
-            storage = Storage(self.policy, *sizes)
+            in_lockstep = self.engine.is_native and not (is_pool or config.max_restarts)
+            if in_lockstep and self.shape.segments == rows:
+                storage = LockstepStorage(self.policy, rows, config.segment_length)
+            else:
+                storage = Storage(self.policy, *sizes)
             actor = Actor(self.network, self.spec, rows, RowNoise(seed, rows, self.policy.actions))
         else:
             storage = DeviceStorage(self.policy, *sizes)
             generator = torch.Generator(self.policy.device).manual_seed(seed)
             actor = DeviceActor(self.network, self.spec, generator, storage)
-        if plan.workers_per_batch < plan.num_workers:
+        if is_pool:
             storage.lag_limit = LagLimit(config.max_lag, self.spec, rows)
         only_some_act = self.team or config.self_play or self.spec.kind is EnvKind.TURN_BASED
         open_steps = OpenSteps(rows, config.self_play) if only_some_act else None

@@ -95,24 +95,22 @@ def _let_go_of_locks() -> None:
 os.register_at_fork(after_in_child=_let_go_of_locks)
 
 
-@contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
+def named(error: OSError, path: Path) -> OSError:
     """A failed write, as on a full disk, does not say which file it was."""
-    try:
-        yield
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
+    return OSError(error.errno, error.strerror, str(path))
 
 
 def write_atomically(path: Path, data: bytes) -> None:
     """After a crash at any moment, `path` is whole: the old file or the new."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with naming(path), partial.open("wb") as file:
+        with partial.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        raise named(error, path) from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -1,0 +1,47 @@
+"""Native envs train in the trainer's process, unless the user asks for what takes workers."""
+
+import tomllib
+
+import pytest
+
+from tests.train.collect.ports import plain_port
+from vecenv.config.settings import configure
+from vecenv.train import evaluate, train
+
+SHORT = {"num_envs": 4, "hidden_size": 4, "total_timesteps": 1, "quiet": True}
+WORKERS = [{"num_workers": 2}, {"env_batch_size": 2}, {"timeout": 60.0}, {"max_restarts": 1}]
+
+
+def backend_of(result):
+    return tomllib.loads((result.run_dir / "config.toml").read_text())["vec"]
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "minigrid", "mountaincar", "pendulum"])
+def test_only_the_users_settings_give_native_envs_workers(env):
+    assert configure({"env": env}).vec == "multiprocessing"
+    native = {"env": env, "native": True}
+    assert configure(native).vec == "serial"
+    assert configure(native | {"timeout": None, "max_restarts": 0}).vec == "serial"
+    for asked in (*WORKERS, {"vec": "multiprocessing"}):
+        assert configure(native | asked).vec == "multiprocessing"
+    assert configure(native | {"vec": "serial", "env_batch_size": 2}).vec == "serial"
+
+
+def test_a_factory_of_native_envs_follows_the_same_rule():
+    port = plain_port()
+    assert backend_of(train(port, **SHORT)) == "serial"
+    assert backend_of(train(port, num_workers=2, **SHORT)) == "multiprocessing"
+
+
+def test_a_later_use_of_such_a_run_may_ask_for_workers():
+    result = train("CartPole-v1", native=True, run_dir="run", **SHORT)
+    assert evaluate(result.agent, episodes=2, timeout=60.0).episodes == 2
+    more = {"timeout": 60.0, "total_timesteps": 200, "quiet": True}
+    assert backend_of(train(init_from="run", **more)) == "multiprocessing"
+    assert backend_of(train(run_dir="run", resume=True, **more)) == "multiprocessing"
+
+
+def test_the_time_of_envs_that_step_in_c_is_logged():
+    log = []
+    train("CartPole-v1", native=True, on_update=log.append, **SHORT | {"total_timesteps": 500})
+    assert all(line["env_seconds"] > 0 and line["act_seconds"] > 0 for line in log)
