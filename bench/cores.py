@@ -67,10 +67,16 @@ class Profile(NamedTuple):
 
     serial: float  # in which only the main thread had work: Python, and jobs too small to share
     busy: NDArray[np.float64]  # in shared jobs: by thread, and by the most threads a job could use
+    shared: float  # that those jobs lasted
 
     @property
     def serial_share(self) -> float:
         return self.serial / (self.serial + self.busy.sum())
+
+    @property
+    def waiting_share(self) -> float:
+        """Of the threads' time in shared jobs, which they spent waiting for each other."""
+        return 1 - self.busy.sum() / (self.shared * len(self.busy))
 
     def speed_up(self, cores: int) -> float:
         """Amdahl's law, where no job takes more threads than it has tasks for."""
@@ -113,11 +119,15 @@ def profile(settings: dict[str, Any], seconds: float) -> Profile:
     with on_threads(max(2, usable_cores())) as trainers:
         train_until(settings, is_enough)
     elapsed, shared, busy = (last - first for first, last in zip(*marks, strict=True))
-    return Profile(elapsed - shared, busy)
+    return Profile(elapsed - shared, busy, shared)
 
 
 def serial(report: Report, args: Namespace) -> None:
-    """A prediction leaves out the cost of passing data between cores, so expect less."""
+    """A prediction is an upper bound.
+
+    It leaves out the threads' waits for each other, the passing of data between their cores, and
+    that a thread with fewer envs does more work for each.
+    """
     if usable_cores() < 2:
         raise SystemExit("the serial share takes two cores to measure")
     profiles: dict[str, list[Profile]] = {name: [] for name in RUNS}
@@ -127,6 +137,8 @@ def serial(report: Report, args: Namespace) -> None:
     for name, found in profiles.items():
         busy = np.median([x.busy.sum(1) / (x.serial + x.busy.sum()) for x in found], 0)
         print(f"\n{name}: each thread's shared work is", *(f"{x:.1%}" for x in busy), "of all")
+        waiting = statistics.median(x.waiting_share for x in found)
+        report.aim(f"{name}: waiting within shared jobs, in %", 100 * waiting)
         share = statistics.median(x.serial_share for x in found)
         report.aim(f"{name}: the serial share, in %", 100 * share, at_most=4)
         for cores in PREDICTED_CORES:

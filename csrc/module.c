@@ -14,7 +14,7 @@ static PyMethodDef functions[] = {
     {"state_fields", state_fields, METH_VARARGS, NULL},
     {"minigrid_levels", minigrid_levels, METH_NOARGS, NULL},
     {"targets", compute_targets, METH_VARARGS, NULL},
-    {"standardise", standardise_advantages, METH_VARARGS, NULL},
+    {"standardise_advantages", standardise_advantages, METH_VARARGS, NULL},
     {"action_noise", action_noise, METH_VARARGS, NULL},
     {"deal_minibatches", deal_minibatches, METH_VARARGS, NULL},
     {"add_to_hashes", add_to_hashes, METH_VARARGS, NULL},

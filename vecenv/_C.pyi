@@ -78,7 +78,7 @@ class NativeStepper:
         leaves: tuple[tuple[NDArray[np.uint8], int], ...],
         time_limits: NDArray[np.int64],
         default_options: NDArray[np.float64],
-        mask_leaf: tuple[int, bool],
+        mask_leaf_and_is_float: tuple[int, bool],
         /,
     ) -> None: ...
     def init(self, index: int, parameters: NDArray[np.float64], /) -> None: ...
@@ -233,7 +233,9 @@ def targets(
 ) -> tuple[tuple[_Floats, _Floats], _Moments, _Moments, tuple[int, float, float, float], int]:
     """The advantages and the returns, and then the fields of `Statistics` in learn/targets.py."""
 
-def standardise(threads: ThreadPool, values: _Floats, mean: float, deviation: float, /) -> None:
+def standardise_advantages(
+    threads: ThreadPool, values: _Floats, mean: float, deviation: float, /
+) -> None:
     """Take off the mean and divide by the deviation, in place."""
 
 def action_noise(

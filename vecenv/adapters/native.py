@@ -152,10 +152,7 @@ class NativeAdapter(Adapter):
         self.instances = instances = [instance_of(env) for env in envs]
         count, self.port = len(envs), instances[0].port
         self.obs = self.rows.obs_bytes()
-        self.mask_leaf = (
-            -1,
-            False,
-        )  # its index among the port's leaves, and if it is of floats
+        self.mask_leaf, self.mask_is_float = -1, False  # which of the port's leaves is the mask
         observed = self._chosen_leaves() if instances[0].choose_leaves else self._declared_leaves()
         actions = {leaf.key: (self.rows.actions, leaf) for leaf in self.spec.actions.leaves}
         self.default_options = _values("option", self.port.options, {})
@@ -167,7 +164,7 @@ class NativeAdapter(Adapter):
             (*observed, *_match("action", self.port.actions, actions)),
             np.array([instance.time_limit for instance in instances], np.int64),
             self.default_options,
-            self.mask_leaf,
+            (self.mask_leaf, self.mask_is_float),
         )
         known: dict[Any, NDArray[np.float64]] = {}  # most engines' envs are all alike
         for index, instance in enumerate(instances):
@@ -191,7 +188,7 @@ class NativeAdapter(Adapter):
         observed = list(_match("observation", self.port.observations, places))
         if KEY in places and mask_in_observation(full_obs.space, self.spec.mask_size):
             keys = [key for key, _, _ in self.port.observations]
-            self.mask_leaf = (keys.index(KEY), places[KEY][1].dtype.kind == "f")
+            self.mask_leaf, self.mask_is_float = keys.index(KEY), places[KEY][1].dtype.kind == "f"
         return observed
 
     def _chosen_leaves(self) -> list[_Place]:

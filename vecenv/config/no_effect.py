@@ -47,7 +47,7 @@ def _reasons(config: Config) -> Iterator[Reason]:
             yield name, "lstm_layers is 0, so the network has no memory"
     elif config.core != "lstm":
         yield "forget_bias", f"the core is a {config.core.upper()}, and only the LSTM takes it"
-    if config.has_own_core or config.lstm_layers or config.extra_loss:
+    if config.needs_whole_segments:
         yield (
             "whole_segments",
             "with memory or an extra_loss, segments are always whole",

@@ -25,6 +25,7 @@ from vecenv.config.fields import (
 )
 from vecenv.config.formats import RUN_FORMAT
 from vecenv.config.names import BUILT_IN_CORES, as_env, env_list, is_imported, is_unnamed
+from vecenv.config.workers import asks_for_workers
 from vecenv.config.wrappers import Entry, as_entries, name_of
 from vecenv.errors import InputError, suggest
 from vecenv.presets.hyperparameters import PRESETS
@@ -235,9 +236,13 @@ class Config:
         return self.env_batch_size not in (None, self.num_envs)
 
     @property
+    def needs_whole_segments(self) -> bool:
+        """Memory reads a segment's steps in order, and an extra loss may."""
+        return self.has_own_core or self.lstm_layers > 0 or self.extra_loss is not None
+
+    @property
     def keeps_segments_whole(self) -> bool:
-        has_memory = self.has_own_core or self.lstm_layers > 0
-        return has_memory or self.extra_loss is not None or self.whole_segments
+        return self.whole_segments or self.needs_whole_segments
 
     def updated(self, settings: Mapping[str, Any]) -> "Config":
         for name in settings:
@@ -286,6 +291,7 @@ _BEFORE_THEY_EXISTED = {
 _OPTIONAL = [field.name for field in fields(Config) if field_type(field).optional]
 _ALWAYS_SAVED = vars(Config()).keys() - _OPTIONAL - _BEFORE_THEY_EXISTED.keys()
 _FIRST_STATED_FORMAT = 5
+_ADDED_IN_FORMAT = {"whole_segments": 6}  # the settings that came after that
 _MOST_DELETED_LINES = 3
 
 
@@ -309,18 +315,6 @@ def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
     is_recent = len(lacking) <= _MOST_DELETED_LINES
     unset = {"min_return_std": None} if "value_init" in settings or is_recent else {}
     return dict.fromkeys(_OPTIONAL) | _BEFORE_THEY_EXISTED | unset | dict(settings)
-
-
-def asks_for_workers(settings: Mapping[str, Any]) -> bool:
-    """Native envs step faster than a worker can be signalled, so they get none unless it does."""
-    names = ("vec", "num_workers", "env_batch_size", "timeout", "max_restarts")
-    return any(settings.get(name) for name in names)
-
-
-def backend_for(earlier: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The `vec` that new settings imply for an earlier run, which may be serial only by default."""
-    needs_workers = asks_for_workers(settings) if earlier.native else settings.get("timeout")
-    return {"vec": "multiprocessing"} if earlier.vec == "serial" and needs_workers else {}
 
 
 def configure(settings: Mapping[str, Any]) -> Config:
@@ -399,4 +393,7 @@ def settings_in(table: Mapping[str, Any]) -> dict[str, Any]:
     Config().updated(settings)
     if stated is None:
         return completed(settings)
-    return dict.fromkeys(_OPTIONAL) | ({"whole_segments": True} if stated < 6 else {}) | settings
+    later = (name for name, added_in in _ADDED_IN_FORMAT.items() if stated < added_in)
+    return (
+        dict.fromkeys(_OPTIONAL) | {name: _BEFORE_THEY_EXISTED[name] for name in later} | settings
+    )

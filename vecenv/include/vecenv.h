@@ -1,13 +1,13 @@
 /* The interface for environments written in C. It needs neither Python's headers nor NumPy's.
  *
- * A shared library defines a vecenv_port, and vecenv.NativeEnv loads it. Each worker hands all its
- * envs to the port as one batch. The port steps them and writes the results straight into the
- * worker's slice of the block. The engine applies the time limit, keeps the episode totals and the
- * final observations, and calls `reset` for each env that ended.
+ * A shared library defines a vecenv_port, and vecenv.NativeEnv loads it. The engine hands the port
+ * a batch of envs: all of one worker's, or in training one thread's share of them. The port steps
+ * them and writes the results into their rows. The engine applies the time limit, keeps the episode
+ * totals and the final observations, and calls `reset` for each env that ended.
  *
  * The engine owns every pointer that it passes, and none may be kept after the call. A port must
  * keep all that changes in its envs' states, and must not call Python: the GIL may not be held.
- * The trainer cuts the envs into several batches, and steps those on several threads at once.
+ * Several threads may call it at once, each with a batch of other envs.
  * A function returns NULL, or else a static string, which becomes the error that the user sees.
  */
 #ifndef VECENV_H

@@ -193,10 +193,12 @@ static void copy_rows(const Rows *to, const Rows *rows) {
     EACH_ROWS_FIELDS(COPY)
 }
 
-/* The same leaf, for the envs from `first` on. If it lies in a field, it moves to the copy. */
-static vecenv_array moved_leaf(vecenv_array leaf, Size first, const char *field, char *copy) {
+/* The same leaf, for the envs from `first` on. One that lies in a field of the rows moves to that
+ * field's copy. A dropped one lies elsewhere, and stays there. */
+static vecenv_array moved_leaf(vecenv_array leaf, Size first, const char *field, size_t row_bytes,
+                               char *copy) {
     const uintptr_t offset = (uintptr_t)leaf.data - (uintptr_t)field;
-    leaf.data = offset <= leaf.stride ? copy + offset : leaf.data + first * leaf.stride;
+    leaf.data = offset < row_bytes ? copy + offset : leaf.data + first * leaf.stride;
     return leaf;
 }
 
@@ -208,8 +210,10 @@ static NativeEnvs own_envs(const NativeEnvs *all, const RowTile *tile, const Scr
     for (Size k = 0; k < all->num_leaves; k++) {
         const vecenv_array leaf = all->batch.obs[k];
         scratch->leaves[k] =
-            k < all->num_obs ? moved_leaf(leaf, tile->first, all->rows.obs, envs.rows.obs)
-                             : moved_leaf(leaf, tile->first, all->rows.actions, envs.rows.actions);
+            k < all->num_obs
+                ? moved_leaf(leaf, tile->first, all->rows.obs, all->rows.obs_bytes, envs.rows.obs)
+                : moved_leaf(leaf, tile->first, all->rows.actions, all->rows.action_bytes,
+                             envs.rows.actions);
     }
     envs.batch.obs = scratch->leaves;
     envs.batch.actions = scratch->leaves + all->num_obs;

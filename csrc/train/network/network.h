@@ -169,7 +169,8 @@ static inline Size state_floats(const Network *net) {
     return net->num_layers * 2 * net->width;
 }
 
-/* Arrays of (segments, steps, ...), as in model/segments.py. */
+/* Arrays of (segments, steps, ...), as in model/segments.py. Where a minibatch is made of single
+ * samples, each of those is a segment of one step. */
 typedef struct {
     Size segments, steps;
     const void **inputs;

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import zlib
 from functools import partial
 from pathlib import Path
 
@@ -103,10 +104,11 @@ def random_port(observations, actions, after_step="", **settings):
         actions=_declared(done.leaves),
         after_step=after_step,
     )
-    Path("port.c").write_text(source)
-    command = ["cc", "-shared", "-fPIC", "-I", vecenv.get_include(), "port.c", "-o", "port.so"]
-    subprocess.run(command, check=True, env={"PATH": os.environ["PATH"]})  # no sanitizer in cc
-    library = Path("port.so").resolve()
+    # A library is loaded once for each path.
+    library = Path(f"port-{zlib.crc32(source.encode())}.so").resolve()
+    command = ["cc", "-shared", "-fPIC", "-I", vecenv.get_include(), "-xc", "-", "-o", library]
+    no_sanitizer = {"PATH": os.environ["PATH"]}
+    subprocess.run(command, input=source, text=True, check=True, env=no_sanitizer)
     return partial(vecenv.NativeEnv, library, "port", observations, actions, **settings)
 
 

@@ -7,12 +7,13 @@ import threading
 import time
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import vecenv
-from tests.envs import Counter
+from tests.envs import Counter, Village
 from tests.games import Duel
 from tests.random_spaces import random_space
 from tests.train.collect.ports import plain_port, random_port
@@ -149,6 +150,34 @@ def test_both_collectors_store_the_same_in_a_pool(start):
     env, settings = random_run(1)
     settings |= {"num_envs": 12, "env_batch_size": 4, "num_workers": 3, "batch_size": None}
     assert_same(history(start(env, 2, **settings), 6), history(start(env, 0, **settings), 6))
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        (Village, {"lstm_layers": 0}),
+        (Village, {"num_workers": 2, "env_batch_size": 2}),
+        (Counter, {"log_infos": ["t"]}),
+        (partial(gymnasium.make_vec, "CartPole-v1", 3, "sync", max_episode_steps=9), {}),
+    ],
+    ids=["agents that die", "those in a pool", "infos", "a vector env's reset steps"],
+)
+def test_both_collectors_store_the_same_from_python_envs(start, env, settings):
+    settings = settings | {"num_envs": 4, "segment_length": 7, "hidden_size": 8}
+    compiled, plain = start(env, 2, **settings), start(env, 0, **settings)
+    assert isinstance(compiled.collector, CompiledCollector)
+    assert_same(history(compiled, 6), history(plain, 6))
+    assert compiled.progress.recent_infos == plain.progress.recent_infos
+
+
+@pytest.mark.parametrize("rows", [1, 4, 16])
+def test_a_large_dropped_leaf_is_written_where_nobody_reads(start, rows):
+    # Its memory often lies just after the block's, within one of its own rows.
+    env = random_port(
+        spaces.Dict(a=spaces.Box(-1, 1, (2,)), z=spaces.Text(21_000)), spaces.Discrete(2)
+    )
+    settings = {"num_envs": rows, "drop_keys": ["z"], "hidden_size": 8, "segment_length": 4}
+    assert_same(history(start(env, 2, **settings)), history(start(env, 0, **settings)))
 
 
 class Halves(Counter):

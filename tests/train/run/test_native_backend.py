@@ -1,11 +1,13 @@
 """Native envs train in the trainer's process, unless the user asks for what takes workers."""
 
 import tomllib
+import warnings
 
 import pytest
 
 from tests.train.collect.ports import plain_port
 from vecenv.config.settings import configure
+from vecenv.machine import usable_cores
 from vecenv.train import evaluate, train
 
 SHORT = {"num_envs": 4, "hidden_size": 4, "total_timesteps": 1, "quiet": True}
@@ -31,6 +33,26 @@ def test_a_factory_of_native_envs_follows_the_same_rule():
     port = plain_port()
     assert backend_of(train(port, **SHORT)) == "serial"
     assert backend_of(train(port, num_workers=2, **SHORT)) == "multiprocessing"
+    train(port, run_dir="run", **SHORT)
+    assert backend_of(train(port, init_from="run", **SHORT)) == "serial"
+    more = {"total_timesteps": 400, "quiet": True, "max_restarts": 1}
+    assert backend_of(train(port, run_dir="run", resume=True, **more)) == "multiprocessing"
+
+
+def test_envs_of_two_ports_keep_a_worker_each():
+    ports = [plain_port(), plain_port(after_step="batch->rewards[env] = 1;")]
+    settings = SHORT | {"num_envs": 2}
+    assert backend_of(train(ports, num_workers=2, vec="serial", **settings)) == "serial"
+    if usable_cores() > 1:
+        assert backend_of(train(ports, **settings)) == "multiprocessing"
+
+
+@pytest.mark.parametrize("asked", [{"env_batch_size": 2}, {"num_workers": 2}])
+def test_repeating_a_serial_runs_settings_keeps_it_serial(asked):
+    with warnings.catch_warnings(action="ignore"):  # num_workers has no effect
+        train("CartPole-v1", native=True, vec="serial", run_dir="run", **SHORT | asked)
+    resumed = train(run_dir="run", resume=True, total_timesteps=400, quiet=True, **asked)
+    assert backend_of(resumed) == "serial"
 
 
 def test_a_later_use_of_such_a_run_may_ask_for_workers():

@@ -16,8 +16,9 @@ from vecenv.config.keywords import EvalKeywords
 from vecenv.config.launch import FOUND_INFOS, make_envs
 from vecenv.config.names import PARTS, env_list
 from vecenv.config.no_effect import warn_of_no_effect
-from vecenv.config.settings import EVALUATION_SETTINGS, Config, asks_for_workers, backend_for
+from vecenv.config.settings import EVALUATION_SETTINGS, Config
 from vecenv.config.trust import check_names
+from vecenv.config.workers import asks_for_workers, backend_for
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
 from vecenv.train.evaluation.matches import Match, Opponent, matches, play
@@ -307,7 +308,7 @@ def eval_config(agent: Agent, episodes: int, env: Any, settings: dict[str, Any])
         "num_envs": len(env) if isinstance(env, list | tuple) else enough,
         "seed": evaluation_seed(trained.seed, run_format),
     }
-    defaults |= backend_for(trained, settings)
+    defaults |= backend_for(vars(trained), settings)
     if trained.vec == "ray":
         defaults["vec"] = "multiprocessing"  # the cluster may be long gone
     if env is not None:

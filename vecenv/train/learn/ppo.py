@@ -61,7 +61,7 @@ class Learner:
         min_std = config.min_return_std or _MIN_RETURN_STD * reward_scale.typical
         return_std = network.rescale_values(return_mean, return_variance, min_std)
         deviation = max(math.sqrt(variance), _MIN_ADVANTAGE_STD * return_std)
-        _C.standardise(network.threads, advantages, mean, deviation)
+        _C.standardise_advantages(network.threads, advantages, mean, deviation)
 
         samples = Samples(segments, advantages, returns)
         sums = network.take_steps(samples, minibatches, shares, learning_rate, config.max_grad_norm)

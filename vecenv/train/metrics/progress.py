@@ -57,8 +57,9 @@ class Progress:
 
     @property
     def info_keys(self) -> list[str]:
+        # Most runs log no infos. Each update then has two sums, "return" and "length".
         if sum(map(len, self.history)) == 2 * len(self.history):
-            return []  # each has only "return" and "length"
+            return []
         names = sorted(set().union(*self.history))
         return [name.removeprefix("info/") for name in names if name.startswith("info/")]
 

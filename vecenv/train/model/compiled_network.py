@@ -162,7 +162,7 @@ class CompiledNetwork(Network):
             terms, norm = self.kernel.take_steps(
                 arrays, minibatches.members, self.loss.coefficients, adam
             )
-        finally:
+        finally:  # the weights have changed even if it stops early, and are then never saved
             self._note_steps(len(shares), learning_rate)
         if not math.isfinite(norm):
             raise LossNotFiniteError

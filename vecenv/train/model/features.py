@@ -129,7 +129,7 @@ class Normalizer(nn.Module):
         return torch.tensor(self.moments)
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        self.moments = state.cpu().numpy().astype(np.float64, "C")
+        self.moments[:] = state.cpu().numpy()  # in place, as a compiled collector reads it
 
 
 class Vector(Feature):

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from vecenv.config.names import BUILT_IN_CORES, NETWORK_PARTS, is_imported, is_unnamed
-from vecenv.config.settings import Config, backend_for, configure
+from vecenv.config.settings import Config, configure
 from vecenv.config.trust import check_names
+from vecenv.config.workers import backend_for
 from vecenv.errors import InputError
 from vecenv.train.saving import checkpoint
 from vecenv.train.saving.checkpoint import Checkpoint
@@ -26,7 +27,7 @@ def to_resume(
     """`objects` are the parts that were passed as objects, whose names are never imported."""
     saved = _newest(path)
     settings = _with_saved_names(settings, saved)
-    config = saved.config.updated(backend_for(saved.config, settings) | settings)
+    config = saved.config.updated(backend_for(vars(saved.config), settings) | settings)
     for name in ("preset", *_differences(config, saved.config)):
         if getattr(config, name) != (before := getattr(saved.config, name)):
             raise InputError(f"a resumed run cannot change {name}, which is {before!r}")
@@ -39,7 +40,7 @@ def to_start_from(
 ) -> tuple[Config, Checkpoint]:
     """With no `env`, every setting starts as the old run's. Otherwise only its network's do."""
     saved = checkpoint.load(settings["init_from"])
-    old = asdict(saved.config) | backend_for(saved.config, settings)
+    old = asdict(saved.config) | backend_for(vars(saved.config), settings)
     if "env" in settings:
         old = {name: old[name] for name in (*_NETWORK, *NETWORK_PARTS)}
     settings = _with_saved_names(settings, saved)

@@ -15,16 +15,17 @@ from typing import TYPE_CHECKING, Any, Unpack
 from vecenv.adapters.factories import Factory
 from vecenv.config.fields import require_utf8
 from vecenv.config.keywords import TrainKeywords
-from vecenv.config.launch import env_factory, make_envs
+from vecenv.config.launch import env_factory
 from vecenv.config.names import PARTS, name_of_env, split_parts
 from vecenv.config.no_effect import warn_of_no_effect
-from vecenv.config.settings import Config, asks_for_workers, settings_in
+from vecenv.config.settings import settings_in
 from vecenv.config.trust import needing_trust
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import CallError, InputError
 from vecenv.machine import reserve_standard_streams
 from vecenv.native import has_port
 from vecenv.train.ranks.job import has_many_ranks, job_ranks
+from vecenv.train.run.envs import start_envs
 from vecenv.train.run.importing import import_trainer
 from vecenv.train.run.restart_note import RestartNote
 from vecenv.train.run.settings import newly_asked, on_a_present_device, resolve_config
@@ -168,11 +169,8 @@ def start_run(
         config, saved = ranks.broadcast(found)
         if ranks.rank and "device" in asked:
             config = config.updated({"device": given["device"]})
-        envs = stack.enter_context(_start_envs(config, factory))
-        if not (saved or asks_for_workers(given)) and _has_native_envs_in_workers(envs):
-            envs.close()  # a factory of the user's own turned out to give native envs
-            config = config.updated({"vec": "serial"})
-            envs = stack.enter_context(_start_envs(config, factory))
+        config, envs = start_envs(config, factory, may_move=not (resume or given.get("vec")))
+        stack.enter_context(envs)
         from vecenv.train.inference.agent import Agent
         from vecenv.train.model.parts import Parts
         from vecenv.train.run.display import Display, choose_display
@@ -204,18 +202,6 @@ def start_run(
     place = folder if run_dir and Path(run_dir).is_absolute() else shown(folder)
     agent = Agent(config, [policy.eval() for policy in session.policies])
     return Result(place, agent, progress.episode_return, progress.recent_return)
-
-
-def _start_envs(config: Config, factory: Any) -> VecEnv:
-    """Without a pool, more workers than one in this process would only cost time."""
-    is_one_batch = config.vec == "serial" and not config.is_pool
-    workers = 1 if is_one_batch else config.num_workers
-    return make_envs(config, factory, num_workers=workers, meanwhile=import_trainer)
-
-
-def _has_native_envs_in_workers(envs: VecEnv) -> bool:
-    engine = engine_of(envs)
-    return engine.pool.backend.remote and engine.is_native
 
 
 def _folder_to_resume(wanted: Path | None) -> Path:

@@ -49,8 +49,8 @@ def _from_format_4(contents: dict[str, Any]) -> None:
 
 
 def _from_format_5(contents: dict[str, Any]) -> None:
-    """Until format 6, minibatches were always whole segments."""
-    contents["config"]["whole_segments"] = True
+    """Format 5 lacked the setting whole_segments."""
+    contents["config"] = completed(contents["config"])
 
 
 def _sum_episodes(progress: dict[str, Any]) -> None:

@@ -1,0 +1,46 @@
+"""Starts a run's envs, in the trainer's own process where that is faster."""
+
+import contextlib
+from typing import Any
+
+from vecenv.config.launch import make_envs
+from vecenv.config.names import env_list
+from vecenv.config.settings import Config
+from vecenv.config.workers import asks_for_workers
+from vecenv.engine.vec_env import VecEnv, engine_of
+from vecenv.errors import InputError
+from vecenv.train.run.importing import import_trainer
+
+
+def start_envs(config: Config, factory: Any, may_move: bool) -> tuple[Config, VecEnv]:
+    """With `may_move`, nobody has chosen the backend. The result's config has the one in use."""
+    if config.vec == "serial" and not config.is_pool:
+        return config, _on_one_worker(config, factory) or _as_configured(config, factory)
+    envs = _as_configured(config, factory)
+    # Only now is it known whether a factory of the user's own gives native envs.
+    if (
+        may_move
+        and engine_of(envs).is_native
+        and not asks_for_workers(vars(config) | {"vec": None})
+    ):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(envs)
+            serial = config.updated({"vec": "serial"})
+            if in_this_process := _on_one_worker(serial, factory):
+                return serial, in_this_process
+            stack.pop_all()
+    return config, envs
+
+
+def _as_configured(config: Config, factory: Any) -> VecEnv:
+    return make_envs(config, factory, meanwhile=import_trainer)
+
+
+def _on_one_worker(config: Config, factory: Any) -> VecEnv | None:
+    """None for a list of envs that cannot share a worker, such as those of two ports."""
+    try:
+        return make_envs(config, factory, num_workers=1, meanwhile=import_trainer)
+    except InputError:
+        if isinstance(factory, list | tuple) or env_list(config.env):
+            return None
+        raise
