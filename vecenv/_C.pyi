@@ -377,6 +377,7 @@ class Collector:
         self,
         network: Network,
         stepper: NativeStepper | None,
+        is_thread_safe: bool,  # the stepper's port
         seed: int,
         threads: int,
         # The rows of the envs, of a batch and of one env, and the bytes of an observation and an

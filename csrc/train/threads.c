@@ -184,9 +184,12 @@ ThreadPool *pool_new(int threads, bool (*interrupted)(void *argument), void *arg
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     pthread_mutex_init(&pool->lock, NULL);
-    /* Helpers inherit this mask, and so leave signals to Python's threads. */
+    /* Helpers inherit this mask, and so leave signals to Python's threads. Those of a crash must
+     * still reach their handler. */
     sigset_t all, before;
     sigfillset(&all);
+    const int crashes[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+    for (size_t k = 0; k < sizeof crashes / sizeof *crashes; k++) sigdelset(&all, crashes[k]);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (pool->size = 1; pool->size < threads; pool->size++) {
         Member *member = &pool->members[pool->size];

@@ -78,6 +78,7 @@ class PortInstance:
     port: _Port
     parameters: NDArray[np.float64]
     time_limit: int
+    is_thread_safe: bool
     # For a shipped port whose observation depends on its parameters: from the leaves that a row
     # keeps to those that the port is to write, by the port's keys. It is told each one's size in
     # the parameter KEY_bytes, and leaves alone those of size 0.
@@ -96,6 +97,8 @@ class NativeEnv:
         action_space: Likewise.
         parameters: Values for some of the port's parameters.
         max_episode_steps: The engine truncates an episode after this many steps.
+        thread_safe: The port writes to no static or global variable, so the trainer may step
+            different envs on several threads at once. Otherwise those threads take turns.
 
     Raises:
         InputError: The library or the symbol cannot be loaded, or a parameter is not the port's.
@@ -110,6 +113,7 @@ class NativeEnv:
         *,
         parameters: Mapping[str, float] | None = None,
         max_episode_steps: int | None = None,
+        thread_safe: bool = False,
     ) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
@@ -119,6 +123,7 @@ class NativeEnv:
             port,
             _values("parameter", port.parameters, parameters or {}),
             require_int("max_episode_steps", limit, high=_NO_LIMIT),
+            thread_safe,
         )
 
     @property
@@ -151,6 +156,7 @@ class NativeAdapter(Adapter):
         super().__init__(envs, binding)
         self.instances = instances = [instance_of(env) for env in envs]
         count, self.port = len(envs), instances[0].port
+        self.is_thread_safe = all(instance.is_thread_safe for instance in instances)
         self.obs = self.rows.obs_bytes()
         self.mask_leaf, self.mask_is_float = -1, False  # which of the port's leaves is the mask
         observed = self._chosen_leaves() if instances[0].choose_leaves else self._declared_leaves()

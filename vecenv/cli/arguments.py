@@ -13,6 +13,7 @@ from vecenv.config.fields import field_type, require_utf8, setting
 from vecenv.config.names import env_list
 from vecenv.config.settings import Config, configure, read_config_file
 from vecenv.config.trust import check_names
+from vecenv.config.workers import backend_for
 from vecenv.errors import InputError, suggest
 from vecenv.presets.tasks import TASKS
 
@@ -109,6 +110,8 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
                 require_utf8(flag(name), path)
     file = options.get("config")
     from_file, is_of_a_run = read_config_file(file) if file else ({}, False)
+    if is_of_a_run:
+        from_file |= backend_for(vars(Config()) | from_file, given)
     settings, set_by_file = from_file | given, frozenset(from_file.keys() - given.keys())
     repeated = set_by_file if is_of_a_run else frozenset()
     command = Command(**options, set_by_file=set_by_file, repeated=repeated)

@@ -7,7 +7,7 @@
  *
  * The engine owns every pointer that it passes, and none may be kept after the call. A port must
  * keep all that changes in its envs' states, and must not call Python: the GIL may not be held.
- * Several threads may call it at once, each with a batch of other envs.
+ * The trainer calls it from several threads, but at once only if its NativeEnv is `thread_safe`.
  * A function returns NULL, or else a static string, which becomes the error that the user sees.
  */
 #ifndef VECENV_H

@@ -69,6 +69,7 @@ class Shipped(NativeEnv):
             env.action_space,
             parameters=parameters,
             max_episode_steps=env.spec.max_episode_steps,
+            thread_safe=True,
         )
 
     @classmethod

@@ -10,6 +10,7 @@ typedef struct {
     PyObject *stepper; /* of native envs in this process, or None */
     PyObject *held;    /* a list of memoryviews, which keep the arrays' memory where it is */
     char *actions;
+    pthread_mutex_t port_lock;
 } CollectorObject;
 
 /* ---- stages ---- */
@@ -245,11 +246,12 @@ static bool prepare(CollectorObject *self, PyObject *args) {
         *filled, *states, *steps;
     unsigned long long seed;
     Size threads;
-    if (!PyArg_ParseTuple(args, "O!OKn(nnnnn)O!(OOO)(nnOO!OO)(OO)", &NetworkType, &network,
-                          &stepper, &seed, &threads, &c->rows, &c->batch_rows, &c->slots,
-                          &c->obs_bytes, &c->action_bytes, &PyTuple_Type, &readers, &actions,
-                          &columns, &bounds, &c->storage.segments, &c->storage.length, &data,
-                          &PyTuple_Type, &inputs, &starts, &filled, &states, &steps) ||
+    int is_thread_safe;
+    if (!PyArg_ParseTuple(args, "O!OpKn(nnnnn)O!(OOO)(nnOO!OO)(OO)", &NetworkType, &network,
+                          &stepper, &is_thread_safe, &seed, &threads, &c->rows, &c->batch_rows,
+                          &c->slots, &c->obs_bytes, &c->action_bytes, &PyTuple_Type, &readers,
+                          &actions, &columns, &bounds, &c->storage.segments, &c->storage.length,
+                          &data, &PyTuple_Type, &inputs, &starts, &filled, &states, &steps) ||
         !(self->held = PyList_New(0))) {
         return false;
     }
@@ -257,6 +259,8 @@ static bool prepare(CollectorObject *self, PyObject *args) {
     self->stepper = Py_NewRef(stepper);
     c->net = &self->network->net;
     c->seed = seed;
+    self->port_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    c->port_lock = is_thread_safe ? NULL : &self->port_lock;
     const Size parts = c->net->num_parts;
     if (!is_idle(self->network->threads) ||
         !require(c->batch_rows > 0 && c->slots > 0 && PyTuple_GET_SIZE(readers) == parts, "size")) {

@@ -12,6 +12,8 @@
 #include "train/network/network.h"
 #include "train/normalize.h"
 
+#include <pthread.h>
+
 /* How one leaf of the observation becomes one part's input. See model/features.py. */
 typedef enum { READ_VECTOR, READ_IDS, READ_BYTES, READ_WORDS } ReaderKind;
 
@@ -98,9 +100,10 @@ typedef struct {
     Network *net;
     Size rows, batch_rows, obs_bytes, action_bytes, slots, native_leaves;
     uint64_t seed;
-    Reader *readers;       /* one for each of the network's parts */
-    const Column *columns; /* the discrete parts, then the continuous ones */
-    const Bounds *bounds;  /* (slots, continuous parts) */
+    pthread_mutex_t *port_lock; /* for a port that only one thread may call at a time, or NULL */
+    Reader *readers;            /* one for each of the network's parts */
+    const Column *columns;      /* the discrete parts, then the continuous ones */
+    const Bounds *bounds;       /* (slots, continuous parts) */
     Storage storage;
     float *states;  /* each row's recurrent state */
     int64_t *steps; /* how many actions each row has taken */

@@ -1,8 +1,6 @@
 /* From a row's observation to the network's inputs: the twin of model/features.py. */
 #include "collect.h"
 
-#include <pthread.h>
-
 static bool read_vector(const Reader *reader, const char *leaf, int64_t id, float *out,
                         double *values) {
     const Size size = reader->scales.size;

@@ -269,7 +269,10 @@ static bool play_step(const Stage *stage, RowTile *tile, const NativeEnvs *envs,
     const int64_t began = timed ? now() : 0;
     if (!move(c, tile, stage->version, envs->rows.actions)) return false;
     if (timed) tile->env_time -= now();
-    if ((tile->fault.problem = step_envs(envs))) return fail(tile, PORT_PROBLEM, 0);
+    if (c->port_lock) pthread_mutex_lock(c->port_lock);
+    tile->fault.problem = step_envs(envs);
+    if (c->port_lock) pthread_mutex_unlock(c->port_lock);
+    if (tile->fault.problem) return fail(tile, PORT_PROBLEM, 0);
     if (timed) tile->env_time += now();
     if (!receive(c, tile, &envs->rows, thread)) return false;
     count_episodes(c, tile, &envs->rows, NULL);

@@ -18,6 +18,7 @@ _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
 # Each step's reward and ending follow from every byte of the actions so far.
 _SOURCE = """
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 #include <vecenv.h>
 
@@ -109,6 +110,7 @@ def random_port(observations, actions, after_step="", **settings):
     command = ["cc", "-shared", "-fPIC", "-I", vecenv.get_include(), "-xc", "-", "-o", library]
     no_sanitizer = {"PATH": os.environ["PATH"]}
     subprocess.run(command, input=source, text=True, check=True, env=no_sanitizer)
+    settings = {"thread_safe": True} | settings
     return partial(vecenv.NativeEnv, library, "port", observations, actions, **settings)
 
 

@@ -223,7 +223,7 @@ def test_the_first_wrong_value_names_its_env(start, fault):
 
 def test_a_ports_own_error_reaches_the_user(start):
     envs = marked(plain_port('if (state->steps == state->mark) return "the floor is lava";'), 30)
-    with pytest.raises(vecenv.WorkerError, match=r"raised in step: .*the floor is lava"):
+    with pytest.raises(vecenv.WorkerError, match=r"raised in step.*the floor is lava"):
         start(envs, 3, num_envs=40).collector.collect()
 
 
@@ -248,6 +248,18 @@ def test_ctrl_c_ends_a_long_pass_of_collecting(start):
     with pytest.raises(KeyboardInterrupt):
         session.collector.collect()
     assert not len(session.trainers[0].storage.complete)
+
+
+def test_threads_take_turns_in_a_port_that_is_not_said_to_be_thread_safe(start):
+    counting = """static volatile int inside;
+        inside++;
+        for (volatile int k = 3000; k--;) {}
+        batch->rewards[env] = inside--;"""
+    port = plain_port(counting)
+    as_in_release_2 = partial(port.func, *port.args)
+    session = start(as_in_release_2, 4, num_envs=64, segment_length=64)
+    session.collector.collect()
+    assert (session.trainers[0].take_batch(done=1).rewards == 1).all()
 
 
 def test_an_env_keeps_its_subnormal_numbers_on_every_thread(start):

@@ -48,6 +48,15 @@ def test_two_settings_with_three_seeds_are_two_lines_with_bands_and_a_table(caps
     assert heights[0] > heights[1]  # the second is the better, and so nearer the top
 
 
+@pytest.mark.parametrize(("layers", "groups"), [(1, 1), (0, 2)])
+def test_whole_segments_tells_runs_apart_only_where_it_has_an_effect(capsys, layers, groups):
+    for seed in (1, 2):
+        write_run(f"a{seed}", 1, seed=seed, lstm_layers=layers, whole_segments=seed == 1)
+    main(["--mode", "compare", "--runs", "runs", "--output", "out.png"])
+    _heading, *rows, _wrote = capsys.readouterr().out.splitlines()
+    assert len(rows) == groups
+
+
 def test_a_run_without_memory_is_not_labelled_with_a_core(capsys):
     write_run("gru", 1, core="gru")
     write_run("plain", 1, lstm_layers=0)

@@ -1,11 +1,14 @@
 """Native envs train in the trainer's process, unless the user asks for what takes workers."""
 
+import signal
 import tomllib
 import warnings
 
 import pytest
 
+from tests.processes import finish, script
 from tests.train.collect.ports import plain_port
+from vecenv.cli.arguments import parse
 from vecenv.config.settings import configure
 from vecenv.machine import usable_cores
 from vecenv.train import evaluate, train
@@ -61,6 +64,38 @@ def test_a_later_use_of_such_a_run_may_ask_for_workers():
     more = {"timeout": 60.0, "total_timesteps": 200, "quiet": True}
     assert backend_of(train(init_from="run", **more)) == "multiprocessing"
     assert backend_of(train(run_dir="run", resume=True, **more)) == "multiprocessing"
+
+
+def test_a_runs_config_file_gets_workers_with_a_flag_that_needs_them():
+    train("CartPole-v1", native=True, run_dir="run", **SHORT)
+    assert parse(["--config", "run/config.toml"])[1]["vec"] == "serial"
+    assert parse(["--config", "run/config.toml", "--timeout", "9"])[1]["vec"] == "multiprocessing"
+
+
+def faulty_run(fault):
+    return script(f"""
+        from tests.train.collect.ports import plain_port
+        from vecenv.train import train
+
+        port = plain_port({f"if (state->steps == 200) {{ {fault} }}"!r})
+        train(port, vec="serial", num_envs=64, hidden_size=32, quiet=True, device="cpu")
+    """)
+
+
+def test_a_second_signal_ends_a_run_whose_port_is_stuck():
+    process = faulty_run('puts("stuck"); fflush(stdout); for (volatile int k = 1; k;) {}')
+    assert process.stdout.readline() == "stuck\n"
+    process.send_signal(signal.SIGINT)
+    process.send_signal(signal.SIGTERM)
+    code, _, err = finish(process)
+    assert code in (128 + signal.SIGINT, 128 + signal.SIGTERM)
+    assert "A native env may be stuck" in err
+
+
+def test_a_port_that_crashes_on_any_thread_leaves_a_traceback():
+    code, _, err = finish(faulty_run("*(volatile int *)0 = 1;"))
+    assert code == -signal.SIGSEGV
+    assert "Segmentation fault" in err
 
 
 def test_the_time_of_envs_that_step_in_c_is_logged():

@@ -37,6 +37,7 @@ class Collector:
         self.episodes, self.progress = episodes, progress
         self.shares: list[Batch] = []  # each writer's part of the batch that awaits its actions
         self.env_seconds = 0.0  # spent in `send` and `recv` during the last `collect`
+        self.is_collecting = False
         self.received = 0  # batches of the envs
         self.normalizers = [x for writer in writers for x in writer.normalizers]
         self.is_warming_up = any(normalizer.is_blank for normalizer in self.normalizers)
@@ -45,8 +46,11 @@ class Collector:
 
     def collect(self) -> list[bool]:
         """Step the envs until some writer's storage has a batch. Returns whether each has."""
-        self.env_seconds = 0.0
-        ready = self._fill_batch()
+        self.env_seconds, self.is_collecting = 0.0, True
+        try:
+            ready = self._fill_batch()
+        finally:
+            self.is_collecting = False
         self.is_warming_up = False
         self._update_normalizers()
         return ready

@@ -65,6 +65,7 @@ class CompiledCollector(Collector):
         self.kernel = _C.Collector(
             self.network.kernel,
             self.native.stepper if self.native else None,
+            bool(self.native and self.native.is_thread_safe),
             actor.noise.seed,
             self.network.act_threads,
             (actor.rows, envs.agents_per_batch, slots, spec.obs.nbytes, spec.actions.nbytes),
@@ -141,7 +142,7 @@ class CompiledCollector(Collector):
             except FloatingPointError as error:
                 raise self._explained(error, self.native.rows, self.all_rows) from None
             except ValueError as error:
-                raise WorkerError(f"a native env raised in step: {error}", 0) from None
+                raise WorkerError(f"a native env raised in step or reset: {error}") from None
             self.progress.step += acted
             self.env_seconds += env_share * (time.perf_counter() - started)
             if is_full:

@@ -48,6 +48,8 @@ def read_conditions(folder: Path, log: Log) -> Conditions:
     known = {k: as_text(v) for k, v in settings.items() if k not in ("seed", *_ONLY_RECORDING)}
     if not config.has_own_core and not config.lstm_layers:
         known["core"] = "none"
+    if config.needs_whole_segments:  # the setting then changes nothing
+        known["whole_segments"] = as_text(False)
     names = [(name, settings[name]) for name in ("env", *PARTS)]
     doubts = []
 

@@ -29,6 +29,7 @@ from vecenv.train.run.evaluator import Evaluator
 from vecenv.train.run.interrupts import Interrupts
 from vecenv.train.run.loggers import Logger, MetricsLog, NoLog, TensorBoardLog, WandbLog
 from vecenv.train.run.loop import updates
+from vecenv.train.run.port_faults import watching_ports
 from vecenv.train.run.saver import Saver
 from vecenv.train.run.totals import Totals
 from vecenv.train.run.trainer import PolicyTrainer
@@ -161,6 +162,8 @@ class Session:
             if config.wandb and log_file:
                 loggers.append(stack.enter_context(closing(WandbLog(folder, config))))
             interrupts = stack.enter_context(Interrupts())
+            if engine_of(self.envs).is_native and config.vec == "serial":
+                stack.enter_context(watching_ports(interrupts, collector))
             if not self.resumed:
                 saver.save_first()
             if config.tensorboard and log_file:
