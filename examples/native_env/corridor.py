@@ -46,6 +46,7 @@ with tempfile.TemporaryDirectory() as folder:
             Discrete(2),
             parameters={"length": LENGTH},
             max_episode_steps=TIME_LIMIT,
+            thread_safe=True,  # it writes to no static or global variable
         )
 
     print(f"the port matches over {vecenv.check_port(original, port)} episodes")
