@@ -42,6 +42,7 @@ def test_a_factory_of_native_envs_follows_the_same_rule():
     assert backend_of(train(port, run_dir="run", resume=True, **more)) == "multiprocessing"
 
 
+@pytest.mark.filterwarnings("ignore:num_workers=2 has no effect")
 def test_envs_of_two_ports_keep_a_worker_each():
     ports = [plain_port(), plain_port(after_step="batch->rewards[env] = 1;")]
     settings = SHORT | {"num_envs": 2}
