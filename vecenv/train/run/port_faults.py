@@ -15,7 +15,7 @@ _PATIENCE_SECONDS = 3.0  # after the second signal
 _STDERR = 2
 _STUCK = (
     b"vecenv: the run has not answered two signals, so it ends without saving. A native env may "
-    b"be stuck: --timeout SECONDS runs the envs in workers, and names that env\n"
+    b"be stuck: --timeout SECONDS runs the envs in workers, where a hang is an error\n"
 )
 
 
