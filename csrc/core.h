@@ -122,9 +122,11 @@ PyObject *read_infos(PyObject *module, PyObject *args);
 /* ---- step/port.c ---- */
 
 PyObject *load_port(PyObject *module, PyObject *args);
+PyObject *port_at(PyObject *module, PyObject *address);
+PyObject *holds_addresses(PyObject *module, PyObject *words);
 PyObject *state_fields(PyObject *module, PyObject *args);
 PyObject *minigrid_levels(PyObject *module, PyObject *ignored);
-/* The port behind a handle from load_port, or NULL with an error set. */
+/* The port behind a handle from load_port or port_at, or NULL with an error set. */
 const vecenv_port *as_port(PyObject *handle);
 
 /* ---- batch/ ---- */

@@ -11,6 +11,8 @@ static PyMethodDef functions[] = {
     {"start_watchdog", start_watchdog, METH_VARARGS, NULL},
     {"reach_barrier", reach_barrier, METH_VARARGS, NULL},
     {"load_port", load_port, METH_VARARGS, NULL},
+    {"port_at", port_at, METH_O, NULL},
+    {"holds_addresses", holds_addresses, METH_O, NULL},
     {"state_fields", state_fields, METH_VARARGS, NULL},
     {"minigrid_levels", minigrid_levels, METH_NOARGS, NULL},
     {"targets", compute_targets, METH_VARARGS, NULL},

@@ -70,21 +70,27 @@ class Stepper:
     def reset(self, index: int, kwargs: dict[str, Any], /) -> None: ...
 
 class NativeStepper:
+    """For a port's error, a method raises ValueError(text, env), where env is None if unknown."""
+
     def __init__(
         self,
         port: object,
         rows: object,
-        states: NDArray[np.uint8],
-        leaves: tuple[tuple[NDArray[np.uint8], int], ...],
+        agents: int,
+        # In the order of a vecenv_batch: an array by env, an offset in it, and the leaf's bytes.
+        leaves: tuple[tuple[NDArray[np.uint8], int, int], ...],
+        # What changes: the states, each game's steps and turn, and each row's last info.
+        by_env: tuple[NDArray[Any], NDArray[Any], NDArray[Any], NDArray[Any]],
         time_limits: NDArray[np.int64],
         default_options: NDArray[np.float64],
-        mask_leaf_and_is_float: tuple[int, bool],
+        # Each agent's choices, the leaf that is the mask or -1, and whether that holds floats.
+        masks: tuple[NDArray[np.int64], int, bool],
         /,
     ) -> None: ...
     def init(self, index: int, parameters: NDArray[np.float64], /) -> None: ...
-    def reset(
-        self, index: int, generator: np.random.BitGenerator, options: NDArray[np.float64], /
-    ) -> None: ...
+    def set(self, index: int, parameters: NDArray[np.float64], /) -> None: ...
+    def use_generator(self, index: int, generator: np.random.BitGenerator, /) -> None: ...
+    def reset(self, index: int, options: NDArray[np.float64], /) -> None: ...
     def step(self) -> None: ...
 
 class ActionWriter:
@@ -176,7 +182,13 @@ class WorkerChannel:
     def reply(self, message_bytes: int, urgent: bool, /) -> None: ...
 
 def load_port(library: str, symbol: str, /) -> tuple[Any, ...]:
-    """A handle, the size of a state, and the port's four lists."""
+    """The fields of `Port` in adapters/ports.py, from its handle on."""
+
+def port_at(address: int, /) -> tuple[Any, ...]:
+    """`load_port`, for a vecenv_port in memory. What it points to must last for ever."""
+
+def holds_addresses(words: NDArray[np.uint64], /) -> bool:
+    """Whether one of these is the address of memory that this process has mapped."""
 
 def state_fields(library: str, symbol: str, /) -> list[tuple[str, str, int, int]]:
     """The name, dtype, offset and bytes of each StateField in a list."""
@@ -389,15 +401,15 @@ class Collector:
         decoder: tuple[Any, ...],
         # The storage's segments and their length, its Segments, their inputs, starts and filled.
         storage: tuple[Any, ...],
-        # For each row: its recurrent state, and its count of actions.
-        by_row: tuple[_Floats, _Indices],
+        # For each row: its recurrent state, its count of actions, and collect.h's waiting_episodes.
+        by_row: tuple[_Floats, _Indices, NDArray[np.float64]],
         /,
     ) -> None: ...
     def receive(self, *fields_of_a_batch_and_whether_to_count_episodes: Any) -> _Report: ...
-    def take_episodes(self) -> tuple[int, float, int]:
-        """How many it has counted since the last call, and their total return and length."""
+    def take_episodes(self) -> NDArray[np.float64]:
+        """The sums of those that it has counted since the last call. collect.h has the columns."""
 
     def decide(self) -> None: ...
     def move(self, version: int, /) -> _Report: ...
     def play(self, steps: int, version: int, /) -> _Report:
-        """`decide`, and then that many steps of the native envs. A port's error is a ValueError."""
+        """`decide`, and then that many steps of the native envs. A port's error is as in NativeStepper."""

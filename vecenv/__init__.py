@@ -15,7 +15,7 @@ if _util.find_spec("vecenv._C") is None:
 
 from vecenv import compat
 from vecenv.adapters.batched import BatchedEnv
-from vecenv.adapters.native import NativeEnv, get_include
+from vecenv.adapters.ports import NativeEnv, get_include
 from vecenv.errors import (
     CallError,
     InputError,

@@ -3,6 +3,8 @@
 #include "envs/shipped.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #define CAPSULE "vecenv_port"
 
@@ -32,6 +34,12 @@ static PyObject *settings(const vecenv_setting *setting) {
     return list;
 }
 
+static PyObject *names(const char *const *name) {
+    PyObject *list = PyList_New(0);
+    for (; list && name && *name; name++) append(&list, PyUnicode_FromString(*name));
+    return list;
+}
+
 /* `args` are a library's path and a name in it. */
 static const void *find_symbol(PyObject *args) {
     PyObject *path;
@@ -45,31 +53,72 @@ static const void *find_symbol(PyObject *args) {
     return found;
 }
 
-static const vecenv_port *find_port(PyObject *args) {
-    const vecenv_port *port = find_symbol(args);
-    if (!port) return NULL;
-    uint64_t abi;
-    memcpy(&abi, (const char *)port, sizeof abi); /* the symbol may be anything, aligned or not */
-    if (abi >> 8 != VECENV_ABI >> 8) {
-        PyErr_Format(PyExc_ValueError, "it is not a vecenv_port that begins with VECENV_ABI");
-    } else if (abi != VECENV_ABI) {
-        PyErr_Format(PyExc_ValueError, "it was built for version %d of vecenv.h, and this is %d",
-                     (int)(abi & 255), (int)(VECENV_ABI & 255));
-    } else if (!port->observations || !port->actions || !port->reset || !port->step) {
-        PyErr_Format(PyExc_ValueError, "its observations, actions, reset and step must all be set");
-    } else {
-        return port;
+static const char *why_unusable(const vecenv_port *port) {
+    if (!port->observations || !port->actions || !port->reset || !port->step) {
+        return "its observations, actions, reset and step must all be set";
     }
+    if (port->agents && !port->observe) return "it has agents, so its observe must be set";
+    if (port->takes_turns && !port->agents) return "it takes turns, so its agents must be set";
+    if (!port->infos != !port->info) return "its infos and its info must both be set, or neither";
     return NULL;
 }
 
+/* An older port is shorter. The fields that it lacks stay zero in `port`. */
+static bool copy_port(const void *symbol, vecenv_port *port) {
+    uint64_t abi;
+    memcpy(&abi, symbol, sizeof abi); /* the symbol may be anything, aligned or not */
+    const int version = abi & 255, newest = VECENV_ABI & 255;
+    if (abi >> 8 != VECENV_ABI >> 8) {
+        PyErr_Format(PyExc_ValueError, "it is not a vecenv_port that begins with VECENV_ABI");
+    } else if (version < 1 || version > newest) {
+        PyErr_Format(PyExc_ValueError, "it was built for version %d of vecenv.h, and this is %d",
+                     version, newest);
+    } else {
+        memcpy(port, symbol, version == 1 ? offsetof(vecenv_port, agents) : sizeof *port);
+        if (!why_unusable(port)) return true;
+        PyErr_SetString(PyExc_ValueError, why_unusable(port));
+    }
+    return false;
+}
+
+static void free_port(PyObject *capsule) {
+    PyMem_Free(PyCapsule_GetPointer(capsule, CAPSULE));
+}
+
+static PyObject *describe_port(const void *symbol) {
+    vecenv_port *port = PyMem_Calloc(1, sizeof *port);
+    if (!port) return PyErr_NoMemory();
+    PyObject *handle = copy_port(symbol, port) ? PyCapsule_New(port, CAPSULE, free_port) : NULL;
+    if (!handle) return PyMem_Free(port), NULL;
+    return Py_BuildValue("NKNNNNNKNNN", handle, (unsigned long long)port->state_bytes,
+                         leaves(port->observations), leaves(port->actions),
+                         settings(port->parameters), settings(port->options), names(port->infos),
+                         (unsigned long long)port->agents, PyBool_FromLong(port->takes_turns != 0),
+                         PyBool_FromLong(port->mask != NULL), PyBool_FromLong(port->set != NULL));
+}
+
 PyObject *load_port(PyObject *Py_UNUSED(module), PyObject *args) {
-    const vecenv_port *port = find_port(args);
-    if (!port) return NULL;
-    return Py_BuildValue("NKNNNN", PyCapsule_New((void *)port, CAPSULE, NULL),
-                         (unsigned long long)port->state_bytes, leaves(port->observations),
-                         leaves(port->actions), settings(port->parameters),
-                         settings(port->options));
+    const void *symbol = find_symbol(args);
+    return symbol ? describe_port(symbol) : NULL;
+}
+
+PyObject *port_at(PyObject *Py_UNUSED(module), PyObject *address) {
+    const void *symbol = PyLong_AsVoidPtr(address);
+    return PyErr_Occurred() ? NULL : describe_port(symbol);
+}
+
+PyObject *holds_addresses(PyObject *Py_UNUSED(module), PyObject *array) {
+    Py_buffer view;
+    if (pin(array, -1, &view) < 0) return NULL;
+    const uintptr_t *words = view.buf, page = sysconf(_SC_PAGESIZE);
+    bool found = false;
+    for (size_t k = 0; !found && k < view.len / sizeof *words; k++) {
+        /* Libraries and large heaps lie in this range. msync fails where nothing is mapped. */
+        found = words[k] >> 32 && !(words[k] >> 48) &&
+                msync((void *)(words[k] / page * page), page, MS_ASYNC) == 0;
+    }
+    PyBuffer_Release(&view);
+    return PyBool_FromLong(found);
 }
 
 PyObject *state_fields(PyObject *Py_UNUSED(module), PyObject *args) {

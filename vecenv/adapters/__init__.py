@@ -8,8 +8,9 @@ from vecenv.adapters.base import Adapter
 from vecenv.adapters.batched import BatchedAdapter, BatchedEnv
 from vecenv.adapters.envpool import EnvPoolAdapter, is_envpool
 from vecenv.adapters.gymnasium import GymnasiumAdapter
-from vecenv.adapters.native import NativeAdapter, NativeEnv
+from vecenv.adapters.native import NativeAdapter
 from vecenv.adapters.pettingzoo import ParallelAdapter
+from vecenv.adapters.ports import PortEnv
 from vecenv.adapters.puffer import EmulatedPufferAdapter, NativePufferAdapter
 from vecenv.adapters.turn_based import TurnBasedAdapter
 from vecenv.adapters.vector import VectorAdapter
@@ -18,7 +19,7 @@ from vecenv.validation import describe
 
 
 def adapter_for(env: Any) -> type[Adapter]:
-    if isinstance(env, NativeEnv):
+    if isinstance(env, PortEnv):
         return NativeAdapter
     if isinstance(env, BatchedEnv):
         return BatchedAdapter

@@ -39,6 +39,7 @@ class Binding:
     rows: Rows
     infos: _C.InfoWriter
     info_keys: tuple[Any, ...] | None  # those that `infos` keeps; None is all
+    wants_final_infos: bool  # False if `infos` would drop them all
     first_env: int  # among all the engine's
     current_env: NDArray[np.int64]  # one entry: which of the worker's envs an error is about
     drop_in: DropIn | None
@@ -58,6 +59,10 @@ class Adapter(ABC):
     @abstractmethod
     def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
         """Each agent's observation and action space, or one pair for all; and how many agents."""
+
+    @classmethod
+    def kind_of(cls, env: Any) -> EnvKind:
+        return cls.env_kind
 
     @staticmethod
     def sample_observations(env: Any) -> Iterator[Any]:

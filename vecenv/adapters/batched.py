@@ -13,6 +13,8 @@ from vecenv.adapters.base import Binding
 from vecenv.errors import InputError, StateError
 from vecenv.rows.block import Rows
 from vecenv.rows.spaces import Space
+from vecenv.rows.spec import Agents
+from vecenv.validation import as_numbers, describe, require_shape
 
 
 class _View:
@@ -62,12 +64,15 @@ class BatchedEnv(ABC):
     Set the first three attributes, in the class or in `__init__`, and write `reset` and `step`.
     Each agent has episodes of its own: the engine keeps the totals and the final observations, and
     calls `reset` for the agents that ended. An `action_masks()` method, if there is one, returns
-    (num_agents, choices).
+    (num_agents, choices). An `episode_infos()` method returns a dict of arrays of shape
+    (num_agents,). It is called after a step in which an episode ended, and before that reset. Each
+    agent that ended gets its own entries as its episode's last info.
 
     Attributes:
         num_agents: How many agents, and so rows, the env has.
         single_observation_space: One agent's.
         single_action_space: One agent's.
+        agent_names: A name for each agent, which `teams` needs. It may be left out.
         obs: (num_agents, *shape), or a Dict's or Tuple's nesting of such arrays. This and the next
             three are views of the block, from the first reset on; assigning to one copies into it.
         rewards: (num_agents,) float64; zero when `step` begins.
@@ -79,6 +84,7 @@ class BatchedEnv(ABC):
     num_agents: int
     single_observation_space: Space
     single_action_space: Space
+    agent_names: Sequence[str] | None = None
 
     obs = _View()
     rewards = _View()
@@ -113,17 +119,28 @@ class BatchedEnv(ABC):
 class BatchedAdapter(ArrayAdapter):
     def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
         super().__init__(envs, binding)
-        if self.spec.drop_keys:
+        own = self.spec.groups[0].spec  # every team has the same spaces
+        if own.drop_keys:
             raise InputError("drop_keys cannot apply to a BatchedEnv, which writes its own rows")
-        self.actions = [self.spec.actions.root.view(rows.actions) for rows in self.env_rows]
+        self.actions = [own.actions.root.view(rows.actions) for rows in self.env_rows]
+        self.has_infos = binding.wants_final_infos and hasattr(envs[0], "episode_infos")
         for env, rows in zip(envs, self.env_rows, strict=True):
             env.np_random = np.random.default_rng()
             vars(env).update(
-                obs=_guarded(self.spec.obs.unpack(rows.obs)),
+                obs=_guarded(own.obs.root.view(rows.obs_bytes())),
                 rewards=rows.rewards,
                 terminated=rows.terminated,
                 truncated=rows.truncated,
             )
+
+    @staticmethod
+    def spaces(env: Any) -> tuple[Agents, int]:
+        for_all, count = ArrayAdapter.spaces(env)
+        if env.agent_names is None:
+            return for_all, count
+        if len(names := dict.fromkeys(env.agent_names, for_all[None])) != count:
+            raise InputError(f"agent_names must hold {count} different names, but has {len(names)}")
+        return names, count
 
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:
         env = self.envs[index]
@@ -139,8 +156,13 @@ class BatchedAdapter(ArrayAdapter):
         info = env.step(_copied(self.actions[index]))
         if info is not None:
             self.infos.add(index * self.count, info, False)
-        if episodes.record_all():
+        any_done = episodes.record_all()
+        if self.spec.agents:
+            rows.game_over[:] = any_done and (rows.terminated | rows.truncated).all()
+        if any_done:
             done = rows.terminated | rows.truncated
+            if self.has_infos:
+                self._add_final_infos(index, np.flatnonzero(done))
             episodes.begin_where(done)
             # The env's reset may zero these fields, for any agent, which would lose the outcome.
             outcome = (rows.rewards, rows.terminated, rows.truncated)
@@ -148,6 +170,19 @@ class BatchedAdapter(ArrayAdapter):
             env.reset(np.flatnonzero(done), None)
             for field, values in zip(outcome, kept, strict=True):
                 field[:] = values
+
+    def _add_final_infos(self, index: int, ended: NDArray[np.intp]) -> None:
+        infos = self.envs[index].episode_infos()
+        if not isinstance(infos, Mapping):
+            raise InputError(f"episode_infos must return a dict of arrays, got {describe(infos)}")
+        columns = {}
+        for key, values in infos.items():
+            name = f"episode_infos()[{key!r}]"
+            require_shape(array := as_numbers(values, name), (self.count,), name)
+            columns[key] = array[ended].tolist()
+        for place, agent in enumerate(ended.tolist()):
+            info = {key: values[place] for key, values in columns.items()}
+            self.infos.add(index * self.count + agent, info, True)
 
 
 def _copied(views: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium
 
 from vecenv.adapters.arguments import own_copy
-from vecenv.adapters.native import NativeEnv
+from vecenv.adapters.ports import PortEnv
 from vecenv.errors import InputError, suggest
 from vecenv.rows.plan import MAX_ENVS
 from vecenv.validation import require_int
@@ -101,7 +101,7 @@ def resolve(env: Any) -> Factory:
         return _resolve_name(env)
     if isinstance(env, gymnasium.envs.registration.EnvSpec):
         return Registered(env)
-    if isinstance(env, NativeEnv) or (
+    if isinstance(env, PortEnv) or (
         not isinstance(env, type) and hasattr(env, "step") and hasattr(env, "reset")
     ):
         raise InputError(

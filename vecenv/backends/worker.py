@@ -18,7 +18,8 @@ from vecenv.adapters.arguments import own_copy
 from vecenv.adapters.base import Adapter, Binding
 from vecenv.adapters.drop_in import DropInAdapter
 from vecenv.adapters.gymnasium import GymnasiumAdapter
-from vecenv.adapters.native import NativeEnv
+from vecenv.adapters.native import NativeAdapter
+from vecenv.adapters.ports import PortEnv, PortError, instance_of
 from vecenv.backends.env_stream import EnvStream
 from vecenv.backends.protocol import Answer, Command, Failure, Message, Settings
 from vecenv.errors import (
@@ -146,7 +147,7 @@ class Worker:
                 with contextlib.closing(samples):
                     dropped = paths_to_drop(self.settings.drop_keys, spaces, samples)
             sizes = self.settings.text_bytes, self.settings.max_items
-            spec = build_spec(agents, count, dropped, *sizes, kind.env_kind, self.settings.teams)
+            spec = build_spec(agents, count, dropped, *sizes, kind.kind_of(env), self.settings.teams)
             if index == 0:
                 block_bytes(spec, self.settings.plan)  # refuse before building the rest
                 # A copy, so that the user's sampling never draws from an env's own spaces.
@@ -167,6 +168,7 @@ class Worker:
             rows=self.rows,
             infos=self.infos,
             info_keys=self.settings.info_keys,
+            wants_final_infos=bool(self.settings.summarise) or self.settings.info_keys != (),
             first_env=self.env_ids[0],
             current_env=self.current_env,
             drop_in=self.settings.drop_in,
@@ -201,6 +203,27 @@ class Worker:
             results.append(function(self.envs[index], *own_copy(tuple(args))))
         return Answer(results)
 
+    def identities(self) -> Answer:
+        return Answer(self._native().identities())
+
+    def save_envs(self) -> Answer:
+        return Answer((self._native().save(), self._native().holds_addresses()))
+
+    def restore(self, states: Sequence[bytes], rows: Mapping[str, bytes]) -> bytes | None:
+        """Without `rows`, the envs must be reset next."""
+        self.infos.take()  # what an interrupted step left
+        self._native().load(states)
+        for name, data in rows.items():
+            field = getattr(self.rows, name)
+            field[...] = np.frombuffer(data, field.dtype).reshape(field.shape)
+        if rows:
+            self._native().add_final_infos()
+        return self.infos.take()
+
+    def _native(self) -> NativeAdapter:
+        assert isinstance(self.adapter, NativeAdapter)
+        return self.adapter
+
     def _require_same(self, spec: SpaceSpec, kind: str, other_env: int) -> None:
         if kind != self.kind.__name__:
             raise InputError(f"it is not the same kind of env as env {other_env}")
@@ -231,11 +254,13 @@ class Worker:
             return MissingAttributeError(f"env {env} has {error}")
         if isinstance(error, InputError):
             message = f"env {env} gave a wrong value in {doing}: {error}"
+        elif isinstance(error, PortError):
+            message = f"env {env} raised in {doing}: {error}"
         else:
             summary = traceback.format_exception_only(error)[-1].strip() + self.remedy(error)
             trace = "".join(traceback.format_exception(error)).rstrip()
             message = f"env {env} raised in {doing}: {summary}\n\nIn worker {self.index}:\n{trace}"
-        fatal = doing in ("construction", "reset", "step")
+        fatal = doing in ("construction", "reset", "step", "restore")
         return WorkerError(message, env) if fatal else CallError(message)
 
 
@@ -269,4 +294,6 @@ def _sample_observations(
 def _share_spaces(env: Any, other: Any) -> bool:
     """Whether two native envs have the very same spaces, which then need no comparing."""
     names = ("observation_space", "action_space")
-    return isinstance(env, NativeEnv) and all(getattr(env, n) is getattr(other, n) for n in names)
+    if not (isinstance(env, PortEnv) and instance_of(env).agents == instance_of(other).agents):
+        return False
+    return all(getattr(env, name) is getattr(other, name) for name in names)

@@ -20,6 +20,7 @@ from vecenv.backends.serial import Serial
 from vecenv.engine.action_writer import action_writers
 from vecenv.engine.batches import Workers
 from vecenv.engine.pool import DeadlineError, Pool, Reset
+from vecenv.engine.snapshots import Snapshots
 from vecenv.errors import CallError, InputError, StateError, WorkerError
 from vecenv.rows.batch import Batch
 from vecenv.rows.recycling import keep_spare_memory
@@ -66,7 +67,7 @@ class Engine:
 
     def __init__(self, pool: Pool, spec: SpaceSpec, is_native: bool) -> None:
         self.spec = spec  # the spaces, their layouts, and the agents an env
-        self.is_native = is_native  # its envs are written in C
+        self.is_native = is_native  # its envs are C ports or JitEnvs
         self.plan = pool.plan
         self.pool = pool
         self.state = State.NEW
@@ -75,6 +76,7 @@ class Engine:
             spec, block.rows, block.rows_per_worker, drop_in
         )
         self._workers: Workers = ()  # those of the last batch
+        self._snapshots: Snapshots | None = None
         self._failure: WorkerError | None = None
         self._free_spare_memory = keep_spare_memory(self, block.rows)
         self._finalizer = weakref.finalize(self, _close_backend, pool.backend, os.getpid())
@@ -149,25 +151,47 @@ class Engine:
 
         After `seconds` it raises DeadlineError, and the engine then needs a reset.
         """
-        state = self.state
-        if state not in (State.NEW, State.IN_FLIGHT, State.DELIVERED):
+        if self.state not in (State.NEW, State.IN_FLIGHT, State.DELIVERED):
             raise self.refusal(function.__name__)
         lasting = function in (attributes.set_attr, attributes.set_in_layer)
         commands = [
             self.pool.backend.serialize(Command("apply", (function, share)), lasting)
             for share in self.plan.shares(arguments)
         ]
-        try:
-            with self._guard(then=state):
-                self.pool.wait_for_all()
-                answers = self.pool.call(commands, seconds)
-        except (CallError, InputError):
-            self.state = state
-            raise
+        with self._asking_workers():
+            answers = self.pool.call(commands, seconds)
         if function is attributes.set_attr and arguments:
             name, _ = next(iter(arguments.values()))
             self.pool.remember_attribute(name, commands)
         return tuple(result for answer in answers for result in answer)
+
+    def snapshot(self) -> dict[str, Any]:
+        self._require_native("snapshot")
+        if self.state is not State.DELIVERED:
+            raise self.refusal("snapshot")
+        with self._asking_workers():
+            return self._ready_snapshots().take(self._workers)
+
+    def async_restore(self, snapshot: Any) -> None:
+        """`recv` then gives the batch that was the last when the snapshot was taken."""
+        self._require_native("restore")
+        if self.state not in (State.NEW, State.IN_FLIGHT, State.DELIVERED, State.INTERRUPTED):
+            raise self.refusal("restore")
+        with self._asking_workers():
+            arguments = self._ready_snapshots().prepare_restore(snapshot)
+        with self._guard(then=State.IN_FLIGHT):
+            self.pool.restore(*arguments)
+
+    def _require_native(self, call: str) -> None:
+        if not self.is_native:
+            raise InputError(
+                f"{call} needs native envs or a JitEnv, as only their state is known. "
+                "Make the envs with native=True, if they have a port"
+            )
+
+    def _ready_snapshots(self) -> Snapshots:
+        self._snapshots = self._snapshots or Snapshots(self.pool)
+        return self._snapshots
 
     def native_envs(self) -> NativeAdapter | None:
         """If all the envs are native, and one worker in this process has them.
@@ -182,7 +206,7 @@ class Engine:
 
     def close(self) -> None:
         self.state = State.CLOSED
-        for holds_the_block in ("pool", "write_actions", "c_writer"):
+        for holds_the_block in ("pool", "write_actions", "c_writer", "_snapshots"):
             vars(self).pop(holds_the_block, None)
         self._free_spare_memory()
         self._finalizer()
@@ -204,6 +228,18 @@ class Engine:
             self._fail(error)
             raise
         self.state = then
+
+    @contextlib.contextmanager
+    def _asking_workers(self) -> Iterator[None]:
+        """Around a question for idle workers, which leaves the engine as it was if it is refused."""
+        state = self.state
+        try:
+            with self._guard(then=state):
+                self.pool.wait_for_all()
+                yield
+        except (CallError, InputError):
+            self.state = state
+            raise
 
     def _fail(self, error: WorkerError) -> None:
         self.state = State.FAILED

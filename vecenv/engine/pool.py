@@ -144,6 +144,21 @@ class Pool:
                 self._drop_infos(worker, reset.seeds)
             self._start_reset(worker, reset)
 
+    def restore(
+        self, commands: Sequence[Command], without_rows: Sequence[Command], order: Sequence[int]
+    ) -> None:
+        """Put each worker back as a snapshot has it. They are then all ready, in that `order`.
+
+        `without_rows` would restore only the envs. Only a pool that replaces workers needs those.
+        """
+        self.wait_for_all()
+        self.ready.clear()
+        self.infos.clear()
+        for worker, command in enumerate(commands):
+            self.backend.request(worker, [command])
+        self.wait_for_all()
+        self.ready[:] = order
+
     def call(self, commands: Sequence[Command], seconds: float | None) -> list[Any]:
         """Each worker's answer to its command. No worker may be busy."""
         return ask(self.backend, [[command] for command in commands], seconds)

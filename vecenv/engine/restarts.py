@@ -28,6 +28,8 @@ from vecenv.errors import WorkerError
 from vecenv.rows.batch import Batch
 from vecenv.rows.block import Block, Rows
 
+_RESTORED = ""  # stands for a restore among the names of attributes
+
 
 class WorkerState(enum.Enum):
     RUNNING = enum.auto()
@@ -35,7 +37,7 @@ class WorkerState(enum.Enum):
     RESET = enum.auto()  # they have; the old episodes' truncation is pending
 
 
-class _Snapshot(NamedTuple):
+class _LastRows(NamedTuple):
     """What it takes to report a worker's episodes as truncated."""
 
     obs: NDArray[Any]
@@ -44,7 +46,7 @@ class _Snapshot(NamedTuple):
     lengths: NDArray[np.int64]
 
     @classmethod
-    def view(cls, rows: Rows) -> "_Snapshot":
+    def view(cls, rows: Rows) -> "_LastRows":
         return cls(rows.obs, rows.mask, rows.running_returns, rows.running_lengths)
 
 
@@ -68,8 +70,8 @@ class RestartingPool(Pool):
         self.seeds: dict[int, int] = {}  # the user's last, by env
         self.resets: dict[int, Reset] = {}  # in flight, to be repeated on a replacement
         # A crash can leave a half-written row, so each worker's last good rows are kept aside.
-        self.last_good = [copy.deepcopy(_Snapshot.view(rows)) for rows in self.worker_rows]
-        self.truncations: dict[int, _Snapshot] = {}  # for each worker that is not RUNNING
+        self.last_good = [copy.deepcopy(_LastRows.view(rows)) for rows in self.worker_rows]
+        self.truncations: dict[int, _LastRows] = {}  # for each worker that is not RUNNING
 
     def recv(self) -> tuple[Batch, Workers]:
         batch, workers = super().recv()
@@ -79,6 +81,16 @@ class RestartingPool(Pool):
 
     def call(self, commands: Sequence[Command], seconds: float | None) -> list[Any]:
         return ask(self.backend, [[command] for command in commands], seconds, self._replace)
+
+    def restore(
+        self, commands: Sequence[Command], without_rows: Sequence[Command], order: Sequence[int]
+    ) -> None:
+        self.wait_for_all()
+        self.states = [WorkerState.RUNNING for _ in self.all_workers]
+        self.truncations.clear()
+        # A snapshot holds the envs' parameters, so it undoes any set_attr since.
+        self.remember_attribute(_RESTORED, list(map(self.backend.serialize, without_rows)))
+        super().restore(commands, without_rows, order)
 
     def remember_attribute(self, name: str, commands: Sequence[Command]) -> None:
         self.attributes.pop(name, None)  # so that they are repeated in the order they were set
@@ -99,8 +111,8 @@ class RestartingPool(Pool):
         self.resets[worker] = reset
         # The user has ended these envs' episodes, so no truncation is reported for them.
         envs = self.plan.envs_of(worker)
-        for snapshot in filter(None, (self.last_good[worker], self.truncations.get(worker))):
-            snapshot.mask.reshape(len(envs), -1)[[env - envs[0] for env in reset.seeds]] = False
+        for kept in filter(None, (self.last_good[worker], self.truncations.get(worker))):
+            kept.mask.reshape(len(envs), -1)[[env - envs[0] for env in reset.seeds]] = False
         if self.states[worker] is WorkerState.REPLACED:
             self._reset_now(worker)
         else:
@@ -111,7 +123,7 @@ class RestartingPool(Pool):
         super()._wait(need)
         for worker in self.ready[before:]:
             self.resets.pop(worker, None)
-            current = _Snapshot.view(self.worker_rows[worker])
+            current = _LastRows.view(self.worker_rows[worker])
             for kept, values in zip(self.last_good[worker], current, strict=True):
                 kept[...] = values
 

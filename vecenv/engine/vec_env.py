@@ -36,7 +36,7 @@ class VecEnv:
         agents_per_batch: The rows of a Batch.
         single_observation_space: One agent's, less `drop_keys`.
         single_action_space: One agent's.
-        possible_agents: The name of each of an env's rows, if it is a PettingZoo env; else None.
+        possible_agents: The name of each of an env's rows, if its agents have names; else None.
     """
 
     num_envs: int
@@ -205,6 +205,37 @@ class VecEnv:
             What each env's `render` returns.
         """
         return self.call("render")
+
+    def snapshot(self) -> dict[str, Any]:
+        """Save every native or JIT env as of the last batch: its state, generator and totals.
+
+        In a pool, steps in flight are finished and saved too.
+
+        Returns:
+            A dict of bytes, strings and numbers, for `restore`. It can be pickled and kept.
+
+        Raises:
+            InputError: The envs are neither native nor JIT.
+        """
+        return self._engine.snapshot()
+
+    def restore(self, snapshot: Mapping[str, Any]) -> Batch:
+        """Put every env back as it was, so that the same actions give the same steps again.
+
+        The engine may be another one, on any backend and with any workers. It needs no reset first.
+
+        Args:
+            snapshot: What `snapshot` returned. It can be restored any number of times.
+
+        Returns:
+            The batch that was the last when the snapshot was taken.
+
+        Raises:
+            InputError: The snapshot is of another env, number of envs or build, or is damaged. No
+                env has changed.
+        """
+        self._engine.async_restore(snapshot)
+        return self._engine.recv()
 
     def close(self) -> None:
         """Close every env and end the workers. Views of the block stay readable."""

@@ -1,13 +1,16 @@
 """The ports that ship with vecenv. Their C is in csrc/envs/."""
 
 import functools
+import sys
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from vecenv.adapters.factories import Factory, Registered, Wrapped, resolve
+from vecenv.adapters.ports import PortEnv
 from vecenv.errors import InputError, suggest
-from vecenv.native import classic
+from vecenv.native import classic, games
 from vecenv.native.base import Shipped
 from vecenv.native.minigrid import MiniGrid
 from vecenv.native.minigrid_levels import LEVELS
@@ -32,9 +35,20 @@ def _port_class(spec: Any) -> type[Shipped] | None:
     return port if plain else None
 
 
+def _find_port(factory: Factory) -> tuple[Any, type[Shipped] | None]:
+    """The spec of what an unwrapped factory builds, if that is known, and its port."""
+    if isinstance(factory, Registered):
+        return factory.spec, _port_class(factory.spec)
+    for name, port in games.PORTS.items():
+        module, _, function = name.partition(":")
+        if getattr(sys.modules.get(module), function, None) is factory:
+            return EnvSpec(port.title, name), port
+    return None, None
+
+
 def has_port(factory: Factory) -> bool:
-    registered, wrappers = _unwrap(factory)
-    port = _port_class(registered.spec) if isinstance(registered, Registered) else None
+    inner, wrappers = _unwrap(factory)
+    _, port = _find_port(inner)
     return port is not None and not port.refusal_of(wrappers)
 
 
@@ -44,21 +58,24 @@ def ported_ids() -> list[str]:
 
 
 def port_of(factory: Factory) -> Factory:
-    """The factory of the port that stands in for a registered env and its wrappers."""
-    registered, wrappers = _unwrap(factory)
-    if not isinstance(registered, Registered):
+    """The factory of the port that stands in for an env and its wrappers."""
+    if isinstance(factory, type) and issubclass(factory, PortEnv):
+        return factory  # it is native already
+    inner, wrappers = _unwrap(factory)
+    spec, port = _find_port(inner)
+    if spec is None:
         problem = "native needs the id of an env, not a factory; give any wrappers as `wrappers`."
-    elif not (port := _port_class(registered.spec)):
-        name = registered.spec.id
-        problem = f"{name} has no native port.{suggest(name, ported_ids())}"
+    elif port is None:
+        problem = f"{spec.id} has no native port.{suggest(spec.id, ported_ids())}"
     elif refusal := port.refusal_of(wrappers):
-        raise InputError(
-            f"the native port of {registered.spec.id} {refusal}, or leave out --native"
-        )
+        raise InputError(f"the native port of {spec.id} {refusal}, or leave out --native")
     else:
-        return functools.partial(port, factory, registered.spec)
+        return functools.partial(port, factory, spec)
     others = ", ".join(name for name in ported_ids() if not name.startswith("MiniGrid-"))
-    raise InputError(f"{problem} There are ports of {others}, and each MiniGrid- id but WFC's")
+    raise InputError(
+        f"{problem} There are ports of {others}, each MiniGrid- id but WFC's, and the factories "
+        f"{', '.join(games.PORTS)}"
+    )
 
 
 def _unwrap(factory: Factory) -> tuple[Factory, list[Any]]:

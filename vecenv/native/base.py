@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from vecenv import _C
 from vecenv.adapters.factories import Factory
-from vecenv.adapters.native import NativeEnv
+from vecenv.adapters.ports import NativeEnv, instance_of
 from vecenv.errors import InputError, suggest
 
 # For wrappers that no port reproduces, what comes closest.
@@ -44,10 +44,11 @@ class Shipped(NativeEnv):
     symbol: ClassVar[str]
     fields: ClassVar[str]  # the symbol of its state's StateFields
     keywords: ClassVar[tuple[str, ...]]  # of the original, which the port honours
+    common_keywords: ClassVar[tuple[str, ...]] = ("max_episode_steps", "render_mode")
 
     def __init__(self, factory: Factory, spec: Any, /, **kwargs: Any) -> None:
         """`factory` builds the env that `spec` registers, with any wrappers."""
-        known = (*self.keywords_of(spec), "max_episode_steps", "render_mode")
+        known = (*self.keywords_of(spec), *self.common_keywords)
         for name in kwargs:
             if name not in known:
                 raise InputError(
@@ -60,17 +61,19 @@ class Shipped(NativeEnv):
         if not parameters:
             parameters |= self._port_parameters(env, spec.kwargs | kwargs)
         self._original = original = env.unwrapped
-        self.spec, self.metadata = env.spec, original.metadata
-        self.render_mode = original.render_mode
-        super().__init__(
-            _C.__file__,
-            self.symbol,
-            env.observation_space,
-            env.action_space,
-            parameters=parameters,
-            max_episode_steps=env.spec.max_episode_steps,
-            thread_safe=True,
-        )
+        self.metadata, self.render_mode = original.metadata, original.render_mode
+        own = self._arguments(env)
+        super().__init__(_C.__file__, self.symbol, parameters=parameters, thread_safe=True, **own)
+        instance_of(self).may_hold_addresses = False
+
+    def _arguments(self, env: Any) -> dict[str, Any]:
+        """Those of NativeEnv that follow from the original's interface, here Gymnasium's."""
+        self.spec = env.spec
+        return {
+            "observation_space": env.observation_space,
+            "action_space": env.action_space,
+            "max_episode_steps": env.spec.max_episode_steps,
+        }
 
     @classmethod
     def keywords_of(cls, spec: Any) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import gymnasium
 
 from vecenv import _C
 from vecenv.adapters.factories import Factory
-from vecenv.adapters.native import instance_of
+from vecenv.adapters.ports import instance_of
 from vecenv.errors import InputError
 from vecenv.native.base import Shipped, name_of
 from vecenv.native.minigrid_levels import LEVELS

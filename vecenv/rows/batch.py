@@ -32,8 +32,8 @@ class Batch:
         final_infos: The non-empty infos of the steps that ended episodes, by position likewise.
         acting: The row's next action is used. It equals `mask`, except that in a turn-based env it
             is true only for the agent whose turn it is.
-        game_over: In a PettingZoo env, the last step left none of the env's agents, so it has been
-            reset. None for any other kind of env.
+        game_over: In a game, the last step left none of the env's agents, so it has been reset.
+            None for an env whose agents have no names.
     """
 
     obs: NDArray[Any]

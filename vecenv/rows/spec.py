@@ -53,7 +53,7 @@ class SpaceSpec:
     unpadded: tuple[tuple[Space, Space], ...]
     drop_keys: tuple[Path, ...]
     text_bytes: int
-    agents: tuple[Any, ...]  # each slot's name, in a PettingZoo env; else empty
+    agents: tuple[Any, ...]  # each slot's name, in a game; else empty
     max_items: int
     kind: EnvKind
     teams: tuple[Team, ...] = ()
@@ -163,7 +163,10 @@ def slots_by_prefix(teams: Sequence[str], agents: Sequence[Any]) -> dict[str, tu
     """Each team's slots. Every agent must be in one team, and every team must have an agent."""
     names = list(map(str, agents))
     if not names:
-        raise InputError("teams needs a PettingZoo env, whose agents have names")
+        raise InputError(
+            "teams needs an env whose agents have names: a PettingZoo env, a JitEnv or a port with "
+            "`agents`, or a BatchedEnv with `agent_names`"
+)
     listed = f"The teams are {list(teams)}, and the agents are {names}"
     slots = {p: tuple(i for i, name in enumerate(names) if name.startswith(p)) for p in teams}
     for prefix, found in slots.items():

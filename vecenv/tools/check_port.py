@@ -11,8 +11,7 @@ from vecenv.engine.make import make
 from vecenv.engine.vec_env import engine_of
 from vecenv.errors import MismatchError
 from vecenv.rows.batch import Batch
-from vecenv.rows.layout import Layout
-from vecenv.rows.spec import SpaceSpec
+from vecenv.rows.spec import EnvKind, SpaceSpec
 from vecenv.tools.random_actions import random_actions
 from vecenv.validation import require_int
 
@@ -36,7 +35,8 @@ def check_port(
         port: A factory of its port. By default, the one that vecenv ships for that id.
         seeds: One env of each kind is played for each.
         steps: For each seed, across automatic resets.
-        policy: From an instance of the original to its next action. By default, random actions.
+        policy: From an instance of the original to its next action, or in a parallel game to a
+            dict of them by agent. By default, random actions.
         tolerance: How far floats may differ: this much, plus this share of the original's value.
         env_kwargs: For both envs' construction.
         options: For their first reset.
@@ -82,7 +82,7 @@ def check_port(
             episodes += int((expected.terminated | expected.truncated).sum())
             if step < steps:
                 actions = (
-                    _stacked(spec.actions, map(policy, instances))
+                    _stacked(spec, map(policy, instances))
                     if policy
                     else random_actions(spec, len(expected.mask), expected.action_mask, rng)
                 )
@@ -93,7 +93,7 @@ def check_port(
 def _fields(spec: SpaceSpec, batch: Batch) -> Iterator[tuple[str, NDArray[Any]]]:
     """Causes come before their effects: a wrong flag also makes the observations differ."""
     layout, choices = spec.obs, spec.mask_size
-    for name in ("terminated", "truncated", "rewards", "mask"):
+    for name in ("terminated", "truncated", "rewards", "mask", "acting"):
         yield name, getattr(batch, name)
     for name in ("final_obs", "obs"):
         rows = getattr(batch, name)
@@ -114,6 +114,13 @@ def _first_difference(
     return None if same.all() else tuple(np.argwhere(~same)[0].tolist())
 
 
-def _stacked(layout: Layout, actions: Iterable[Any]) -> Any:
-    columns = zip(*map(layout.flatten, actions), strict=True)
-    return layout.nest(map(list, columns))
+def _stacked(spec: SpaceSpec, by_env: Iterable[Any]) -> Any:
+    rows = []
+    for chosen in by_env:
+        if spec.agents and spec.kind is not EnvKind.TURN_BASED:
+            unused = next(iter(chosen.values()))  # for the agents that are not in the game
+            rows += [chosen.get(agent, unused) for agent in spec.agents]
+        else:
+            rows += [chosen] * spec.agents_per_env
+    columns = zip(*map(spec.actions.flatten, rows), strict=True)
+    return spec.actions.nest(map(list, columns))

@@ -16,7 +16,14 @@ const char *type_name(Cell cell) {
 }
 
 void set_mission(World *world, const char *const phrases[MAX_PHRASES]) {
-    memcpy(world->mission, phrases, sizeof world->mission);
+    char *end = world->mission;
+    for (; *phrases; phrases++) {
+        const size_t length = strlen(*phrases);
+        if (length > (size_t)(world->mission + MAX_MISSION - end)) abort(); /* a level's own fault */
+        memcpy(end, *phrases, length);
+        end += length;
+    }
+    *end = 0;
 }
 
 void fill(World *world, int x0, int y0, int x1, int y1, Cell cell) {

@@ -97,11 +97,9 @@ static void write_grid(const World *world, uint8_t *restrict image) {
 
 static void write_letters(const World *world, uint8_t *codes) {
     memset(codes, 0, (size_t)world->letters * LETTER_CODES);
-    int left = world->letters;
-    for (const char *const *phrase = world->mission; *phrase; phrase++) {
-        for (const char *c = *phrase; *c && left; c++, left--, codes += LETTER_CODES) {
-            codes[*c == ' ' ? 26 : *c == ',' ? 27 : *c - 'a'] = 1;
-        }
+    for (int k = 0; k < world->letters && world->mission[k]; k++, codes += LETTER_CODES) {
+        const char c = world->mission[k];
+        codes[c == ' ' ? 26 : c == ',' ? 27 : c - 'a'] = 1;
     }
 }
 
@@ -124,12 +122,5 @@ void write_image(const World *world, uint8_t *image) {
 }
 
 void write_mission(const World *world, char *text) {
-    size_t left = world->mission_bytes;
-    for (const char *const *phrase = world->mission; *phrase; phrase++) {
-        size_t length = strlen(*phrase);
-        if (length > left) length = left; /* Python has checked that the longest one fits */
-        memcpy(text, *phrase, length);
-        text += length, left -= length;
-    }
-    memset(text, 0, left);
+    strncpy(text, world->mission, world->mission_bytes); /* Python has checked that it fits */
 }

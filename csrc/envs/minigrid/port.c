@@ -44,9 +44,9 @@ static void observe(const vecenv_batch *batch, size_t env) {
 static const char *step(const vecenv_batch *batch) {
     for (size_t env = 0; env < batch->count; env++) {
         World *world = VECENV_AT(World, batch->states, env);
-        if (world->problem) return world->problem;
+        if (!world->is_built) return "the last reset failed";
         int action = (int)*VECENV_AT(int64_t, batch->actions[0], env);
-        Outcome outcome = world->level->step(world, action, batch->rngs[env]);
+        Outcome outcome = LEVELS[world->level]->step(world, action, batch->rngs[env]);
         world->steps++;
         if (outcome == WON)
             batch->rewards[env] = 1 - 0.9 * ((double)world->steps / world->max_steps);
@@ -62,14 +62,15 @@ static const char *step(const vecenv_batch *batch) {
 static const char *reset(const vecenv_batch *batch, size_t env, const double *options) {
     (void)options;
     World *world = VECENV_AT(World, batch->states, env);
-    if (!world->level) return "the world has no level";
+    if (!world->width) return "the world has no level";
     world->steps = 0;
     world->carried = NOTHING;
     world->agent = NOWHERE;
     world->problem = NULL;
     fill(world, -1, -1, world->width, world->height, A_WALL);
     fill(world, 1, 1, world->width - 2, world->height - 2, NOTHING);
-    world->level->build(world, batch->rngs[env]);
+    LEVELS[world->level]->build(world, batch->rngs[env]);
+    world->is_built = !world->problem;
     if (world->problem) return world->problem;
     observe(batch, env);
     if (world->mission_bytes) write_mission(world, VECENV_AT(char, batch->obs[MISSION], env));
@@ -145,9 +146,8 @@ static const char *init(void *state, const double *values) {
         return "the observation space is not the one that the port would fill";
     }
     const Level *level = LEVELS[p.level];
-    if (level->check && (problem = level->check(world))) return problem;
-    world->level = level;
-    return NULL;
+    world->level = p.level;
+    return level->check ? level->check(world) : NULL;
 }
 
 /* The leaves' sizes are among the parameters: see `PortInstance.choose_leaves`. */

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <vecenv.h>
 
-enum { MAX_SIDE = 31, MAX_OBSTACLES = MAX_SIDE / 2 + 1, MAX_PHRASES = 10 };
+enum { MAX_SIDE = 31, MAX_OBSTACLES = MAX_SIDE / 2 + 1, MAX_PHRASES = 10, MAX_MISSION = 127 };
 /* Where the original would draw for ever, a level gives up after this many tries. */
 enum { MAX_TRIES = 1000000 };
 
@@ -80,10 +80,12 @@ typedef struct {
     Outcome (*step)(World *world, int action, vecenv_rng *rng);
 } Level;
 
-/* What every step reads comes first, in one cache line. */
+/* What every step reads comes first, in one cache line. It holds no pointer between two calls of the
+ * port, so that a snapshot can be restored in another process. */
 struct World {
-    const Level *level;
-    const char *problem; /* why the last level could not be built */
+    const char *problem; /* during a reset: why the level cannot be built */
+    int32_t level;       /* its place in port.c's list */
+    bool is_built;
     Point agent;
     int32_t direction;
     Cell carried;
@@ -99,7 +101,7 @@ struct World {
     Point obstacles[MAX_OBSTACLES];
     Keywords keywords;
     int32_t mission_bytes;
-    const char *mission[MAX_PHRASES]; /* to be joined, up to the first NULL */
+    char mission[MAX_MISSION + 1];
 };
 
 /* x may be from -1 to the width, and y likewise. */

@@ -28,7 +28,7 @@ static PyObject *as_result(const Report *report) {
     case NO_FAULT: break;
     case BAD_VALUE: return not_finite(fault->place);
     case BAD_ACTION: return not_finite(-1);
-    case PORT_PROBLEM: return PyErr_Format(PyExc_ValueError, "%s", fault->problem);
+    case PORT_PROBLEM: return raise_problem(fault->problem);
     case BAD_PLACE: return PyErr_Format(PyExc_IndexError, "a row has no place in the storage");
     }
     return Py_BuildValue("nOOd", report->acted, report->any_done ? Py_True : Py_False,
@@ -109,8 +109,10 @@ static PyObject *play(CollectorObject *self, PyObject *args) {
 
 static PyObject *take_episodes(CollectorObject *self, PyObject *Py_UNUSED(ignored)) {
     if (!is_idle(self->network->threads)) return NULL;
-    const EpisodeSums sums = collector_take_episodes(&self->collector);
-    return Py_BuildValue("LdL", (long long)sums.count, sums.total_return, (long long)sums.length);
+    npy_intp width = self->collector.sums_width;
+    PyObject *sums = PyArray_ZEROS(1, &width, NPY_DOUBLE, 0);
+    if (sums) collector_take_episodes(&self->collector, PyArray_DATA((PyArrayObject *)sums));
+    return sums;
 }
 
 /* ---- construction. _C.pyi describes the arguments. ---- */
@@ -235,23 +237,25 @@ static void read_stepper(CollectorObject *self) {
     if (!envs) return;
     const Rows *rows = &envs->rows;
     require(rows->count == c->rows && c->rows == c->batch_rows && rows->obs_bytes == c->obs_bytes &&
-                rows->action_bytes == c->action_bytes && rows->mask_size == c->net->num_logits,
+                rows->action_bytes == c->action_bytes && rows->mask_size == c->net->num_logits &&
+ (Size)envs->batch.agents == c->slots && !envs->port->takes_turns,
             "stepper");
-    c->native_leaves = envs->num_leaves;
+    c->native_arrays = envs->num_arrays;
+    c->sums_width += 2 * envs->num_infos;
 }
 
 static bool prepare(CollectorObject *self, PyObject *args) {
     Collector *c = &self->collector;
     PyObject *network, *stepper, *readers, *actions, *columns, *bounds, *data, *inputs, *starts,
-        *filled, *states, *steps;
+        *filled, *states, *steps, *waiting;
     unsigned long long seed;
     Size threads;
     int is_thread_safe;
-    if (!PyArg_ParseTuple(args, "O!OpKn(nnnnn)O!(OOO)(nnOO!OO)(OO)", &NetworkType, &network,
+    if (!PyArg_ParseTuple(args, "O!OpKn(nnnnn)O!(OOO)(nnOO!OO)(OOO)", &NetworkType, &network,
                           &stepper, &is_thread_safe, &seed, &threads, &c->rows, &c->batch_rows,
                           &c->slots, &c->obs_bytes, &c->action_bytes, &PyTuple_Type, &readers,
                           &actions, &columns, &bounds, &c->storage.segments, &c->storage.length,
-                          &data, &PyTuple_Type, &inputs, &starts, &filled, &states, &steps) ||
+                          &data, &PyTuple_Type, &inputs, &starts, &filled, &states, &steps, &waiting) ||
         !(self->held = PyList_New(0))) {
         return false;
     }
@@ -279,7 +283,9 @@ static bool prepare(CollectorObject *self, PyObject *args) {
     for (Size k = 0; k < parts; k++) {
         read_reader(self, PyTuple_GET_ITEM(readers, k), &c->net->parts[k], &c->readers[k]);
     }
+    c->sums_width = FIRST_INFO;
     if (stepper != Py_None && !PyErr_Occurred()) read_stepper(self);
+    c->waiting_episodes = hold(self, waiting, NPY_DOUBLE, c->rows, c->sums_width, "sum");
     return !PyErr_Occurred() && (collector_build(c, threads) || PyErr_NoMemory());
 }
 

@@ -22,10 +22,20 @@ static Turn take_turn(const Collector *c, Arena *arena, Size rows) {
     return turn;
 }
 
+/* A tile steps its own native envs, so it holds all the rows of each. */
+static Size rows_kept_together(const Collector *c) {
+    return c->native_arrays ? c->slots : 1;
+}
+
+static Size tile_start(const Collector *c, Size index) {
+    const Size together = rows_kept_together(c);
+    return cut(c->batch_rows / together, c->num_tiles, index) * together;
+}
+
 static void lay_out_tile(Collector *c, Arena *arena, Size index) {
     RowTile *place = take(arena, 1, sizeof(RowTile));
-    RowTile tile = {.first = cut(c->batch_rows, c->num_tiles, index)};
-    tile.count = cut(c->batch_rows, c->num_tiles, index + 1) - tile.first;
+    RowTile tile = {.first = tile_start(c, index)};
+    tile.count = tile_start(c, index + 1) - tile.first;
     tile.ids = take(arena, tile.count, sizeof(int64_t));
     tile.starts = take(arena, tile.count, sizeof(int64_t));
     tile.filled = take(arena, tile.count, sizeof(int64_t));
@@ -35,7 +45,8 @@ static void lay_out_tile(Collector *c, Arena *arena, Size index) {
 }
 
 static void lay_out_scratch(Collector *c, Arena *arena, int thread) {
-    const Size count = ceil_divide(c->batch_rows, c->num_tiles);
+    const Size together = rows_kept_together(c);
+    const Size count = ceil_divide(c->batch_rows / together, c->num_tiles) * together;
     Size entries = 0;
     for (Size k = 0; k < c->net->num_parts; k++) {
         entries = max_size(entries, c->net->parts[k].entries);
@@ -44,8 +55,8 @@ static void lay_out_scratch(Collector *c, Arena *arena, int thread) {
     scratch.numbers = take(arena, entries, sizeof(double));
     scratch.ending = take_turn(c, arena, count);
     scratch.truncated = take(arena, count, sizeof(Size));
-    scratch.leaves = take(arena, c->native_leaves, sizeof(vecenv_array));
-    scratch.rows = (Rows){.count = c->native_leaves ? count : 0,
+    scratch.leaves = take(arena, c->native_arrays, sizeof(vecenv_array));
+    scratch.rows = (Rows){.count = c->native_arrays ? count : 0,
                           .obs_bytes = c->obs_bytes,
                           .action_bytes = c->action_bytes,
                           .mask_size = c->net->num_logits};
@@ -62,7 +73,7 @@ static void lay_out(Collector *c, Arena *arena) {
         scales->scale = take(arena, scales->size, sizeof(double));
         scales->reach = take(arena, scales->size, sizeof(double));
     }
-    c->episodes = take(arena, c->rows, sizeof(EpisodeSums));
+    c->episodes = take(arena, c->rows * c->sums_width, sizeof(double));
     c->tiles = take(arena, c->num_tiles, sizeof(RowTile *));
     c->scratch = take(arena, threads, sizeof(Scratch *));
     for (Size index = 0; index < c->num_tiles; index++) lay_out_tile(c, arena, index);
@@ -72,11 +83,13 @@ static void lay_out(Collector *c, Arena *arena) {
 bool collector_build(Collector *c, Size threads) {
     /* With native envs a thread gets a whole segment at once. Fewer than four rows take as long as
      * four do, as each product then waits for its own sums. */
-    const Size steps = c->native_leaves ? c->storage.length : 1;
+    const Size steps = c->native_arrays ? c->storage.length : 1;
     const double worth = (double)c->batch_rows * steps * c->net->work / THREAD_WORK;
     c->threads = (Size)fmin(worth, ceil_divide(c->batch_rows, 4));
-    if (!c->native_leaves) c->threads = min_size(c->threads, threads);
+    if (!c->native_arrays) c->threads = min_size(c->threads, threads);
     if (!(c->num_tiles = plan_acting(c->net, c->batch_rows, c->threads))) return false;
+    c->most_acting = ceil_divide(c->batch_rows, c->num_tiles);
+    c->num_tiles = min_size(c->num_tiles, c->batch_rows / rows_kept_together(c));
     Arena arena = {0};
     lay_out(c, &arena);
     if (!(c->memory = allocate(&arena))) return false;

@@ -63,7 +63,7 @@ typedef enum { NO_FAULT, BAD_VALUE, BAD_ACTION, PORT_PROBLEM, BAD_PLACE } FaultK
 typedef struct {
     FaultKind kind;
     Size step, place;    /* counted from the start of the call, and of the batch */
-    const char *problem; /* in the port's words */
+    Problem problem;     /* in the port's words */
 } Fault;
 
 /* Consecutive places of the batch, whose rows are about to act. */
@@ -90,15 +90,15 @@ typedef struct {
     vecenv_array *leaves;
 } Scratch;
 
-typedef struct {
-    int64_t count, length;
-    double total_return;
-} EpisodeSums;
+/* The columns of some episodes' sums. For each info of a native env, two more follow: how many of its
+ * values were finite, and their sum. */
+enum { EPISODE_COUNT, TOTAL_RETURN, TOTAL_LENGTH, FIRST_INFO };
 
 typedef struct {
     /* Set before collector_build. */
     Network *net;
-    Size rows, batch_rows, obs_bytes, action_bytes, slots, native_leaves;
+    Size rows, batch_rows, obs_bytes, action_bytes, slots, native_arrays;
+    Size sums_width;  /* of the episodes' sums */
     uint64_t seed;
     pthread_mutex_t *port_lock; /* for a port that only one thread may call at a time, or NULL */
     Reader *readers;            /* one for each of the network's parts */
@@ -107,10 +107,12 @@ typedef struct {
     Storage storage;
     float *states;  /* each row's recurrent state */
     int64_t *steps; /* how many actions each row has taken */
+    double *waiting_episodes; /* the sums of each row's episode whose native game is not over */
 
-    EpisodeSums *episodes; /* each row's own, so that their total is the same in any tiles */
+    double *episodes; /* each row's own sums, so that their total is the same in any tiles */
     bool has_masks;
     Size num_tiles, threads;
+    Size most_acting; /* rows that the network takes at once. A tile of whole games may have more. */
     RowTile **tiles;
     Scratch **scratch; /* one for each thread */
     void *memory;
@@ -159,8 +161,8 @@ void collector_receive(Collector *collector, const Received *batch, Report *repo
 void collector_decide(Collector *collector);
 /* Commit to them: store them, and write them to `actions`. */
 void collector_move(Collector *collector, int64_t version, char *actions, Report *report);
-/* The episodes that have been counted since the last call. */
-EpisodeSums collector_take_episodes(Collector *collector);
+/* Add the episodes that have been counted since the last call to `sums`. */
+void collector_take_episodes(Collector *collector, double *sums);
 /* Decide, and then `steps` times move, step the envs and receive. */
 Status collector_play(Collector *collector, const NativeEnvs *envs, Size steps, int64_t version,
                       Report *report);

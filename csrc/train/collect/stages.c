@@ -2,6 +2,7 @@
 #include "collect.h"
 
 #include "clock.h"
+#include "step/episodes.h"
 #include "train/random.h"
 
 #define TIMED_EVERY 16 /* steps. Reading the clock costs as much as a step of a small env. */
@@ -18,7 +19,7 @@ static bool fail(RowTile *tile, FaultKind kind, Size at) {
 static bool load_rows(const Collector *c, RowTile *tile, Size steps) {
     const Storage *storage = &c->storage;
     const Size floats = state_floats(c->net);
-    tile->fault = (Fault){NO_FAULT, 0, 0, NULL};
+    tile->fault = (Fault){.kind = NO_FAULT};
     tile->acted = tile->env_time = tile->time = 0;
     tile->any_done = tile->any_full = false;
     for (Size at = 0; at < tile->count; at++) {
@@ -54,7 +55,10 @@ static void act(const Collector *c, const Turn *turn, Size count, bool masked, i
                              .first = turn->first,
                              .action_mask = masked ? turn->action_mask : NULL};
     const unsigned mode = flush_subnormals(); /* for the network only: envs round as they must */
-    act_on_rows(c->net, &samples, 0, count, &turn->decisions, thread);
+    for (Size first = 0; first < count; first += c->most_acting) {
+        const Size rows = min_size(count - first, c->most_acting);
+        act_on_rows(c->net, &samples, first, rows, &turn->decisions, thread);
+    }
     restore_float_mode(mode);
 }
 
@@ -124,15 +128,45 @@ static bool receive(const Collector *c, RowTile *tile, const Rows *rows, int thr
     return true;
 }
 
-/* `restarted` marks the episodes that the engine cut short, which do not count. It may be NULL. */
+static void add_episode(double *sums, const Rows *rows, Size at) {
+    sums[EPISODE_COUNT]++;
+    sums[TOTAL_RETURN] += rows->episode_returns[at];
+    sums[TOTAL_LENGTH] += rows->episode_lengths[at];
+}
+
+static void move_sums(double *to, double *from, Size count) {
+    for (Size k = 0; k < count; k++) to[k] += from[k];
+    memset(from, 0, count * sizeof(double));
+}
+
+/* `restarted` marks the episodes that the engine cut short, which do not count. */
 static void count_episodes(const Collector *c, const RowTile *tile, const Rows *rows,
                            const uint8_t *restarted) {
     for (Size at = 0; at < tile->count; at++) {
-        if (!(rows->terminated[at] | rows->truncated[at]) || (restarted && restarted[at])) continue;
-        EpisodeSums *sums = &c->episodes[tile->ids[at]];
-        sums->count++;
-        sums->length += rows->episode_lengths[at];
-        sums->total_return += rows->episode_returns[at];
+        if (is_done(rows, at) && !restarted[at]) {
+            add_episode(c->episodes + tile->ids[at] * c->sums_width, rows, at);
+        }
+    }
+}
+
+/* The agents of a game count together, once it is over. See metrics/episodes.py. */
+static void count_native_episodes(const Collector *c, const RowTile *tile, const NativeEnvs *envs) {
+    const Rows *rows = &envs->rows;
+    const Size width = c->sums_width;
+    double *counted = c->episodes + tile->first * width;
+    double *ended = envs->port->agents ? c->waiting_episodes + tile->first * width : counted;
+    for (Size at = 0; at < tile->count; at++) {
+        if (is_done(rows, at)) {
+            double *sums = ended + at * width;
+            add_episode(sums, rows, at);
+            for (Size k = 0; k < envs->num_infos; k++) {
+                const double value = envs->infos[at * envs->num_infos + k];
+                if (!isfinite(value)) continue;
+                sums[FIRST_INFO + 2 * k]++;
+                sums[FIRST_INFO + 2 * k + 1] += value;
+            }
+        }
+        if (rows->game_over[at]) move_sums(counted + at * width, ended + at * width, width);
     }
 }
 
@@ -195,24 +229,27 @@ static void copy_rows(const Rows *to, const Rows *rows) {
 
 /* The same leaf, for the envs from `first` on. One that lies in a field of the rows moves to that
  * field's copy. A dropped one lies elsewhere, and stays there. */
-static vecenv_array moved_leaf(vecenv_array leaf, Size first, const char *field, size_t row_bytes,
+static vecenv_array moved_leaf(vecenv_array leaf, Size first, const char *field, size_t env_bytes,
                                char *copy) {
     const uintptr_t offset = (uintptr_t)leaf.data - (uintptr_t)field;
-    leaf.data = offset < row_bytes ? copy + offset : leaf.data + first * leaf.stride;
+    leaf.data = offset < env_bytes ? copy + offset : leaf.data + first * leaf.stride;
     return leaf;
 }
 
 /* The tile's envs, with their rows in the scratch. Their states stay where they are. */
 static NativeEnvs own_envs(const NativeEnvs *all, const RowTile *tile, const Scratch *scratch) {
+    const Rows *rows = &all->rows;
+    const Size agents = all->batch.agents, first = tile->first / agents;
     NativeEnvs envs = *all;
     envs.rows = scratch->rows;
-    envs.batch.count = envs.rows.count = tile->count;
-    for (Size k = 0; k < all->num_leaves; k++) {
+    envs.rows.count = tile->count;
+    envs.batch.count = tile->count / agents;
+    for (Size k = 0; k < all->num_arrays; k++) {
         const vecenv_array leaf = all->batch.obs[k];
         scratch->leaves[k] =
             k < all->num_obs
-                ? moved_leaf(leaf, tile->first, all->rows.obs, all->rows.obs_bytes, envs.rows.obs)
-                : moved_leaf(leaf, tile->first, all->rows.actions, all->rows.action_bytes,
+                ? moved_leaf(leaf, first, rows->obs, agents * rows->obs_bytes, envs.rows.obs)
+                : moved_leaf(leaf, first, rows->actions, agents * rows->action_bytes,
                              envs.rows.actions);
     }
     envs.batch.obs = scratch->leaves;
@@ -220,9 +257,13 @@ static NativeEnvs own_envs(const NativeEnvs *all, const RowTile *tile, const Scr
     envs.batch.rewards = envs.rows.rewards;
     envs.batch.terminated = envs.rows.terminated;
     envs.batch.truncated = envs.rows.truncated;
-    envs.batch.states.data = VECENV_AT(char, all->batch.states, tile->first);
-    envs.batch.rngs += tile->first;
-    envs.time_limits += tile->first;
+    envs.batch.alive = envs.rows.mask;
+    envs.batch.states.data = VECENV_AT(char, all->batch.states, first);
+    envs.batch.rngs += first;
+    envs.batch.turns += first;
+    envs.time_limits += first;
+    envs.game_steps += first;
+    envs.infos += tile->first * all->num_infos;
     return envs;
 }
 
@@ -270,12 +311,16 @@ static bool play_step(const Stage *stage, RowTile *tile, const NativeEnvs *envs,
     if (!move(c, tile, stage->version, envs->rows.actions)) return false;
     if (timed) tile->env_time -= now();
     if (c->port_lock) pthread_mutex_lock(c->port_lock);
-    tile->fault.problem = step_envs(envs);
+    Problem problem = step_envs(envs);
     if (c->port_lock) pthread_mutex_unlock(c->port_lock);
-    if (tile->fault.problem) return fail(tile, PORT_PROBLEM, 0);
+    if (problem.text) {
+        if (problem.env != UNKNOWN_ENV) problem.env += tile->first / c->slots;
+        tile->fault.problem = problem;
+        return fail(tile, PORT_PROBLEM, 0);
+    }
     if (timed) tile->env_time += now();
     if (!receive(c, tile, &envs->rows, thread)) return false;
-    count_episodes(c, tile, &envs->rows, NULL);
+    count_native_episodes(c, tile, envs);
     if (timed) tile->time += now() - began;
     return true;
 }
@@ -340,16 +385,11 @@ void collector_move(Collector *c, int64_t version, char *actions, Report *report
     gather_report(c, report);
 }
 
-EpisodeSums collector_take_episodes(Collector *c) {
-    EpisodeSums all = {0};
-    for (EpisodeSums *sums = c->episodes; sums < c->episodes + c->rows; sums++) {
-        if (!sums->count) continue;
-        all.count += sums->count;
-        all.length += sums->length;
-        all.total_return += sums->total_return;
-        *sums = (EpisodeSums){0};
+void collector_take_episodes(Collector *c, double *sums) {
+    for (Size row = 0; row < c->rows; row++) {
+        double *own = c->episodes + row * c->sums_width;
+        if (own[EPISODE_COUNT]) move_sums(sums, own, c->sums_width);
     }
-    return all;
 }
 
 Status collector_play(Collector *c, const NativeEnvs *envs, Size steps, int64_t version,

@@ -62,6 +62,9 @@ class CompiledCollector(Collector):
         action_rows = np.zeros((envs.agents_per_batch, spec.actions.nbytes), np.uint8)
         self.actions = spec.actions.root.view(action_rows)
         data, slots = storage.data, spec.agents_per_env
+        self.info_keys = self.native.port.infos if self.native else []
+        # The sums of the episodes in native games that are not over. collect.h has the columns.
+        self.waiting_episodes = np.zeros((actor.rows, 3 + 2 * len(self.info_keys)))
         self.kernel = _C.Collector(
             self.network.kernel,
             self.native.stepper if self.native else None,
@@ -72,7 +75,7 @@ class CompiledCollector(Collector):
             tuple(_reader(part, leaf) for part, leaf in self.parts),
             (action_rows, *_columns(actor.decode, slots)),
             (*data.live.shape, data, tuple(data.inputs), storage.starts, storage.filled),
-            (actor.states, actor.noise.steps),
+            (actor.states, actor.noise.steps, self.waiting_episodes),
         )
 
     def _fill_batch(self) -> list[bool]:
@@ -87,10 +90,17 @@ class CompiledCollector(Collector):
             while not self.storage.has_batch():
                 self._send()
                 self._receive()
-        count, total_return, total_length = self.kernel.take_episodes()
-        if count:
-            self.progress.add_totals(count, total_return, total_length)
+        self._take_episodes()
         return [True]
+
+    def _take_episodes(self) -> None:
+        count, total_return, total_length, *infos = self.kernel.take_episodes().tolist()
+        if not count:
+            return
+        self.progress.add_totals(int(count), total_return, int(total_length))
+        for key, finite, total in zip(self.info_keys, infos[::2], infos[1::2], strict=True):
+            if self.episodes.reader.note_key(key, has_number=finite > 0):
+                self.progress.add_info(key, int(finite), total)
 
     def _receive(self) -> None:
         started = time.perf_counter()
@@ -129,10 +139,10 @@ class CompiledCollector(Collector):
         self.env_seconds += time.perf_counter() - started
 
     def _play_native_envs(self) -> None:
-        """All the rows are live, and fill their segments together."""
+        """All the rows fill their segments together."""
         assert self.native
         storage = self.storage
-        while len(storage.complete) < storage.batch:
+        while not storage.has_batch():
             steps = storage.length - int(storage.filled[0])
             if self.is_warming_up:
                 steps = min(steps, self.next_warm_up - self.received)
@@ -142,7 +152,9 @@ class CompiledCollector(Collector):
             except FloatingPointError as error:
                 raise self._explained(error, self.native.rows, self.all_rows) from None
             except ValueError as error:
-                raise WorkerError(f"a native env raised in step or reset: {error}") from None
+                text, env = error.args
+                which = "a native env" if env is None else f"env {env}"
+                raise WorkerError(f"{which} raised in step or reset: {text}", env) from None
             self.progress.step += acted
             self.env_seconds += env_share * (time.perf_counter() - started)
             if is_full:

@@ -20,7 +20,7 @@ KEPT_SNAPSHOTS = 8
 def require_two_players(spec: SpaceSpec) -> None:
     if len(spec.agents) != 2:
         has = f"the agents {list(spec.agent_names)}" if spec.agents else "no named agents"
-        raise InputError(f"self_play needs a PettingZoo env of two agents, but this has {has}")
+        raise InputError(f"self_play needs a game of two named agents, but this has {has}")
 
 
 class Opponents:

@@ -193,7 +193,7 @@ class Storage:
 class LockstepStorage(Storage):
     """For rows that are always live, and that all fill one segment for each update.
 
-    Native envs outside a pool are such. Each row then keeps its segment, and nothing is copied.
+    Native envs of one agent are such, outside a pool. Each row then keeps its segment, and nothing is copied.
     """
 
     def __init__(self, policy: Policy, rows: int, length: int) -> None:
@@ -206,6 +206,9 @@ class LockstepStorage(Storage):
     def close_segments(self, ids: Indices) -> None:
         self.complete = self.all_rows
         self.filled.fill(0)
+
+    def has_batch(self) -> bool:
+        return bool(len(self.complete))
 
     def take(self) -> Segments[Any]:
         """A view, which holds until the next step is added."""

@@ -18,6 +18,7 @@ _MOST_KEYS = 200
 class InfoReader:
     def __init__(self, asked: Sequence[str], known: Sequence[str] = ()) -> None:
         """`known` are the keys that have given a number before."""
+        self.logged = {*asked, *FOUND_INFOS}
         self.missing = [key for key in asked if key not in known]
         self.types: dict[str, str] = {}  # of the values that were no numbers
         self.seen: set[str] = set()
@@ -37,6 +38,13 @@ class InfoReader:
                         self.missing.remove(key)
                     found.append((row, key, value))
         return found
+
+    def note_key(self, key: str, has_number: bool) -> bool:
+        """For infos that were summed in C. Returns whether this key's sum is to be logged."""
+        self.seen.add(key)
+        if has_number and key in self.missing:
+            self.missing.remove(key)
+        return has_number and key in self.logged
 
     def warn_of_missing(self) -> None:
         for key in self.missing:

@@ -72,7 +72,7 @@ class Progress:
 
     def add_episodes(self, episodes: Episodes, teams: Sequence[Team] = ()) -> None:
         for key, value in episodes.infos:
-            self._add(f"info/{key}", 1, value)
+            self.add_info(key, 1, value)
         self.add_totals(len(episodes.returns), sum(episodes.returns), sum(episodes.lengths))
         for team in teams:
             if returns := episodes.of_slots(team.slots).returns:
@@ -82,6 +82,9 @@ class Progress:
         self.episodes += episodes
         self._add("return", episodes, total_return)
         self._add("length", episodes, total_length)
+
+    def add_info(self, key: str, count: int, total: float) -> None:
+        self._add(f"info/{key}", count, total)
 
     def add_parts(self, parts: Sequence["Progress"]) -> None:
         """Add what each rank has counted since the last update."""

@@ -50,7 +50,7 @@ class _TrainersEnvs(VecEnv):
             "set_attr and render; to play episodes, use evaluate(run.agent)"
         )
 
-    reset = async_reset = step = send = recv = close = _refuse
+    reset = async_reset = step = send = recv = restore = close = _refuse
 
 
 def _encodable(text: str) -> str:

@@ -120,7 +120,8 @@ class PolicyTrainer:
         is_pool = plan.workers_per_batch < plan.num_workers
         storage: Storage
         if self.policy.device.type == "cpu":
-            in_lockstep = self.engine.is_native and not (is_pool or config.max_restarts)
+            always_live = self.engine.is_native and not self.spec.agents
+            in_lockstep = always_live and not (is_pool or config.max_restarts)
             if in_lockstep and self.shape.segments == rows:
                 storage = LockstepStorage(self.policy, rows, config.segment_length)
             else:

@@ -1,0 +1,113 @@
+"""A snapshot of native envs: plain data that depends on neither the backend nor the workers."""
+
+import hashlib
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from vecenv.adapters.native import Identity
+from vecenv.backends.protocol import Command
+from vecenv.engine.batches import Workers
+from vecenv.engine.pool import Pool
+from vecenv.errors import InputError
+from vecenv.rows.block import Role, field_names
+from vecenv.validation import describe
+
+_ROW_FIELDS = field_names(Role.STATE, Role.OUTCOME, Role.FINAL)
+
+
+class _Snapshot(msgspec.Struct):
+    env: str
+    build: str
+    settings: str
+    owner: str | None  # the one engine that it fits, if a state holds a pointer
+    batch_size: int
+    order: list[int]  # the envs of the last batch, then those that wait, the longest first
+    states: list[bytes]  # by env
+    rows: dict[str, bytes]  # by field of the block
+    checksum: int = 0
+
+    def computed_checksum(self) -> int:
+        checksum = zlib.crc32(repr((self.order, list(map(len, self.states)))).encode())
+        for data in (*self.states, *(self.rows.get(name, b"") for name in _ROW_FIELDS)):
+            checksum = zlib.crc32(data, checksum)
+        return checksum
+
+
+class Snapshots:
+    """No worker may be busy when one of these methods is called."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool, self.plan = pool, pool.plan
+        envs = [env for worker in self._ask("identities") for env in worker]
+        names, *digests = (list(column) for column in zip(*envs, strict=True))
+        joined = (hashlib.sha256(" ".join(column).encode()).hexdigest() for column in digests)
+        self.identity = Identity(" and ".join(dict.fromkeys(names)), *joined)
+
+    def _ask(self, method: str) -> list[Any]:
+        command = self.pool.backend.serialize(Command(method))
+        return self.pool.call([command] * self.plan.num_workers, None)
+
+    def take(self, last_batch: Workers) -> dict[str, Any]:
+        pool, plan, identity = self.pool, self.plan, self.identity
+        states, hold_addresses = zip(*self._ask("save_envs"), strict=True)
+        snapshot = _Snapshot(
+            env=identity.name,
+            build=identity.build,
+            settings=identity.settings,
+            owner=identity.owner if any(hold_addresses) else None,
+            batch_size=plan.batch_size,
+            order=[env for worker in (*last_batch, *pool.ready) for env in plan.envs_of(worker)],
+            states=[state for worker in states for state in worker],
+            rows={x: b"".join(getattr(own, x) for own in pool.worker_rows) for x in _ROW_FIELDS},
+        )
+        snapshot.checksum = snapshot.computed_checksum()
+        return msgspec.structs.asdict(snapshot)
+
+    def prepare_restore(self, given: Any) -> tuple[list[Command], list[Command], list[int]]:
+        """The arguments of `Pool.restore`. This may raise; it changes nothing."""
+        try:
+            snapshot = msgspec.convert(given, _Snapshot)
+        except msgspec.ValidationError as error:
+            raise InputError(f"expected what snapshot() gave, got {describe(given)}: {error}") from None
+        if misfit := self._misfit(snapshot):
+            raise InputError(f"the snapshot {misfit}")
+        plan, serialize = self.plan, self.pool.backend.serialize
+        by_env = {
+            name: np.frombuffer(snapshot.rows[name], np.uint8).reshape(plan.num_envs, -1)
+            for name in _ROW_FIELDS
+        }
+        whole, without_rows = [], []
+        for worker in range(plan.num_workers):
+            envs = plan.envs_of(worker)
+            own = slice(envs[0], envs[-1] + 1)
+            rows = {name: array[own].tobytes() for name, array in by_env.items()}
+            whole.append(serialize(Command("restore", (snapshot.states[own], rows))))
+            without_rows.append(Command("restore", (snapshot.states[own], {})))
+        return whole, without_rows, self._workers_of(snapshot.order)
+
+    def _workers_of(self, envs: Sequence[int]) -> list[int]:
+        return list(dict.fromkeys(env // self.plan.envs_per_worker for env in envs))
+
+    def _misfit(self, snapshot: _Snapshot) -> str | None:
+        ours, plan = self.identity, self.plan
+        if snapshot.checksum != snapshot.computed_checksum():
+            return "is damaged"
+        if snapshot.env != ours.name:
+            return f"is of another env: {snapshot.env}, and these are {ours.name}"
+        if len(snapshot.states) != plan.num_envs:
+            return f"holds {len(snapshot.states):,} envs, and there are {plan.num_envs:,} here"
+        if snapshot.settings != ours.settings:
+            return "is of envs that were made with other arguments, spaces or dropped keys"
+        if snapshot.build != ours.build:
+            return f"is of another build of {ours.name}: its code has changed"
+        if snapshot.owner not in (None, ours.owner):
+            return "holds pointers, which mean nothing outside the engine that it was taken of"
+        if snapshot.batch_size != plan.batch_size:
+            return f"has batch_size={snapshot.batch_size}, and this engine {plan.batch_size}"
+        if len(self._workers_of(snapshot.order[: plan.batch_size])) != plan.workers_per_batch:
+            return "is of a pool whose last batch is not whole workers here: keep its num_workers"
+        return None
