@@ -18,7 +18,18 @@ TRAINER = [
 ]
 LAYERS = [
     *("_C", "errors", "validation", "machine", "lazy"),
-    *("rows", "adapters", "native", "backends", "engine", "compat", "tools", "presets", "config"),
+    *(
+        "rows",
+        "adapters",
+        "jit",
+        "native",
+        "backends",
+        "engine",
+        "compat",
+        "tools",
+        "presets",
+        "config",
+    ),
     *(f"train.{folder}" for folder in TRAINER),
     *("train", "cli", "__main__", ""),
 ]

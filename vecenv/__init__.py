@@ -29,6 +29,7 @@ from vecenv.errors import (
     WorkerError,
     WorkerTimeoutError,
 )
+from vecenv.jit.env import JitEnv
 from vecenv.lazy import exports as _exports
 from vecenv.rows.batch import Batch
 
@@ -43,6 +44,7 @@ __all__ = [
     "BatchedEnv",
     "CallError",
     "InputError",
+    "JitEnv",
     "MismatchError",
     "MissingAttributeError",
     "NativeEnv",

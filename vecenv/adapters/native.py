@@ -129,7 +129,9 @@ class NativeAdapter(Adapter):
             text, env = error.args
             self.current_env[0] = env or 0
             unknown = env is None and len(self.envs) > 1
-            raise PortError(f"{text} (in this env or another of its worker's)" if unknown else text) from None
+            raise PortError(
+                f"{text} (in this env or another of its worker's)" if unknown else text
+            ) from None
         if self.delivers_infos:
             self.add_final_infos()
 
@@ -206,8 +208,15 @@ def _generator_bytes(generator: np.random.BitGenerator | None) -> bytes:
     if generator is None:
         raise InputError("it has not been reset since its worker was replaced")
     state = generator.state
-    numbers = (state["state"]["state"], state["state"]["inc"], state["has_uint32"], state["uinteger"])
-    return b"".join(x.to_bytes(size, "little") for x, size in zip(numbers, (16, 16, 4, 4), strict=True))
+    numbers = (
+        state["state"]["state"],
+        state["state"]["inc"],
+        state["has_uint32"],
+        state["uinteger"],
+    )
+    return b"".join(
+        x.to_bytes(size, "little") for x, size in zip(numbers, (16, 16, 4, 4), strict=True)
+    )
 
 
 def _generator_state(saved: bytes) -> Any:

@@ -147,7 +147,9 @@ class Worker:
                 with contextlib.closing(samples):
                     dropped = paths_to_drop(self.settings.drop_keys, spaces, samples)
             sizes = self.settings.text_bytes, self.settings.max_items
-            spec = build_spec(agents, count, dropped, *sizes, kind.kind_of(env), self.settings.teams)
+            spec = build_spec(
+                agents, count, dropped, *sizes, kind.kind_of(env), self.settings.teams
+            )
             if index == 0:
                 block_bytes(spec, self.settings.plan)  # refuse before building the rest
                 # A copy, so that the user's sampling never draws from an env's own spaces.

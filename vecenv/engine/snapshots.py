@@ -72,7 +72,9 @@ class Snapshots:
         try:
             snapshot = msgspec.convert(given, _Snapshot)
         except msgspec.ValidationError as error:
-            raise InputError(f"expected what snapshot() gave, got {describe(given)}: {error}") from None
+            raise InputError(
+                f"expected what snapshot() gave, got {describe(given)}: {error}"
+            ) from None
         if misfit := self._misfit(snapshot):
             raise InputError(f"the snapshot {misfit}")
         plan, serialize = self.plan, self.pool.backend.serialize

@@ -65,7 +65,13 @@ class Spread(Particles):
 
 class Tag(Particles):
     title, symbol = "simple_tag", "vecenv_tag"
-    keywords = ("num_good", "num_adversaries", "num_obstacles", "max_cycles", "terminate_on_success")
+    keywords = (
+        "num_good",
+        "num_adversaries",
+        "num_obstacles",
+        "max_cycles",
+        "terminate_on_success",
+    )
 
 
 # By the original's factory.

@@ -10,6 +10,7 @@ from vecenv.adapters.factories import Factory, resolve, with_wrappers
 from vecenv.engine.make import make
 from vecenv.engine.vec_env import engine_of
 from vecenv.errors import MismatchError
+from vecenv.jit.env import is_jit_class
 from vecenv.rows.batch import Batch
 from vecenv.rows.spec import EnvKind, SpaceSpec
 from vecenv.tools.random_actions import random_actions
@@ -31,7 +32,7 @@ def check_port(
     """Play a port beside its original, with the same seeds and actions. Infos are not compared.
 
     Args:
-        original: The Python env: an id or a factory.
+        original: The Python env: an id or a factory. A JitEnv stands for its two forms.
         port: A factory of its port. By default, the one that vecenv ships for that id.
         seeds: One env of each kind is played for each.
         steps: For each seed, across automatic resets.
@@ -49,6 +50,8 @@ def check_port(
         MismatchError: At the first difference.
     """
     seeds, steps = list(seeds), require_int("steps", steps)
+    if port is None and is_jit_class(found := resolve(original)):
+        original, port = found.as_python, found
     factory, instances = with_wrappers(resolve(original), wrappers), []
 
     def make_original(**kwargs: Any) -> Any:

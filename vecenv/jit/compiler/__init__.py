@@ -1,0 +1,10 @@
+"""Compiles a JitEnv with Numba. It is imported only when the cache has no code for that env.
+
+- driver.py: the port's functions, which call the user's methods. Start here.
+- program.py: compiles the user's functions, with two passes of our own.
+- rewriting.py: the first pass. It follows `self.helper` and constants, and adds calls of checks.py.
+- checks.py: checks each index and each stored number, and widens each number that is read.
+- views.py: the types of `self`, an observation and an action.
+- choice.py: `rng.choice`, which Numba lacks.
+- messages.py: words Numba's errors.
+"""

@@ -1,0 +1,226 @@
+"""The calls that rewriting.py puts around each index, so that compiled code behaves as Python does.
+
+Numba's own checks cover only plain integer indices. With an array of indices, a mask or `flat`, a
+mistake would write into another env's state.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, errors, imputils, types
+from numba.extending import intrinsic
+
+from vecenv.jit.compiler.messages import mistake
+
+_OUT_OF_BOUNDS = "index {} is out of bounds for an axis of size {}"
+_NUMBERS = types.Number | types.Boolean
+
+
+def call_back(builder: Any, symbol: str, *numbers: Any) -> None:
+    """Call a function of jit/errors.py."""
+    signature = ir.FunctionType(ir.VoidType(), [cgutils.intp_t] * len(numbers))
+    function = cgutils.get_or_insert_function(builder.module, signature, symbol)
+    function.attributes.add("cold")
+    builder.call(function, numbers)
+
+
+def raise_if(
+    context: Any,
+    builder: Any,
+    is_wrong: Any,
+    error: type,
+    message: str,
+    numbers: Sequence[Any] = (),
+) -> None:
+    """`numbers` are the two that stand for `{}` in the message."""
+    with builder.if_then(is_wrong, likely=False):
+        if numbers:
+            call_back(builder, "vecenv_note_numbers", *numbers)
+        context.call_conv.return_user_exc(builder, error, (message,))
+
+
+def described(kind: Any) -> str:
+    if isinstance(kind, types.Array):
+        return f"an array with {kind.ndim} {'axis' if kind.ndim == 1 else 'axes'}"
+    if isinstance(kind, types.BaseTuple):
+        return f"a tuple of {len(kind)}"
+    if isinstance(kind, types.Optional):
+        return f"sometimes None and sometimes {described(kind.type)}"
+    words = {types.List: "a list", types.Float: "a float", types.Integer: "an int"}
+    words |= {types.Boolean: "a bool", types.NoneType: "None", types.UnicodeType: "text"}
+    found = (word for base, word in words.items() if isinstance(types.unliteral(kind), base))
+    return next(found, f"a value of type {kind}")
+
+
+def can_fill(typing: Any, array: Any, value: Any) -> bool:
+    """Whether `array[:] = value` compiles."""
+    if isinstance(value, types.BaseTuple | types.List) and not isinstance(
+        getattr(value, "dtype", None), _NUMBERS
+    ):
+        return False
+    try:
+        return typing.resolve_setitem(array, types.slice2_type, value) is not None
+    except errors.NumbaError:
+        return False
+
+
+def widened(kind: Any) -> Any:
+    if isinstance(kind, types.Integer) and kind.bitwidth < 64:
+        return types.int64
+    return types.float64 if kind == types.float32 else kind
+
+
+def _converting(given: Any, wanted: Any, place: int) -> Callable[..., Any]:
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        value = context.cast(builder, args[place], given, wanted)
+        return imputils.impl_ret_borrowed(context, builder, wanted, value)
+
+    return generate
+
+
+@intrinsic
+def widen(_typing: Any, value: Any) -> Any:
+    """A number that was read from an array, as Python's int or float would hold it."""
+    return widened(value)(value), _converting(value, widened(value), 0)
+
+
+@intrinsic
+def storable(_typing: Any, container: Any, value: Any) -> Any:
+    """`value`, once it is known to fit. A tuple of ints and floats becomes one of floats."""
+    if (
+        isinstance(value, types.Tuple)
+        and value.types
+        and all(isinstance(x, _NUMBERS) for x in value)
+    ):
+        has_floats = any(isinstance(x, types.Float) for x in value)
+        uniform = types.UniTuple(types.float64 if has_floats else types.int64, len(value))
+        return uniform(container, value), _converting(value, uniform, 1)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if isinstance(container, types.Array):
+            require_room(context, builder, container.dtype, value, args[1], "the array")
+        return _converting(value, value, 1)(context, builder, signature, args)
+
+    return value(container, value), generate
+
+
+def require_room(context: Any, builder: Any, item: Any, given: Any, value: Any, name: str) -> None:
+    """NumPy refuses a Python int that its dtype cannot hold."""
+    if not (isinstance(item, types.Integer) and given == types.int64 and item.bitwidth < 64):
+        return
+    kept = context.cast(builder, context.cast(builder, value, given, item), item, given)
+    message = f"{{}} does not fit in {name}, whose dtype is {item}"
+    is_changed = builder.icmp_signed("!=", kept, value)
+    raise_if(context, builder, is_changed, OverflowError, message, (value, value))
+
+
+@intrinsic
+def check_invert(_typing: Any, value: Any) -> Any:
+    if isinstance(value, types.Boolean):
+        raise mistake("~ of a bool is -1 or -2 in Python, and both are true: write `not`")
+    return types.none(value), lambda context, *_: context.get_dummy_value()
+
+
+@intrinsic
+def check_in_place(_typing: Any, target: Any, value: Any) -> Any:
+    """Before `target += value`, or the like."""
+    are_arrays = isinstance(target, types.Array) and isinstance(value, types.Array)
+    if are_arrays and value.ndim > target.ndim:
+        raise mistake(f"{described(target)} cannot be updated in place with {described(value)}")
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if are_arrays:
+            ours, theirs = (
+                _shape(context, builder, target, args[0]),
+                _shape(context, builder, value, args[1]),
+            )
+            for size, given in zip(reversed(ours), reversed(theirs), strict=False):
+                differs = builder.icmp_signed("!=", given, size)
+                is_wrong = builder.and_(differs, builder.icmp_signed("!=", given, given.type(1)))
+                message = "an axis of size {} cannot be broadcast to one of size {}"
+                raise_if(context, builder, is_wrong, ValueError, message, (given, size))
+        return context.get_dummy_value()
+
+    return types.none(target, value), generate
+
+
+@intrinsic
+def check_index(_typing: Any, container: Any, index: Any) -> Any:
+    parts = list(index) if isinstance(index, types.BaseTuple) else [index]
+    if isinstance(container, types.Array):
+        if any(isinstance(getattr(part, "dtype", part), types.Float) for part in parts):
+            raise mistake("an index must be an integer, but this is a float: use // or int(...)")
+        if sum(map(_axes_taken, parts)) > container.ndim:
+            raise mistake(f"there are too many indices for {described(container)}")
+    elif isinstance(container, _NUMBERS):
+        raise mistake(f"{described(container)} cannot be indexed: it is one number")
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        values = [args[1]]
+        if isinstance(index, types.BaseTuple):
+            values = cgutils.unpack_tuple(builder, args[1], len(parts))
+        if isinstance(container, types.Array):
+            shape = _shape(context, builder, container, args[0])
+            for part, value, axis in zip(
+                parts, values, _first_axes(parts, len(shape)), strict=True
+            ):
+                _check_part(context, builder, part, value, shape[axis:])
+        elif isinstance(container, types.NumpyFlatType) and isinstance(index, types.Integer):
+            size = context.get_function(len, types.intp(container))(builder, args[:1])
+            at = context.cast(builder, args[1], index, types.intp)
+            is_outside = builder.icmp_unsigned(">=", at, size)  # Numba's `flat` does not wrap
+            raise_if(context, builder, is_outside, IndexError, _OUT_OF_BOUNDS, (at, size))
+        return context.get_dummy_value()
+
+    return types.none(container, index), generate
+
+
+def _shape(context: Any, builder: Any, kind: Any, array: Any) -> list[Any]:
+    shape = context.make_array(kind)(context, builder, array).shape
+    return cgutils.unpack_tuple(builder, shape, kind.ndim)  # type: ignore[no-any-return]
+
+
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, types.Array) and isinstance(part.dtype, types.Boolean)
+
+
+def _axes_taken(part: Any) -> int:
+    if isinstance(part, types.NoneType | types.EllipsisType | types.UnicodeType):
+        return 0
+    return part.ndim if _is_mask(part) else 1  # type: ignore[no-any-return]
+
+
+def _first_axes(parts: Sequence[Any], ndim: int) -> Iterator[int]:
+    axis, left_out = 0, ndim - sum(map(_axes_taken, parts))
+    for part in parts:
+        yield axis
+        axis += left_out if isinstance(part, types.EllipsisType) else _axes_taken(part)
+
+
+def _check_part(context: Any, builder: Any, part: Any, value: Any, sizes: Sequence[Any]) -> None:
+    if isinstance(part, types.Integer):
+        at, size = context.cast(builder, value, part, types.intp), sizes[0]
+        lowest = builder.neg(size) if part.signed else size.type(0)
+        is_outside = builder.or_(
+            builder.icmp_signed("<", at, lowest), builder.icmp_signed(">=", at, size)
+        )
+        raise_if(context, builder, is_outside, IndexError, _OUT_OF_BOUNDS, (at, size))
+    elif _is_mask(part):
+        for given, size in zip(_shape(context, builder, part, value), sizes, strict=False):
+            message = "a mask of size {} does not match an axis of size {}"
+            is_wrong = builder.icmp_signed("!=", given, size)
+            raise_if(context, builder, is_wrong, IndexError, message, (given, size))
+    elif isinstance(part, types.Array) and isinstance(part.dtype, types.Integer):
+        signature = types.intp(part, types.intp)
+        at = context.compile_internal(builder, _first_outside, signature, [value, sizes[0]])
+        is_outside = builder.icmp_signed("!=", at, at.type(-1))
+        raise_if(context, builder, is_outside, IndexError, _OUT_OF_BOUNDS, (at, sizes[0]))
+
+
+def _first_outside(indices: Any, size: int) -> int:
+    """Or -1 if all are inside."""
+    for index in indices.flat:
+        if not -size <= index < size:
+            return int(index) if size else 0
+    return -1

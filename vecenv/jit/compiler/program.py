@@ -1,0 +1,128 @@
+"""Compiles the user's methods and helpers, with two passes of our own in Numba's pipeline."""
+
+import functools
+import types
+from typing import Any
+
+import numba
+from llvmlite import ir as llvm
+from numba.core import cgutils, compiler, compiler_machinery, ir, lowering
+from numba.core.typed_passes import NativeLowering
+from numba.core.untyped_passes import InlineClosureLikes
+
+from vecenv.jit.compiler import checks, messages
+from vecenv.jit.compiler.rewriting import Rewriter
+from vecenv.jit.sources import Sources
+
+# Only other compiled code calls these functions.
+OPTIONS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def renamed(function: Any, build: str) -> Any:
+    """A copy whose machine code gets a name of its own.
+
+    Numba names code after its function. Code from the cache could otherwise take the name of
+    another version's, in the same process, and be called in its place.
+    """
+    parts = (function.__globals__, function.__name__, function.__defaults__, function.__closure__)
+    copy = types.FunctionType(function.__code__, *parts)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    copy.__qualname__ = f"{function.__qualname__}_{build}"
+    return copy
+
+
+class Program:
+    """The functions of one env."""
+
+    def __init__(self, env: Any, sources: Sources, build: str) -> None:
+        self.env, self.sources, self.build = env, sources, build
+        self.functions: dict[types.FunctionType, Any] = {}
+        self.prints = False
+
+    def compiled(self, function: types.FunctionType) -> Any:
+        """It is compiled when it is first called, for the types of that call."""
+        if function not in self.functions:
+            assert function in self.sources.functions, f"the digest does not cover {function}"
+            pipeline = functools.partial(_Compiler, self, function)
+            jit = numba.njit(boundscheck=True, pipeline_class=pipeline, **OPTIONS)
+            self.functions[function] = jit(renamed(function, self.build))
+        return self.functions[function]
+
+
+class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
+    def __init__(self, program: Program, function: types.FunctionType, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.state.program, self.state.users_function = program, function
+
+    def define_pipelines(self) -> list[Any]:
+        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        pipeline.add_pass_after(_Rewriting, InlineClosureLikes)
+        pipeline.passes = [
+            (_Lowering if each is NativeLowering else each, name) for each, name in pipeline.passes
+        ]
+        pipeline.finalize()
+        return [pipeline]
+
+    def compile_extra(self, function: Any) -> Any:
+        try:
+            return super().compile_extra(function)
+        except messages.CompileError:
+            raise
+        except Exception as error:  # Numba raises many kinds for code that it cannot take
+            raise messages.reworded(self.state.users_function, error) from error
+
+
+@compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
+class _Rewriting(compiler_machinery.FunctionPass):  # type: ignore[misc]
+    _name = "vecenv_rewriting"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        program = state.program
+        Rewriter(state.func_ir, state.users_function, program.env, program.compiled).rewrite()
+        values = (
+            x.value for block in state.func_ir.blocks.values() for x in block.find_insts(ir.Assign)
+        )
+        program.prints |= any(isinstance(x, ir.Global) and x.value is print for x in values)
+        return True
+
+
+@compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
+class _Lowering(NativeLowering):  # type: ignore[misc]
+    _name = "vecenv_lowering"
+
+    def run_pass(self, state: Any) -> Any:
+        function = state.users_function
+        place = state.program.sources.functions.index(function)
+        state.metadata["vecenv"] = place, function.__code__.co_firstlineno
+        return super().run_pass(state)
+
+    @property
+    def lowering_class(self) -> Any:
+        return _NotingLines
+
+
+class _NotingLines(lowering.Lower):  # type: ignore[misc]
+    """Any way out of a statement but `return` is an error. It notes the line, for the traceback.
+
+    So a traceback costs nothing until there is an error.
+    """
+
+    def lower_inst(self, statement: Any) -> None:
+        builder = self.builder
+        current, known = builder.block, len(builder.function.blocks)
+        super().lower_inst(statement)
+        if isinstance(statement, ir.Return):
+            return
+        place, first_line = self.metadata["vecenv"]
+        numbers = (
+            cgutils.intp_t(place),
+            cgutils.intp_t((statement.loc.line or first_line) - first_line),
+        )
+        for block in (current, *builder.function.blocks[known:]):
+            if isinstance(block.terminator, llvm.Ret):
+                before_leaving = llvm.IRBuilder(block)
+                before_leaving.position_before(block.terminator)
+                checks.call_back(before_leaving, "vecenv_note_line", *numbers)

@@ -1,0 +1,291 @@
+"""Rewrites one of the user's functions, in Numba's form, before its types are known.
+
+- What is known now becomes a constant: globals, `self.SIZE`, `config.speed`, `COSTS["wall"]`.
+- `self.helper(x)` becomes `helper(self, x)`, and every plain function is compiled in turn.
+- Each index gets the calls of checks.py.
+"""
+
+import enum
+import inspect
+import operator
+import random
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.core import ir, ir_utils
+
+from vecenv.jit.compiler import checks, messages
+from vecenv.jit.compiler.choice import choice
+from vecenv.jit.sources import is_library, python_function
+
+_ABSENT = object()
+_USE_RNG = (
+    "this draws from a global generator, which no seed and no snapshot reaches. "
+    "Use the `rng` that reset and step are given, as in rng.integers(0, 4) or rng.random()"
+)
+# Numba gives these their attributes itself.
+_VALUES = (int, float, complex, str, bytes, tuple, np.ndarray, np.generic, np.dtype, enum.Enum)
+
+
+class Known(NamedTuple):
+    """A variable's one value. If it is a method, a call of it gets `self` first."""
+
+    value: Any
+    takes_self: bool = False
+
+
+class _Parents(NamedTuple):
+    """What `super()` gives."""
+
+    classes: tuple[type, ...]
+
+
+class Rewriter:
+    def __init__(
+        self,
+        function_ir: Any,
+        function: types.FunctionType,
+        env: Any,
+        compiled: Callable[[types.FunctionType], Any],
+    ) -> None:
+        """`compiled` gives the Numba function that stands for one of the user's."""
+        self.ir, self.function, self.env, self.compiled = function_ir, function, env, compiled
+        self.definitions = ir_utils.build_definitions(function_ir.blocks)
+        self.known: dict[int, Known | None] = {}  # by the id of an expression
+        self.self_variable = None
+        if function in _methods_of(type(env)):
+            assignments = (
+                x for block in function_ir.blocks.values() for x in block.find_insts(ir.Assign)
+            )
+            arguments = (
+                x for x in assignments if isinstance(x.value, ir.Arg) and x.value.index == 0
+            )
+            self.self_variable = next((x.target for x in arguments), None)
+
+    def rewrite(self) -> None:
+        blocks = self.ir.blocks.values()
+        bodies = [[new for old in block.body for new in self._rewritten(old)] for block in blocks]
+        for block, body in zip(blocks, bodies, strict=True):
+            block.body = body
+        self._drop_unused_constants()
+        self.ir._definitions = ir_utils.build_definitions(self.ir.blocks)  # noqa: SLF001
+
+    # What is known
+
+    def _source(self, value: Any) -> Any:
+        """The one expression that a variable comes from, through any copies; or None."""
+        sources, seen, waiting = [], set(), [value]
+        while waiting:
+            if not isinstance(each := waiting.pop(), ir.Var):
+                sources.append(each)
+            elif each.name not in seen:
+                seen.add(each.name)
+                waiting += self.definitions[each.name]
+        return sources[0] if len(sources) == 1 else None
+
+    def _is_self(self, variable: Any) -> bool:
+        source = self._source(variable)
+        return self.self_variable is not None and isinstance(source, ir.Arg) and source.index == 0
+
+    def _value_of(self, value: Any) -> Known | None:
+        source = self._source(value)
+        if id(source) not in self.known:
+            self.known[id(source)] = None  # in a loop, an expression may lead back to itself
+            self.known[id(source)] = self._evaluate(source)
+        return self.known[id(source)]
+
+    def _evaluate(self, source: Any) -> Known | None:
+        if isinstance(source, ir.Global | ir.FreeVar | ir.Const):
+            return None if source.value is ir.UNDEFINED else Known(source.value)
+        operation = _operation(source)
+        if operation == "getattr":
+            return self._attribute(source)
+        if operation == "getitem" and (table := self._value_of(source.value)):
+            return self._entry(table.value, source) if isinstance(table.value, dict) else None
+        if (
+            operation == "call"
+            and (called := self._value_of(source.func))
+            and called.value is super
+        ):
+            order = type(self.env).__mro__
+            owner = next(kind for kind in order if self.function in _methods_of(kind, own=True))
+            return Known(_Parents(order[order.index(owner) + 1 :]))
+        return None
+
+    def _entry(self, table: dict[Any, Any], source: Any) -> Known:
+        if not (key := self._value_of(source.index)):
+            raise self._error(
+                source, "a dict can be read only with a constant key. Use a tuple or an array"
+            )
+        if key.value not in table:
+            raise self._error(source, f"the dict has no key {key.value!r}")
+        return Known(table[key.value])
+
+    def _attribute(self, source: Any) -> Known | None:
+        name = source.attr
+        if self._is_self(source.value):
+            if name in ("state", "parameters"):
+                raise self._error(
+                    source, f"each field of `{name}` is an attribute: write self.NAME"
+                )
+            if name in vars(self.env):
+                return Known(vars(self.env)[name])
+            return self._class_attribute(type(self.env).__mro__, name)
+        if not (owner := self._value_of(source.value)) or owner.takes_self:
+            return None
+        if isinstance(owner.value, _Parents):
+            if found := self._class_attribute(owner.value.classes, name):
+                return found
+            raise self._error(source, f"no parent class has {name}")
+        if isinstance(owner.value, _VALUES) or isinstance(owner.value, list | dict):
+            return None
+        if owner.value is np and name == "random":
+            raise self._error(source, _USE_RNG)
+        if is_library(owner.value):
+            return None
+        if (value := getattr(owner.value, name, _ABSENT)) is _ABSENT:
+            raise self._error(source, f"{_name_of(owner.value)} has no attribute {name!r}")
+        return Known(value)
+
+    def _class_attribute(self, classes: tuple[type, ...], name: str) -> Known | None:
+        value = next((vars(kind)[name] for kind in classes if name in vars(kind)), _ABSENT)
+        if isinstance(value, staticmethod):
+            return Known(value.__func__)
+        takes_self = isinstance(value, property) or python_function(value) is not None
+        return None if value is _ABSENT else Known(value, takes_self)
+
+    def _error(self, source: Any, text: str) -> Exception:
+        return messages.at(self.function, source.loc.line, text)
+
+    def _for_numba(self, value: Any, source: Any) -> Any:
+        """A constant in a form that Numba can hold."""
+        if function := python_function(value):
+            return self.compiled(function)
+        if _draws_globally(value):
+            raise self._error(source, _USE_RNG)
+        if inspect.ismethod(value) or isinstance(value, classmethod):
+            raise self._error(
+                source,
+                f"compiled code cannot call {value.__func__.__qualname__}. It can call plain "
+                "functions and the env's own methods",
+            )
+        if isinstance(value, enum.IntEnum):
+            return int(value)
+        if type(value) is np.ndarray:
+            return value.copy()  # as it is now: a large one would otherwise be read in place
+        if type(value) in (list, tuple):
+            return tuple(self._for_numba(item, source) for item in value)
+        return value
+
+    # The new statements
+
+    def _rewritten(self, statement: Any) -> Iterator[Any]:
+        self.new: list[Any] = []
+        self.place = statement.loc
+        if isinstance(statement, ir.SetAttr):
+            self.scope = statement.target.scope
+            name = self._assign(ir.Const(statement.attr, self.place))
+            statement = ir.SetItem(statement.target, name, statement.value, self.place)
+        if isinstance(statement, ir.SetItem):
+            self.scope = statement.target.scope
+            self._assign(self._call(checks.check_index, statement.target, statement.index))
+            stored = self._assign(self._call(checks.storable, statement.target, statement.value))
+            statement = ir.SetItem(statement.target, statement.index, stored, self.place)
+        elif isinstance(statement, ir.Assign):
+            self.scope = statement.target.scope
+            statement = ir.Assign(self._expression(statement.value), statement.target, self.place)
+        yield from self.new
+        yield statement
+
+    def _expression(self, value: Any) -> Any:
+        if not isinstance(value, ir.Var | ir.Const) and (known := self._value_of(value)):
+            if isinstance(known.value, property):
+                return self._call(self._for_numba(known.value.fget, value), self.self_variable)
+            name = _attribute_name(value) or ("this" if _operation(value) else value.name)
+            return ir.Global(name, self._for_numba(known.value, value), self.place)
+        operation = _operation(value)
+        if operation == "call":
+            return self._rewritten_call(value)
+        if operation == "getitem":
+            self._assign(self._call(checks.check_index, value.value, value.index))
+        if operation in ("getitem", "static_getitem", "pair_first"):
+            return self._call(checks.widen, self._assign(value))
+        if operation == "inplace_binop":
+            self._assign(self._call(checks.check_in_place, value.lhs, value.rhs))
+        if operation == "unary" and value.fn is operator.invert:
+            self._assign(self._call(checks.check_invert, value.value))
+        return value
+
+    def _rewritten_call(self, call: Any) -> Any:
+        function, arguments, source = call.func, list(call.args), self._source(call.func)
+        known = self._value_of(function)
+        method = None if known else _attribute_name(source)
+        if known and known.takes_self:
+            arguments.insert(0, self.self_variable)
+        elif method == "integers" and len(arguments) == 1 and "high" not in dict(call.kws):
+            arguments.insert(0, self._assign(ir.Const(0, self.place)))  # Numba needs both bounds
+        elif method == "choice":
+            function = self._assign(ir.Global("choice", choice, self.place))
+            arguments.insert(0, source.value)
+        return ir.Expr.call(function, arguments, call.kws, self.place, call.vararg, call.varkwarg)
+
+    def _assign(self, value: Any) -> Any:
+        variable = self.scope.redefine("$vecenv", self.place)
+        self.new.append(ir.Assign(value, variable, self.place))
+        return variable
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        called = self._assign(ir.Global("check", function, self.place))
+        return ir.Expr.call(called, arguments, (), self.place)
+
+    def _drop_unused_constants(self) -> None:
+        """Numba would refuse a `config` that is only there for `config.speed`."""
+        while True:
+            statements = [x for block in self.ir.blocks.values() for x in block.body]
+            read = (x.value if isinstance(x, ir.Assign) else x for x in statements)
+            used = {variable.name for x in read for variable in _variables_in(x)}
+            unused = {id(x) for x in statements if _has_no_effect(x) and x.target.name not in used}
+            if not unused:
+                return
+            for block in self.ir.blocks.values():
+                block.body = [x for x in block.body if id(x) not in unused]
+
+
+def _operation(value: Any) -> str | None:
+    return value.op if isinstance(value, ir.Expr) else None  # type: ignore[no-any-return]
+
+
+def _attribute_name(value: Any) -> str | None:
+    return value.attr if _operation(value) == "getattr" else None  # type: ignore[no-any-return]
+
+
+def _variables_in(value: Any) -> list[Any]:
+    if isinstance(value, ir.Var):
+        return [value]
+    return value.list_vars() if isinstance(value, ir.Inst) else []  # type: ignore[no-any-return]
+
+
+def _has_no_effect(statement: Any) -> bool:
+    if not isinstance(statement, ir.Assign):
+        return False
+    is_choice = _attribute_name(statement.value) == "choice"
+    return is_choice or isinstance(statement.value, ir.Global | ir.FreeVar | ir.Var)
+
+
+def _methods_of(kind: type, own: bool = False) -> list[types.FunctionType | None]:
+    members = [x for base in ([kind] if own else kind.__mro__) for x in vars(base).values()]
+    return [python_function(x.fget if isinstance(x, property) else x) for x in members]
+
+
+def _draws_globally(value: Any) -> bool:
+    generators = random.Random | np.random.RandomState | np.random.Generator
+    is_module = value is random or value is np.random
+    return is_module or any(
+        isinstance(x, generators) for x in (value, getattr(value, "__self__", 0))
+    )
+
+
+def _name_of(value: Any) -> str:
+    return str(getattr(value, "__name__", None) or type(value).__name__)

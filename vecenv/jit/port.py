@@ -1,0 +1,100 @@
+"""Makes a JitEnv's port: the vecenv_port that a C library would export."""
+
+import ctypes
+import functools
+import hashlib
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding
+import numba
+import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
+
+from vecenv import _C
+from vecenv.adapters.ports import Port
+from vecenv.jit import cache, errors, structs
+from vecenv.jit.definition import Definition
+from vecenv.jit.sources import Sources
+from vecenv.rows.layout import Layout
+
+_PORTS: dict[str, Port] = {}  # by digest
+_KEPT: list[Any] = []  # what those point to
+
+
+def port_of(env: Any, definition: Definition) -> Port:
+    sources = Sources(env, definition)
+    with global_compiler_lock:
+        errors.functions_of[sources.digest] = sources.functions  # an edit may have moved them
+        if sources.digest not in _PORTS or not sources.is_complete:
+            addresses, state_bytes = _load(env, definition, sources)
+            _PORTS[sources.digest] = _port(definition, sources.digest, addresses, state_bytes)
+        return _PORTS[sources.digest]
+
+
+def _load(env: Any, definition: Definition, sources: Sources) -> tuple[dict[str, int], int]:
+    """The address of each of the port's functions, and the size of its state."""
+    context = cpu_target.target_context
+    rtsys.initialize(context)
+    for name, callback in errors.SYMBOLS.items():
+        llvmlite.binding.add_symbol(name, ctypes.cast(callback, ctypes.c_void_p).value)
+    compiled = None
+
+    def compile_now() -> bytes | None:
+        from vecenv.jit.compiler.driver import compile_port
+
+        nonlocal compiled
+        _KEPT.append(compiled := compile_port(env, definition, sources))
+        if not compiled.can_be_kept:
+            return None
+        code = compiled.library.serialize_using_object_code()
+        return pickle.dumps((code, compiled.symbols, compiled.state_bytes))
+
+    if sources.is_complete:
+        key = hashlib.sha256((sources.digest + _toolchain()).encode()).hexdigest()
+        kept = cache.read_or_make(key, compile_now)
+    else:
+        kept = compile_now()
+    if compiled:
+        library, symbols, state_bytes = compiled.library, compiled.symbols, compiled.state_bytes
+    else:
+        assert kept
+        code, symbols, state_bytes = pickle.loads(kept)
+        _KEPT.append(library := context.codegen().unserialize_library(code))
+    return {role: library.get_pointer_to_function(x) for role, x in symbols.items()}, state_bytes
+
+
+@functools.cache
+def _toolchain() -> str:
+    """All that machine code depends on, beside the user's own sources."""
+    ours = [file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))]
+    versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
+    processor = cpu_target.target_context.codegen().magic_tuple()
+    return repr((hashlib.sha256(b"".join(ours)).hexdigest(), versions, processor))
+
+
+def _port(definition: Definition, digest: str, addresses: dict[str, int], state_bytes: int) -> Port:
+    infos = [name.encode() for name in definition.infos]
+    lists = {"observations": _leaves(definition.obs), "actions": _leaves(definition.actions)}
+    if infos:
+        lists["infos"] = (ctypes.c_char_p * (len(infos) + 1))(*infos)
+    _KEPT.append(lists)
+    port = structs.Port(
+        abi=structs.ABI,
+        state_bytes=state_bytes,
+        agents=len(definition.agents),
+        takes_turns=definition.takes_turns,
+        **{name: ctypes.addressof(array) for name, array in lists.items()},
+        **addresses,
+    )
+    return Port(definition.name, digest, *_C.port_at(ctypes.addressof(port)))
+
+
+def _leaves(layout: Layout) -> Any:
+    leaves = [(x.key.encode(), str(x.dtype).encode(), x.nbytes) for x in layout.leaves]
+    return (structs.Leaf * (len(leaves) + 1))(*leaves)
