@@ -12,7 +12,9 @@ import pytest
 import vecenv
 from tests.gates import limit_only_timed_work
 from tests.loopback import two_nodes
+from tests.processes import ROOT
 
+os.environ["VECENV_CACHE_DIR"] = str(ROOT / "build/jit-cache")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 # Ray runs its workers at a niceness of 15, so on a busy machine they would hardly run at all.

@@ -12,7 +12,7 @@ class Table(AECEnv):
     An observation is (player, moves in the game so far, a random number).
     """
 
-    metadata = {}  # noqa: RUF012
+    metadata = {}
     possible_agents = ("north", "east", "south")
 
     def __init__(self, leaving=0.08):
@@ -67,7 +67,7 @@ class Duel(Table):
 class Unlike(ParallelEnv):
     """Two teams whose spaces have nothing in common. Each is paid for answering its own cue."""
 
-    metadata = {}  # noqa: RUF012
+    metadata = {}
     possible_agents = ("cat_0", "mouse_0", "cat_1")
 
     def observation_space(self, agent):
@@ -161,7 +161,7 @@ class LongGame(AECEnv):
     An observation is the cue before the last move, and 3 before any other.
     """
 
-    metadata = {}  # noqa: RUF012
+    metadata = {}
     possible_agents = ("first", "second")
 
     def __init__(self, moves=300, turns="alternate"):

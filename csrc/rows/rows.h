@@ -19,8 +19,8 @@
     X(npy_bool, terminated, rows->count)                                                           \
     X(npy_bool, truncated, rows->count)                                                            \
     X(npy_bool, mask, rows->count)                                                                 \
-    X(npy_bool, acting, rows->count) \
-    X(npy_bool, first, rows->count) \
+    X(npy_bool, acting, rows->count)                                                               \
+    X(npy_bool, first, rows->count)                                                                \
     X(npy_bool, game_over, rows->count)
 /* And one flag for all the rows. */
 #define ROW_FIELDS(X) EACH_ROWS_FIELDS(X) X(npy_bool, has_action_mask, 1)

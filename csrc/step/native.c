@@ -1,7 +1,7 @@
 /* The step loop of C ports and JitEnvs: the port steps every env, then their episodes are updated.
  *
- * A game's rows end up as those of a PettingZoo env do: see adapters/pettingzoo.py and turn_based.py.
- * A function that returns a string returns what is wrong, or NULL.
+ * A game's rows end up as those of a PettingZoo env do: see adapters/pettingzoo.py and
+ * turn_based.py. A function that returns a string returns what is wrong, or NULL.
  */
 #include "step/native.h"
 

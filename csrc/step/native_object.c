@@ -27,7 +27,8 @@ typedef struct {
 
 PyObject *raise_problem(Problem problem) {
     PyObject *text = PyUnicode_FromFormat("%s", problem.text);
-    PyObject *env = problem.env == UNKNOWN_ENV ? Py_NewRef(Py_None) : PyLong_FromSize_t(problem.env);
+    PyObject *env =
+        problem.env == UNKNOWN_ENV ? Py_NewRef(Py_None) : PyLong_FromSize_t(problem.env);
     PyObject *arguments = Py_BuildValue("NN", text, env);
     if (arguments) PyErr_SetObject(PyExc_ValueError, arguments);
     Py_XDECREF(arguments);
@@ -156,7 +157,8 @@ static int pin_array(PyObject *rows, size_t count, size_t offset, size_t bytes, 
                      vecenv_array *array) {
     if (pin(rows, -1, view) < 0) return -1;
     size_t stride = view->len / count;
-    if (offset > stride || bytes > stride - offset) return refuse("an array is too small for the port");
+    if (offset > stride || bytes > stride - offset)
+        return refuse("an array is too small for the port");
     *array = (vecenv_array){(char *)view->buf + offset, stride};
     return 0;
 }
@@ -210,7 +212,8 @@ static int prepare_masks(NativeEnvs *envs) {
 }
 
 static int prepare(NativeStepper *self, PyObject *args) {
-    PyObject *port, *rows, *places, *states, *game_steps, *turns, *infos, *limits, *options, *choices;
+    PyObject *port, *rows, *places, *states, *game_steps, *turns, *infos, *limits, *options,
+        *choices;
     Py_ssize_t agents;
     NativeEnvs *envs = &self->envs;
     if (!PyArg_ParseTuple(args, "OOnO!(OOOO)OO(Onp)", &port, &rows, &agents, &PyTuple_Type, &places,
@@ -264,8 +267,9 @@ static PyObject *native_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 
 static void native_dealloc(NativeStepper *self) {
     unpin_rows(&self->pins);
-    Py_buffer *views[] = {&self->states,      &self->game_steps, &self->turns,          &self->infos,
-                          &self->time_limits, &self->choices,    &self->default_options};
+    Py_buffer *views[] = {&self->states,         &self->game_steps,  &self->turns,
+                          &self->infos,          &self->time_limits, &self->choices,
+                          &self->default_options};
     for (size_t k = 0; k < sizeof views / sizeof *views; k++) PyBuffer_Release(views[k]);
     for (Py_ssize_t k = 0; k < self->envs.num_arrays; k++) PyBuffer_Release(&self->leaf_pins[k]);
     Py_XDECREF(self->port);

@@ -4,6 +4,7 @@ from gymnasium import spaces
 
 import vecenv
 from examples.batched_env import Homing
+from vecenv.train import evaluate, train
 
 
 def test_the_example_matches_its_rules_worked_by_hand(make):
@@ -87,3 +88,69 @@ def test_a_reset_that_clears_every_reward_wipes_none(start):
     envs.reset()
     batch = envs.step([0, 1, 0])
     assert (batch.rewards.tolist(), batch.terminated.tolist()) == ([1, 2, 3], [0, 1, 0])
+
+
+class Contest(vecenv.BatchedEnv):
+    """Red is paid for choosing 1, and blue for choosing 0."""
+
+    num_agents = 4
+    agent_names = ("red_0", "blue_0", "red_1", "blue_1")
+    single_observation_space = spaces.Dict(clock=spaces.Discrete(9), on=spaces.MultiBinary(1))
+    single_action_space = spaces.Discrete(2)
+
+    def __init__(self):
+        self.hits = np.zeros(4, int)
+
+    def reset(self, agents, options):
+        self.obs["clock"][agents] = self.hits[agents] = 0
+
+    def step(self, actions):
+        self.rewards = actions == [1, 0, 1, 0]
+        self.hits += self.rewards > 0
+        self.obs["clock"] += 1
+        self.terminated = self.obs["clock"] == [2, 4, 4, 4]
+
+    def episode_infos(self):
+        return {"hits": self.hits, "is_success": self.hits == self.obs["clock"]}
+
+
+def test_each_agent_that_ends_gets_its_own_last_info(make):
+    envs = make(Contest, 2, num_workers=1)
+    envs.reset()
+    assert not envs.step([1] * 8).final_infos
+    batch = envs.step([1] * 4 + [0] * 4)
+    assert batch.final_infos == {
+        0: {"hits": 2, "is_success": True},
+        4: {"hits": 1, "is_success": False},
+    }
+    assert envs.possible_agents == list(Contest.agent_names) and not batch.game_over.any()
+    envs.step([0] * 8)
+    assert envs.step([0] * 8).game_over.all()
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"agent_names": ("a", "a", "b", "c")}, "4 different names, but has 3"),
+        ({"episode_infos": lambda _: {"hits": 1}}, r"episode_infos\(\)\['hits'\]: expected shape"),
+    ],
+)
+def test_wrong_names_or_infos_are_refused(start, members, message):
+    with pytest.raises(vecenv.VecEnvError, match=message):
+        envs = start(type("Wrong", (Contest,), members), backend="serial")
+        envs.reset()
+        for _ in range(2):
+            envs.step([0] * 4)
+
+
+def test_teams_of_a_batched_env_each_learn_their_own_policy():
+    log, settings = (
+        [],
+        {"total_timesteps": 12_000, "num_envs": 8, "segment_length": 4, "hidden_size": 16},
+    )
+    result = train(
+        Contest, teams=["red", "blue"], vec="serial", quiet=True, on_update=log.append, **settings
+    )
+    assert log[-1]["success_rate"] > 0.9
+    evaluation = evaluate(result.agent, episodes=16, deterministic=True)
+    assert evaluation.infos["is_success"] == 1 and evaluation.teams["blue"] == 4

@@ -131,7 +131,7 @@ def test_a_class_of_the_script_is_found_kept_and_traced(backend):
 
 def test_an_info_leaves_a_local_class_untouched(make):
     class Note:
-        made = []  # noqa: RUF012
+        made = []
 
     mine = Note.made
     envs = make(lambda: Scripted(spaces.Discrete(2), info={"note": Note()}))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from tests.mixed import envs
+from tests.mixed import envs, jit_envs
 from tests.mixed.spaces import ACTIONS, DICTS, IMAGES, VARIABLE
 from vecenv.config.settings import Config
 from vecenv.rows.spec import EnvKind
@@ -29,8 +29,8 @@ class Kind(NamedTuple):
     env: Callable[["Draw"], Any]  # the argument of train
 
 
-def _named(name):
-    return lambda d: f"{envs.__name__}:{name}"
+def _named(name, module=envs):
+    return lambda d: f"{module.__name__}:{name}"
 
 
 def _unlike_names(d):
@@ -54,6 +54,9 @@ KINDS = {
     "parallel": Kind(4, EnvKind.SIMULTANEOUS, _named("Parallel")),
     "turn_based": Kind(5, EnvKind.TURN_BASED, _named("TurnBased")),
     "native": Kind(1, EnvKind.SIMULTANEOUS, _port),
+    "jit": Kind(0.5, EnvKind.SIMULTANEOUS, _named("Single", jit_envs)),
+    "jit_parallel": Kind(1, EnvKind.SIMULTANEOUS, _named("Parallel", jit_envs)),
+    "jit_turn_based": Kind(1, EnvKind.TURN_BASED, _named("TurnBased", jit_envs)),
 }
 CROWD = 216  # rows, which is more than the 200 episodes of episode_return
 CRASH_STEP = 6  # of env 0, where the draw allows a restart
@@ -83,11 +86,15 @@ def chance(probability):
 
 
 def _observations_fit(d, observations):
-    if d.kind == "native" or d.crowd:
+    if d.is_compiled or d.crowd:
         return observations == "vector"
     if observations in (*IMAGES, *VARIABLE) and d.long_games:
         return False  # too slow
     return d.kind not in ("vector", "batched") or observations not in ("text", *VARIABLE)
+
+
+def _actions_fit(d, actions):
+    return not d.is_compiled or actions == "discrete" or (actions == "box" and not d.is_jit)
 
 
 def _masks_fit(d, masks):
@@ -106,13 +113,16 @@ def _updates_fit(d, updates):
 def _can_be_unequal(d):
     """Agents that share a policy can differ only in spaces that can be padded."""
     can_be_padded = d.observations == "vector" and d.actions in ("discrete", "box")
-    return d.is_game and (d.teams or can_be_padded)
+    return d.is_game and not d.is_jit and (d.teams or can_be_padded)
 
 
 def _env_kwargs(d):
     lengths = (3, 3) if d.crowd else (40, 90) if d.long_games else (1, 12)
     if d.kind == "native":
         return {"max_episode_steps": lengths[1]}
+    if d.is_jit:
+        game = {"agents": d.agents, "deaths": d.deaths} if d.is_game else {}
+        return game | {"max_episode_steps": lengths[1], "ending": 1 / lengths[1]}
     always = {"observations": d.observations, "actions": d.actions, "masks": d.masks or ""}
     own = {name: vars(d)[name] for name in ("agents", "autoreset", "deaths", "rare_mover")}
     if d.is_game:
@@ -134,12 +144,12 @@ TABLE = {
     # The env
     "kind": Row({name: kind.weight for name, kind in KINDS.items()}),
     "agents": Row([2, 3], lambda d: d.is_game or d.kind in ("vector", "batched")),
-    "crowd": Row(chance(0.04), lambda d: d.kind != "turn_based"),
+    "crowd": Row(chance(0.04), lambda d: not d.kind.endswith("turn_based")),
     "long_games": Row(chance(0.3), lambda d: d.is_game and not d.crowd),
     "rare_mover": Row([False, True], lambda d: d.kind == "turn_based"),
     "deaths": Row([0.0, 0.03, 0.2], lambda d: d.is_game),
     "autoreset": Row(["NextStep", "SameStep", "Disabled"], lambda d: d.kind == "vector"),
-    "truncation": Row([0.0, 0.4, 1.0], lambda d: d.kind != "native"),
+    "truncation": Row([0.0, 0.4, 1.0], lambda d: not d.is_compiled),
     "observations": Row(
         {"vector": 12, "nested": 4, "grid": 2, "categories": 2, "text": 1}
         | dict.fromkeys((*IMAGES, *VARIABLE), 0.6),
@@ -147,11 +157,11 @@ TABLE = {
     ),
     "actions": Row(
         dict.fromkeys(ACTIONS, 1) | {"discrete": 3},
-        allows=lambda d, value: d.kind != "native" or value in ("discrete", "box"),
+        allows=_actions_fit,
     ),
     "masks": Row(
         [None, "info", "observation", "method"],
-        lambda d: d.kind != "native" and "discrete" in d.actions,
+        lambda d: not d.is_compiled and "discrete" in d.actions,
         _masks_fit,
     ),
     "self_play": Row(chance(0.5), lambda d: d.is_game and d.agents == 2),
@@ -180,7 +190,7 @@ TABLE = {
         [None, 1, 2], lambda d: d.vec != "serial", lambda d, n: n != 1 or not d.is_pool
     ),
     "timeout": Row([None, 100.0], lambda d: d.vec != "serial"),
-    "max_restarts": Row([0, 1], lambda d: d.vec != "serial" and d.kind != "native"),
+    "max_restarts": Row([0, 1], lambda d: d.vec != "serial" and not d.is_compiled),
     "max_lag": Row([1, 4], lambda d: d.is_pool),
     # The run
     "ranks": Row({1: 14, 2: 2, 3: 0.5}, allows=lambda d, n: n == 1 or d.vec == "serial"),
@@ -202,7 +212,7 @@ TABLE = {
     ),
     "log_infos": Row(
         [(), ("stats.coins",), ("stats.coins", "sometimes")],
-        lambda d: d.kind not in ("batched", "native"),
+        lambda d: not d.is_compiled,
     ),
     "tensorboard": Row(chance(0.03)),
     "snapshot_every": Row([20, 10_000], lambda d: d.self_play),
@@ -272,7 +282,19 @@ class Draw:
 
     @property
     def is_game(self):
-        return self.kind in ("parallel", "turn_based")
+        return self.kind.endswith(("parallel", "turn_based"))
+
+    @property
+    def is_jit(self):
+        return self.kind.startswith("jit")
+
+    @property
+    def is_compiled(self):
+        return self.is_jit or self.kind == "native"
+
+    @property
+    def resumes_exactly(self):
+        return self.is_compiled and not self.is_pool and self.ranks == 1
 
     @property
     def is_list(self):
@@ -353,6 +375,8 @@ SITUATIONS = {
     "teams on several ranks": lambda d: d.teams and d.ranks > 1,
     "ranks on the compiled path": lambda d: d.ranks > 1 and _is_on_compiled_path(d),
     "ranks on the torch path": lambda d: d.ranks > 1 and not d.compiled,
+    "an exact resume of teams": lambda d: d.resumes_exactly and d.teams,
+    "an exact resume of self-play": lambda d: d.resumes_exactly and d.self_play and _is_long(d),
     "evaluations of self-play": lambda d: d.self_play and d.eval_every,
     "an export with masks": lambda d: d.export and d.masks and d.can_export,
     "an export of a team": lambda d: d.export and d.teams and d.can_export,

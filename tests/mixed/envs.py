@@ -49,12 +49,12 @@ class Agent:
         ledger.pay(self.slot, reward)
         return reward
 
-    def end(self, rng, ledger, has_info=True):
+    def end(self, rng, ledger):
         """Whether the episode is terminated or truncated, and its last info."""
         truncated = bool(rng.random() < self.truncation)
         coins, success = float(rng.integers(100)), bool(rng.integers(2))
         shared = {"is_success": success} | ({"sometimes": coins / 2} if coins % 3 == 0 else {})
-        ledger.end(self.slot, not truncated, shared | {"stats.coins": coins} if has_info else {})
+        ledger.end(self.slot, not truncated, shared | {"stats.coins": coins})
         return not truncated, truncated, shared | {"stats": {"coins": coins}}
 
 
@@ -121,7 +121,7 @@ class Batched(vecenv.BatchedEnv):
         self.num_agents, self.steps_left = agents, np.zeros(agents, int)
         self.single_observation_space = self.agents[0].observation_space
         self.single_action_space = self.agents[0].action_space
-        self.last_generator = None
+        self.last_generator, self.numbers = None, np.zeros((agents, 3))
         if kwargs["masks"]:
             self.action_masks = lambda: np.stack([agent.mask for agent in self.agents])
 
@@ -145,8 +145,16 @@ class Batched(vecenv.BatchedEnv):
             if self.steps_left[slot]:
                 ledger.ask(slot, obs)
             else:
-                self.terminated[slot], self.truncated[slot], _ = agent.end(rng, ledger, False)
+                self.terminated[slot], self.truncated[slot], info = agent.end(rng, ledger)
+                self.numbers[slot] = (
+                    info["is_success"],
+                    info["stats"]["coins"],
+                    info.get("sometimes"),
+                )
                 ledger.end_game()
+
+    def episode_infos(self):
+        return dict(zip(("is_success", "stats.coins", "sometimes"), self.numbers.T, strict=True))
 
     def _observe(self, slot):
         obs, _ = self.agents[slot].observe(self.np_random)
@@ -285,9 +293,9 @@ class Twin:
         ledger.seeded(seed)
         ledger.ask(0, original.reset(seed=seed)[0])
 
-    def step(self, action):
+    def step(self, actions):
         self.ledger.begin_step()
-        obs, reward, terminated, truncated, _ = self.original.step(action)
+        obs, reward, terminated, truncated, _ = self.original.step(actions[0])
         self.ledger.pay(0, reward)
         if terminated or truncated:
             self.ledger.end(0, terminated, {})

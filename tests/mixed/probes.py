@@ -13,10 +13,11 @@ import gymnasium
 import numpy as np
 import torch
 
+from tests.mixed import jit_envs
 from tests.mixed.draws import CRASH_STEP, KINDS
 from tests.mixed.envs import Twin
 from tests.mixed.ledger import Ledger, Play, step_id
-from vecenv import VecEnv
+from vecenv import InputError, VecEnv
 from vecenv.engine.vec_env import engine_of
 from vecenv.train.learn import ppo
 from vecenv.train.learn.loss import PPOLoss
@@ -108,8 +109,9 @@ class Probes:
 
         def send(envs, actions):
             if twins := self.twins.get(envs):
-                for env, action in zip(self.plays[envs].batches[-1], actions, strict=True):
-                    twins[env].step(action)
+                in_batch = self.plays[envs].batches[-1]
+                for env, own in zip(in_batch, np.split(actions, len(in_batch)), strict=True):
+                    twins[env].step(own)
             real_send(envs, actions)
 
         def recv(envs):
@@ -123,7 +125,15 @@ class Probes:
             send(envs, actions)
             return recv(envs)
 
-        for method in (async_reset, send, recv, step):
+        def restore(envs, snapshot, real_restore=VecEnv.restore):
+            """A ledger cannot begin within an episode. The run that repeats one needs none."""
+            if not self.collects_in_c:
+                raise InputError("the test watches this run")
+            self._begin_play(envs, seed=0)
+            del self.twins[envs]
+            return real_restore(envs, snapshot)
+
+        for method in (async_reset, send, recv, step, restore):
             monkeypatch.setattr(VecEnv, method.__name__, method)
 
     def _begin_play(self, envs, seed):
@@ -142,6 +152,12 @@ class Probes:
             originals = (gymnasium.make(settings["env"], **settings["env_kwargs"]) for _ in ledgers)
             pairs = enumerate(zip(originals, ledgers, strict=True))
             self.twins[envs] = [Twin(env, ledger, seed + i) for i, (env, ledger) in pairs]
+        elif draw.is_jit:
+            name, kwargs = draw.settings()["env"], draw.settings()["env_kwargs"]
+            pairs = enumerate(ledgers)
+            self.twins[envs] = [
+                jit_envs.Twin(name, kwargs, ledger, seed + i) for i, ledger in pairs
+            ]
         else:
             envs.set_attr("ledger", ledgers)
 

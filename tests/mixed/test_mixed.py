@@ -138,10 +138,21 @@ class Trial:
             checks.check_logged_evaluation(draw, expected, line)
 
     def repeat(self):
-        """From config.toml, as `--config` reads it, and with the compiled collector if it fits."""
+        """From config.toml, as `--config` reads it, and with the compiled collector if it fits.
+
+        A run that can resume exactly is also stopped half way.
+        """
         _, settings = parse(["--config", "run/config.toml"])
         self.probes.collects_in_c = True
-        self.probes.train(run_dir="again", **settings | self.unnamed)
+        half = len(read_log("run")) // 2 if self.draw.resumes_exactly else 0
+
+        def stop_half_way(run):
+            if run.metrics["update"] == half:
+                run.stop()
+
+        self.probes.train(run_dir="again", callback=stop_half_way, **settings | self.unnamed)
+        if half:
+            self.probes.train(run_dir="again", resume=True)
         self.probes.collects_in_c = False
         assert Path("again/config.toml").read_text() == Path("run/config.toml").read_text()
         assert read_checkpoint("again")["config"] == read_checkpoint("run")["config"]

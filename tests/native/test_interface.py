@@ -80,7 +80,7 @@ def test_a_library_that_does_not_fit_is_refused(start):
         (corridor("absent.so"), "cannot load the port 'corridor' from .*absent.so"),
         (corridor(library, "hall"), "undefined symbol: hall|hall.: symbol not found"),
         (corridor(library, "text"), "not a vecenv_port"),
-        (corridor(build(source.replace("_ABI", "_ABI + 1"), "new")), "version 2 .* this is 1"),
+        (corridor(build(source.replace("_ABI", "_ABI + 1"), "new")), "version 3 .* this is 2"),
         (corridor(library, space=spaces.Box(0, 9, (1,))), r"'int64', 8.*'float32', 4"),
         (corridor(library, parameters={"lenght": 3}), "Did you mean 'length'"),
         (corridor(library, parameters={"length": 0}), "env 0: length must be from 1"),

@@ -38,7 +38,7 @@ class Film(gymnasium.Env):
 class Crew(ParallelEnv):
     """Two teams that see images of different sizes. Each pixel is the step; the third ends it."""
 
-    metadata = {}  # noqa: RUF012
+    metadata = {}
     possible_agents = ("near", "far")
 
     def observation_space(self, agent):

@@ -48,6 +48,11 @@ class Wrapped:
 
     def __call__(self, /, **kwargs: Any) -> Any:
         env = self.factory(**kwargs)
+        if isinstance(env, PortEnv) and hasattr(env, "as_python"):
+            raise InputError(
+                f"{type(env).__name__} is a JitEnv, whose compiled steps no wrapper can reach. Put "
+                f"the wrapper's work in its methods, or wrap {type(env).__name__}.as_python"
+            )
         for wrapper, arguments in self.wrappers:
             if (env := wrapper(env, **own_copy(arguments))) is None:
                 raise InputError(f"the wrapper {wrapper!r} returned None: it must return the env")

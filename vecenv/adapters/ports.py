@@ -96,6 +96,7 @@ class PortInstance:
 
     port: Port
     info_dtypes: Sequence[np.dtype[Any]] = ()  # of the port's infos, if they are not all floats
+    compiles = False  # when it is loaded, which may take a while
     may_hold_addresses = True  # in its state
     # For a shipped port whose observation depends on its parameters: from the leaves that a row
     # keeps to those that the port is to write, by the port's keys. It is told each one's size in

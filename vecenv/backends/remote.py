@@ -1,6 +1,7 @@
 """What the process and Ray backends share: their worker, and the encoding of its messages."""
 
 import bdb
+import contextlib
 import gc
 import os
 import pickle
@@ -10,7 +11,7 @@ import termios
 import traceback
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from errno import EIO, ENOTTY
 from typing import Any, NoReturn
 
@@ -49,6 +50,16 @@ class RemoteBackend:
     def build_command(self, factories: Sequence[Callable[[], Any]]) -> Command:
         packed = self.shipper.pack_factories(factories)
         return Command("unpack_and_build", (self.inheritance, packed, self.shipper.registry))
+
+    @contextlib.contextmanager
+    def allowing(self, seconds: float) -> Iterator[None]:
+        """Meanwhile, a worker has this much longer than `timeout` to answer."""
+        timeout = self.timeout
+        self.timeout = timeout and timeout + seconds
+        try:
+            yield
+        finally:
+            self.timeout = timeout
 
     def serialize(self, command: Command, lasting: bool = False) -> Command:
         try:

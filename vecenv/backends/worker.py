@@ -45,6 +45,7 @@ class Built(NamedTuple):
     spec: SpaceSpec
     kind: str  # the adapter's name
     identities: dict[tuple[int, int], int]  # (process, address) -> env
+    compiles: bool  # when it is bound
 
 
 def shared_instance(other_env: int) -> str:
@@ -155,7 +156,8 @@ class Worker:
                 # A copy, so that the user's sampling never draws from an env's own spaces.
                 self.kind, self.spec = kind, copy.deepcopy(spec)
             self._require_same(spec, kind.__name__, self.env_ids[0])
-        return Answer(Built(self.spec, self.kind.__name__, identities))
+        compiles = self.kind is NativeAdapter and instance_of(self.envs[0]).compiles
+        return Answer(Built(self.spec, self.kind.__name__, identities, compiles))
 
     def identify(self, env: object) -> tuple[int, int]:
         return 0, id(env)

@@ -1,5 +1,6 @@
 """How a run saves a class or function: as `module:name`, or as `<...>` if that cannot find it."""
 
+import inspect
 import json
 import sys
 from collections.abc import Mapping
@@ -22,6 +23,9 @@ def name_of(thing: object) -> str:
         # Importing a script runs it, so it is named in a form that is never imported.
         script = getattr(sys.modules["__main__"], "__file__", module)
         return f"<{name} in {Path(script).name}>"
+    if inspect.ismethod(thing) and isinstance(owner := thing.__self__, type):
+        # A class method, such as a JitEnv's as_python, may be inherited.
+        module, name = owner.__module__, f"{owner.__qualname__}.{thing.__name__}"
     found = attribute_at(sys.modules.get(module), name)
     return f"{module}:{name}" if found == thing else f"<{name} in {module}>"
 

@@ -231,7 +231,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _asking_workers(self) -> Iterator[None]:
-        """Around a question for idle workers, which leaves the engine as it was if it is refused."""
+        """Around a question for idle workers. If it is refused, the engine stays as it was."""
         state = self.state
         try:
             with self._guard(then=state):

@@ -1,5 +1,6 @@
 """`make`: from its arguments to a running engine."""
 
+import contextlib
 import importlib.util
 import math
 import numbers
@@ -14,6 +15,7 @@ from vecenv.adapters.factories import Factory, env_factories, resolve, with_wrap
 from vecenv.adapters.native import NativeAdapter
 from vecenv.backends.process.backend import Multiprocessing
 from vecenv.backends.protocol import Backend, Command, Settings
+from vecenv.backends.remote import RemoteBackend
 from vecenv.backends.serial import Serial
 from vecenv.backends.worker import Built, shared_instance
 from vecenv.engine.core import Engine
@@ -31,6 +33,7 @@ from vecenv.validation import describe, require_int
 BACKENDS = ("multiprocessing", "serial", "ray")
 MAX_TEXT_BYTES = 1 << 24
 CLOSE_TIMEOUT = 60
+_COMPILE_SECONDS = 300  # on top of `timeout`, for a JitEnv
 _LARGEST_MAX_ITEMS = 1 << 20
 PROCESS_BYTES = 20 << 20  # the least that an interpreter with NumPy and Gymnasium keeps to itself
 
@@ -198,7 +201,10 @@ def _start_workers(
     spec = built[0].spec
     block = backend.allocate(spec)
     bind = backend.serialize(Command("bind", (spec, built[0].kind)))
-    ask(backend, [[bind]] * plan.num_workers)
+    with contextlib.ExitStack() as stack:
+        if isinstance(backend, RemoteBackend) and any(report.compiles for report in built):
+            stack.enter_context(backend.allowing(_COMPILE_SECONDS))
+        ask(backend, [[bind]] * plan.num_workers)
     pool: Pool
     if max_restarts and backend.remote:
         setup = [(build, bind) for build in builds]

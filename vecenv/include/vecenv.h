@@ -112,8 +112,8 @@ typedef struct {
 
     /* From version 2 on. Each of these may be left zero. */
 
-    /* The agents of a game, or VECENV_ANY. A flag in an agent's row ends its episode, and the env is
-     * reset when no agent is left. 0 is an env of one agent, which has no name. */
+    /* The agents of a game, or VECENV_ANY. A flag in an agent's row ends its episode, and the env
+     * is reset when no agent is left. 0 is an env of one agent, which has no name. */
     size_t agents;
     size_t takes_turns; /* 1 if a step of the game is one agent's move */
     /* Write one agent's observation, in place of `reset` and `step`. A game must have this. It is
@@ -124,7 +124,8 @@ typedef struct {
     /* The keys of an episode's last info, up to a NULL, and what writes a value for each. */
     const char *const *infos;
     const char *(*info)(const vecenv_batch *batch, size_t env, size_t agent, double *values);
-    /* For `set_attr`, between steps. It gets all the parameters, and changes nothing if it fails. */
+    /* For `set_attr`, between steps. It gets all the parameters, and changes nothing if it fails.
+     */
     const char *(*set)(void *state, const double *parameters);
 } vecenv_port;
 

@@ -93,11 +93,10 @@ class Definition:
         parameters = [(name, x.dtype, x.shape) for name, x in self.defaults.items()]
         _require_free_names(env, [name for name, _, _ in state + parameters])
         self.record = np.dtype(state + parameters, align=True)
-        self.parameter_bytes = slice(np.dtype(state, align=True).itemsize, self.record.itemsize)
-        if parameters:
-            self.parameter_bytes = slice(
-                self.record.fields[parameters[0][0]][1], self.record.itemsize
-            )  # type: ignore[index]
+        offsets = [self.record.fields[name][1] for name in self.defaults]  # type: ignore[index]
+        self.parameter_bytes = slice(
+            min(offsets, default=self.record.itemsize), self.record.itemsize
+        )
 
         self.methods = _methods(type(env), _GAME if self.agents else _ONE_AGENT)
         self.takes_turns = "whose_turn" in self.methods
@@ -125,14 +124,15 @@ def _layout(env: Any, role: str) -> Layout:
     space = getattr(env, f"{role}_space", None)
     if not isinstance(space, spaces.Space):
         raise InputError(
-            f"{role}_space must be one Gymnasium space, which every agent has, got {describe(space)}"
+            f"{role}_space must be one Gymnasium space for all agents, got {describe(space)}"
         )
     layout = Layout(space, role, text_bytes=1)
     for leaf in layout.leaves:
         if layout.varies or leaf.dtype not in _DTYPES:
             raise InputError(
-                f"its {role} space is {space}, but compiled code has no text, no float16 and nothing "
-                "that varies in size. Use Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple"
+                f"its {role} space is {space}, but compiled code has no text, no float16 and "
+                "nothing that varies in size. Use Box, Discrete, MultiDiscrete, MultiBinary, Dict "
+                "and Tuple"
             )
     return layout
 
@@ -144,7 +144,8 @@ def _parameters(given: Any) -> dict[str, NDArray[Any]]:
 
 
 def _state_fields(env: Any) -> list[tuple[str, np.dtype[Any], tuple[int, ...]]]:
-    given = getattr(env, "state", None)
+    given: Any = getattr(env, "state", None)
+    dtype: Any
     try:
         dtype = np.dtype(given)
     except (TypeError, ValueError):
@@ -158,8 +159,8 @@ def _state_fields(env: Any) -> list[tuple[str, np.dtype[Any], tuple[int, ...]]]:
         if dtype[name].base not in _DTYPES:
             raise InputError(
                 f"the field {name!r} is of type {dtype[name].base}, but a field holds bools, "
-                "integers, 'f4' or 'f8'. For a list of things, use an array of fixed shape for each "
-                "of their parts, and a count"
+                "integers, 'f4' or 'f8'. For a list of things, use an array of fixed shape for "
+                "each of their parts, and a count"
             )
     return [(name, dtype[name].base, dtype[name].shape) for name in dtype.names]
 
@@ -187,10 +188,8 @@ def _methods(kind: type, expected: Mapping[str, tuple[str, ...]]) -> dict[str, t
             continue
         if not isinstance(function, types.FunctionType):
             raise InputError(f"it needs the method `{wanted}`")
-        try:
-            inspect.signature(function).bind(*arguments)
-        except TypeError:
-            raise InputError(f"{name} must be `{wanted}`\n  {place_of(function)}") from None
+        if not _takes(function, arguments):
+            raise InputError(f"{name} must be `{wanted}`\n  {place_of(function)}")
         _require_filling_in(function, arguments)
         methods[name] = function
     for name, meant in _NEAR_MISSES.items():
@@ -198,6 +197,15 @@ def _methods(kind: type, expected: Mapping[str, tuple[str, ...]]) -> dict[str, t
             wanted = f"def {meant}({', '.join(expected[meant])})"
             raise InputError(f"the engine would never call {name}: write `{wanted}`")
     return methods
+
+
+def _takes(function: types.FunctionType, arguments: tuple[str, ...]) -> bool:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        return False
+    return "seed" not in signature.parameters  # Gymnasium's reset would take `rng` as its seed
 
 
 def _require_filling_in(function: types.FunctionType, arguments: tuple[str, ...]) -> None:

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -89,9 +89,10 @@ class JitEnv(PortEnv):
             self.max_episode_steps = max_episode_steps
         for name, value in parameters.items():
             if name not in self.parameters:
+                known = ", ".join(self.parameters) or "none"
                 raise InputError(
                     f"{type(self).__name__} has no parameter {name!r}."
-                    f"{suggest(name, self.parameters)} It has: {', '.join(self.parameters) or 'none'}"
+                    f"{suggest(name, self.parameters)} It has: {known}"
                 )
             setattr(self, name, value)
 
@@ -110,7 +111,7 @@ class JitEnv(PortEnv):
             A Gymnasium env. With `agents` it is a PettingZoo env: AEC if there is a `whose_turn`,
             and otherwise parallel.
         """
-        return python_form(cls(*args, **kwargs))
+        return _python_form(cls(*args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
         """Python comes here for a name that neither the class nor the instance has."""
@@ -156,11 +157,16 @@ def give_state(env: JitEnv, definition: Definition, memory: NDArray[np.uint8]) -
     record = memory[: definition.record.itemsize].view(definition.record)
     for name, value in (definition.defaults | dict(env._given)).items():  # noqa: SLF001
         record[name] = value
-    env._fields = of_record("self", record)  # noqa: SLF001
+    env._fields = of_record("self", record)
 
 
-def python_form(env: JitEnv) -> Any:
-    """`as_python`, for an instance that is in no engine."""
+def build_uncompiled(factory: Callable[..., Any], /, **kwargs: Any) -> Any:
+    """The factory's env. If that is a JitEnv, its Python form."""
+    env = factory(**kwargs)
+    return _python_form(env) if isinstance(env, JitEnv) else env
+
+
+def _python_form(env: JitEnv) -> Any:
     definition = Definition(env)
     give_state(env, definition, np.zeros(definition.record.itemsize, np.uint8))
     if not definition.agents:
@@ -175,7 +181,7 @@ def python_form(env: JitEnv) -> Any:
 
 
 class _JitInstance(PortInstance):
-    may_hold_addresses = False
+    compiles, may_hold_addresses = True, False
 
     def __init__(self, env: JitEnv) -> None:
         self.env = weakref.ref(env)  # a cycle would keep a closed engine's block

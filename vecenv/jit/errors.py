@@ -34,18 +34,15 @@ def source_at(function: types.FunctionType, line: int) -> str:
     return f"  {place_of(function, line)}" + (f"\n    {code}" if code else "")
 
 
-@ctypes.CFUNCTYPE(None, _Int, _Int)
 def _note_line(function: int, lines_from_its_first: int) -> None:
     _frames[threading.get_ident()].append((function, lines_from_its_first))
 
 
-@ctypes.CFUNCTYPE(None, _Int, _Int)
 def _note_numbers(first: int, second: int) -> None:
     """For the two `{}` in the message that is about to be raised."""
     _numbers[threading.get_ident()] = first, second
 
 
-@ctypes.CFUNCTYPE(_Address, ctypes.c_char_p, _Address, _Address)
 def _describe_error(digest: bytes, kind: int, value: int | None) -> int:
     error = ctypes.cast(value or kind, ctypes.py_object).value
     if not isinstance(error, BaseException):
@@ -65,7 +62,9 @@ def _describe_error(digest: bytes, kind: int, value: int | None) -> int:
 
 
 SYMBOLS = {
-    "vecenv_note_line": _note_line,
-    "vecenv_note_numbers": _note_numbers,
-    "vecenv_describe_error": _describe_error,
+    "vecenv_note_line": ctypes.CFUNCTYPE(None, _Int, _Int)(_note_line),
+    "vecenv_note_numbers": ctypes.CFUNCTYPE(None, _Int, _Int)(_note_numbers),
+    "vecenv_describe_error": ctypes.CFUNCTYPE(_Address, ctypes.c_char_p, _Address, _Address)(
+        _describe_error
+    ),
 }

@@ -14,7 +14,6 @@ import numba
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
-from numba.core.runtime import rtsys
 
 from vecenv import _C
 from vecenv.adapters.ports import Port
@@ -40,7 +39,7 @@ def port_of(env: Any, definition: Definition) -> Port:
 def _load(env: Any, definition: Definition, sources: Sources) -> tuple[dict[str, int], int]:
     """The address of each of the port's functions, and the size of its state."""
     context = cpu_target.target_context
-    rtsys.initialize(context)
+    context.refresh()  # compiled code calls functions that this loads
     for name, callback in errors.SYMBOLS.items():
         llvmlite.binding.add_symbol(name, ctypes.cast(callback, ctypes.c_void_p).value)
     compiled = None
@@ -96,5 +95,5 @@ def _port(definition: Definition, digest: str, addresses: dict[str, int], state_
 
 
 def _leaves(layout: Layout) -> Any:
-    leaves = [(x.key.encode(), str(x.dtype).encode(), x.nbytes) for x in layout.leaves]
+    leaves = [structs.Leaf(x.key.encode(), str(x.dtype).encode(), x.nbytes) for x in layout.leaves]
     return (structs.Leaf * (len(leaves) + 1))(*leaves)

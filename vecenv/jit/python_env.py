@@ -47,6 +47,11 @@ class Uncompiled:
         draws = self.render_mode is not None and hasattr(type(self.jit_env), "render")
         return self.jit_env.render() if draws else None
 
+    def _show(self) -> None:
+        """In Gymnasium's human mode, an env draws itself after each reset and step."""
+        if self.render_mode == "human":
+            self.render()
+
     def close(self) -> None:
         if hasattr(type(self.jit_env), "close"):
             self.jit_env.close()
@@ -58,10 +63,12 @@ class Uncompiled:
         self._steps = 0
         if self._call("reset", rng) is not None:
             raise TypeError("reset must return nothing: the observation comes from observe")
+        self._show()
 
     def _count_step(self) -> bool:
         """Returns whether the time is up."""
         self._steps += 1
+        self._show()
         limit = self.jit_env.max_episode_steps
         return limit is not None and self._steps >= limit
 

@@ -19,7 +19,7 @@ def _spaces(original: Any) -> dict[str, Any]:
 
 class Game(Shipped):
     title: ClassVar[str]
-    common_keywords = ("render_mode",)
+    common_keywords: ClassVar[tuple[str, ...]] = ("render_mode",)
 
     def _arguments(self, env: Any) -> dict[str, Any]:
         return _spaces(env)

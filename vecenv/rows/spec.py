@@ -164,8 +164,8 @@ def slots_by_prefix(teams: Sequence[str], agents: Sequence[Any]) -> dict[str, tu
     names = list(map(str, agents))
     if not names:
         raise InputError(
-            "teams needs an env whose agents have names: a PettingZoo env, a JitEnv or a port with "
-            "`agents`, or a BatchedEnv with `agent_names`"
+            "teams needs a PettingZoo env, or another whose agents have names: a JitEnv or a port "
+            "with `agents`, or a BatchedEnv with `agent_names`"
         )
     listed = f"The teams are {list(teams)}, and the agents are {names}"
     slots = {p: tuple(i for i, name in enumerate(names) if name.startswith(p)) for p in teams}

@@ -21,6 +21,7 @@ from vecenv.adapters.last_rewards import DISAGREEMENT
 from vecenv.engine.make import make_with
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, WorkerError
+from vecenv.jit.env import JitEnv, build_uncompiled
 from vecenv.rows.batch import Batch
 from vecenv.rows.infos import encode_infos, read_infos
 from vecenv.rows.layout import Layout
@@ -38,6 +39,7 @@ _PATIENCE_SECONDS = 10.0  # for an env whose steps stay slow
 _REPLAY_SECONDS = 2.0
 _TIMEOUT = 30.0
 _PAIRED_STEPS = 300
+_OTHER_RESULTS = "gave other results"
 
 
 @dataclass
@@ -74,8 +76,12 @@ def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any])
     try:
         with make_with(plain, arguments) as envs:
             checksums = _examine(envs, seed, report)
+            (is_jit,) = engine_of(envs).apply(isinstance, {0: (JitEnv,)})
     except (WorkerError, InputError) as error:
         report.faults.append(str(error))
+        return report
+    if is_jit:  # whose envs cannot disturb each other
+        _compare_forms(factory, arguments, seed, checksums[:_PAIRED_STEPS], report)
         return report
     comparable = report.seed_reproduces and not arguments["native"]
     if comparable and (mixing := _mixing(factory, arguments, seed, checksums[:_PAIRED_STEPS])):
@@ -87,11 +93,23 @@ def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any])
     return report
 
 
+def _compare_forms(
+    factory: Factory, arguments: dict[str, Any], seed: int, compiled: list[int], report: Report
+) -> None:
+    uncompiled = functools.partial(build_uncompiled, factory)
+    if found := _departure([uncompiled], arguments | {"native": False}, seed, compiled):
+        report.notes.append(
+            f"as_python, beside the compiled env: {found}. vecenv.check_port names what differs"
+        )
+
+
 def _mixing(factory: Factory, arguments: dict[str, Any], seed: int, alone: list[int]) -> str | None:
     """How an env that has a neighbour in its worker departs from what it did alone."""
     pair: list[Factory] = [factory, functools.partial(_neighbour, factory)]
     found = _departure(pair, arguments, seed, alone)
     # An env whose constructor draws at random departs with no neighbour too.
+    if found and found.startswith(_OTHER_RESULTS):
+        found = f"beside another, an env {found}"
     return found if found and not _departure([factory], arguments, seed, alone) else None
 
 
@@ -104,7 +122,7 @@ def _departure(
             played = zip(expected, _play(envs, seed), strict=False)
             for step, (checksum, (batch, _)) in enumerate(played):
                 if _checksum(batch, envs.num_agents // envs.num_envs) != checksum:
-                    return f"beside another, an env gave other results at step {step}"
+                    return f"{_OTHER_RESULTS} at step {step}"
     except (WorkerError, InputError) as error:
         return str(error).partition("\n")[0]
     return None
@@ -207,9 +225,14 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> list[int]:
         (n for n, (was, (now, _)) in enumerate(replay) if was != _checksum(now)), None
     )
     if differs_at is not None:
+        remedy = (
+            "Call super().reset(seed=seed), draw from self.np_random, and keep nothing "
+            "across resets"
+        )
+        if engine_of(envs).is_native:
+            remedy = "In reset, set every part of the state that an episode can change"
         report.faults.append(
-            f"the same seed and actions gave other results at step {differs_at}. Call "
-            "super().reset(seed=seed), draw from self.np_random, and keep nothing across resets"
+            f"the same seed and actions gave other results at step {differs_at}. {remedy}"
         )
     report.seed_reproduces = differs_at is None
     report.reset_us = 1e6 * statistics.median(next(_play(envs, n))[1] for n in range(_RESETS))

@@ -1,4 +1,5 @@
-/* PettingZoo's tic-tac-toe and Connect Four, with the wrapper that ends a game at an illegal move. */
+/* PettingZoo's tic-tac-toe and Connect Four, with the wrapper that ends a game at an illegal move.
+ */
 #include "envs/shipped.h"
 
 #include <stdbool.h>
@@ -9,8 +10,8 @@ enum { PLAYERS = 2, MAX_CELLS = 42 };
 
 typedef struct {
     int rows, columns;
-    int line;          /* how many pieces in a line win */
-    bool pieces_fall;  /* a move names a column, and not a cell */
+    int line;         /* how many pieces in a line win */
+    bool pieces_fall; /* a move names a column, and not a cell */
 } Rules;
 
 static const Rules TICTACTOE = {3, 3, 3, false}, CONNECT_FOUR = {6, 7, 4, true};
@@ -56,7 +57,8 @@ static inline void step_game(const vecenv_batch *batch, size_t env, Rules rules)
         memset(batch->truncated + first, true, PLAYERS);
         board->is_over = true;
     } else {
-        while (rules.pieces_fall && cell + rules.columns < size && !board->cells[cell + rules.columns]) {
+        while (rules.pieces_fall && cell + rules.columns < size &&
+               !board->cells[cell + rules.columns]) {
             cell += rules.columns;
         }
         board->cells[cell] = (uint8_t)(player + 1);
@@ -78,7 +80,8 @@ static inline void observe(const vecenv_batch *batch, size_t env, size_t player,
     }
     /* At the end PettingZoo gives each player a last turn, in which it sees the moves. */
     const bool has_turn = board->is_over || batch->turns[env] == player;
-    for (int move = 0; move < num_moves(rules); move++) mask[move] = has_turn && !board->cells[move];
+    for (int move = 0; move < num_moves(rules); move++)
+        mask[move] = has_turn && !board->cells[move];
 }
 
 static const char *reset(const vecenv_batch *batch, size_t env, const double *options) {

@@ -63,7 +63,8 @@ void move_discs(const vecenv_batch *batch, size_t env, const Body *const *bodies
     }
     for (int a = 0; a < world->agents; a++) { /* landmarks do not move */
         for (int b = a + 1; b < discs; b++) {
-            if (bodies[b]->collides) add_contact(world, a, b, bodies[a]->size + bodies[b]->size, forces);
+            if (bodies[b]->collides)
+                add_contact(world, a, b, bodies[a]->size + bodies[b]->size, forces);
         }
     }
     for (int a = 0; a < world->agents; a++) {

@@ -3,7 +3,8 @@
 
 #define COVERED_WITHIN 0.1
 
-static const Body AGENT = {.size = 0.15, .acceleration = 5, .max_speed = INFINITY, .collides = true};
+static const Body AGENT = {
+    .size = 0.15, .acceleration = 5, .max_speed = INFINITY, .collides = true};
 static const Body LANDMARK = {.collides = false};
 
 enum { COUNT, LOCAL_RATIO, MAX_CYCLES, TERMINATE_ON_SUCCESS };

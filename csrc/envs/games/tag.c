@@ -38,7 +38,8 @@ static const char *init(void *state, const double *parameters) {
 static const char *reset(const vecenv_batch *batch, size_t env, const double *options) {
     (void)options;
     Particles *world = VECENV_AT(Particles, batch->states, env);
-    if (batch->agents != (size_t)world->agents) return "the agents must be the adversaries and the good";
+    if (batch->agents != (size_t)world->agents)
+        return "the agents must be the adversaries and the good";
     for (int agent = 0; agent < world->agents; agent++) {
         const int other_prey = world->agents - world->predators - (agent >= world->predators);
         const size_t vectors = 1 + world->agents + world->landmarks + other_prey;
@@ -61,7 +62,9 @@ static void step_game(const vecenv_batch *batch, size_t env) {
     const Particles *world = VECENV_AT(Particles, batch->states, env);
     const Body *bodies[MAX_DISCS];
     for (int disc = 0; disc < world->agents + world->landmarks; disc++) {
-        bodies[disc] = disc < world->predators ? &PREDATOR : disc < world->agents ? &PREY : &OBSTACLE;
+        bodies[disc] = disc < world->predators ? &PREDATOR
+                       : disc < world->agents  ? &PREY
+                                               : &OBSTACLE;
     }
     move_discs(batch, env, bodies);
 
@@ -74,7 +77,8 @@ static void step_game(const vecenv_batch *batch, size_t env) {
             catches += distance_between(world, prey, predator) < PREDATOR.size + PREY.size;
         }
         const Vector place = world->places[prey];
-        rewards[prey] = -CATCH_REWARD * catches - cost_of_straying(place.x) - cost_of_straying(place.y);
+        rewards[prey] =
+            -CATCH_REWARD * catches - cost_of_straying(place.x) - cost_of_straying(place.y);
         all_catches += catches;
         all_caught &= catches > 0;
     }

@@ -19,7 +19,8 @@ void set_mission(World *world, const char *const phrases[MAX_PHRASES]) {
     char *end = world->mission;
     for (; *phrases; phrases++) {
         const size_t length = strlen(*phrases);
-        if (length > (size_t)(world->mission + MAX_MISSION - end)) abort(); /* a level's own fault */
+        if (length > (size_t)(world->mission + MAX_MISSION - end))
+            abort(); /* a level's own fault */
         memcpy(end, *phrases, length);
         end += length;
     }

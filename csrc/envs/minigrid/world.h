@@ -80,8 +80,8 @@ typedef struct {
     Outcome (*step)(World *world, int action, vecenv_rng *rng);
 } Level;
 
-/* What every step reads comes first, in one cache line. It holds no pointer between two calls of the
- * port, so that a snapshot can be restored in another process. */
+/* What every step reads comes first, in one cache line. It holds no pointer between two calls of
+ * the port, so that a snapshot can be restored in another process. */
 struct World {
     const char *problem; /* during a reset: why the level cannot be built */
     int32_t level;       /* its place in port.c's list */

@@ -238,7 +238,7 @@ static void read_stepper(CollectorObject *self) {
     const Rows *rows = &envs->rows;
     require(rows->count == c->rows && c->rows == c->batch_rows && rows->obs_bytes == c->obs_bytes &&
                 rows->action_bytes == c->action_bytes && rows->mask_size == c->net->num_logits &&
- (Size)envs->batch.agents == c->slots && !envs->port->takes_turns,
+                (Size)envs->batch.agents == c->slots && !envs->port->takes_turns,
             "stepper");
     c->native_arrays = envs->num_arrays;
     c->sums_width += 2 * envs->num_infos;
@@ -255,7 +255,8 @@ static bool prepare(CollectorObject *self, PyObject *args) {
                           &stepper, &is_thread_safe, &seed, &threads, &c->rows, &c->batch_rows,
                           &c->slots, &c->obs_bytes, &c->action_bytes, &PyTuple_Type, &readers,
                           &actions, &columns, &bounds, &c->storage.segments, &c->storage.length,
-                          &data, &PyTuple_Type, &inputs, &starts, &filled, &states, &steps, &waiting) ||
+                          &data, &PyTuple_Type, &inputs, &starts, &filled, &states, &steps,
+                          &waiting) ||
         !(self->held = PyList_New(0))) {
         return false;
     }

@@ -62,8 +62,8 @@ typedef enum { NO_FAULT, BAD_VALUE, BAD_ACTION, PORT_PROBLEM, BAD_PLACE } FaultK
 
 typedef struct {
     FaultKind kind;
-    Size step, place;    /* counted from the start of the call, and of the batch */
-    Problem problem;     /* in the port's words */
+    Size step, place; /* counted from the start of the call, and of the batch */
+    Problem problem;  /* in the port's words */
 } Fault;
 
 /* Consecutive places of the batch, whose rows are about to act. */
@@ -90,29 +90,30 @@ typedef struct {
     vecenv_array *leaves;
 } Scratch;
 
-/* The columns of some episodes' sums. For each info of a native env, two more follow: how many of its
- * values were finite, and their sum. */
+/* The columns of some episodes' sums. For each info of a native env, two more follow: how many of
+ * its values were finite, and their sum. */
 enum { EPISODE_COUNT, TOTAL_RETURN, TOTAL_LENGTH, FIRST_INFO };
 
 typedef struct {
     /* Set before collector_build. */
     Network *net;
     Size rows, batch_rows, obs_bytes, action_bytes, slots, native_arrays;
-    Size sums_width;  /* of the episodes' sums */
+    Size sums_width; /* of the episodes' sums */
     uint64_t seed;
     pthread_mutex_t *port_lock; /* for a port that only one thread may call at a time, or NULL */
     Reader *readers;            /* one for each of the network's parts */
     const Column *columns;      /* the discrete parts, then the continuous ones */
     const Bounds *bounds;       /* (slots, continuous parts) */
     Storage storage;
-    float *states;  /* each row's recurrent state */
-    int64_t *steps; /* how many actions each row has taken */
+    float *states;            /* each row's recurrent state */
+    int64_t *steps;           /* how many actions each row has taken */
     double *waiting_episodes; /* the sums of each row's episode whose native game is not over */
 
     double *episodes; /* each row's own sums, so that their total is the same in any tiles */
     bool has_masks;
     Size num_tiles, threads;
-    Size most_acting; /* rows that the network takes at once. A tile of whole games may have more. */
+    Size
+        most_acting; /* rows that the network takes at once. A tile of whole games may have more. */
     RowTile **tiles;
     Scratch **scratch; /* one for each thread */
     void *memory;

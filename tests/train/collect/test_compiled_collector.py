@@ -13,6 +13,7 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
+from examples.jit_envs import Forage
 from tests.envs import Counter, Village
 from tests.games import Duel
 from tests.random_spaces import random_space
@@ -137,6 +138,8 @@ def test_both_collectors_store_the_same_from_multiprocessing(start, seed):
     [
         ("CartPole-v1", {"num_envs": 200, "lstm_layers": 0}),
         ("Pendulum-v1", {"num_envs": 9, "env_kwargs": {"max_episode_steps": 7}}),
+        ("spread", {"num_envs": 21, "env_kwargs": {"max_cycles": 7}}),
+        ("mpe2.simple_tag_v4:parallel_env", {"num_envs": 2, "env_kwargs": {"num_adversaries": 29}}),
         ("MiniGrid-PutNear-6x6-N2-v0", {"preset": "minigrid", "num_envs": 70}),
     ],
 )
@@ -144,6 +147,16 @@ def test_no_bit_of_a_shipped_ports_segments_depends_on_the_collector(start, env,
     settings = settings | {"native": True, "hidden_size": 32, "segment_length": 16}
     expected = history(start(env, 0, **settings), updates=2)
     assert_same(history(start(env, 16, **settings), updates=2), expected)
+
+
+@pytest.mark.parametrize("threads", [1, 16])
+def test_both_collectors_count_the_same_games_where_agents_die(start, threads):
+    env = partial(Forage, stamina=5)
+    settings = {"num_envs": 37, "segment_length": 4, "hidden_size": 8, "log_infos": ["eaten"]}
+    compiled, plain = start(env, threads, **settings), start(env, 0, **settings)
+    assert compiled.collector.native
+    assert_same(history(compiled, 8), history(plain, 8))
+    assert compiled.progress.recent_infos == pytest.approx(plain.progress.recent_infos)
 
 
 def test_both_collectors_store_the_same_in_a_pool(start):

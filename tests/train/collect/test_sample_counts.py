@@ -37,7 +37,7 @@ class RewardsSeen:
 class Mayfly(ParallelEnv):
     """The fly is paid and dies after three steps. The oak lives for 100, and is never paid."""
 
-    metadata = {}  # noqa: RUF012
+    metadata = {}
     possible_agents = ("fly", "oak")
 
     def observation_space(self, agent):

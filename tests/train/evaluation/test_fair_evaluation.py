@@ -43,7 +43,7 @@ def pays_six():
 class PaysSides(ParallelEnv):
     """The same for two reds, who each get `amount`, and a blue, who gets 1."""
 
-    metadata = {}  # noqa: RUF012
+    metadata = {}
     possible_agents = ("red_0", "red_1", "blue_0")
 
     def __init__(self, amount=0):

@@ -18,7 +18,7 @@ class Fading(gymnasium.Env):
     """Episodes of 3 steps, whose frames have odd sides and grow lighter."""
 
     observation_space = action_space = gymnasium.spaces.Discrete(4)
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 20}
 
     def reset(self, *, seed=None, options=None):
         self.steps = 0

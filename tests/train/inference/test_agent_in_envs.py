@@ -48,7 +48,7 @@ class Game(gymnasium.Env):
 
 
 class Solitaire(ParallelEnv):
-    metadata = {}  # noqa: RUF012
+    metadata = {}
     possible_agents = agents = ("solo",)
 
     def __init__(self, opponent):

@@ -18,7 +18,7 @@ ZEROS = np.zeros(1, np.float32)
 class Pair(ParallelEnv):
     """Two agents with these numbers of actions. Those in `masked` may not take their first."""
 
-    metadata = {}  # noqa: RUF012
+    metadata = {}
     possible_agents = agents = ("left", "right")
 
     def __init__(self, sizes, masked=()):

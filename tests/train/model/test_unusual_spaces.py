@@ -53,7 +53,7 @@ def test_joining_a_stack_keeps_each_pixel_in_its_place(convert):
 class Stunned(ParallelEnv):
     """On every other step the small agent has no legal action."""
 
-    metadata = {}  # noqa: RUF012
+    metadata = {}
     possible_agents = ("large", "small")
 
     def observation_space(self, agent):

@@ -5,6 +5,7 @@
 - rewriting.py: the first pass. It follows `self.helper` and constants, and adds calls of checks.py.
 - checks.py: checks each index and each stored number, and widens each number that is read.
 - views.py: the types of `self`, an observation and an action.
-- choice.py: `rng.choice`, which Numba lacks.
+- memory.py: finds those in a batch of envs.
+- extras.py: everyday NumPy that Numba lacks, such as `rng.choice`.
 - messages.py: words Numba's errors.
 """

@@ -71,7 +71,9 @@ def widened(kind: Any) -> Any:
     return types.float64 if kind == types.float32 else kind
 
 
-def _converting(given: Any, wanted: Any, place: int) -> Callable[..., Any]:
+def converting(given: Any, wanted: Any, place: int) -> Callable[..., Any]:
+    """The code of an intrinsic that returns its argument at `place`, as the type `wanted`."""
+
     def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         value = context.cast(builder, args[place], given, wanted)
         return imputils.impl_ret_borrowed(context, builder, wanted, value)
@@ -82,7 +84,14 @@ def _converting(given: Any, wanted: Any, place: int) -> Callable[..., Any]:
 @intrinsic
 def widen(_typing: Any, value: Any) -> Any:
     """A number that was read from an array, as Python's int or float would hold it."""
-    return widened(value)(value), _converting(value, widened(value), 0)
+    return widened(value)(value), converting(value, widened(value), 0)
+
+
+@intrinsic
+def bool_as_int(_typing: Any, value: Any) -> Any:
+    """For functions such as `float`, which take a bool in Python but not in Numba."""
+    wanted = types.int64 if isinstance(value, types.Boolean) else value
+    return wanted(value), converting(value, wanted, 0)
 
 
 @intrinsic
@@ -95,12 +104,12 @@ def storable(_typing: Any, container: Any, value: Any) -> Any:
     ):
         has_floats = any(isinstance(x, types.Float) for x in value)
         uniform = types.UniTuple(types.float64 if has_floats else types.int64, len(value))
-        return uniform(container, value), _converting(value, uniform, 1)
+        return uniform(container, value), converting(value, uniform, 1)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if isinstance(container, types.Array):
             require_room(context, builder, container.dtype, value, args[1], "the array")
-        return _converting(value, value, 1)(context, builder, signature, args)
+        return converting(value, value, 1)(context, builder, signature, args)
 
     return value(container, value), generate
 
@@ -178,7 +187,7 @@ def check_index(_typing: Any, container: Any, index: Any) -> Any:
 
 def _shape(context: Any, builder: Any, kind: Any, array: Any) -> list[Any]:
     shape = context.make_array(kind)(context, builder, array).shape
-    return cgutils.unpack_tuple(builder, shape, kind.ndim)  # type: ignore[no-any-return]
+    return cgutils.unpack_tuple(builder, shape, kind.ndim)
 
 
 def _is_mask(part: Any) -> bool:
@@ -188,7 +197,7 @@ def _is_mask(part: Any) -> bool:
 def _axes_taken(part: Any) -> int:
     if isinstance(part, types.NoneType | types.EllipsisType | types.UnicodeType):
         return 0
-    return part.ndim if _is_mask(part) else 1  # type: ignore[no-any-return]
+    return part.ndim if _is_mask(part) else 1
 
 
 def _first_axes(parts: Sequence[Any], ndim: int) -> Iterator[int]:

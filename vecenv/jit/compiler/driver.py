@@ -22,7 +22,7 @@ from vecenv.jit.sources import Sources
 _FLAG = types.Boolean | types.Integer
 _NO_MESSAGE = "compiled code raised an error, and a signal came while that was being read"
 
-Functions = dict[str, Callable[..., None]]  # by their names in a vecenv_port
+Functions = dict[str, Any]  # by their names in a vecenv_port
 
 
 class Compiled(NamedTuple):
@@ -99,14 +99,15 @@ def _broken_rule(method: str, result: Any, is_game: bool) -> str | None:
         are_flags = all(isinstance(part, _FLAG) for part in parts[1:])
         fits = len(parts) in (2, 3) and isinstance(parts[0], types.Float | _FLAG) and are_flags
         return None if fits else STEP_RETURNS
-    wanted, rule = {
+    rules: dict[str, tuple[Any, str]] = {
         "reset": (types.NoneType, "reset must return nothing: the observation comes from observe"),
         "step": (_FLAG, GAME_STEP_RETURNS),
         "observe": (types.NoneType, RETURNS_NOTHING.format("observe", "obs")),
         "action_mask": (types.NoneType, RETURNS_NOTHING.format("action_mask", "mask")),
         "is_alive": (_FLAG, "is_alive must return True or False"),
         "whose_turn": (types.Integer, "whose_turn must return the index of an agent"),
-    }[method]
+    }
+    wanted, rule = rules[method]
     return None if isinstance(result, wanted) else rule
 
 
@@ -118,7 +119,8 @@ def _one_agents_functions(
 ) -> Functions:
     self_of, actions_of, take_action, blank_obs = _accessors(memory)
     users_reset, users_step, users_observe = (methods[x] for x in ("reset", "step", "observe"))
-    users_mask, mask_at = methods.get("action_mask"), array_at(np.bool_, definition.choices)
+    users_mask: Any = methods.get("action_mask")
+    mask_at = array_at(np.bool_, definition.choices)
     rewards, failed_env = batch_entries("rewards", np.float64), batch_entries("failed_env", np.intp)
     terminated, truncated = (batch_entries(x, np.bool_) for x in ("terminated", "truncated"))
     can_truncate = len(users_step.nopython_signatures[0].return_type) == 3
@@ -139,7 +141,7 @@ def _one_agents_functions(
         users_observe(self_of(batch, env), blank_obs(batch, env, 0))
 
     def mask(batch: int, env: int, agent: int, legal: int) -> None:
-        users_mask(self_of(batch, env), mask_at(legal))  # type: ignore[misc]
+        users_mask(self_of(batch, env), mask_at(legal))
 
     return {"reset": reset, "step": step, "observe": observe} | (
         {"mask": mask} if users_mask else {}
@@ -150,7 +152,8 @@ def _game_functions(definition: Definition, memory: Memory, methods: dict[str, A
     agents, takes_turns = len(definition.agents), definition.takes_turns
     self_of, actions_of, take_action, blank_obs = _accessors(memory)
     users_reset, users_step, users_observe = (methods[x] for x in ("reset", "step", "observe"))
-    users_mask, mask_at = methods.get("action_mask"), array_at(np.bool_, definition.choices)
+    users_mask: Any = methods.get("action_mask")
+    mask_at = array_at(np.bool_, definition.choices)
     is_alive = methods.get("is_alive", _always_alive)
     whose_turn = methods.get("whose_turn", _no_turn)
     rewards_of = batch_entries("rewards", np.float64, agents)
@@ -188,7 +191,7 @@ def _game_functions(definition: Definition, memory: Memory, methods: dict[str, A
         users_observe(self_of(batch, env), agent, blank_obs(batch, env, agent))
 
     def mask(batch: int, env: int, agent: int, legal: int) -> None:
-        users_mask(self_of(batch, env), agent, mask_at(legal))  # type: ignore[misc]
+        users_mask(self_of(batch, env), agent, mask_at(legal))
 
     return {"reset": reset, "step": step, "observe": observe} | (
         {"mask": mask} if users_mask else {}

@@ -71,6 +71,14 @@ _REWORDED = (
         "Numba cannot compile a generator expression. Write a list in [brackets], or a loop",
     ),
     (
+        r"cannot be determined, operation: unknown operation",
+        "Numba has lost track of a value, as it can after `:=`. Assign on a line of its own",
+    ),
+    (
+        r">>> tuple\(array",
+        "an array cannot become a tuple. Index with its entries, as in grid[place[0], place[1]]",
+    ),
+    (
         r"found for signature:\s+>>> (.*)",
         "Numba cannot compile {0}. Check those types, or write it as a loop over numbers",
     ),
@@ -83,7 +91,7 @@ class CompileError(InputError):
 
 def mistake(text: str) -> Exception:
     """For typing code to raise. Numba buries it among its own lines, where `reworded` finds it."""
-    return errors.TypingError(f"«{text}»")  # type: ignore[no-any-return]
+    return errors.TypingError(f"«{text}»")
 
 
 def at(function: types.FunctionType, line: int | None, text: str) -> CompileError:
@@ -92,8 +100,8 @@ def at(function: types.FunctionType, line: int | None, text: str) -> CompileErro
 
 def reworded(function: types.FunctionType, error: Exception) -> CompileError:
     text, file = str(error), function.__code__.co_filename
-    place = getattr(error, "loc", None)
-    line = place.line if getattr(place, "filename", None) == file else None  # type: ignore[union-attr]
+    place: Any = getattr(error, "loc", None)
+    line = place.line if getattr(place, "filename", None) == file else None
     if line is None and (found := re.search(rf"{re.escape(file)} \((\d+)", text)):
         line = int(found[1])
     if found := _OURS.search(text):

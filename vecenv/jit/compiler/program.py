@@ -49,7 +49,7 @@ class Program:
         return self.functions[function]
 
 
-class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
+class _Compiler(compiler.CompilerBase):
     def __init__(self, program: Program, function: types.FunctionType, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.state.program, self.state.users_function = program, function
@@ -73,7 +73,7 @@ class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
 
 
 @compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
-class _Rewriting(compiler_machinery.FunctionPass):  # type: ignore[misc]
+class _Rewriting(compiler_machinery.FunctionPass):
     _name = "vecenv_rewriting"
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class _Rewriting(compiler_machinery.FunctionPass):  # type: ignore[misc]
 
 
 @compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
-class _Lowering(NativeLowering):  # type: ignore[misc]
+class _Lowering(NativeLowering):
     _name = "vecenv_lowering"
 
     def run_pass(self, state: Any) -> Any:
@@ -104,7 +104,7 @@ class _Lowering(NativeLowering):  # type: ignore[misc]
         return _NotingLines
 
 
-class _NotingLines(lowering.Lower):  # type: ignore[misc]
+class _NotingLines(lowering.Lower):
     """Any way out of a statement but `return` is an error. It notes the line, for the traceback.
 
     So a traceback costs nothing until there is an error.

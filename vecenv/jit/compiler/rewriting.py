@@ -16,14 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core import ir, ir_utils
 
-from vecenv.jit.compiler import checks, messages
-from vecenv.jit.compiler.choice import choice
+from vecenv.jit.compiler import checks, extras, messages
 from vecenv.jit.sources import is_library, python_function
 
 _ABSENT = object()
 _USE_RNG = (
     "this draws from a global generator, which no seed and no snapshot reaches. "
     "Use the `rng` that reset and step are given, as in rng.integers(0, 4) or rng.random()"
+)
+_REWRITTEN_ASSERT = (
+    "pytest has rewritten this assert into code that Numba cannot compile. Write `if ...: raise`, "
+    "or move the env out of the test's file"
 )
 # Numba gives these their attributes itself.
 _VALUES = (int, float, complex, str, bytes, tuple, np.ndarray, np.generic, np.dtype, enum.Enum)
@@ -53,7 +56,7 @@ class Rewriter:
         """`compiled` gives the Numba function that stands for one of the user's."""
         self.ir, self.function, self.env, self.compiled = function_ir, function, env, compiled
         self.definitions = ir_utils.build_definitions(function_ir.blocks)
-        self.known: dict[int, Known | None] = {}  # by the id of an expression
+        self.known: dict[int, Known | None] = {}  # by the id of an expression in `definitions`
         self.self_variable = None
         if function in _methods_of(type(env)):
             assignments = (
@@ -97,6 +100,8 @@ class Rewriter:
         return self.known[id(source)]
 
     def _evaluate(self, source: Any) -> Known | None:
+        if isinstance(source, ir.Global) and source.name == "@pytest_ar":
+            raise self._error(source, _REWRITTEN_ASSERT)
         if isinstance(source, ir.Global | ir.FreeVar | ir.Const):
             return None if source.value is ir.UNDEFINED else Known(source.value)
         operation = _operation(source)
@@ -139,7 +144,7 @@ class Rewriter:
             if found := self._class_attribute(owner.value.classes, name):
                 return found
             raise self._error(source, f"no parent class has {name}")
-        if isinstance(owner.value, _VALUES) or isinstance(owner.value, list | dict):
+        if isinstance(owner.value, (*_VALUES, list, dict)):
             return None
         if owner.value is np and name == "random":
             raise self._error(source, _USE_RNG)
@@ -186,13 +191,14 @@ class Rewriter:
         self.place = statement.loc
         if isinstance(statement, ir.SetAttr):
             self.scope = statement.target.scope
-            name = self._assign(ir.Const(statement.attr, self.place))
+            name = self._assign(constant := ir.Const(statement.attr, self.place))
+            self.definitions[name.name].append(constant)
             statement = ir.SetItem(statement.target, name, statement.value, self.place)
         if isinstance(statement, ir.SetItem):
             self.scope = statement.target.scope
-            self._assign(self._call(checks.check_index, statement.target, statement.index))
-            stored = self._assign(self._call(checks.storable, statement.target, statement.value))
-            statement = ir.SetItem(statement.target, statement.index, stored, self.place)
+            container, index = self._checked(statement.target, statement.index)
+            stored = self._assign(self._call(checks.storable, container, statement.value))
+            statement = ir.SetItem(container, index, stored, self.place)
         elif isinstance(statement, ir.Assign):
             self.scope = statement.target.scope
             statement = ir.Assign(self._expression(statement.value), statement.target, self.place)
@@ -209,7 +215,7 @@ class Rewriter:
         if operation == "call":
             return self._rewritten_call(value)
         if operation == "getitem":
-            self._assign(self._call(checks.check_index, value.value, value.index))
+            value = ir.Expr.getitem(*self._checked(value.value, value.index), self.place)
         if operation in ("getitem", "static_getitem", "pair_first"):
             return self._call(checks.widen, self._assign(value))
         if operation == "inplace_binop":
@@ -224,12 +230,33 @@ class Rewriter:
         method = None if known else _attribute_name(source)
         if known and known.takes_self:
             arguments.insert(0, self.self_variable)
+        elif known and any(known.value is x for x in (float, abs, round)):
+            arguments = [self._assign(self._call(checks.bool_as_int, x)) for x in arguments]
+        elif self._is_numpys_clip(source) and len(arguments) == 3 and not call.kws:
+            function = self._assign(ir.Global("clip", extras.clip, self.place))
         elif method == "integers" and len(arguments) == 1 and "high" not in dict(call.kws):
             arguments.insert(0, self._assign(ir.Const(0, self.place)))  # Numba needs both bounds
         elif method == "choice":
-            function = self._assign(ir.Global("choice", choice, self.place))
+            function = self._assign(ir.Global("choice", extras.choice, self.place))
             arguments.insert(0, source.value)
         return ir.Expr.call(function, arguments, call.kws, self.place, call.vararg, call.varkwarg)
+
+    def _is_numpys_clip(self, source: Any) -> bool:
+        owner = self._value_of(source.value) if _attribute_name(source) == "clip" else None
+        return owner is not None and owner.value is np
+
+    def _checked(self, container: Any, index: Any) -> tuple[Any, Any]:
+        """What to write in place of `container[index]`."""
+        self._assign(self._call(checks.check_index, container, index))
+        source = self._source(index)
+        called = self._value_of(source.func) if _operation(source) == "call" else None
+        is_slice = called is not None and called.value is slice
+        if is_slice or self._value_of(index) or _operation(source) == "build_tuple":
+            return container, index  # Numba must still see that it is a constant, where it is one
+        return (
+            self._assign(self._call(extras.usable_container, container, index)),
+            self._assign(self._call(extras.usable_index, index, container)),
+        )
 
     def _assign(self, value: Any) -> Any:
         variable = self.scope.redefine("$vecenv", self.place)
@@ -254,17 +281,17 @@ class Rewriter:
 
 
 def _operation(value: Any) -> str | None:
-    return value.op if isinstance(value, ir.Expr) else None  # type: ignore[no-any-return]
+    return value.op if isinstance(value, ir.Expr) else None
 
 
 def _attribute_name(value: Any) -> str | None:
-    return value.attr if _operation(value) == "getattr" else None  # type: ignore[no-any-return]
+    return value.attr if _operation(value) == "getattr" else None
 
 
 def _variables_in(value: Any) -> list[Any]:
     if isinstance(value, ir.Var):
         return [value]
-    return value.list_vars() if isinstance(value, ir.Inst) else []  # type: ignore[no-any-return]
+    return value.list_vars() if isinstance(value, ir.Inst) else []
 
 
 def _has_no_effect(statement: Any) -> bool:

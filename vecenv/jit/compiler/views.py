@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numba
@@ -26,13 +26,13 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
 
 
-class View(types.Type):  # type: ignore[misc]
+class View(types.Type):
     """Its value is `addresses` integers. `build` keeps apart the types of different envs."""
 
     def __init__(
         self,
         label: str,
-        parts: Mapping[Hashable, "Slot | View"],
+        parts: Mapping[Any, "Slot | View"],
         addresses: int,
         build: str,
         constants: Sequence[str] = (),
@@ -50,7 +50,7 @@ class View(types.Type):  # type: ignore[misc]
 
 
 @register_model(View)
-class _ViewModel(models.PrimitiveModel):  # type: ignore[misc]
+class _ViewModel(models.PrimitiveModel):
     def __init__(self, manager: Any, view: View) -> None:
         super().__init__(manager, view, ir.ArrayType(cgutils.intp_t, view.addresses))
 
@@ -101,7 +101,7 @@ def _key(view: View, index: Any) -> Any:
 
 
 @templates.infer_getattr
-class _Attribute(templates.AttributeTemplate):  # type: ignore[misc]
+class _Attribute(templates.AttributeTemplate):
     key = View
 
     def generic_resolve(self, view: View, name: str) -> Any:
@@ -114,7 +114,7 @@ def _lower_attribute(context: Any, builder: Any, view: View, addresses: Any, nam
 
 
 @templates.infer_global(operator.getitem)
-class _GetItem(templates.AbstractTemplate):  # type: ignore[misc]
+class _GetItem(templates.AbstractTemplate):
     prefer_literal = True
 
     def generic(self, args: Any, _keywords: Any) -> Any:
@@ -129,7 +129,7 @@ def _lower_getitem(context: Any, builder: Any, signature: Any, args: Any) -> Any
 
 
 @templates.infer_global(operator.setitem)
-class _SetItem(templates.AbstractTemplate):  # type: ignore[misc]
+class _SetItem(templates.AbstractTemplate):
     """rewriting.py turns `self.x = value` into this too."""
 
     prefer_literal = True

@@ -11,6 +11,7 @@ from vecenv.rows.batch import Batch
 from vecenv.rows.spaces import mask_size
 from vecenv.rows.spec import SpaceSpec
 from vecenv.train.collect.noise import RowNoise
+from vecenv.train.collect.state import State, load_into, saved
 from vecenv.train.model.heads import Randomness
 from vecenv.train.model.network import Network
 from vecenv.train.model.policy import Decision, slots_of
@@ -133,6 +134,18 @@ class Actor:
             discrete[turn.places], continuous[turn.places] = decision.discrete, decision.continuous
             self.unmoved[turn.ids] = False
         return Moves(discrete, continuous)
+
+    def state_dict(self) -> State:
+        """Of an actor on a CPU."""
+        return {name: saved(array) for name, array in self._by_row().items()}
+
+    def load_state_dict(self, state: State) -> None:
+        for name, array in self._by_row().items():
+            load_into(array, state[name])
+
+    def _by_row(self) -> dict[str, NDArray[Any]]:
+        assert isinstance(self.noise, RowNoise)
+        return {"states": self.states, "unmoved": self.unmoved, "steps": self.noise.steps}
 
     def _advance(self, ids: Indices, decision: Decision) -> None:
         if len(ids) == self.rows:

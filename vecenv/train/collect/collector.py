@@ -5,13 +5,16 @@ This is the definition of collecting. The usual case takes compiled.py, which gi
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.rows.batch import Batch
 from vecenv.rows.teams import join_actions, split_batch
 from vecenv.train.collect.self_play import Opponents
+from vecenv.train.collect.state import State, load_into, saved
 from vecenv.train.collect.transitions import TransitionWriter
 from vecenv.train.metrics.episodes import EpisodeCounter
 from vecenv.train.metrics.progress import Progress
@@ -30,28 +33,35 @@ class Collector:
         opponents: Opponents | None,
         episodes: EpisodeCounter,
         progress: Progress,
-        seed: int,
+        seed: int | None,
     ) -> None:
+        """It resets the envs with `seed`. With None, call `load_state_dict` instead."""
         self.envs, self.spec = envs, engine_of(envs).spec
         self.writers, self.opponents = writers, opponents
         self.episodes, self.progress = episodes, progress
         self.shares: list[Batch] = []  # each writer's part of the batch that awaits its actions
         self.env_seconds = 0.0  # spent in `send` and `recv` during the last `collect`
         self.is_collecting = False
+        self.collections = 0  # calls of `collect`
         self.received = 0  # batches of the envs
         self.normalizers = [x for writer in writers for x in writer.normalizers]
         self.is_warming_up = any(normalizer.is_blank for normalizer in self.normalizers)
         self.next_warm_up = 1
-        envs.async_reset(seed=seed)
+        # The observations that await their actions were read with these.
+        self.earlier_moments = [normalizer.moments.copy() for normalizer in self.normalizers]
+        if seed is not None:
+            envs.async_reset(seed=seed)
 
     def collect(self) -> list[bool]:
         """Step the envs until some writer's storage has a batch. Returns whether each has."""
         self.env_seconds, self.is_collecting = 0.0, True
+        self.collections += 1
         try:
             ready = self._fill_batch()
         finally:
             self.is_collecting = False
         self.is_warming_up = False
+        self.earlier_moments = [normalizer.moments.copy() for normalizer in self.normalizers]
         self._update_normalizers()
         return ready
 
@@ -72,7 +82,9 @@ class Collector:
         started = time.perf_counter()
         batch = self.envs.recv()
         self.env_seconds += time.perf_counter() - started
+        self._take(batch)
 
+    def _take(self, batch: Batch) -> None:
         counted = acting = None
         if opponents := self.opponents:
             counted = opponents.learners_rows(batch)  # in the games that have just ended
@@ -116,3 +128,41 @@ class Collector:
 
         for writer in self.writers:  # while the envs work
             self.progress.step += writer.store_actions()
+
+    def state_dict(self) -> State:
+        """All but the envs, on a CPU, between two calls of `collect`."""
+        writers = self.writers
+        return {
+            "earlier_moments": list(map(saved, self.earlier_moments)),
+            "actors": [writer.actor.state_dict() for writer in writers],
+            "storages": [writer.storage.state_dict() for writer in writers],
+            "open_steps": [x.open_steps and x.open_steps.state_dict() for x in writers],
+            "opponents": self.opponents and self.opponents.state_dict(),
+            "games": self.episodes.state_dict(),
+        }
+
+    def load_state_dict(self, state: State, batch: Batch) -> None:
+        """Into a new collector, whose envs have been restored and have given `batch` again."""
+        for writer, actor in zip(self.writers, state["actors"], strict=True):
+            writer.actor.load_state_dict(actor)
+        if self.opponents:
+            self.opponents.load_state_dict(state["opponents"])
+        self.episodes.load_state_dict(state["games"])
+        self.is_warming_up = False
+        self._read_again(batch, state["earlier_moments"])
+        for place, writer in enumerate(self.writers):
+            writer.storage.load_state_dict(state["storages"][place])
+            if writer.open_steps:
+                writer.open_steps.load_state_dict(state["open_steps"][place])
+
+    @torch.inference_mode()
+    def _read_again(self, batch: Batch, earlier_moments: Sequence[torch.Tensor]) -> None:
+        """Read the batch's observations as before, but not its outcomes, which are stored."""
+        present = [normalizer.moments.copy() for normalizer in self.normalizers]
+        for normalizer, earlier in zip(self.normalizers, earlier_moments, strict=True):
+            load_into(normalizer.moments, earlier)
+        self.earlier_moments = [normalizer.moments.copy() for normalizer in self.normalizers]
+        none = np.zeros_like(batch.terminated)
+        self._take(replace(batch, terminated=none, truncated=none, game_over=none, final_infos={}))
+        for normalizer, moments in zip(self.normalizers, present, strict=True):
+            normalizer.moments[:], normalizer.sums[:] = moments, 0

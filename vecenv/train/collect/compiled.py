@@ -18,6 +18,7 @@ from vecenv.rows.block import Rows
 from vecenv.rows.nodes import Leaf, TextLeaf
 from vecenv.train.collect.collector import Collector
 from vecenv.train.collect.noise import RowNoise
+from vecenv.train.collect.state import State, load_into, saved
 from vecenv.train.collect.transitions import TransitionWriter
 from vecenv.train.metrics.episodes import EpisodeCounter
 from vecenv.train.metrics.progress import Progress
@@ -50,7 +51,7 @@ class CompiledCollector(Collector):
         writer: TransitionWriter,
         episodes: EpisodeCounter,
         progress: Progress,
-        seed: int,
+        seed: int | None,
     ) -> None:
         super().__init__(envs, [writer], None, episodes, progress, seed)
         actor, storage, spec = writer.actor, writer.storage, self.spec
@@ -102,31 +103,27 @@ class CompiledCollector(Collector):
             if self.episodes.reader.note_key(key, has_number=finite > 0):
                 self.progress.add_info(key, int(finite), total)
 
-    def _receive(self) -> None:
-        started = time.perf_counter()
-        b = self.envs.recv()
-        self.env_seconds += time.perf_counter() - started
-
+    def _take(self, batch: Batch) -> None:
         if self.is_warming_up:
-            self._start_normalizers(b)
-        in_python = bool(self.episodes.game_size or b.final_infos)  # the counting of episodes
+            self._start_normalizers(batch)
+        in_python = bool(self.episodes.game_size or batch.final_infos)  # the counting of episodes
         try:
             _, any_done, any_full, _ = self.kernel.receive(
-                *(b.ids, b.obs, b.mask, b.first, b.action_mask),
-                *(b.rewards, b.terminated, b.truncated, b.final_obs),
-                *(b.episode_returns, b.episode_lengths, b.restarted, not in_python),
+                *(batch.ids, batch.obs, batch.mask, batch.first, batch.action_mask),
+                *(batch.rewards, batch.terminated, batch.truncated, batch.final_obs),
+                *(batch.episode_returns, batch.episode_lengths, batch.restarted, not in_python),
             )
         except FloatingPointError as error:
-            raise self._explained(error, b, b.ids) from None
-        if b.action_mask is not None and not self.writer.mask_use.has_masks:
+            raise self._explained(error, batch, batch.ids) from None
+        if batch.action_mask is not None and not self.writer.mask_use.has_masks:
             self.writer.note_masks()
         if any_done:
-            if np.count_nonzero(b.restarted):
-                self.storage.drop_last_steps(b.ids[b.restarted])
-            for episodes in self.episodes.finished(b) if in_python else ():
+            if np.count_nonzero(batch.restarted):
+                self.storage.drop_last_steps(batch.ids[batch.restarted])
+            for episodes in self.episodes.finished(batch) if in_python else ():
                 self.progress.add_episodes(episodes)
         if any_full:
-            self.storage.close_segments(b.ids)
+            self.storage.close_segments(batch.ids)
         self._count_received(1)
 
     def _send(self) -> None:
@@ -160,6 +157,16 @@ class CompiledCollector(Collector):
             if is_full:
                 storage.close_segments(self.all_rows)
             self._count_received(steps)
+
+    def state_dict(self) -> State:
+        waiting = {"waiting_episodes": saved(self.waiting_episodes)} if self.native else {}
+        return super().state_dict() | waiting
+
+    def load_state_dict(self, state: State, batch: Batch) -> None:
+        self.network.pack_if_stale()
+        super().load_state_dict(state, batch)
+        if self.native and "waiting_episodes" in state:
+            load_into(self.waiting_episodes, state["waiting_episodes"])
 
     def _start_normalizers(self, batch: Batch) -> None:
         rows = batch.obs.reshape(len(batch.ids), -1).view(np.uint8)

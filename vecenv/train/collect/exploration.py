@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from vecenv import _C
 from vecenv.config.settings import Config
+from vecenv.train.collect.state import State, load_into, loaded, saved
 from vecenv.train.model.segments import Flags, Segments
 from vecenv.train.runtime.transfer import download
 
@@ -79,6 +80,20 @@ class Visits:
             bonus *= new / total
             np.subtract(bonus, new / np.count_nonzero(live), out=bonus, where=live)
         return bonus
+
+    def state_dict(self) -> State:
+        counted = np.flatnonzero(self.counts)  # few of them are
+        return {
+            "table": saved(self.table),
+            "episodes": saved(self.episodes),
+            "counted": saved(counted),
+            "counts": saved(self.counts[counted]),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        load_into(self.table, state["table"])
+        load_into(self.episodes, state["episodes"])
+        self.counts[loaded(state["counted"], self.counts)] = loaded(state["counts"], self.counts)
 
 
 def observation_hashes(

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +10,10 @@ from vecenv.errors import InputError
 from vecenv.rows.batch import Batch
 from vecenv.rows.spec import SpaceSpec
 from vecenv.train.collect.actor import Actor, Moves
+from vecenv.train.collect.noise import RowNoise
+from vecenv.train.collect.state import State, load_into, saved
 from vecenv.train.model.compiled_network import network_for_acting
-from vecenv.train.model.segments import Flags
+from vecenv.train.model.segments import Flags, Indices
 
 KEPT_SNAPSHOTS = 8
 
@@ -20,7 +21,7 @@ KEPT_SNAPSHOTS = 8
 def require_two_players(spec: SpaceSpec) -> None:
     if len(spec.agents) != 2:
         has = f"the agents {list(spec.agent_names)}" if spec.agents else "no named agents"
-        raise InputError(f"self_play needs a game of two named agents, but this has {has}")
+        raise InputError(f"self_play needs a game of two agents, but this has {has}")
 
 
 class Opponents:
@@ -31,27 +32,31 @@ class Opponents:
     """
 
     def __init__(
-        self, learner: Actor, seed: int, saved: Sequence[dict[str, Any]], step: int, every: int
+        self, learner: Actor, seed: int, weights: Sequence[State], step: int, every: int
     ) -> None:
-        """`saved` is what `state_dicts` gave, or empty. Snapshots are `every` steps apart."""
+        """`weights` is what `kept_weights` gave, or empty. Snapshots are `every` steps apart."""
         self.learner, self.snapshot_step, self.every = learner, step, every
         self.rng = np.random.default_rng(seed)
-        self.snapshots = [self._snapshot(weights) for weights in saved] or [self._snapshot()]
+        # By the order in which they were taken. One that is no longer kept finishes its games.
+        self.snapshots = dict(enumerate([self._snapshot(x) for x in weights] or [self._snapshot()]))
+        self.kept = list(self.snapshots)
         envs = np.arange(learner.rows // 2)
         self.seated = np.equal.outer(envs % 2, (0, 1)).ravel()  # the rows that a snapshot plays
-        self.playing = [self._draw() for _ in envs]  # by env
+        self.playing = self._draw(len(envs))  # the snapshot in each env
 
-    def state_dicts(self) -> list[dict[str, Any]]:
-        return [snapshot.network.policy.state_dict() for snapshot in self.snapshots]
+    def kept_weights(self) -> list[State]:
+        return [self.snapshots[number].network.policy.state_dict() for number in self.kept]
 
     def add_snapshot_if_due(self, step: int) -> None:
-        """A snapshot that is dropped to make room still finishes its games."""
         if step // self.every == self.snapshot_step // self.every:
             return
-        self.snapshot_step = step
-        if len(self.snapshots) >= KEPT_SNAPSHOTS:
-            del self.snapshots[self.rng.integers(1, len(self.snapshots))]
-        self.snapshots.append(self._snapshot())
+        self.snapshot_step, newest = step, self.kept[-1] + 1
+        if len(self.kept) >= KEPT_SNAPSHOTS:
+            del self.kept[self.rng.integers(1, len(self.kept))]
+        self.kept.append(newest)
+        self.snapshots[newest] = self._snapshot()
+        needed = {*self.kept, *self.playing.tolist()}
+        self.snapshots = {number: x for number, x in self.snapshots.items() if number in needed}
 
     def learners_rows(self, batch: Batch) -> Flags:
         return ~self.seated[batch.ids]
@@ -62,29 +67,52 @@ class Opponents:
             is_new = batch.game_over[::2] | batch.restarted[::2]
             envs = batch.ids[::2][is_new] // 2
             self.seated.reshape(-1, 2)[envs] ^= True
-            for env in envs.tolist():
-                self.playing[env] = self._draw()
+            self.playing[envs] = self._draw(len(envs))
 
     def add_moves(self, batch: Batch, moves: Moves) -> None:
         """Fill in the snapshots' rows of the learner's `moves`."""
-        rows: dict[Actor, list[int]] = {}
-        places = np.flatnonzero(self.seated[batch.ids])
-        for place, row in zip(places.tolist(), batch.ids[places].tolist(), strict=True):
-            rows.setdefault(self.playing[row // 2], []).append(place)
-        for snapshot, own in rows.items():
-            chosen = np.zeros(len(batch.ids), np.bool_)
-            chosen[own] = batch.acting[own]
-            discrete, continuous = snapshot.play(batch, chosen)
+        playing, acting = self.playing[batch.ids // 2], batch.acting & self.seated[batch.ids]
+        for number in np.unique(playing).tolist():
+            discrete, continuous = self.snapshots[number].play(batch, acting & (playing == number))
             moves.discrete[:] += discrete
             moves.continuous[:] += continuous
 
-    def _draw(self) -> Actor:
-        return self.snapshots[self.rng.integers(len(self.snapshots))]
+    def _draw(self, games: int) -> Indices:
+        return np.array(self.kept)[self.rng.integers(len(self.kept), size=games)]
 
-    def _snapshot(self, weights: dict[str, Any] | None = None) -> Actor:
+    def _snapshot(self, weights: State | None = None) -> Actor:
         learner = self.learner
         policy = copy.deepcopy(learner.network.policy).eval()
         if weights:
             policy.load_weights(weights)
-        generator = torch.Generator(policy.device).manual_seed(int(self.rng.integers(2**31)))
-        return Actor(network_for_acting(policy), learner.spec, learner.rows, generator)
+        seed = int(self.rng.integers(2**31))
+        noise: RowNoise | torch.Generator = RowNoise(seed, learner.rows, policy.actions)
+        if policy.device.type != "cpu":
+            noise = torch.Generator(policy.device).manual_seed(seed)
+        return Actor(network_for_acting(policy), learner.spec, learner.rows, noise)
+
+    def state_dict(self) -> State:
+        """The games in progress, on a CPU. It goes with `kept_weights`."""
+        snapshots = {}
+        for number, actor in self.snapshots.items():
+            assert isinstance(actor.noise, RowNoise)
+            weights = None if number in self.kept else actor.network.policy.state_dict()
+            snapshots[number] = actor.noise.seed, actor.state_dict(), weights
+        return {
+            "snapshots": snapshots,
+            "kept": list(self.kept),
+            "seated": saved(self.seated),
+            "playing": saved(self.playing),
+            "rng": self.rng.bit_generator.state,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        kept = dict(zip(state["kept"], self.snapshots.values(), strict=True))
+        self.snapshots, self.kept = {}, state["kept"]
+        for number, (seed, rows, weights) in state["snapshots"].items():
+            actor = self.snapshots[number] = self._snapshot(weights) if weights else kept[number]
+            actor.noise = RowNoise(seed, actor.rows, actor.network.policy.actions)
+            actor.load_state_dict(rows)
+        load_into(self.seated, state["seated"])
+        load_into(self.playing, state["playing"])
+        self.rng.bit_generator.state = state["rng"]

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from vecenv import _C
 from vecenv.train.collect.actor import Turn
 from vecenv.train.collect.lag import LagLimit
+from vecenv.train.collect.state import State, load_into, loaded, saved
 from vecenv.train.metrics.names import SampleCounts
 from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.model.segments import Flags, Indices, Segments
@@ -181,6 +182,30 @@ class Storage:
         self.dropped_stale = self.dropped_lost = 0
         return counts
 
+    def state_dict(self) -> State:
+        """The segments that no update has taken: the open ones by row, then the complete ones."""
+        opened = self.starts[self.filled > 0] // self.length
+        segments = np.concatenate([opened, self.complete])
+        return {
+            "version": self.version,
+            "filled": saved(self.filled),
+            "complete": len(self.complete),
+            "fields": [saved(field[segments]) for field in self._fields()],
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        """Into a storage that has no steps, in which each row's open segment has its number."""
+        self.versions[:] = self.version = state["version"]
+        load_into(self.filled, state["filled"])
+        self.complete, self.free = np.split(self.free, [state["complete"]])
+        segments = np.concatenate([np.flatnonzero(self.filled), self.complete])
+        for field, values in zip(self._fields(), state["fields"], strict=True):
+            field[segments] = loaded(values, field, len(segments))
+
+    def _fields(self) -> tuple[NDArray[Any], ...]:
+        data = self.data
+        return (data.state, data.rows, data.action_mask, *self.action_fields, *self.outcome_fields)
+
     def _select(self, segments: Indices) -> Segments[Any]:
         return self.data.map(np.ndarray.take, segments, 0)
 
@@ -193,7 +218,8 @@ class Storage:
 class LockstepStorage(Storage):
     """For rows that are always live, and that all fill one segment for each update.
 
-    Native envs of one agent are such, outside a pool. Each row then keeps its segment, and nothing is copied.
+    Native envs of one agent are such, outside a pool. Each row then keeps its segment, and nothing
+    is copied.
     """
 
     def __init__(self, policy: Policy, rows: int, length: int) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.rows.batch import Batch
+from vecenv.train.collect.state import State, load_into, saved
 from vecenv.train.model.segments import Flags, Indices
 
 
@@ -36,3 +37,10 @@ class OpenSteps:
         ids = batch.ids[closing]
         self.is_open[ids] = False
         return closing, self.stored_in[ids], self.rewards[ids]
+
+    def state_dict(self) -> State:
+        return {"is_open": saved(self.is_open), "rewards": saved(self.rewards)}
+
+    def load_state_dict(self, state: State) -> None:
+        load_into(self.is_open, state["is_open"])
+        load_into(self.rewards, state["rewards"])

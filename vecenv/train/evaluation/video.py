@@ -19,6 +19,7 @@ from vecenv.config.launch import env_factory, factory_for, start_envs
 from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
+from vecenv.jit.env import build_uncompiled
 from vecenv.rows.batch import Batch
 from vecenv.rows.spec import EnvKind
 from vecenv.train.evaluation.matches import Match, play
@@ -58,7 +59,8 @@ def watched(config: Config, env: Factory | None) -> VecEnv:
     """One env that draws each step in a window, from this process, as windows need."""
     config = config.updated(_ONE_PYTHON_ENV | {"vec": "serial", "timeout": None})
     kwargs = _with_mode(config, env, "human")
-    envs = start_envs(config, env_factory(config, env), env_kwargs=kwargs)
+    uncompiled = functools.partial(build_uncompiled, env_factory(config, env))
+    envs = start_envs(config, uncompiled, env_kwargs=kwargs)
     try:
         if (mode := envs.get_attr("render_mode")[0]) == "human":
             return envs
@@ -78,7 +80,8 @@ def film(
 ) -> None:
     """In the Python env, whose last frame can be had before it resets."""
     config = config.updated(_ONE_PYTHON_ENV)
-    recording = functools.partial(filming_its_endings, env_factory(config, env))
+    uncompiled = functools.partial(build_uncompiled, env_factory(config, env))
+    recording = functools.partial(filming_its_endings, uncompiled)
     with start_envs(config, recording, env_kwargs=_with_mode(config, env, "rgb_array")) as envs:
         try:
             rate = envs.get_attr("metadata")[0].get("render_fps") or 10

@@ -5,7 +5,8 @@ has another mean than the whole.
 """
 
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -76,6 +77,12 @@ class EpisodeCounter:
             if is_over or len(game.returns) >= self.most_episodes:
                 finished.append(self.unfinished.pop(game.env))
         return finished
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [asdict(game) for game in self.unfinished.values()]
+
+    def load_state_dict(self, games: list[dict[str, Any]]) -> None:
+        self.unfinished = {game["env"]: Episodes(**game) for game in games}
 
     def _game_at(self, batch: Batch, row: int) -> Episodes:
         env = int(batch.ids[row]) // self.game_size

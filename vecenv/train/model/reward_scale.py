@@ -49,7 +49,7 @@ class RewardSizes(NamedTuple):
 
 
 @dataclass
-class _Lull:
+class Lull:
     """Consecutive batches in which every reward was much smaller than most used to be."""
 
     steps: int = 0
@@ -73,7 +73,7 @@ class RewardScale(nn.Module):
         super().__init__()
         self.number = self.squares = self.largest = 0.0
         self.usual = 0.0  # the median size of the rewards that the critic learnt from
-        self.lull = _Lull()
+        self.lull = Lull()
         self.has_warned = False
 
     @property
@@ -104,7 +104,7 @@ class RewardScale(nn.Module):
     def add(self, batch: RewardSizes, steps: int, episodes: int) -> None:
         """`batch` is of rewards that are already within `limit`. `episodes` ended among them."""
         if batch.largest >= _MUCH_SMALLER * self.usual:
-            self.usual, self.lull = max(_MEMORY * self.usual, batch.median), _Lull()
+            self.usual, self.lull = max(_MEMORY * self.usual, batch.median), Lull()
         elif batch.number or self.lull.steps:
             self.lull.steps += steps
             self.lull.episodes += episodes
@@ -125,7 +125,7 @@ class RewardScale(nn.Module):
         if lull.episodes < _LULL_EPISODES * rows and lull.steps < _LULL_STEPS * rows:
             return 1.0
         shrinkage = lull.median / self.usual
-        self.usual, self.lull = lull.median, _Lull()
+        self.usual, self.lull = lull.median, Lull()
         episode_length = lull.steps / max(lull.episodes, rows)
         horizon = min(episode_length, 1 / (1 - gamma)) if gamma < 1 else episode_length
         if value_size < 3 * lull.largest * horizon:

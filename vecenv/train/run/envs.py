@@ -3,26 +3,30 @@
 import contextlib
 from typing import Any
 
-from vecenv.config.launch import make_envs
+from vecenv.config.launch import env_factory, make_envs
 from vecenv.config.names import env_list
 from vecenv.config.settings import Config
 from vecenv.config.workers import asks_for_workers
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
+from vecenv.jit.env import is_jit_class
 from vecenv.train.run.importing import import_trainer
 
 
 def start_envs(config: Config, factory: Any, may_move: bool) -> tuple[Config, VecEnv]:
     """With `may_move`, nobody has chosen the backend. The result's config has the one in use."""
+    may_move = may_move and not asks_for_workers(vars(config) | {"vec": None})
+    if (
+        may_move
+        and not isinstance(factory, list | tuple)
+        and is_jit_class(env_factory(config, factory))
+    ):
+        config = config.updated({"vec": "serial"})
     if config.vec == "serial" and not config.is_pool:
         return config, _on_one_worker(config, factory) or _as_configured(config, factory)
     envs = _as_configured(config, factory)
     # Only now is it known whether a factory of the user's own gives native envs.
-    if (
-        may_move
-        and engine_of(envs).is_native
-        and not asks_for_workers(vars(config) | {"vec": None})
-    ):
+    if may_move and engine_of(envs).is_native:
         with contextlib.ExitStack() as stack:
             stack.enter_context(envs)
             serial = config.updated({"vec": "serial"})

@@ -14,6 +14,7 @@ from vecenv.train.collect.self_play import Opponents
 from vecenv.train.learn.ppo import Learner
 from vecenv.train.metrics.progress import Progress
 from vecenv.train.run.callbacks import Run, state_of
+from vecenv.train.run.exact_resume import CollectingState
 from vecenv.train.saving import checkpoint
 from vecenv.train.saving.folder import CHECKPOINT_NAME, write_atomically
 from vecenv.train.saving.history import UNKNOWN, Event, as_text, read_events, write_events
@@ -27,6 +28,7 @@ class Saver:
         learners: Sequence[Learner],
         progress: Progress,
         opponents: Opponents | None,
+        collecting: CollectingState | None,
         writes: bool,
     ) -> None:
         """A rank that does not own the folder only keeps count."""
@@ -34,6 +36,7 @@ class Saver:
         self.path = folder / CHECKPOINT_NAME
         self.config = config
         self.learners, self.opponents = learners, opponents
+        self.collecting = collecting
         self.policies = [learner.network.policy for learner in learners]
         self.progress = progress
         self.counters = progress.to_dict()  # `progress` moves on while the next batch is collected
@@ -55,6 +58,8 @@ class Saver:
 
     def after_update(self) -> None:
         self.counters, self.mid_update = self.progress.to_dict(), False
+        if self.collecting:
+            self.collecting.after_update()
 
     def save_if_due(self, run: Run) -> None:
         for name, value in state_of(run).given_to_envs.items():
@@ -98,7 +103,9 @@ class Saver:
         self._write_events()  # first, as the checkpoint forgets the earlier settings
         training = checkpoint.by_team(self.config, [x.state_dict() for x in self.learners])
         if self.opponents:
-            training["snapshots"] = self.opponents.state_dicts()
+            training["snapshots"] = self.opponents.kept_weights()
+        if self.collecting and name != self.best_name:
+            training |= self.collecting.entries()
         training |= {"progress": self.counters, **more}
         checkpoint.save(path, self.config, self.policies, training)
         return path

@@ -10,6 +10,7 @@ import torch
 
 from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
+from vecenv.rows.batch import Batch
 from vecenv.rows.spec import EnvKind
 from vecenv.train.collect.collector import Collector
 from vecenv.train.collect.compiled import CompiledCollector, can_compile
@@ -23,6 +24,7 @@ from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy
 from vecenv.train.ranks.base import ALONE, Ranks
 from vecenv.train.ranks.job import require_same
+from vecenv.train.run import exact_resume
 from vecenv.train.run.callbacks import Run, state_of
 from vecenv.train.run.display import Display
 from vecenv.train.run.evaluator import Evaluator
@@ -61,25 +63,31 @@ class Session:
         self.config = config
         self.envs, self.ranks = envs, ranks
         self.resumed = resume
-        engine, seed, parts = engine_of(envs), config.seed, parts or Parts()
+        engine, parts = engine_of(envs), parts or Parts()
         if config.self_play:
             require_two_players(engine.spec)
         warn_of_running_statistics(envs)
         resumed = saved if resume else None
         self.progress = resumed.progress() if resumed else Progress()
-        # Envs cannot be saved. After a resume they begin new episodes, from seeds not yet used.
-        env_seed = training_seed(seed, self.progress.env_seeds + ranks.rank * envs.num_agents)
-        self.progress.env_seeds += ranks.count * envs.num_agents
-        if resumed:
-            seed = derived_seed(seed, self.progress.update)
-        if ranks.rank:
-            seed = derived_seed(seed, 0, ranks.rank)
         groups = engine.spec.groups
         self.trainers = [PolicyTrainer(config, engine, group, parts, ranks) for group in groups]
         device = self._choose_device()
+        self.notes = [trainer.note for trainer in self.trainers]
+        why_not_exact = exact_resume.why_not_exact(envs, device, ranks)
+        restored = None  # the last batch before the checkpoint
+        if resumed and self.progress.update:
+            found = why_not_exact or exact_resume.restore_envs(envs, config, resumed)
+            if isinstance(found, Batch):
+                restored = found
+            else:
+                self.notes.append(f"the envs begin new episodes, because {found}")
+        if resumed and restored:
+            with resumed.resuming():
+                seed, env_seed = int(resumed.training[exact_resume.KEY]["seed"]), None
+        else:
+            seed, env_seed = self._new_seeds()
         for trainer in self.trainers:
             trainer.build(device, saved, resume, seed)
-        self.notes = [trainer.note for trainer in self.trainers]
         in_torch = [trainer for trainer in self.trainers if trainer.why_not_compiled]
         self.uses_torch = bool(in_torch)
         self.act_threads = max((trainer.act_threads for trainer in in_torch), default=1)
@@ -101,7 +109,29 @@ class Session:
             self.collector = CompiledCollector(envs, writers[0], *counting, env_seed)
         else:
             self.collector = Collector(envs, writers, self.opponents, *counting, env_seed)
+        self.collecting = None
+        if not why_not_exact:
+            self.collecting = exact_resume.CollectingState(self.collector, self.trainers, seed)
+            if resumed and restored:
+                with resumed.resuming():
+                    self.collecting.load(resumed.training[exact_resume.KEY], restored)
         self.reached_target = False
+
+    def _new_seeds(self) -> tuple[int, int]:
+        """For the trainers, and for the envs. A resumed run gets ones that it has not yet used."""
+        seed, progress, ranks, rows = (
+            self.config.seed,
+            self.progress,
+            self.ranks,
+            self.envs.num_agents,
+        )
+        if not progress.update:
+            progress.env_seeds = 0  # a run that has learnt nothing simply starts again
+        env_seed = training_seed(seed, progress.env_seeds + ranks.rank * rows)
+        progress.env_seeds += ranks.count * rows
+        if progress.update:
+            seed = derived_seed(seed, progress.update)
+        return derived_seed(seed, 0, ranks.rank) if ranks.rank else seed, env_seed
 
     @property
     def policies(self) -> list[Policy]:
@@ -144,7 +174,8 @@ class Session:
         with contextlib.ExitStack() as stack:
             log = MetricsLog(folder, log_file, self.progress.update) if log_file else NoLog()
             learners = [trainer.learner for trainer in self.trainers]
-            saver = Saver(folder, config, learners, self.progress, self.opponents, not ranks.rank)
+            resumable = (progress, self.opponents, self.collecting)
+            saver = Saver(folder, config, learners, *resumable, writes=not ranks.rank)
             run = Run(self.envs, Agent(config, self.policies), saver.save_as, ranks.rank)
 
             # These may add to the metrics, so they come before the logs.
@@ -180,7 +211,12 @@ class Session:
                 return counts
 
             display.start(self._summary(shown(folder)))
+            # A run can be resumed exactly only from between two updates, once the hooks have run.
+            # So in such a run, a first signal waits until then.
+            stops_anywhere = self.collecting is None
             try:
+                if not stops_anywhere:
+                    interrupts.hold()
                 for metrics in updates(config, collector, self.trainers, progress, before_update):
                     run.metrics, run.step = metrics, metrics["step"]
                     self._set_torch_threads(self.act_threads)
@@ -189,7 +225,8 @@ class Session:
                     saver.after_update()
                     log.begin(run)
                     if steering:
-                        interrupts.resume()
+                        if stops_anywhere:
+                            interrupts.resume()
                         for hook in steering:
                             hook(run)
                         interrupts.hold()  # and for the writing of its records
@@ -206,6 +243,8 @@ class Session:
                     stopping = state_of(run).stopping
                     if any(ranks.gather(stopping)) if any_callback else stopping:
                         break
+                    if not stops_anywhere:
+                        interrupts.hold()
             finally:
                 interrupts.hold()
                 log.flush()

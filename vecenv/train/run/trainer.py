@@ -3,6 +3,7 @@
 A run has one policy, or one for each team.
 """
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ from vecenv.train.model.features import STRUCTURE, leaf_key
 from vecenv.train.model.network import LossNotFiniteError, Network
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import MaskUse, Policy, slots_of
+from vecenv.train.model.reward_scale import Lull
 from vecenv.train.model.segments import Segments
 from vecenv.train.model.torch_network import TorchNetwork
 from vecenv.train.ranks.base import Ranks
@@ -188,6 +190,21 @@ class PolicyTrainer:
         if (factor := self.network.shrink_stale_values(self.learning_rows)) != 1:
             self.storage.multiply_values(factor)
         return terms
+
+    def state_dict(self) -> dict[str, Any]:
+        """What only an exact resume needs. The collector has the storage's and the actor's."""
+        visits = self.exploration.visits
+        return {
+            "updates": self.learner.updates,
+            "lull": asdict(self.policy.critic.rewards.lull),
+            "visits": visits and visits.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.learner.updates = state["updates"]
+        self.policy.critic.rewards.lull = Lull(**state["lull"])
+        if self.exploration.visits and state["visits"]:
+            self.exploration.visits.load_state_dict(state["visits"])
 
     def summary(self) -> list[str]:
         config, policy = self.config, self.policy

@@ -53,6 +53,10 @@ def _from_format_5(contents: dict[str, Any]) -> None:
     contents["config"] = completed(contents["config"])
 
 
+def _from_format_6(contents: dict[str, Any]) -> None:
+    """Format 6 had no snapshot of the envs. A run resumes without one, with new episodes."""
+
+
 def _sum_episodes(progress: dict[str, Any]) -> None:
     """Each of format 4's games, or lone episodes, becomes an update of its own."""
     returns, lengths = progress.pop("returns"), progress.pop("lengths")
@@ -75,4 +79,5 @@ MIGRATIONS = {
     3: _from_format_3,
     4: _from_format_4,
     5: _from_format_5,
+    6: _from_format_6,
 }

@@ -1,16 +1,73 @@
-"""`Generator.choice`, which Numba lacks. It makes the same draws as NumPy's."""
+"""Everyday NumPy that Numba lacks. rewriting.py puts these in place of NumPy's own."""
 
 from typing import Any
 
 import numpy as np
 from numba import njit
 from numba.core import types
-from numba.extending import overload
+from numba.extending import intrinsic, overload
 
+from vecenv.jit.compiler.checks import converting
 from vecenv.jit.compiler.messages import mistake
 
 
+def clip(a: Any, a_min: Any, a_max: Any) -> Any:
+    return np.clip(a, a_min, a_max)
+
+
+@overload(clip, strict=False)
+def _compiled_clip(a: Any, a_min: Any, a_max: Any) -> Any:
+    if not isinstance(a, types.Number):
+        return lambda a, a_min, a_max: np.clip(a, a_min, a_max)
+    if not _is_given(a_min):
+        return lambda a, a_min, a_max: np.minimum(a, a_max)
+    if not _is_given(a_max):
+        return lambda a, a_min, a_max: np.maximum(a, a_min)
+    return lambda a, a_min, a_max: np.minimum(np.maximum(a, a_min), a_max)
+
+
+# Numba takes a mask only if it has one axis, so for `grid[grid > 0]` both are flattened.
+
+
+def _is_whole_mask(container: Any, index: Any) -> bool:
+    if not (isinstance(index, types.Array) and index.dtype == types.boolean and index.ndim > 1):
+        return False
+    if getattr(container, "ndim", None) != index.ndim or container.layout != "C":
+        raise mistake(
+            "a mask with several axes works only on a whole array of its shape. Write a loop"
+        )
+    return True
+
+
+def _applying(function: Any, given: Any, result: Any) -> Any:
+    return lambda context, builder, _, args: context.compile_internal(
+        builder, function, result(given), args[:1]
+    )
+
+
+@intrinsic
+def usable_container(_typing: Any, container: Any, index: Any) -> Any:
+    if not _is_whole_mask(container, index):
+        return container(container, index), converting(container, container, 0)
+    flat = container.copy(ndim=1)
+    return flat(container, index), _applying(
+        lambda array: array.reshape(array.size), container, flat
+    )
+
+
+@intrinsic
+def usable_index(_typing: Any, index: Any, container: Any) -> Any:
+    """It also lets a bool choose from a tuple or a list, as in Python."""
+    if _is_whole_mask(container, index):
+        flat = types.boolean[::1]
+        return flat(index, container), _applying(lambda mask: mask.flatten(), index, flat)
+    is_sequence = isinstance(container, types.BaseTuple | types.List)
+    wanted = types.int64 if is_sequence and isinstance(index, types.Boolean) else index
+    return wanted(index, container), converting(index, wanted, 0)
+
+
 def choice(rng: Any, a: Any, size: Any = None, replace: Any = True, p: Any = None) -> Any:
+    """Compiled, it makes the same draws as NumPy's."""
     return rng.choice(a, size, replace, p)
 
 
@@ -29,6 +86,9 @@ def _compiled_choice(rng: Any, a: Any, size: Any = None, replace: Any = True, p:
         if _is_given(p):
             return lambda rng, a, size=None, replace=True, p=None: _weighted(rng, a, p)
         return lambda rng, a, size=None, replace=True, p=None: _one(rng, a, replace)
+
+    if isinstance(a, types.RangeType):
+        raise mistake("rng.choice cannot take a range here: write rng.integers(low, high)")
 
     def from_items(rng: Any, a: Any, size: Any = None, replace: Any = True, p: Any = None) -> Any:
         return np.asarray(a)[choice(rng, len(a), size, replace, p)]
