@@ -25,7 +25,7 @@ test:
 
 # Every part runs, whether or not an earlier one missed a target.
 bench: $(PEERS)/.installed $(JAX)/.installed
-	@status=0; for part in throughput scaling breakdown native dropins vector learners cores training commands; do \
+	@status=0; for part in throughput scaling breakdown native jit dropins vector learners cores training commands; do \
 		$(PEERS)/bin/python -m bench.$$part || status=1; \
 	done; $(PEERS)/bin/python tests/loopback.py $(PEERS)/bin/python -m bench.ranks && exit $$status
 
@@ -54,7 +54,8 @@ KERNEL_TESTS := tests/train/collect/test_storage.py tests/train/learn/test_targe
 	tests/train/collect/test_compiled_collector.py tests/train/collect/test_noise.py \
 	tests/train/collect/test_exploration.py tests/train/learn/test_minibatches.py
 C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/native \
-	$(KERNEL_TESTS) tests/engine/test_conformance.py tests/engine/test_data_faults.py tests/fuzz
+	$(KERNEL_TESTS) tests/engine/test_conformance.py tests/engine/test_data_faults.py \
+	tests/engine/test_snapshots.py tests/fuzz
 
 # The extension's tests again, on a separate build under AddressSanitizer and UBSan. Workers start
 # slowly there, so only the tests of the channel and of faults use them.
@@ -120,7 +121,7 @@ MAIN_JOB := --env minigrid --mode train --vec multiprocessing
 portable:
 	rm -rf build/portable
 	$(PYTHON) -m venv build/portable/venv
-	build/portable/venv/bin/pip install build pettingzoo pytest pytest-timeout tensorboard $(PINS)
+	build/portable/venv/bin/pip install build mpe2 numba "pettingzoo[classic]" pytest pytest-timeout tensorboard $(PINS)
 	build/portable/venv/bin/python -m build --outdir build/portable
 	build/portable/venv/bin/pip install build/portable/*.whl $(PINS)
 	cp -r tests examples pyproject.toml build/portable
@@ -151,7 +152,7 @@ $(VENV)/.dev: pyproject.toml
 
 $(PEERS)/.installed: pyproject.toml bench/requirements.txt $(C_SOURCES)
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install $(TORCH) -e ".[atari,box2d,memory,multiagent]" -r bench/requirements.txt
+	$(PEERS)/bin/pip install $(TORCH) -e ".[atari,box2d,jit,memory,multiagent]" -r bench/requirements.txt
 	$(call install_pufferlib,$(PEERS))
 	$(PEERS)/bin/python -m bench.build_pufferlib
 	touch $@

@@ -1,6 +1,6 @@
 """Trains the tasks for games, and plays each agent against random moves from every seat.
 
-python -m bench.games
+python -m bench.games [--native] [SECTION ...]
 """
 
 import tempfile
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.command import run_sections
+from bench.commands import python
 from bench.report import Report
 from vecenv.train import Agent, SeatResult, evaluate, train
 
@@ -20,7 +21,13 @@ def _agents(task: str, args: Namespace) -> Iterator[tuple[str, Agent]]:
         name, log = f"{task}, seed {seed}", []
         with tempfile.TemporaryDirectory() as folder:
             run = train(
-                task, vec="serial", seed=seed, run_dir=folder, quiet=True, on_update=log.append
+                task,
+                native=args.native,
+                vec="serial",
+                seed=seed,
+                run_dir=folder,
+                quiet=True,
+                on_update=log.append,
             )
         print(f"\n{name}: {log[-1]['step']:,} steps in {log[-1]['seconds']:.0f} s")
         yield name, run.agent
@@ -28,6 +35,11 @@ def _agents(task: str, args: Namespace) -> Iterator[tuple[str, Agent]]:
 
 def _seats(agent: Agent) -> dict[str, SeatResult]:
     return evaluate(agent, episodes=2 * GAMES, opponent="random").seats
+
+
+def spread(report: Report, args: Namespace) -> None:
+    for name, agent in _agents("spread", args):
+        report.aim(f"{name}: cost", -evaluate(agent, episodes=3 * GAMES).mean_return, at_most=21)
 
 
 def tictactoe(report: Report, args: Namespace) -> None:
@@ -54,8 +66,20 @@ def tag(report: Report, args: Namespace) -> None:
             report.aim(f"{name}: {team} above random", trained[team] - random, at_least=5)
 
 
+def native_time(report: Report, args: Namespace) -> None:
+    """Of each task's whole command, with its C port and without."""
+    for task in ("spread", "tag", "tictactoe", "connect-four"):
+        seconds = []
+        for flag in ("--native", "--no-native"):
+            with tempfile.TemporaryDirectory() as folder:
+                seconds.append(python("-m", "vecenv", "--env", task, flag, "--run-dir", folder)[0])
+        print(f"\n{task}: {seconds[0]:.1f} s with the port, and {seconds[1]:.1f} s without")
+        report.aim(f"{task}: share of the time", seconds[0] / seconds[1], at_most=0.2)
+
+
 if __name__ == "__main__":
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[203, 204])
+    parser.add_argument("--native", action="store_true", help="train on the C ports")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
-    run_sections("games", parser, tictactoe, connect_four, tag)
+    run_sections("games", parser, spread, tictactoe, connect_four, tag, native_time)

@@ -18,7 +18,11 @@ NOTICE = "<!-- Written by docs/generate.py. Edit the source, and run that again.
 def signature(function):
     """Without annotations, which the docstring's words replace."""
     found = inspect.signature(function)
-    kept = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    kept = [
+        p.replace(annotation=p.empty)
+        for p in found.parameters.values()
+        if p.name not in ("self", "cls")
+    ]
     return str(inspect.Signature(kept))
 
 
@@ -44,6 +48,7 @@ def entry(name, value):
     if issubclass(value, Exception):
         parts.append(f"**Bases:** {', '.join(f'`{base.__name__}`' for base in value.__bases__)}")
     for member_name, member in vars(value).items():
+        member = member.__func__ if isinstance(member, classmethod) else member
         if not member_name.startswith("_") and (
             inspect.isfunction(member) or isinstance(member, property)
         ):

@@ -23,6 +23,10 @@ def test_the_batched_env():
     assert "arrivals" in run(ROOT / "examples/batched_env.py")
 
 
+def test_the_jit_envs():
+    assert run(ROOT / "examples/jit_envs.py").count("equals") == 4
+
+
 def test_the_curriculum_reaches_its_last_level():
     assert "success rate" in run("-m", "examples.curriculum")
     assert metrics()[-1]["level"] == 6

@@ -1,6 +1,7 @@
 """Reads and checks what a JitEnv's class declares. Both of its forms are built from this."""
 
 import dis
+import functools
 import inspect
 import types
 from collections.abc import Mapping
@@ -45,6 +46,7 @@ _DTYPES = frozenset(
 _EXAMPLE = "np.dtype([('x', 'f8'), ('seen', '?', (5, 5))])"
 
 
+@functools.cache
 def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type in which a parameter or an action of this dtype reaches the methods."""
     return np.dtype({"b": np.bool_, "f": np.float64}.get(dtype.kind, np.int64))

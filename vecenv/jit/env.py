@@ -15,8 +15,6 @@ from vecenv.jit.definition import Definition, parameter_value
 from vecenv.jit.fields import Fields, no_such_field, of_record
 from vecenv.rows.spaces import Space
 
-_NOT_GIVEN: Any = object()
-
 
 class JitEnv(PortEnv):
     """An env that is written for one instance in plain Python, and steps at the speed of C.
@@ -42,8 +40,7 @@ class JitEnv(PortEnv):
 
     Args:
         render_mode: For the subclass's `render`.
-        max_episode_steps: In place of the class's.
-        parameters: Values for some of the class's `parameters`.
+        parameters: Values for some of the class's `parameters`, or for `max_episode_steps`.
 
     Attributes:
         observation_space: One agent's.
@@ -80,13 +77,12 @@ class JitEnv(PortEnv):
         self,
         *,
         render_mode: str | None = None,
-        max_episode_steps: int | None = _NOT_GIVEN,
         **parameters: Any,
     ) -> None:
         if render_mode is not None:
             self.render_mode = render_mode
-        if max_episode_steps is not _NOT_GIVEN:
-            self.max_episode_steps = max_episode_steps
+        if "max_episode_steps" in parameters:
+            self.max_episode_steps = parameters.pop("max_episode_steps")
         for name, value in parameters.items():
             if name not in self.parameters:
                 known = ", ".join(self.parameters) or "none"
@@ -115,10 +111,8 @@ class JitEnv(PortEnv):
 
     def __getattr__(self, name: str) -> Any:
         """Python comes here for a name that neither the class nor the instance has."""
-        if name.startswith("__"):
-            raise AttributeError(name)
         if self._fields is not None:
-            return getattr(self._fields, name)
+            return self._fields[name]
         if name in self.parameters:
             value = self._given[name] if name in self._given else self.parameters[name]
             return np.array(value)[()] if np.ndim(value) else np.array(value).item()

@@ -17,6 +17,11 @@ from vecenv.errors import suggest
 NOT_WHOLE = (
     "{} holds whole numbers, but was given a fraction. Give it the dtype 'f8', or write int(...)"
 )
+_PYTHON_TYPES: dict[type, type] = {
+    np.bool_: bool,
+    **dict.fromkeys((np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32), int),
+    **dict.fromkeys((np.float32, np.float64), float),
+}
 
 
 def no_such_field(
@@ -29,11 +34,15 @@ def no_such_field(
     return f"{owner} has no field {name!r}.{suggest(name, known)} It has: {listed}{remedy}"
 
 
+def _number(value: Any) -> Any:
+    """A NumPy scalar as Python's own. A uint64 stays one, as it does in compiled code."""
+    convert = _PYTHON_TYPES.get(type(value))
+    return convert(value) if convert else value
+
+
 class Array(np.ndarray[Any, Any]):
     def __getitem__(self, index: Any) -> Any:
-        value = super().__getitem__(index)
-        is_narrow = isinstance(value, np.generic) and not isinstance(value, np.uint64)
-        return value.item() if is_narrow else value
+        return _number(super().__getitem__(index))
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         """A subclass's `sum()` would otherwise be an array with no axes."""
@@ -64,18 +73,19 @@ class Fields:
             if key not in self._keys:
                 raise _NoSuchFieldError(no_such_field(self._name, key, self._keys))
             found = self._find(key)
-            self._found[key] = found.view(Array) if isinstance(found, np.ndarray) else found
+            has_axes = isinstance(found, np.ndarray) and found.ndim
+            self._found[key] = found.view(Array) if has_axes else found
         return self._found[key]
 
     def __getitem__(self, key: Hashable) -> Any:
         field = self._field(key)
-        return field[()] if isinstance(field, Array) and not field.ndim else field
+        return _number(field[()]) if type(field) is np.ndarray else field
 
     def __setitem__(self, key: Hashable, value: Any) -> None:
         field = self._field(key)
         if isinstance(field, Fields):
             raise TypeError(f"{self._name}[{key!r}] has fields of its own: set each of those")
-        if not field.ndim and field.dtype.kind in "iu":
+        if type(value) is not int and not field.ndim and field.dtype.kind in "iu":
             if isinstance(value, float | np.floating) and not (
                 math.isfinite(value) and value % 1 == 0
             ):
@@ -116,7 +126,7 @@ def of_record(name: str, record: NDArray[np.void]) -> Fields:
 def of_nested(name: str, value: Any) -> Any:
     """Of a space's nesting of arrays. A lone array stays an array."""
     if isinstance(value, np.ndarray):
-        return value.view(Array)
+        return value.view(Array) if value.ndim else value
     if isinstance(value, Fields):
         return value
     parts = value if isinstance(value, Mapping) else dict(enumerate(value))

@@ -1,5 +1,6 @@
 """A JitEnv's methods, uncompiled. This is the definition of what compiler/driver.py compiles."""
 
+from collections.abc import Collection
 from typing import Any
 
 import gymnasium
@@ -21,24 +22,23 @@ GAME_STEP_RETURNS = "step must fill in `rewards`, and return whether the game ha
 class Uncompiled:
     """What the Gymnasium form and the two PettingZoo forms share."""
 
+    _field_names: Collection[str] = ()
+
     def __init__(self, jit_env: Any, definition: Definition) -> None:
         self.jit_env, self._definition = jit_env, definition
         self.metadata = {"name": definition.name, "render_modes": [], **jit_env.metadata}
         self.render_mode = jit_env.render_mode
         self._steps = 0
+        self._field_names = set(definition.record.names or ())
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "jit_env":
-            raise AttributeError(name)
-        if name in (self._definition.record.names or ()):
+        if name in self._field_names:
             return getattr(self.jit_env, name)
-        raise AttributeError(
-            f"the Python form of {self._definition.name} has no attribute {name!r}"
-        )
+        raise AttributeError(f"the Python form of a JitEnv has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         """So that a parameter is set in the same way in both forms."""
-        if "_definition" in vars(self) and name in (self._definition.record.names or ()):
+        if name in self._field_names:
             setattr(self.jit_env, name, value)
         else:
             super().__setattr__(name, value)
@@ -85,7 +85,7 @@ class Uncompiled:
         if agents:
             return of_nested("actions", layout.nest(arrays))
         action = of_nested("action", layout.nest(array[0, ...] for array in arrays))
-        return action[()] if isinstance(action, Array) and not action.ndim else action
+        return action.item() if type(action) is np.ndarray else action
 
     def _observe(self, *agent: int) -> Any:
         layout = self._definition.obs

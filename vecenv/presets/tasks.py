@@ -45,6 +45,7 @@ _BOARD = {
     "update_epochs": 8,
     "ent_coef": 0.08,
 }
+_NATIVE_BOARD = {"num_envs": 1024, "hidden_size": 64, "learning_rate": 2e-3}
 
 TASKS = {
     "minigrid": Task(
@@ -142,6 +143,15 @@ TASKS = {
         "mpe2.simple_spread_v4:parallel_env",
         {"total_timesteps": 150_000, "segment_length": 25, "minibatch_size": 400, "gamma": 0.9},
         ("mpe2", "mpe2"),
+        native_settings={
+            "total_timesteps": 400_000,
+            "num_envs": 64,
+            "minibatch_size": 600,
+            "update_epochs": 2,
+            "hidden_size": 64,
+            "lstm_layers": 0,
+            "learning_rate": 3e-3,
+        },
     ),
     "tag": Task(
         "mpe2.simple_tag_v4:parallel_env",
@@ -162,6 +172,13 @@ TASKS = {
         "pettingzoo.classic.tictactoe.tictactoe:env",
         _BOARD | {"total_timesteps": 600_000, "segment_length": 4, "gamma": 0.97},
         _PETTINGZOO,
+        native_settings=_NATIVE_BOARD
+        | {
+            "total_timesteps": 1_600_000,
+            "minibatch_size": 512,
+            "update_epochs": 3,
+            "snapshot_every": 30_000,
+        },
     ),
     "connect-four": Task(
         "pettingzoo.classic.connect_four.connect_four:env",
@@ -174,6 +191,13 @@ TASKS = {
             "snapshot_every": 40_000,
         },
         _PETTINGZOO,
+        native_settings=_NATIVE_BOARD
+        | {
+            "total_timesteps": 4_500_000,
+            "minibatch_size": 1024,
+            "update_epochs": 2,
+            "snapshot_every": 130_000,
+        },
     ),
     "memory": Task(
         "popgym-RepeatPreviousEasy-v0",

@@ -2,6 +2,7 @@
 
 import re
 import types
+from typing import Any
 
 from numba.core import errors
 
