@@ -178,7 +178,7 @@ class Faulty(vecenv.JitEnv):
 
 
 FAULTS = {
-    1: (IndexError, "index 64 is out of bounds for an axis of size 3", "self.cells[far] = 1"),
+    1: (IndexError, ": index 64 is out of bounds for an axis of size 3", "self.cells[far] = 1"),
     2: (IndexError, "index 64 is out of bounds", "np.array([0, far])"),
     3: (IndexError, "index 64 is out of bounds", "flat[far]"),
     4: (IndexError, "a mask of size 65 does not match an axis of size 3", "np.bool_"),

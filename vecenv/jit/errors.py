@@ -44,10 +44,10 @@ def _note_numbers(first: int, second: int) -> None:
 
 
 def _describe_error(digest: bytes, kind: int, value: int | None) -> int:
-    error = ctypes.cast(value or kind, ctypes.py_object).value
-    if not isinstance(error, BaseException):
-        raised = ctypes.cast(kind, ctypes.py_object).value
-        error = raised(error) if value else raised()
+    error = ctypes.cast(value, ctypes.py_object).value if value else ()
+    if not isinstance(error, BaseException):  # before Python 3.12 it may be only the arguments
+        arguments = error if isinstance(error, tuple) else (error,)
+        error = ctypes.cast(kind, ctypes.py_object).value(*arguments)
     summary = traceback.format_exception_only(error)[-1].strip()
     if numbers := _numbers.pop(threading.get_ident(), None):
         for number in numbers:

@@ -203,7 +203,8 @@ def test_only_send_and_recv_count_as_env_time(session, monkeypatch):
     taking(1000, run.writer.actor, "decode")
     taking(1000, run.writer.storage, "close_segments")
     clock = SimpleNamespace(perf_counter=lambda: now[0])
-    monkeypatch.setattr(f"{type(run.collector).__module__}.time", clock)
+    for module in ("collector", "compiled"):
+        monkeypatch.setattr(f"vecenv.train.collect.{module}.time", clock)
     for receives in (9, 8):  # the first collection also receives the reset
         run.collect()
         assert run.collector.env_seconds == 8 + 10 * receives
