@@ -55,6 +55,9 @@ class Sum(Parent):
         self.x += TABLE[0] + COSTS["wall"]
 
     def step(self, action, rng):
+        if action:
+            print(np.arange(action, 2))
+            raise ValueError("too large", self.x)
         return 0.0, False
 
     def observe(self, obs):
@@ -105,12 +108,18 @@ def test_a_later_run_compiles_nothing_until_a_helper_is_edited(monkeypatch):
         import sys
         with vecenv.make(Sum, backend="serial") as envs:
             print(envs.reset().obs.item(), "vecenv.jit.compiler" in sys.modules)
+            try:
+                envs.step([1])
+            except vecenv.WorkerError as error:
+                assert f"ValueError: ('too large', {envs.buffers.obs.item()})" in str(error), error
     """
 
     def run(source):
         code, out, err = finish(script(source + textwrap.dedent(ending)))
         assert (code, err) == (0, "")
-        return out.split()
+        *words, printed = out.split()
+        assert printed == "[1]"  # like the error's number, it needs Python objects
+        return words
 
     assert run(SOURCE) == [str(TOTAL), "True"]
     assert run(SOURCE) == [str(TOTAL), "False"]

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import pickle
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import llvmlite.binding
 import numba
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.environment import Environment, lookup_environment
 from numba.core.registry import cpu_target
 
 from vecenv import _C
@@ -51,8 +53,7 @@ def _load(env: Any, definition: Definition, sources: Sources) -> tuple[dict[str,
         _KEPT.append(compiled := compile_port(env, definition, sources))
         if not compiled.can_be_kept:
             return None
-        code = compiled.library.serialize_using_object_code()
-        return pickle.dumps((code, compiled.symbols, compiled.state_bytes))
+        return pickle.dumps((_saved(compiled.library), compiled.symbols, compiled.state_bytes))
 
     if sources.is_complete:
         key = hashlib.sha256((sources.digest + _toolchain()).encode()).hexdigest()
@@ -64,8 +65,29 @@ def _load(env: Any, definition: Definition, sources: Sources) -> tuple[dict[str,
     else:
         assert kept
         code, symbols, state_bytes = pickle.loads(kept)
-        _KEPT.append(library := context.codegen().unserialize_library(code))
+        library = _loaded(*code)
     return {role: library.get_pointer_to_function(x) for role, x in symbols.items()}, state_bytes
+
+
+def _saved(library: Any) -> tuple[Any, dict[str, list[Any]]]:
+    """Its machine code, and the constants of each function's Environment.
+
+    Code needs its Environment to make Python objects, as for `print` or an exception's arguments.
+    """
+    names = re.findall(r'^@"?(_ZN08NumbaEnv[^" ]*)', library.get_llvm_str(), re.MULTILINE)
+    constants = {name: getattr(lookup_environment(name), "consts", []) for name in names}
+    return library.serialize_using_object_code(), constants
+
+
+def _loaded(code: Any, constants: dict[str, list[Any]]) -> Any:
+    _KEPT.append(library := cpu_target.target_context.codegen().unserialize_library(code))
+    for name, values in constants.items():
+        if (environment := lookup_environment(name)) is None:
+            environment = Environment({})
+            environment.consts.extend(values)
+        _KEPT.append(environment)
+        library.codegen.set_env(name, environment)
+    return library
 
 
 @functools.cache

@@ -63,7 +63,7 @@ def compile_port(env: Any, definition: Definition, sources: Sources) -> Compiled
         _export(context, module, result, symbols[role], sources.digest)
     library.add_ir_module(module)
     library.finalize()
-    can_be_kept = not (library.has_dynamic_globals or program.prints)
+    can_be_kept = not library.has_dynamic_globals
     return Compiled(library, symbols, memory.state_bytes, can_be_kept, owners)
 
 
@@ -237,7 +237,7 @@ def _export(context: Any, module: Any, result: Any, symbol: str, digest: str) ->
     with builder.if_then(status.is_error, likely=False):
         python = context.get_python_api(builder)
         gil = python.gil_ensure()
-        context.call_conv.raise_error(builder, python, status)
+        builder.call(_raising_function(context, module, status), status)
         places = [cgutils.alloca_once(builder, python.pyobj) for _ in range(3)]
         python.err_fetch(*places)
         kind, value, trace = map(builder.load, places)
@@ -253,3 +253,16 @@ def _export(context: Any, module: Any, result: Any, symbol: str, digest: str) ->
         fallback = context.insert_const_string(module, _NO_MESSAGE)
         builder.ret(builder.select(cgutils.is_null(builder, message), fallback, message))
     builder.ret(ir.Constant(text, None))
+
+
+def _raising_function(context: Any, module: Any, status: Any) -> Any:
+    """Sets Python's exception from a status. It may return early, so its caller takes the GIL."""
+    signature = ir.FunctionType(ir.VoidType(), [part.type for part in status])
+    function = ir.Function(module, signature, module.get_unique_name("raise"))
+    function.linkage = "internal"
+    builder = ir.IRBuilder(function.append_basic_block())
+    context.call_conv.raise_error(
+        builder, context.get_python_api(builder), status._make(function.args)
+    )
+    builder.ret_void()
+    return function

@@ -37,7 +37,6 @@ class Program:
     def __init__(self, env: Any, sources: Sources, build: str) -> None:
         self.env, self.sources, self.build = env, sources, build
         self.functions: dict[types.FunctionType, Any] = {}
-        self.prints = False
 
     def compiled(self, function: types.FunctionType) -> Any:
         """It is compiled when it is first called, for the types of that call."""
@@ -82,10 +81,6 @@ class _Rewriting(compiler_machinery.FunctionPass):
     def run_pass(self, state: Any) -> bool:
         program = state.program
         Rewriter(state.func_ir, state.users_function, program.env, program.compiled).rewrite()
-        values = (
-            x.value for block in state.func_ir.blocks.values() for x in block.find_insts(ir.Assign)
-        )
-        program.prints |= any(isinstance(x, ir.Global) and x.value is print for x in values)
         return True
 
 
