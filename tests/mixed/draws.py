@@ -294,7 +294,7 @@ class Draw:
 
     @property
     def resumes_exactly(self):
-        return self.is_compiled and not self.is_pool and self.ranks == 1
+        return self.is_compiled and not self.is_pool
 
     @property
     def is_list(self):
@@ -375,6 +375,7 @@ SITUATIONS = {
     "teams on several ranks": lambda d: d.teams and d.ranks > 1,
     "ranks on the compiled path": lambda d: d.ranks > 1 and _is_on_compiled_path(d),
     "ranks on the torch path": lambda d: d.ranks > 1 and not d.compiled,
+    "an exact resume of ranks": lambda d: d.resumes_exactly and d.ranks > 1,
     "an exact resume of teams": lambda d: d.resumes_exactly and d.teams,
     "an exact resume of self-play": lambda d: d.resumes_exactly and d.self_play and _is_long(d),
     "evaluations of self-play": lambda d: d.self_play and d.eval_every,

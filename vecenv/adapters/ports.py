@@ -1,6 +1,5 @@
 """Ports: envs behind include/vecenv.h. `NativeEnv` loads one that is written in C."""
 
-import functools
 import hashlib
 import math
 import numbers
@@ -56,13 +55,19 @@ class PortError(ValueError):
     """What a port has said is wrong. The worker adds which env it was."""
 
 
-@functools.cache
+_LOADED: dict[tuple[str, str], Port] = {}
+
+
 def _load(library: str, symbol: str) -> Port:
+    """The same object each time, even for threads that ask at once."""
+    if port := _LOADED.get((library, symbol)):
+        return port
     try:
         described = _C.load_port(library, symbol)
-        return Port(symbol, hashlib.sha256(Path(library).read_bytes()).hexdigest(), *described)
+        build = hashlib.sha256(Path(library).read_bytes()).hexdigest()
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the port {symbol!r} from {library}: {error}") from None
+    return _LOADED.setdefault((library, symbol), Port(symbol, build, *described))
 
 
 def setting_values(

@@ -61,12 +61,15 @@ class Saver:
         if self.collecting:
             self.collecting.after_update()
 
-    def save_if_due(self, run: Run) -> None:
+    def save_if_due(self, run: Run, is_ending: bool) -> None:
         for name, value in state_of(run).given_to_envs.items():
             if not any(x.kind == "callback" and x.name == name for x in self.events):
                 self.events.append(Event(self.step, "callback", name, value))
         self._write_events()
-        if time.perf_counter() - self.saved_at >= self.config.checkpoint_seconds:
+        is_due = time.perf_counter() - self.saved_at >= self.config.checkpoint_seconds
+        if self.collecting and self.collecting.ranks.count > 1:
+            is_due = self.collecting.gather_if(is_due or is_ending)  # a rank cannot save alone
+        if is_due:
             self.save()
 
     def make_due(self) -> None:

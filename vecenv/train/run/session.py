@@ -10,7 +10,6 @@ import torch
 
 from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
-from vecenv.rows.batch import Batch
 from vecenv.rows.spec import EnvKind
 from vecenv.train.collect.collector import Collector
 from vecenv.train.collect.compiled import CompiledCollector, can_compile
@@ -73,17 +72,17 @@ class Session:
         self.trainers = [PolicyTrainer(config, engine, group, parts, ranks) for group in groups]
         device = self._choose_device()
         self.notes = [trainer.note for trainer in self.trainers]
-        why_not_exact = exact_resume.why_not_exact(envs, device, ranks)
-        restored = None  # the last batch before the checkpoint
+        why_not_exact = exact_resume.why_not_exact(envs, device)
+        restored = None
         if resumed and self.progress.update:
-            found = why_not_exact or exact_resume.restore_envs(envs, config, resumed)
-            if isinstance(found, Batch):
+            found = why_not_exact or exact_resume.restore_envs(envs, config, resumed, ranks)
+            if isinstance(found, exact_resume.Restored):
                 restored = found
             else:
                 self.notes.append(f"the envs begin new episodes, because {found}")
         if resumed and restored:
             with resumed.resuming():
-                seed, env_seed = int(resumed.training[exact_resume.KEY]["seed"]), None
+                seed, env_seed = int(restored.state["seed"]), None
         else:
             seed, env_seed = self._new_seeds()
         for trainer in self.trainers:
@@ -111,10 +110,12 @@ class Session:
             self.collector = Collector(envs, writers, self.opponents, *counting, env_seed)
         self.collecting = None
         if not why_not_exact:
-            self.collecting = exact_resume.CollectingState(self.collector, self.trainers, seed)
+            self.collecting = exact_resume.CollectingState(
+                self.collector, self.trainers, seed, ranks
+            )
             if resumed and restored:
                 with resumed.resuming():
-                    self.collecting.load(resumed.training[exact_resume.KEY], restored)
+                    self.collecting.load(restored)
         self.reached_target = False
 
     def _new_seeds(self) -> tuple[int, int]:
@@ -234,7 +235,9 @@ class Session:
                     log.flush()
                     for logger in loggers:
                         logger.add(run)
-                    saver.save_if_due(run)  # last, so that every log has what is saved
+                    # The checkpoint comes last, so that every log has what is saved.
+                    is_last = run.step >= config.total_timesteps or state_of(run).stopping
+                    saver.save_if_due(run, is_last or bool(interrupts.waiting))
                     interrupts.resume()
                     display.show(run)
                     if on_update:
