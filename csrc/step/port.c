@@ -90,11 +90,11 @@ static PyObject *describe_port(const void *symbol) {
     if (!port) return PyErr_NoMemory();
     PyObject *handle = copy_port(symbol, port) ? PyCapsule_New(port, CAPSULE, free_port) : NULL;
     if (!handle) return PyMem_Free(port), NULL;
-    return Py_BuildValue("NKNNNNNKNNN", handle, (unsigned long long)port->state_bytes,
+    return Py_BuildValue("NKNNNNNKNN", handle, (unsigned long long)port->state_bytes,
                          leaves(port->observations), leaves(port->actions),
                          settings(port->parameters), settings(port->options), names(port->infos),
                          (unsigned long long)port->agents, PyBool_FromLong(port->takes_turns != 0),
-                         PyBool_FromLong(port->mask != NULL), PyBool_FromLong(port->set != NULL));
+                         PyBool_FromLong(port->set != NULL));
 }
 
 PyObject *load_port(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -113,8 +113,8 @@ PyObject *holds_addresses(PyObject *Py_UNUSED(module), PyObject *array) {
     const uintptr_t *words = view.buf, page = sysconf(_SC_PAGESIZE);
     bool found = false;
     for (size_t k = 0; !found && k < view.len / sizeof *words; k++) {
-        /* Libraries and large heaps lie in this range. msync fails where nothing is mapped. */
-        found = words[k] >> 32 && !(words[k] >> 48) &&
+        /* Addresses lie between 2^16 and 2^48. msync fails where nothing is mapped. */
+        found = words[k] >> 16 && !(words[k] >> 48) &&
                 msync((void *)(words[k] / page * page), page, MS_ASYNC) == 0;
     }
     PyBuffer_Release(&view);

@@ -128,19 +128,25 @@ def test_each_agent_that_ends_gets_its_own_last_info(make):
     assert envs.step([0] * 8).game_over.all()
 
 
-@pytest.mark.parametrize(
-    ("members", "message"),
-    [
-        ({"agent_names": ("a", "a", "b", "c")}, "4 different names, but has 3"),
-        ({"episode_infos": lambda _: {"hits": 1}}, r"episode_infos\(\)\['hits'\]: expected shape"),
-    ],
-)
-def test_wrong_names_or_infos_are_refused(start, members, message):
-    with pytest.raises(vecenv.VecEnvError, match=message):
-        envs = start(type("Wrong", (Contest,), members), backend="serial")
-        envs.reset()
-        for _ in range(2):
-            envs.step([0] * 4)
+def test_an_info_of_the_wrong_shape_is_refused(start):
+    envs = start(
+        type("Wrong", (Contest,), {"episode_infos": lambda _: {"hits": 1}}), backend="serial"
+    )
+    envs.reset()
+    envs.step([0] * 4)
+    with pytest.raises(vecenv.WorkerError, match=r"episode_infos\(\)\['hits'\]: expected shape"):
+        envs.step([0] * 4)
+
+
+@pytest.mark.parametrize("names", ["abcd", ["a", "a", "b", "c"], ["a", "b"]])
+def test_an_env_may_use_those_names_for_things_of_its_own(start, names):
+    own = type("Own", (Contest,), {"agent_names": names, "episode_infos": []})
+    envs = start(own, backend="serial")
+    envs.reset()
+    envs.step([0] * 4)
+    assert envs.step([0] * 4).terminated.any() and envs.possible_agents is None
+    with pytest.raises(vecenv.InputError, match="`agent_names` lists each agent once"):
+        train(own, teams=["a", "b"], vec="serial")
 
 
 def test_teams_of_a_batched_env_each_learn_their_own_policy():

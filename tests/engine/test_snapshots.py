@@ -121,8 +121,12 @@ def test_a_state_that_holds_a_pointer_is_restored_only_in_its_own_engine(start):
         "(void)options;", '(void)options; VECENV_AT(Corridor, batch->states, env)->name = "x";'
     )
     factory = corridor(build(source), space=spaces.Discrete(10))
-    envs = start(factory, backend="serial")
+    envs = start(factory, max_restarts=1)
     envs.reset()
     envs.restore(snapshot := envs.snapshot())
-    with pytest.raises(vecenv.InputError, match="holds pointers"):
-        start(factory, backend="serial").restore(snapshot)
+    kill(engine_of(envs).pool.backend.processes[0]._popen.pid)
+    with pytest.warns(RuntimeWarning, match="replacing it"):
+        envs.step([0])
+    for other in (envs, start(factory, backend="serial")):
+        with pytest.raises(vecenv.InputError, match="holds pointers"):
+            other.restore(snapshot)

@@ -79,8 +79,8 @@ def run_cell(source, name="<cell>"):
 def digest_of(source, name="<cell>"):
     env = run_cell(source, name)["Sum"]()
     sources = Sources(env, Definition(env))
-    assert sources.is_complete
-    return sources.digest
+    assert not sources.opaque
+    return sources.build
 
 
 @pytest.mark.parametrize("edit", [*((str(x), "7") for x in range(101, 112)), ('"i8"', '"i4"')])
@@ -88,8 +88,29 @@ def test_an_edit_to_anything_that_the_methods_read_changes_the_digest(edit):
     assert digest_of(SOURCE.replace(*edit)) != digest_of(SOURCE)
 
 
+@pytest.mark.parametrize(
+    ("line", "before", "after"),
+    [
+        ("CELL(self.x)", "import numba; CELL = numba.uint8", "import numba; CELL = numba.int64"),
+        ("getattr(tools, 'FAR')", "tools.FAR = 1", "tools.FAR = 2"),
+    ],
+)
+def test_so_does_an_edit_to_what_they_read_in_roundabout_ways(line, before, after):
+    source = SOURCE.replace("obs[0] = self.x", f"obs[0] = {line}")
+    assert digest_of(source + before) != digest_of(source + after)
+
+
+def test_envs_share_code_that_the_digest_cannot_see_into(start):
+    source = SOURCE.replace("obs[0] = self.x", "obs[0] = ABS(-self.own)")
+    source = source.replace("self.own = 110", "self.own, self.action_space = 110, Discrete(2)")
+    source += "import ctypes; ABS = ctypes.CDLL(None).labs; ABS.argtypes = [ctypes.c_long]"
+    envs = start(run_cell(source)["Sum"], 2, backend="serial", num_workers=1)
+    assert envs.reset().obs.ravel().tolist() == [110, 110]
+
+
 def test_other_edits_do_not():
     edited = "\n\n" + SOURCE.replace("900", "7").replace("901", "7")
+    edited = edited.replace("        return 109", "        # a remark\n        return 109")
     assert digest_of(edited, "<another cell>") == digest_of(SOURCE)
 
 

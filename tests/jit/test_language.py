@@ -66,7 +66,9 @@ class Wordy(Base):
     def __init__(self, width=24, **kwargs):
         self.width = width
         self.observation_space = Box(-np.inf, np.inf, (width,), np.float64)
-        self.state = np.dtype([("heat", "f8"), ("out", "f8", (width,)), ("pair", "i2", (2,))])
+        self.state = np.dtype(
+            [("heat", "f8"), ("out", "f8", (width,)), ("pair", "i2", (2,)), ("small", "u1", (2,))]
+        )
         super().__init__(**kwargs)
 
     def reset(self, rng):
@@ -112,6 +114,9 @@ class Wordy(Base):
         grid = self.out[:4].copy().reshape(2, 2)
         grid[grid > 1] = np.clip(self.heat, -0.5, 0.5)
         self.out[22] = grid.sum() + len(grid[grid < 0]) + (3, 4)[self.heat > 0] + float(action > 0)
+        self.out[1:4] += self.out[:3]
+        self.small[:] = 1, 5
+        self.out[23] = min(self.small) - self.small.max() + (lambda x: x**2)(action)
         return self.heat, abs(self.heat) > 1
 
 

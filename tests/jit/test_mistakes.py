@@ -79,6 +79,7 @@ def message_of(env):
         ("self.place = ~(self.place > 0)", "write `not`"),
         ("LIMITS[0] = 1", "this array is a constant"),
         ("x = 1 if action else 'far'; self.place = x", "a variable must keep one type"),
+        ("sorted([1, 2], key=lambda x: -x)", "Move it to the top of the file"),
         ("import math", "Import at the top of the file"),
     ],
 )
@@ -111,6 +112,7 @@ def test_code_that_cannot_be_compiled_names_its_line_and_says_what_to_write(line
         ({"more": "state = {'place': 0}"}, "state must be a dtype with a field for each thing"),
         ({"more": "state = np.dtype([('names', 'U5')])"}, "a field holds bools, integers"),
         ({"more": "parameters = {'place': 1}"}, "both a field of the state and a parameter"),
+        ({"step": "self.go()", "more": "def go(self, f=helper): pass"}, "a default argument"),
         ({"more": "place = 0"}, "both a field and an attribute of the class"),
         ({"more": "infos = ('plcae',)"}, "Did you mean 'place'?"),
         ({"more": "infos = ('grid',)"}, "it must be one number"),
@@ -172,6 +174,8 @@ class Faulty(vecenv.JitEnv):
             self.count = 1 // self.count
         elif fault == 10:
             raise RuntimeError("the bridge is out", far)
+        elif fault == 11:
+            np.add(self.cells, self.cells, np.zeros(far + 1, np.int8))
 
     def observe(self, obs):
         pass
@@ -188,6 +192,7 @@ FAULTS = {
     8: (ValueError, "self.count holds whole numbers, but was given a fraction", "+= 0.5"),
     9: (ZeroDivisionError, "division", "1 // self.count"),
     10: (RuntimeError, "the bridge is out', 64", "raise RuntimeError"),
+    11: (ValueError, "size 3 cannot be broadcast to one of size 65", "np.add"),
 }
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from vecenv import _C
 from vecenv.adapters.arrays import ArrayAdapter, assign
 from vecenv.adapters.base import Binding
+from vecenv.adapters.ports import agent_names
 from vecenv.errors import InputError, StateError
 from vecenv.rows.block import Rows
 from vecenv.rows.spaces import Space
@@ -72,7 +73,7 @@ class BatchedEnv(ABC):
         num_agents: How many agents, and so rows, the env has.
         single_observation_space: One agent's.
         single_action_space: One agent's.
-        agent_names: A name for each agent, which `teams` needs. It may be left out.
+        agent_names: A list with a name of its own for each agent. Only `teams` needs it.
         obs: (num_agents, *shape), or a Dict's or Tuple's nesting of such arrays. This and the next
             three are views of the block, from the first reset on; assigning to one copies into it.
         rewards: (num_agents,) float64; zero when `step` begins.
@@ -123,7 +124,9 @@ class BatchedAdapter(ArrayAdapter):
         if own.drop_keys:
             raise InputError("drop_keys cannot apply to a BatchedEnv, which writes its own rows")
         self.actions = [own.actions.root.view(rows.actions) for rows in self.env_rows]
-        self.has_infos = binding.wants_final_infos and hasattr(envs[0], "episode_infos")
+        self.has_infos = binding.wants_final_infos and callable(
+            getattr(envs[0], "episode_infos", 0)
+        )
         for env, rows in zip(envs, self.env_rows, strict=True):
             env.np_random = np.random.default_rng()
             vars(env).update(
@@ -136,11 +139,11 @@ class BatchedAdapter(ArrayAdapter):
     @staticmethod
     def spaces(env: Any) -> tuple[Agents, int]:
         for_all, count = ArrayAdapter.spaces(env)
-        if env.agent_names is None:
-            return for_all, count
-        if len(names := dict.fromkeys(env.agent_names, for_all[None])) != count:
-            raise InputError(f"agent_names must hold {count} different names, but has {len(names)}")
-        return names, count
+        try:
+            names = agent_names(env.agent_names)
+        except InputError:
+            names = ()  # an env may have an attribute of that name for its own use
+        return dict.fromkeys(names, for_all[None]) if len(names) == count else for_all, count
 
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:
         env = self.envs[index]

@@ -29,7 +29,6 @@ class Identity(NamedTuple):
     name: str
     build: str
     settings: str
-    owner: str  # of the memory that a state may point into
 
 
 class NativeAdapter(Adapter):
@@ -63,7 +62,7 @@ class NativeAdapter(Adapter):
         parameters = np.array([instance.parameters for instance in instances])
         self._init_envs(parameters)
         self.settings = [x.settings() + x.time_limit.to_bytes(8, "little") for x in instances]
-        self.owner = uuid.uuid4().hex
+        self.owner = uuid.uuid4().hex  # stands for the memory that a state may point into
         # With the generators and the rows, this is all that there is to an env.
         per_env = (self.states, parameters, game_steps, turns, self.info_values, leaves.aside)
         self.env_bytes = [x.reshape(count, -1).view(np.uint8) for x in per_env if x.size]
@@ -153,7 +152,8 @@ class NativeAdapter(Adapter):
         rows = [(x.key, x.dtype.str, x.shape) for pair in layouts for y in pair for x in y.leaves]
         shared = repr((rows, [group.slots for group in self.spec.groups])).encode()
         digests = {own: hashlib.sha256(shared + own).hexdigest() for own in set(self.settings)}
-        return [Identity(port.name, port.build, digests[own], self.owner) for own in self.settings]
+        build = f"{port.build} {port.state_bytes}"
+        return [Identity(port.name, build, digests[own]) for own in self.settings]
 
     def holds_addresses(self) -> bool:
         if not self.instances[0].may_hold_addresses:

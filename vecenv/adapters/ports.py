@@ -47,7 +47,6 @@ class Port(NamedTuple):
     infos: list[str]
     agents: int
     takes_turns: bool
-    has_mask: bool
     can_set: bool
 
 

@@ -210,6 +210,9 @@ class Worker:
     def identities(self) -> Answer:
         return Answer(self._native().identities())
 
+    def owner(self) -> Answer:
+        return Answer(self._native().owner)
+
     def save_envs(self) -> Answer:
         return Answer((self._native().save(), self._native().holds_addresses()))
 

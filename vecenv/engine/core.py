@@ -178,9 +178,9 @@ class Engine:
         if self.state not in (State.NEW, State.IN_FLIGHT, State.DELIVERED, State.INTERRUPTED):
             raise self.refusal("restore")
         with self._asking_workers():
-            arguments = self._ready_snapshots().prepare_restore(snapshot)
+            restore = self._ready_snapshots().prepare_restore(snapshot)
         with self._guard(then=State.IN_FLIGHT):
-            self.pool.restore(*arguments)
+            self.pool.restore(restore)
 
     def _require_native(self, call: str) -> None:
         if not self.is_native:

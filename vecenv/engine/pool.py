@@ -37,6 +37,14 @@ class Reset(NamedTuple):
     command: Command
 
 
+class Restore(NamedTuple):
+    """A snapshot, as the workers take it."""
+
+    commands: Sequence[Command]  # by worker
+    order: Sequence[int]  # of the workers, which are then all ready
+    for_replacements: Sequence[Command]  # by worker, or none. These restore no rows.
+
+
 def ask(
     backend: Backend,
     requests: Sequence[Sequence[Command]],
@@ -144,20 +152,14 @@ class Pool:
                 self._drop_infos(worker, reset.seeds)
             self._start_reset(worker, reset)
 
-    def restore(
-        self, commands: Sequence[Command], without_rows: Sequence[Command], order: Sequence[int]
-    ) -> None:
-        """Put each worker back as a snapshot has it. They are then all ready, in that `order`.
-
-        `without_rows` would restore only the envs. Only a pool that replaces workers needs those.
-        """
+    def restore(self, restore: Restore) -> None:
         self.wait_for_all()
         self.ready.clear()
         self.infos.clear()
-        for worker, command in enumerate(commands):
+        for worker, command in enumerate(restore.commands):
             self.backend.request(worker, [command])
         self.wait_for_all()
-        self.ready[:] = order
+        self.ready[:] = restore.order
 
     def call(self, commands: Sequence[Command], seconds: float | None) -> list[Any]:
         """Each worker's answer to its command. No worker may be busy."""

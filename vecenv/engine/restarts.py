@@ -23,12 +23,10 @@ from numpy.typing import NDArray
 from vecenv.backends.protocol import Backend, Command, DeadWorker, Message
 from vecenv.backends.signals import signals_deferred
 from vecenv.engine.batches import Workers
-from vecenv.engine.pool import Pool, Reset, ask
+from vecenv.engine.pool import Pool, Reset, Restore, ask
 from vecenv.errors import WorkerError
 from vecenv.rows.batch import Batch
 from vecenv.rows.block import Block, Rows
-
-_RESTORED = ""  # stands for a restore among the names of attributes
 
 
 class WorkerState(enum.Enum):
@@ -82,15 +80,15 @@ class RestartingPool(Pool):
     def call(self, commands: Sequence[Command], seconds: float | None) -> list[Any]:
         return ask(self.backend, [[command] for command in commands], seconds, self._replace)
 
-    def restore(
-        self, commands: Sequence[Command], without_rows: Sequence[Command], order: Sequence[int]
-    ) -> None:
+    def restore(self, restore: Restore) -> None:
         self.wait_for_all()
         self.states = [WorkerState.RUNNING for _ in self.all_workers]
         self.truncations.clear()
-        # A snapshot holds the envs' parameters, so it undoes any set_attr since.
-        self.remember_attribute(_RESTORED, list(map(self.backend.serialize, without_rows)))
-        super().restore(commands, without_rows, order)
+        if restore.for_replacements:
+            # A snapshot holds the envs' parameters, so it takes the place of any set_attr.
+            commands = list(map(self.backend.serialize, restore.for_replacements))
+            self.remember_attribute("all the parameters of a snapshot", commands)
+        super().restore(restore)
 
     def remember_attribute(self, name: str, commands: Sequence[Command]) -> None:
         self.attributes.pop(name, None)  # so that they are repeated in the order they were set

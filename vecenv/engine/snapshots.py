@@ -11,7 +11,7 @@ import numpy as np
 from vecenv.adapters.native import Identity
 from vecenv.backends.protocol import Command
 from vecenv.engine.batches import Workers
-from vecenv.engine.pool import Pool
+from vecenv.engine.pool import Pool, Restore
 from vecenv.errors import InputError
 from vecenv.rows.block import Role, field_names
 from vecenv.validation import describe
@@ -23,7 +23,7 @@ class _Snapshot(msgspec.Struct):
     env: str
     build: str
     settings: str
-    owner: str | None  # the one engine that it fits, if a state holds a pointer
+    owner: str | None  # the only workers that it fits, if a state holds a pointer
     batch_size: int
     order: list[int]  # the envs of the last batch, then those that wait, the longest first
     states: list[bytes]  # by env
@@ -51,6 +51,10 @@ class Snapshots:
         command = self.pool.backend.serialize(Command(method))
         return self.pool.call([command] * self.plan.num_workers, None)
 
+    def _owner(self) -> str:
+        """It changes when a worker is replaced."""
+        return " ".join(self._ask("owner"))
+
     def take(self, last_batch: Workers) -> dict[str, Any]:
         pool, plan, identity = self.pool, self.plan, self.identity
         states, hold_addresses = zip(*self._ask("save_envs"), strict=True)
@@ -58,7 +62,7 @@ class Snapshots:
             env=identity.name,
             build=identity.build,
             settings=identity.settings,
-            owner=identity.owner if any(hold_addresses) else None,
+            owner=self._owner() if any(hold_addresses) else None,
             batch_size=plan.batch_size,
             order=[env for worker in (*last_batch, *pool.ready) for env in plan.envs_of(worker)],
             states=[state for worker in states for state in worker],
@@ -67,8 +71,8 @@ class Snapshots:
         snapshot.checksum = snapshot.computed_checksum()
         return msgspec.structs.asdict(snapshot)
 
-    def prepare_restore(self, given: Any) -> tuple[list[Command], list[Command], list[int]]:
-        """The arguments of `Pool.restore`. This may raise; it changes nothing."""
+    def prepare_restore(self, given: Any) -> Restore:
+        """This may raise; it changes nothing."""
         try:
             snapshot = msgspec.convert(given, _Snapshot)
         except msgspec.ValidationError as error:
@@ -89,7 +93,9 @@ class Snapshots:
             rows = {name: array[own].tobytes() for name, array in by_env.items()}
             whole.append(serialize(Command("restore", (snapshot.states[own], rows))))
             without_rows.append(Command("restore", (snapshot.states[own], {})))
-        return whole, without_rows, self._workers_of(snapshot.order)
+        if snapshot.owner:
+            without_rows = []  # its pointers would dangle in a new worker
+        return Restore(whole, self._workers_of(snapshot.order), without_rows)
 
     def _workers_of(self, envs: Sequence[int]) -> list[int]:
         return list(dict.fromkeys(env // self.plan.envs_per_worker for env in envs))
@@ -106,8 +112,8 @@ class Snapshots:
             return "is of envs that were made with other arguments, spaces or dropped keys"
         if snapshot.build != ours.build:
             return f"is of another build of {ours.name}: its code has changed"
-        if snapshot.owner not in (None, ours.owner):
-            return "holds pointers, which mean nothing outside the engine that it was taken of"
+        if snapshot.owner is not None and snapshot.owner != self._owner():
+            return "holds pointers, which mean nothing outside the workers that it was taken of"
         if snapshot.batch_size != plan.batch_size:
             return f"has batch_size={snapshot.batch_size}, and this engine {plan.batch_size}"
         if len(self._workers_of(snapshot.order[: plan.batch_size])) != plan.workers_per_batch:

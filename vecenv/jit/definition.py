@@ -68,14 +68,14 @@ def parameter_value(name: str, default: Any, value: Any) -> NDArray[Any]:
         ) from None
 
 
-def place_of(function: Any, line: int | None = None) -> str:
+def location_of(function: Any, line: int | None = None) -> str:
     """As a traceback gives it."""
     code = function.__code__
     return f'File "{code.co_filename}", line {line or code.co_firstlineno}, in {code.co_name}'
 
 
 class Definition:
-    """It holds no reference to the env, and serves all those that are like it."""
+    """The layouts of an env's spaces and state, and its methods. Alike envs share one."""
 
     def __init__(self, env: Any) -> None:
         self.name = type(env).__name__
@@ -191,7 +191,7 @@ def _methods(kind: type, expected: Mapping[str, tuple[str, ...]]) -> dict[str, t
         if not isinstance(function, types.FunctionType):
             raise InputError(f"it needs the method `{wanted}`")
         if not _takes(function, arguments):
-            raise InputError(f"{name} must be `{wanted}`\n  {place_of(function)}")
+            raise InputError(f"{name} must be `{wanted}`\n  {location_of(function)}")
         _require_filling_in(function, arguments)
         methods[name] = function
     for name, meant in _NEAR_MISSES.items():
@@ -221,9 +221,9 @@ def _require_filling_in(function: types.FunctionType, arguments: tuple[str, ...]
             instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
         )
         if instruction.opname.startswith("STORE") and used[0] in unread:
-            place = place_of(function, instruction.positions and instruction.positions.lineno)
+            location = location_of(function, instruction.positions and instruction.positions.lineno)
             raise InputError(
                 f"`{used[0]} = ...` makes a new variable, which the engine never sees. "
-                f"Fill in the one that was given: `{used[0]}[:] = ...`\n  {place}"
+                f"Fill in the one that was given: `{used[0]}[:] = ...`\n  {location}"
             )
         unread -= set(used)

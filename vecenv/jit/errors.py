@@ -13,7 +13,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from vecenv.jit.definition import place_of
+from vecenv.jit.definition import location_of
 
 _MOST_FRAMES = 30
 _PAST_ERRORS: collections.deque[Any] = collections.deque(maxlen=4096)  # C reads them later
@@ -31,7 +31,7 @@ _numbers: dict[int, tuple[int, int]] = {}
 def source_at(function: types.FunctionType, line: int) -> str:
     """One entry of a traceback."""
     code = linecache.getline(function.__code__.co_filename, line).strip()
-    return f"  {place_of(function, line)}" + (f"\n    {code}" if code else "")
+    return f"  {location_of(function, line)}" + (f"\n    {code}" if code else "")
 
 
 def _note_line(function: int, lines_from_its_first: int) -> None:
@@ -53,8 +53,8 @@ def _describe_error(digest: bytes, kind: int, value: int | None) -> int:
         for number in numbers:
             summary = summary.replace("{}", str(number), 1)
     functions, entries = functions_of[digest.decode()], []
-    for place, lines in reversed(_frames.pop(threading.get_ident(), ())):
-        function = functions[place]
+    for index, lines in reversed(_frames.pop(threading.get_ident(), ())):
+        function = functions[index]
         entries.append(source_at(function, function.__code__.co_firstlineno + lines))
     text = "\n".join([summary, *entries]).encode(errors="backslashreplace")
     _PAST_ERRORS.append(buffer := ctypes.create_string_buffer(text))

@@ -46,7 +46,7 @@ class Array(np.ndarray[Any, Any]):
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         """A subclass's `sum()` would otherwise be an array with no axes."""
-        return array.view(Array) if array.ndim else np.asarray(array)[()]
+        return array.view(Array) if array.ndim else _number(np.asarray(array)[()])
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))

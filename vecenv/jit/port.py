@@ -24,7 +24,7 @@ from vecenv.jit.definition import Definition
 from vecenv.jit.sources import Sources
 from vecenv.rows.layout import Layout
 
-_PORTS: dict[str, Port] = {}  # by digest
+_PORTS: dict[tuple[Any, ...], Port] = {}  # by digest, and by any objects that it does not cover
 _KEPT: list[Any] = []  # what those point to
 
 
@@ -32,10 +32,10 @@ def port_of(env: Any, definition: Definition) -> Port:
     sources = Sources(env, definition)
     with global_compiler_lock:
         errors.functions_of[sources.digest] = sources.functions  # an edit may have moved them
-        if sources.digest not in _PORTS or not sources.is_complete:
+        if (key := (sources.digest, *map(id, sources.opaque))) not in _PORTS:
             addresses, state_bytes = _load(env, definition, sources)
-            _PORTS[sources.digest] = _port(definition, sources.digest, addresses, state_bytes)
-        return _PORTS[sources.digest]
+            _PORTS[key] = _port(definition, sources.build, addresses, state_bytes)
+        return _PORTS[key]
 
 
 def _load(env: Any, definition: Definition, sources: Sources) -> tuple[dict[str, int], int]:
@@ -55,7 +55,7 @@ def _load(env: Any, definition: Definition, sources: Sources) -> tuple[dict[str,
             return None
         return pickle.dumps((_saved(compiled.library), compiled.symbols, compiled.state_bytes))
 
-    if sources.is_complete:
+    if not sources.opaque:
         key = hashlib.sha256((sources.digest + _toolchain()).encode()).hexdigest()
         kept = cache.read_or_make(key, compile_now)
     else:
@@ -99,7 +99,7 @@ def _toolchain() -> str:
     return repr((hashlib.sha256(b"".join(ours)).hexdigest(), versions, processor))
 
 
-def _port(definition: Definition, digest: str, addresses: dict[str, int], state_bytes: int) -> Port:
+def _port(definition: Definition, build: str, addresses: dict[str, int], state_bytes: int) -> Port:
     infos = [name.encode() for name in definition.infos]
     lists = {"observations": _leaves(definition.obs), "actions": _leaves(definition.actions)}
     if infos:
@@ -113,7 +113,7 @@ def _port(definition: Definition, digest: str, addresses: dict[str, int], state_
         **{name: ctypes.addressof(array) for name, array in lists.items()},
         **addresses,
     )
-    return Port(definition.name, digest, *_C.port_at(ctypes.addressof(port)))
+    return Port(definition.name, build, *_C.port_at(ctypes.addressof(port)))
 
 
 def _leaves(layout: Layout) -> Any:

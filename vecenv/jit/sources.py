@@ -9,9 +9,10 @@ import dis
 import enum
 import hashlib
 import inspect
+import itertools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,9 @@ _LIBRARIES = {"numpy", "numba", "scipy", *sys.stdlib_module_names} - {"__main__"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.dtype, type(...))
 _OPAQUE = ("numba", "ctypes", "cffi", "_cffi_backend")  # their objects hold code that is not seen
 _DEEPEST = 8  # attributes of attributes
+_HAVE_DEFAULTS = ("agents", "infos", "max_episode_steps", "metadata", "render_mode")  # in JitEnv
+
+_Entry = tuple[int, str]  # the index of a table or an object, and a name in it
 
 
 def python_function(value: Any) -> types.FunctionType | None:
@@ -64,45 +68,66 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
+def _tables_of(env: Any) -> list[Mapping[str, Any]]:
+    """Where `self.NAME` may come from. Each class has its own, as `super()` reaches any of them."""
+    with_defaults = {name: getattr(env, name) for name in _HAVE_DEFAULTS}
+    classes = [
+        kind for kind in type(env).__mro__ if _package_of(kind) not in ("vecenv", "builtins")
+    ]
+    return [vars(env), with_defaults, *map(vars, classes)]
+
+
 class Sources:
-    """Attributes:
-    functions: The methods and helpers, in an order that is the same in every process.
-    digest: Of their code, of the constants that they read, and of the env's layout.
-    is_complete: False if something was met whose contents the digest does not cover.
+    """What an env's compiled code is made from.
+
+    Attributes:
+        functions: The methods and helpers, in an order that is the same in every process.
+        build: A digest of their code, of the constants that they read, and of the env's layout.
+        digest: It also covers their lines' numbers, which compiled code holds for its errors.
+        opaque: The objects that were met whose contents no digest covers.
     """
 
     def __init__(self, env: Any, definition: Definition) -> None:
         self.functions: list[types.FunctionType] = []
-        self.is_complete = True
-        self._names: set[str] = set(definition.methods)
+        self.opaque: list[Any] = []
+        self._names: set[str] = set(definition.methods)  # that any function may read from an object
         self._objects: list[tuple[Any, int]] = []  # whose attributes may be read, with their depth
-        self._hash = hashlib.sha256()
+        self._hash, self._lines = hashlib.sha256(), hashlib.sha256()
         leaves = (*definition.obs.leaves, *definition.actions.leaves)
         layout = [(x.name, x.dtype.str, x.shape) for x in leaves], definition.record.descr
         self._write(definition.name, layout, len(definition.agents), definition.infos)
         self._write(definition.choices)
 
-        # Each class by itself, since `super()` reaches what a subclass hides.
-        fields = {*(definition.record.names or ()), "parameters"}
-        self._own = [vars(env), *(vars(x) for x in type(env).__mro__ if _package_of(x) != "vecenv")]
-        self._own[-1] = {x: getattr(env, x) for x in ("agents", "max_episode_steps", "render_mode")}
-        taken: set[tuple[int, str]] = set()
-        while True:
-            count = len(taken)
-            for place, table in enumerate(self._own):
-                for name in sorted(self._names.intersection(table) - fields):
-                    if (-place - 1, name) not in taken:
-                        taken.add((-place - 1, name))
-                        self._write(place, name, self._described(table[name], 0))
-            for place, (owner, depth) in enumerate(self._objects):  # which grows meanwhile
-                for name in sorted(self._names):
-                    if (place, name) not in taken:
-                        taken.add((place, name))
-                        self._write(place, name, self._attribute(owner, name, depth))
-            if len(taken) == count:
-                break
-        self.digest = self._hash.hexdigest()
-        del self._own, self._objects  # so that it does not keep the env
+        # An attribute may be a function, which brings more names and more objects.
+        tables, own_done, others_done = _tables_of(env), set[_Entry](), set[_Entry]()
+        while self._write_own(tables, own_done) + self._write_others(others_done):
+            pass
+        self.build = self._hash.hexdigest()
+        self.digest = hashlib.sha256(self._hash.digest() + self._lines.digest()).hexdigest()
+        del self._objects
+
+    def _write_own(self, tables: list[Mapping[str, Any]], done: set[_Entry]) -> int:
+        """The env's attributes that are not yet `done`. Returns how many there were."""
+        new = [
+            (index, name)
+            for index, table in enumerate(tables)
+            for name in sorted(self._names.intersection(table))
+            if (index, name) not in done
+        ]
+        for index, name in new:
+            self._write("self", index, name, self._described(tables[index][name], 0))
+        done.update(new)
+        return len(new)
+
+    def _write_others(self, done: set[_Entry]) -> int:
+        """Likewise for the attributes of modules, classes and other objects."""
+        entries = itertools.product(range(len(self._objects)), sorted(self._names))
+        new = [entry for entry in entries if entry not in done]
+        for index, name in new:
+            owner, depth = self._objects[index]
+            self._write(index, name, self._attribute(owner, name, depth))
+        done.update(new)
+        return len(new)
 
     def _write(self, *parts: Any) -> None:
         self._hash.update(ascii(parts).encode())
@@ -125,7 +150,7 @@ class Sources:
         if isinstance(value, _PLAIN):
             return repr(value)
         if depth > _DEEPEST:
-            self.is_complete = False
+            self.opaque.append(value)
             return kind
         if isinstance(value, tuple | list):
             items = [self._described(item, depth + 1) for item in value]
@@ -139,32 +164,35 @@ class Sources:
         if isinstance(value, property):
             return kind, self._described(value.fget, depth)
         if function := python_function(value):
-            return self._place_of(function)
+            return self._index_of(function)
         name = getattr(value, "__qualname__", None) or getattr(value, "__name__", kind)
         if is_library(value) or inspect.isroutine(value):
             return getattr(value, "__module__", None), name
-        if _package_of(type(value)) in _OPAQUE and not hasattr(value, "bitwidth"):
-            self.is_complete = False
+        if _package_of(type(value)) in _OPAQUE:
+            if hasattr(value, "bitwidth"):  # such as numba.int64
+                return repr(value)
+            self.opaque.append(value)
             return kind
         if not any(value is known for known, _ in self._objects):
             self._objects.append((value, depth))
-        place = next(at for at, (known, _) in enumerate(self._objects) if known is value)
+        index = next(at for at, (known, _) in enumerate(self._objects) if known is value)
         members = getattr(value, "_fields", None), getattr(value, "_field_defaults", None)
-        return place, str(name), self._described(members, depth) if inspect.isclass(value) else None
+        return index, str(name), self._described(members, depth) if inspect.isclass(value) else None
 
-    def _place_of(self, function: types.FunctionType) -> int:
+    def _index_of(self, function: types.FunctionType) -> int:
         if function in self.functions:
             return self.functions.index(function)
         self.functions.append(function)
-        place, first_line = len(self.functions) - 1, function.__code__.co_firstlineno
+        index, first_line = len(self.functions) - 1, function.__code__.co_firstlineno
         for code in _codes(function.__code__):
             self._names.update(code.co_names)
             constants = [x for x in code.co_consts if not isinstance(x, types.CodeType)]
+            if {"getattr", "hasattr"} & set(code.co_names):
+                self._names.update(x for x in constants if isinstance(x, str))
             lines = [(start, line and line - first_line) for start, _, line in code.co_lines()]
+            self._lines.update(ascii(lines).encode())
             arguments = code.co_argcount, code.co_kwonlyargcount, code.co_flags, code.co_varnames
-            self._write(
-                place, code.co_code, code.co_names, arguments, code.co_exceptiontable, lines
-            )
+            self._write(index, code.co_code, code.co_names, arguments, code.co_exceptiontable)
             self._write(self._described(constants, 0))
             for instruction in dis.get_instructions(code):
                 name = instruction.argval
@@ -172,7 +200,7 @@ class Sources:
                     self._write(name, self._described(function.__globals__[name], 0))
         cells = [_contents(cell) for cell in function.__closure__ or ()]
         self._write(self._described((cells, function.__defaults__, function.__kwdefaults__), 0))
-        return place
+        return index
 
 
 def _contents(cell: types.CellType) -> Any:

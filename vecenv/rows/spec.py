@@ -165,7 +165,7 @@ def slots_by_prefix(teams: Sequence[str], agents: Sequence[Any]) -> dict[str, tu
     if not names:
         raise InputError(
             "teams needs a PettingZoo env, or another whose agents have names: a JitEnv or a port "
-            "with `agents`, or a BatchedEnv with `agent_names`"
+            "with `agents`, or a BatchedEnv whose `agent_names` lists each agent once"
         )
     listed = f"The teams are {list(teams)}, and the agents are {names}"
     slots = {p: tuple(i for i, name in enumerate(names) if name.startswith(p)) for p in teams}

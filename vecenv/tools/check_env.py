@@ -39,7 +39,6 @@ _PATIENCE_SECONDS = 10.0  # for an env whose steps stay slow
 _REPLAY_SECONDS = 2.0
 _TIMEOUT = 30.0
 _PAIRED_STEPS = 300
-_OTHER_RESULTS = "gave other results"
 
 
 @dataclass
@@ -80,7 +79,7 @@ def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any])
     except (WorkerError, InputError) as error:
         report.faults.append(str(error))
         return report
-    if is_jit:  # whose envs cannot disturb each other
+    if is_jit:  # JitEnvs share nothing, so two of them need not be tried side by side
         _compare_forms(factory, arguments, seed, checksums[:_PAIRED_STEPS], report)
         return report
     comparable = report.seed_reproduces and not arguments["native"]
@@ -97,9 +96,9 @@ def _compare_forms(
     factory: Factory, arguments: dict[str, Any], seed: int, compiled: list[int], report: Report
 ) -> None:
     uncompiled = functools.partial(build_uncompiled, factory)
-    if found := _departure([uncompiled], arguments | {"native": False}, seed, compiled):
+    if _departure([uncompiled], arguments | {"native": False}, seed, compiled):
         report.notes.append(
-            f"as_python, beside the compiled env: {found}. vecenv.check_port names what differs"
+            "as_python does not play as the compiled env does. vecenv.check_port names what differs"
         )
 
 
@@ -108,8 +107,6 @@ def _mixing(factory: Factory, arguments: dict[str, Any], seed: int, alone: list[
     pair: list[Factory] = [factory, functools.partial(_neighbour, factory)]
     found = _departure(pair, arguments, seed, alone)
     # An env whose constructor draws at random departs with no neighbour too.
-    if found and found.startswith(_OTHER_RESULTS):
-        found = f"beside another, an env {found}"
     return found if found and not _departure([factory], arguments, seed, alone) else None
 
 
@@ -122,7 +119,7 @@ def _departure(
             played = zip(expected, _play(envs, seed), strict=False)
             for step, (checksum, (batch, _)) in enumerate(played):
                 if _checksum(batch, envs.num_agents // envs.num_envs) != checksum:
-                    return f"{_OTHER_RESULTS} at step {step}"
+                    return f"beside another, an env gave other results at step {step}"
     except (WorkerError, InputError) as error:
         return str(error).partition("\n")[0]
     return None

@@ -112,8 +112,8 @@ typedef struct {
     double *episodes; /* each row's own sums, so that their total is the same in any tiles */
     bool has_masks;
     Size num_tiles, threads;
-    Size
-        most_acting; /* rows that the network takes at once. A tile of whole games may have more. */
+    /* The rows that the network takes at once. A tile of whole games may have more. */
+    Size most_acting;
     RowTile **tiles;
     Scratch **scratch; /* one for each thread */
     void *memory;

@@ -17,6 +17,11 @@ SMALL = {"num_envs": 6, "segment_length": 8, "hidden_size": 16, "total_timesteps
 GRID = {"env": "MiniGrid-Empty-Random-5x5-v0", "native": True}
 CASES = {
     "lockstep": {"env": "CartPole-v1", "native": True},
+    "a warm-up that ends with the batch": {
+        "env": "CartPole-v1",
+        "native": True,
+        "segment_length": 7,
+    },
     "bonuses": GRID | {"episodic_bonus": 0.1, "exploration_bonus": 0.1, "scale_rare_ids": True},
     "uneven batch": {"env": "Pendulum-v1", "native": True, "batch_size": 64, "lstm_layers": 0},
     "workers": {"env": "examples.jit_envs:Maze", "vec": "multiprocessing", "num_workers": 2},

@@ -10,6 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, errors, imputils, types
 from numba.extending import intrinsic
+from numba.np import arrayobj
 
 from vecenv.jit.compiler.messages import mistake
 
@@ -65,17 +66,17 @@ def can_fill(typing: Any, array: Any, value: Any) -> bool:
         return False
 
 
-def widened(kind: Any) -> Any:
+def widened_type(kind: Any) -> Any:
     if isinstance(kind, types.Integer) and kind.bitwidth < 64:
         return types.int64
     return types.float64 if kind == types.float32 else kind
 
 
-def converting(given: Any, wanted: Any, place: int) -> Callable[..., Any]:
-    """The code of an intrinsic that returns its argument at `place`, as the type `wanted`."""
+def converting(given: Any, wanted: Any, argument: int) -> Callable[..., Any]:
+    """The code of an intrinsic that returns one of its arguments, as the type `wanted`."""
 
     def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        value = context.cast(builder, args[place], given, wanted)
+        value = context.cast(builder, args[argument], given, wanted)
         return imputils.impl_ret_borrowed(context, builder, wanted, value)
 
     return generate
@@ -84,7 +85,7 @@ def converting(given: Any, wanted: Any, place: int) -> Callable[..., Any]:
 @intrinsic
 def widen(_typing: Any, value: Any) -> Any:
     """A number that was read from an array, as Python's int or float would hold it."""
-    return widened(value)(value), converting(value, widened(value), 0)
+    return widened_type(value)(value), converting(value, widened_type(value), 0)
 
 
 @intrinsic
@@ -152,6 +153,46 @@ def check_in_place(_typing: Any, target: Any, value: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(target, value), generate
+
+
+@intrinsic
+def unaliased(_typing: Any, target: Any, value: Any) -> Any:
+    """For `target += value`: a copy of `value` if the two overlap, as NumPy makes one."""
+    if not (isinstance(target, types.Array) and isinstance(value, types.Array) and value.mutable):
+        return value(target, value), converting(value, value, 1)
+    result = value if value.layout == "C" else value.copy(layout="A")
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        extents = []
+        for kind, given in zip((target, value), args, strict=True):
+            array = context.make_array(kind)(context, builder, given)
+            shape, strides = (
+                cgutils.unpack_tuple(builder, x) for x in (array.shape, array.strides)
+            )
+            extents += arrayobj.get_array_memory_extents(
+                context, builder, kind, array, shape, strides, array.data
+            )
+        overlaps = arrayobj.extents_may_overlap(context, builder, *extents)
+        signature = result(value, types.boolean)
+        return context.compile_internal(builder, _copied_if, signature, [args[1], overlaps])
+
+    return result(target, value), generate
+
+
+def _copied_if(array: Any, is_needed: bool) -> Any:
+    return array.copy() if is_needed else array
+
+
+@intrinsic
+def check_power(_typing: Any, base: Any, exponent: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if isinstance(base, types.Integer) and exponent == types.int64:
+            is_negative = builder.icmp_signed("<", args[1], args[1].type(0))
+            message = "compiled, an int to a negative power cannot be a float: write 2.0 ** n"
+            raise_if(context, builder, is_negative, ValueError, message)
+        return context.get_dummy_value()
+
+    return types.none(base, exponent), generate
 
 
 @intrinsic

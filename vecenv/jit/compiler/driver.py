@@ -46,6 +46,8 @@ def compile_port(env: Any, definition: Definition, sources: Sources) -> Compiled
         program.env = None
     make = _game_functions if definition.agents else _one_agents_functions
     functions = make(definition, memory, methods)
+    if "action_mask" in methods:
+        functions["mask"] = _mask_function(definition, memory, methods["action_mask"])
     if definition.infos:
         functions["info"] = _info_function(memory)
 
@@ -119,8 +121,6 @@ def _one_agents_functions(
 ) -> Functions:
     self_of, actions_of, take_action, blank_obs = _accessors(memory)
     users_reset, users_step, users_observe = (methods[x] for x in ("reset", "step", "observe"))
-    users_mask: Any = methods.get("action_mask")
-    mask_at = array_at(np.bool_, definition.choices)
     rewards, failed_env = batch_entries("rewards", np.float64), batch_entries("failed_env", np.intp)
     terminated, truncated = (batch_entries(x, np.bool_) for x in ("terminated", "truncated"))
     can_truncate = len(users_step.nopython_signatures[0].return_type) == 3
@@ -140,20 +140,13 @@ def _one_agents_functions(
     def observe(batch: int, env: int, agent: int) -> None:
         users_observe(self_of(batch, env), blank_obs(batch, env, 0))
 
-    def mask(batch: int, env: int, agent: int, legal: int) -> None:
-        users_mask(self_of(batch, env), mask_at(legal))
-
-    return {"reset": reset, "step": step, "observe": observe} | (
-        {"mask": mask} if users_mask else {}
-    )
+    return {"reset": reset, "step": step, "observe": observe}
 
 
 def _game_functions(definition: Definition, memory: Memory, methods: dict[str, Any]) -> Functions:
     agents, takes_turns = len(definition.agents), definition.takes_turns
     self_of, actions_of, take_action, blank_obs = _accessors(memory)
     users_reset, users_step, users_observe = (methods[x] for x in ("reset", "step", "observe"))
-    users_mask: Any = methods.get("action_mask")
-    mask_at = array_at(np.bool_, definition.choices)
     is_alive = methods.get("is_alive", _always_alive)
     whose_turn = methods.get("whose_turn", _no_turn)
     rewards_of = batch_entries("rewards", np.float64, agents)
@@ -190,17 +183,24 @@ def _game_functions(definition: Definition, memory: Memory, methods: dict[str, A
     def observe(batch: int, env: int, agent: int) -> None:
         users_observe(self_of(batch, env), agent, blank_obs(batch, env, agent))
 
-    def mask(batch: int, env: int, agent: int, legal: int) -> None:
-        users_mask(self_of(batch, env), agent, mask_at(legal))
-
-    return {"reset": reset, "step": step, "observe": observe} | (
-        {"mask": mask} if users_mask else {}
-    )
+    return {"reset": reset, "step": step, "observe": observe}
 
 
 def _accessors(memory: Memory) -> tuple[Any, ...]:
     """Compiled code can use these as plain variables, but not as attributes."""
     return memory.self_of, memory.actions_of, memory.take_action, memory.blank_obs
+
+
+def _mask_function(definition: Definition, memory: Memory, users_mask: Any) -> Callable[..., None]:
+    self_of, mask_at = memory.self_of, array_at(np.bool_, definition.choices)
+
+    def one_agents(batch: int, env: int, agent: int, legal: int) -> None:
+        users_mask(self_of(batch, env), mask_at(legal))
+
+    def in_a_game(batch: int, env: int, agent: int, legal: int) -> None:
+        users_mask(self_of(batch, env), agent, mask_at(legal))
+
+    return in_a_game if definition.agents else one_agents
 
 
 def _info_function(memory: Memory) -> Callable[..., None]:

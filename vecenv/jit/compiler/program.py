@@ -12,7 +12,7 @@ from numba.core.untyped_passes import InlineClosureLikes
 
 from vecenv.jit.compiler import checks, messages
 from vecenv.jit.compiler.rewriting import Rewriter
-from vecenv.jit.sources import Sources
+from vecenv.jit.sources import Sources, python_function
 
 # Only other compiled code calls these functions.
 OPTIONS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -42,6 +42,11 @@ class Program:
         """It is compiled when it is first called, for the types of that call."""
         if function not in self.functions:
             assert function in self.sources.functions, f"the digest does not cover {function}"
+            defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+            if any(map(python_function, defaults)):
+                raise messages.at(
+                    function, None, "a function cannot be a default argument here: pass it"
+                )
             pipeline = functools.partial(_Compiler, self, function)
             jit = numba.njit(boundscheck=True, pipeline_class=pipeline, **OPTIONS)
             self.functions[function] = jit(renamed(function, self.build))
@@ -90,8 +95,8 @@ class _Lowering(NativeLowering):
 
     def run_pass(self, state: Any) -> Any:
         function = state.users_function
-        place = state.program.sources.functions.index(function)
-        state.metadata["vecenv"] = place, function.__code__.co_firstlineno
+        index = state.program.sources.functions.index(function)
+        state.metadata["vecenv"] = index, function.__code__.co_firstlineno
         return super().run_pass(state)
 
     @property
@@ -111,9 +116,9 @@ class _NotingLines(lowering.Lower):
         super().lower_inst(statement)
         if isinstance(statement, ir.Return):
             return
-        place, first_line = self.metadata["vecenv"]
+        index, first_line = self.metadata["vecenv"]
         numbers = (
-            cgutils.intp_t(place),
+            cgutils.intp_t(index),
             cgutils.intp_t((statement.loc.line or first_line) - first_line),
         )
         for block in (current, *builder.function.blocks[known:]):

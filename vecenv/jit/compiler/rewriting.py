@@ -7,6 +7,7 @@
 
 import enum
 import inspect
+import itertools
 import operator
 import random
 import types
@@ -28,6 +29,11 @@ _REWRITTEN_ASSERT = (
     "pytest has rewritten this assert into code that Numba cannot compile. Write `if ...: raise`, "
     "or move the env out of the test's file"
 )
+_INNER_FUNCTION = (
+    "a lambda or an inner function can be called, but not passed on. Move it to the top of the file"
+)
+# Their result has the dtype of the array that they are given.
+_REDUCTIONS = ("min", "max", "sum", "amin", "amax", "ptp", "mean", "item")
 # Numba gives these their attributes itself.
 _VALUES = (int, float, complex, str, bytes, tuple, np.ndarray, np.generic, np.dtype, enum.Enum)
 
@@ -73,6 +79,9 @@ class Rewriter:
         for block, body in zip(blocks, bodies, strict=True):
             block.body = body
         self._drop_unused_constants()
+        for block in blocks:
+            for inner in block.find_exprs("make_function"):  # it would be compiled without checks
+                raise self._error(inner, _INNER_FUNCTION)
         self.ir._definitions = ir_utils.build_definitions(self.ir.blocks)  # noqa: SLF001
 
     # What is known
@@ -167,6 +176,10 @@ class Rewriter:
     def _for_numba(self, value: Any, source: Any) -> Any:
         """A constant in a form that Numba can hold."""
         if function := python_function(value):
+            if not getattr(value, "_can_compile", True):
+                raise self._error(
+                    source, f"leave out the signature that {function.__name__} has in njit"
+                )
             return self.compiled(function)
         if _draws_globally(value):
             raise self._error(source, _USE_RNG)
@@ -182,26 +195,30 @@ class Rewriter:
             return value.copy()  # as it is now: a large one would otherwise be read in place
         if type(value) in (list, tuple):
             return tuple(self._for_numba(item, source) for item in value)
+        if isinstance(value, tuple) and hasattr(value, "_make"):
+            return value._make(self._for_numba(item, source) for item in value)
         return value
 
     # The new statements
 
     def _rewritten(self, statement: Any) -> Iterator[Any]:
         self.new: list[Any] = []
-        self.place = statement.loc
+        self.location = statement.loc
         if isinstance(statement, ir.SetAttr):
             self.scope = statement.target.scope
-            name = self._assign(constant := ir.Const(statement.attr, self.place))
+            name = self._assign(constant := ir.Const(statement.attr, self.location))
             self.definitions[name.name].append(constant)
-            statement = ir.SetItem(statement.target, name, statement.value, self.place)
+            statement = ir.SetItem(statement.target, name, statement.value, self.location)
         if isinstance(statement, ir.SetItem):
             self.scope = statement.target.scope
             container, index = self._checked(statement.target, statement.index)
             stored = self._assign(self._call(checks.storable, container, statement.value))
-            statement = ir.SetItem(container, index, stored, self.place)
+            statement = ir.SetItem(container, index, stored, self.location)
         elif isinstance(statement, ir.Assign):
             self.scope = statement.target.scope
-            statement = ir.Assign(self._expression(statement.value), statement.target, self.place)
+            statement = ir.Assign(
+                self._expression(statement.value), statement.target, self.location
+            )
         yield from self.new
         yield statement
 
@@ -210,16 +227,23 @@ class Rewriter:
             if isinstance(known.value, property):
                 return self._call(self._for_numba(known.value.fget, value), self.self_variable)
             name = _attribute_name(value) or ("this" if _operation(value) else value.name)
-            return ir.Global(name, self._for_numba(known.value, value), self.place)
+            return ir.Global(name, self._for_numba(known.value, value), self.location)
         operation = _operation(value)
         if operation == "call":
-            return self._rewritten_call(value)
+            call, name = self._rewritten_call(value), self._library_name(value.func)
+            return self._call(checks.widen, self._assign(call)) if name in _REDUCTIONS else call
         if operation == "getitem":
-            value = ir.Expr.getitem(*self._checked(value.value, value.index), self.place)
+            value = ir.Expr.getitem(*self._checked(value.value, value.index), self.location)
         if operation in ("getitem", "static_getitem", "pair_first"):
             return self._call(checks.widen, self._assign(value))
         if operation == "inplace_binop":
             self._assign(self._call(checks.check_in_place, value.lhs, value.rhs))
+            operand = self._assign(self._call(checks.unaliased, value.lhs, value.rhs))
+            value = ir.Expr.inplace_binop(
+                value.fn, value.immutable_fn, value.lhs, operand, self.location
+            )
+        if operation in ("binop", "inplace_binop") and value.fn in (operator.pow, operator.ipow):
+            self._assign(self._call(checks.check_power, value.lhs, value.rhs))
         if operation == "unary" and value.fn is operator.invert:
             self._assign(self._call(checks.check_invert, value.value))
         return value
@@ -228,22 +252,37 @@ class Rewriter:
         function, arguments, source = call.func, list(call.args), self._source(call.func)
         known = self._value_of(function)
         method = None if known else _attribute_name(source)
+        numpys = known.value if known else self._from_numpy(source)
+        if isinstance(numpys, np.ufunc):
+            outputs = [*arguments[numpys.nin :], *(x for name, x in call.kws if name == "out")]
+            for output, operand in itertools.product(outputs, arguments[: numpys.nin]):
+                self._assign(self._call(checks.check_in_place, output, operand))
         if known and known.takes_self:
             arguments.insert(0, self.self_variable)
         elif known and any(known.value is x for x in (float, abs, round)):
             arguments = [self._assign(self._call(checks.bool_as_int, x)) for x in arguments]
-        elif self._is_numpys_clip(source) and len(arguments) == 3 and not call.kws:
-            function = self._assign(ir.Global("clip", extras.clip, self.place))
+        elif numpys is np.clip and len(arguments) == 3 and not call.kws:
+            function = self._assign(ir.Global("clip", extras.clip, self.location))
         elif method == "integers" and len(arguments) == 1 and "high" not in dict(call.kws):
-            arguments.insert(0, self._assign(ir.Const(0, self.place)))  # Numba needs both bounds
+            arguments.insert(0, self._assign(ir.Const(0, self.location)))  # Numba needs both bounds
         elif method == "choice":
-            function = self._assign(ir.Global("choice", extras.choice, self.place))
+            function = self._assign(ir.Global("choice", extras.choice, self.location))
             arguments.insert(0, source.value)
-        return ir.Expr.call(function, arguments, call.kws, self.place, call.vararg, call.varkwarg)
+        return ir.Expr.call(
+            function, arguments, call.kws, self.location, call.vararg, call.varkwarg
+        )
 
-    def _is_numpys_clip(self, source: Any) -> bool:
-        owner = self._value_of(source.value) if _attribute_name(source) == "clip" else None
-        return owner is not None and owner.value is np
+    def _from_numpy(self, source: Any) -> Any:
+        """The value of an expression such as `np.add`, or None."""
+        name = _attribute_name(source)
+        owner = self._value_of(source.value) if name else None
+        return getattr(np, name, None) if name and owner and owner.value is np else None
+
+    def _library_name(self, function: Any) -> str | None:
+        """The name of a function that is not the user's, or of an array's method."""
+        if known := self._value_of(function):
+            return getattr(known.value, "__name__", None) if is_library(known.value) else None
+        return _attribute_name(self._source(function))
 
     def _checked(self, container: Any, index: Any) -> tuple[Any, Any]:
         """What to write in place of `container[index]`."""
@@ -259,13 +298,13 @@ class Rewriter:
         )
 
     def _assign(self, value: Any) -> Any:
-        variable = self.scope.redefine("$vecenv", self.place)
-        self.new.append(ir.Assign(value, variable, self.place))
+        variable = self.scope.redefine("$vecenv", self.location)
+        self.new.append(ir.Assign(value, variable, self.location))
         return variable
 
     def _call(self, function: Any, *arguments: Any) -> Any:
-        called = self._assign(ir.Global("check", function, self.place))
-        return ir.Expr.call(called, arguments, (), self.place)
+        called = self._assign(ir.Global("check", function, self.location))
+        return ir.Expr.call(called, arguments, (), self.location)
 
     def _drop_unused_constants(self) -> None:
         """Numba would refuse a `config` that is only there for `config.speed`."""
@@ -297,8 +336,9 @@ def _variables_in(value: Any) -> list[Any]:
 def _has_no_effect(statement: Any) -> bool:
     if not isinstance(statement, ir.Assign):
         return False
-    is_choice = _attribute_name(statement.value) == "choice"
-    return is_choice or isinstance(statement.value, ir.Global | ir.FreeVar | ir.Var)
+    value = statement.value
+    is_replaced = _attribute_name(value) == "choice" or _operation(value) == "make_function"
+    return is_replaced or isinstance(statement.value, ir.Global | ir.FreeVar | ir.Var)
 
 
 def _methods_of(kind: type, own: bool = False) -> list[types.FunctionType | None]:

@@ -60,7 +60,7 @@ def type_of(part: Slot | View) -> Any:
     if isinstance(part, View):
         return part
     item = numba.from_dtype(part.dtype)
-    return types.Array(item, len(part.shape), "C") if part.shape else checks.widened(item)
+    return types.Array(item, len(part.shape), "C") if part.shape else checks.widened_type(item)
 
 
 def pointer_to(context: Any, builder: Any, slot: Slot, addresses: Any) -> Any:

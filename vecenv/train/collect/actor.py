@@ -11,7 +11,7 @@ from vecenv.rows.batch import Batch
 from vecenv.rows.spaces import mask_size
 from vecenv.rows.spec import SpaceSpec
 from vecenv.train.collect.noise import RowNoise
-from vecenv.train.collect.state import State, load_into, saved
+from vecenv.train.collect.state import State, load_into, to_tensor
 from vecenv.train.model.heads import Randomness
 from vecenv.train.model.network import Network
 from vecenv.train.model.policy import Decision, slots_of
@@ -137,7 +137,7 @@ class Actor:
 
     def state_dict(self) -> State:
         """Of an actor on a CPU."""
-        return {name: saved(array) for name, array in self._by_row().items()}
+        return {name: to_tensor(array) for name, array in self._by_row().items()}
 
     def load_state_dict(self, state: State) -> None:
         for name, array in self._by_row().items():

@@ -14,7 +14,7 @@ from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.rows.batch import Batch
 from vecenv.rows.teams import join_actions, split_batch
 from vecenv.train.collect.self_play import Opponents
-from vecenv.train.collect.state import State, load_into, saved
+from vecenv.train.collect.state import State, load_into, to_tensor
 from vecenv.train.collect.transitions import TransitionWriter
 from vecenv.train.metrics.episodes import EpisodeCounter
 from vecenv.train.metrics.progress import Progress
@@ -49,6 +49,7 @@ class Collector:
         self.next_warm_up = 1
         # The observations that await their actions were read with these.
         self.earlier_moments = [normalizer.moments.copy() for normalizer in self.normalizers]
+        self.normalized_at = 0  # `received`, at the last update of the normalisers
         if seed is not None:
             envs.async_reset(seed=seed)
 
@@ -61,7 +62,6 @@ class Collector:
         finally:
             self.is_collecting = False
         self.is_warming_up = False
-        self.earlier_moments = [normalizer.moments.copy() for normalizer in self.normalizers]
         self._update_normalizers()
         return ready
 
@@ -110,6 +110,9 @@ class Collector:
             self.next_warm_up *= 2
 
     def _update_normalizers(self) -> None:
+        if self.normalized_at != self.received:  # a warm-up may just have updated them
+            self.earlier_moments = [normalizer.moments.copy() for normalizer in self.normalizers]
+            self.normalized_at = self.received
         for normalizer in self.normalizers:
             normalizer.update()
 
@@ -133,7 +136,7 @@ class Collector:
         """All but the envs, on a CPU, between two calls of `collect`."""
         writers = self.writers
         return {
-            "earlier_moments": list(map(saved, self.earlier_moments)),
+            "earlier_moments": list(map(to_tensor, self.earlier_moments)),
             "actors": [writer.actor.state_dict() for writer in writers],
             "storages": [writer.storage.state_dict() for writer in writers],
             "open_steps": [x.open_steps and x.open_steps.state_dict() for x in writers],
@@ -166,3 +169,4 @@ class Collector:
         self._take(replace(batch, terminated=none, truncated=none, game_over=none, final_infos={}))
         for normalizer, moments in zip(self.normalizers, present, strict=True):
             normalizer.moments[:], normalizer.sums[:] = moments, 0
+        self.normalized_at = self.received

@@ -18,7 +18,7 @@ from vecenv.rows.block import Rows
 from vecenv.rows.nodes import Leaf, TextLeaf
 from vecenv.train.collect.collector import Collector
 from vecenv.train.collect.noise import RowNoise
-from vecenv.train.collect.state import State, load_into, saved
+from vecenv.train.collect.state import State, load_into, to_tensor
 from vecenv.train.collect.transitions import TransitionWriter
 from vecenv.train.metrics.episodes import EpisodeCounter
 from vecenv.train.metrics.progress import Progress
@@ -159,7 +159,7 @@ class CompiledCollector(Collector):
             self._count_received(steps)
 
     def state_dict(self) -> State:
-        waiting = {"waiting_episodes": saved(self.waiting_episodes)} if self.native else {}
+        waiting = {"waiting_episodes": to_tensor(self.waiting_episodes)} if self.native else {}
         return super().state_dict() | waiting
 
     def load_state_dict(self, state: State, batch: Batch) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from vecenv import _C
 from vecenv.config.settings import Config
-from vecenv.train.collect.state import State, load_into, loaded, saved
+from vecenv.train.collect.state import State, from_tensor, load_into, to_tensor
 from vecenv.train.model.segments import Flags, Segments
 from vecenv.train.runtime.transfer import download
 
@@ -84,16 +84,18 @@ class Visits:
     def state_dict(self) -> State:
         counted = np.flatnonzero(self.counts)  # few of them are
         return {
-            "table": saved(self.table),
-            "episodes": saved(self.episodes),
-            "counted": saved(counted),
-            "counts": saved(self.counts[counted]),
+            "table": to_tensor(self.table),
+            "episodes": to_tensor(self.episodes),
+            "counted": to_tensor(counted),
+            "counts": to_tensor(self.counts[counted]),
         }
 
     def load_state_dict(self, state: State) -> None:
         load_into(self.table, state["table"])
         load_into(self.episodes, state["episodes"])
-        self.counts[loaded(state["counted"], self.counts)] = loaded(state["counts"], self.counts)
+        self.counts[from_tensor(state["counted"], self.counts)] = from_tensor(
+            state["counts"], self.counts
+        )
 
 
 def observation_hashes(

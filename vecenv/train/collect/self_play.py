@@ -11,7 +11,7 @@ from vecenv.rows.batch import Batch
 from vecenv.rows.spec import SpaceSpec
 from vecenv.train.collect.actor import Actor, Moves
 from vecenv.train.collect.noise import RowNoise
-from vecenv.train.collect.state import State, load_into, saved
+from vecenv.train.collect.state import State, load_into, to_tensor
 from vecenv.train.model.compiled_network import network_for_acting
 from vecenv.train.model.segments import Flags, Indices
 
@@ -101,8 +101,8 @@ class Opponents:
         return {
             "snapshots": snapshots,
             "kept": list(self.kept),
-            "seated": saved(self.seated),
-            "playing": saved(self.playing),
+            "seated": to_tensor(self.seated),
+            "playing": to_tensor(self.playing),
             "rng": self.rng.bit_generator.state,
         }
 

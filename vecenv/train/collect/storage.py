@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from vecenv import _C
 from vecenv.train.collect.actor import Turn
 from vecenv.train.collect.lag import LagLimit
-from vecenv.train.collect.state import State, load_into, loaded, saved
+from vecenv.train.collect.state import State, from_tensor, load_into, to_tensor
 from vecenv.train.metrics.names import SampleCounts
 from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.model.segments import Flags, Indices, Segments
@@ -188,9 +188,9 @@ class Storage:
         segments = np.concatenate([opened, self.complete])
         return {
             "version": self.version,
-            "filled": saved(self.filled),
+            "filled": to_tensor(self.filled),
             "complete": len(self.complete),
-            "fields": [saved(field[segments]) for field in self._fields()],
+            "fields": [to_tensor(field[segments]) for field in self._fields()],
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -200,7 +200,7 @@ class Storage:
         self.complete, self.free = np.split(self.free, [state["complete"]])
         segments = np.concatenate([np.flatnonzero(self.filled), self.complete])
         for field, values in zip(self._fields(), state["fields"], strict=True):
-            field[segments] = loaded(values, field, len(segments))
+            field[segments] = from_tensor(values, field, len(segments))
 
     def _fields(self) -> tuple[NDArray[Any], ...]:
         data = self.data

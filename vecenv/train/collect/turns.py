@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.rows.batch import Batch
-from vecenv.train.collect.state import State, load_into, saved
+from vecenv.train.collect.state import State, load_into, to_tensor
 from vecenv.train.model.segments import Flags, Indices
 
 
@@ -39,7 +39,7 @@ class OpenSteps:
         return closing, self.stored_in[ids], self.rewards[ids]
 
     def state_dict(self) -> State:
-        return {"is_open": saved(self.is_open), "rewards": saved(self.rewards)}
+        return {"is_open": to_tensor(self.is_open), "rewards": to_tensor(self.rewards)}
 
     def load_state_dict(self, state: State) -> None:
         load_into(self.is_open, state["is_open"])

@@ -12,7 +12,7 @@ from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError, VecEnvError
 from vecenv.rows.batch import Batch
 from vecenv.train.collect.collector import Collector
-from vecenv.train.collect.state import State, saved
+from vecenv.train.collect.state import State, to_tensor
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.run.trainer import PolicyTrainer
 from vecenv.train.saving.checkpoint import Checkpoint
@@ -65,7 +65,7 @@ def _restore_own_envs(
         return str(error)
 
 
-class CollectingState:
+class CollectorState:
     """It can be saved only between an update and the next step of the envs."""
 
     def __init__(
@@ -99,7 +99,7 @@ class CollectingState:
             return None
         return {
             "seed": self.seed,
-            "envs": saved(np.frombuffer(msgspec.msgpack.encode(snapshot), np.uint8)),
+            "envs": to_tensor(np.frombuffer(msgspec.msgpack.encode(snapshot), np.uint8)),
             "collector": self.collector.state_dict(),
             "trainers": [trainer.state_dict() for trainer in self.trainers],
         }

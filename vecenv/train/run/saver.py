@@ -14,7 +14,7 @@ from vecenv.train.collect.self_play import Opponents
 from vecenv.train.learn.ppo import Learner
 from vecenv.train.metrics.progress import Progress
 from vecenv.train.run.callbacks import Run, state_of
-from vecenv.train.run.exact_resume import CollectingState
+from vecenv.train.run.exact_resume import CollectorState
 from vecenv.train.saving import checkpoint
 from vecenv.train.saving.folder import CHECKPOINT_NAME, write_atomically
 from vecenv.train.saving.history import UNKNOWN, Event, as_text, read_events, write_events
@@ -28,7 +28,7 @@ class Saver:
         learners: Sequence[Learner],
         progress: Progress,
         opponents: Opponents | None,
-        collecting: CollectingState | None,
+        collector_state: CollectorState | None,
         writes: bool,
     ) -> None:
         """A rank that does not own the folder only keeps count."""
@@ -36,7 +36,7 @@ class Saver:
         self.path = folder / CHECKPOINT_NAME
         self.config = config
         self.learners, self.opponents = learners, opponents
-        self.collecting = collecting
+        self.collector_state = collector_state
         self.policies = [learner.network.policy for learner in learners]
         self.progress = progress
         self.counters = progress.to_dict()  # `progress` moves on while the next batch is collected
@@ -58,8 +58,8 @@ class Saver:
 
     def after_update(self) -> None:
         self.counters, self.mid_update = self.progress.to_dict(), False
-        if self.collecting:
-            self.collecting.after_update()
+        if self.collector_state:
+            self.collector_state.after_update()
 
     def save_if_due(self, run: Run, is_ending: bool) -> None:
         for name, value in state_of(run).given_to_envs.items():
@@ -67,8 +67,8 @@ class Saver:
                 self.events.append(Event(self.step, "callback", name, value))
         self._write_events()
         is_due = time.perf_counter() - self.saved_at >= self.config.checkpoint_seconds
-        if self.collecting and self.collecting.ranks.count > 1:
-            is_due = self.collecting.gather_if(is_due or is_ending)  # a rank cannot save alone
+        if self.collector_state and self.collector_state.ranks.count > 1:
+            is_due = self.collector_state.gather_if(is_due or is_ending)  # a rank cannot save alone
         if is_due:
             self.save()
 
@@ -107,8 +107,8 @@ class Saver:
         training = checkpoint.by_team(self.config, [x.state_dict() for x in self.learners])
         if self.opponents:
             training["snapshots"] = self.opponents.kept_weights()
-        if self.collecting and name != self.best_name:
-            training |= self.collecting.entries()
+        if self.collector_state and name != self.best_name:
+            training |= self.collector_state.entries()
         training |= {"progress": self.counters, **more}
         checkpoint.save(path, self.config, self.policies, training)
         return path

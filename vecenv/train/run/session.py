@@ -108,14 +108,14 @@ class Session:
             self.collector = CompiledCollector(envs, writers[0], *counting, env_seed)
         else:
             self.collector = Collector(envs, writers, self.opponents, *counting, env_seed)
-        self.collecting = None
+        self.collector_state = None
         if not why_not_exact:
-            self.collecting = exact_resume.CollectingState(
+            self.collector_state = exact_resume.CollectorState(
                 self.collector, self.trainers, seed, ranks
             )
             if resumed and restored:
                 with resumed.resuming():
-                    self.collecting.load(restored)
+                    self.collector_state.load(restored)
         self.reached_target = False
 
     def _new_seeds(self) -> tuple[int, int]:
@@ -175,7 +175,7 @@ class Session:
         with contextlib.ExitStack() as stack:
             log = MetricsLog(folder, log_file, self.progress.update) if log_file else NoLog()
             learners = [trainer.learner for trainer in self.trainers]
-            resumable = (progress, self.opponents, self.collecting)
+            resumable = (progress, self.opponents, self.collector_state)
             saver = Saver(folder, config, learners, *resumable, writes=not ranks.rank)
             run = Run(self.envs, Agent(config, self.policies), saver.save_as, ranks.rank)
 
@@ -214,7 +214,7 @@ class Session:
             display.start(self._summary(shown(folder)))
             # A run can be resumed exactly only from between two updates, once the hooks have run.
             # So in such a run, a first signal waits until then.
-            stops_anywhere = self.collecting is None
+            stops_anywhere = self.collector_state is None
             try:
                 if not stops_anywhere:
                     interrupts.hold()
