@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import pickle
 import subprocess
 from functools import partial
@@ -168,6 +169,17 @@ def test_check_finds_a_field_that_reset_forgets(capsys):
     with pytest.raises(SystemExit):
         main(["--env", "tests.jit.test_forms:forgetful", "--mode", "check", "--vec", "serial"])
     assert "In reset, set every part of the state" in capsys.readouterr().out
+
+
+def test_check_finds_that_the_two_forms_differ(capsys):
+    with pytest.raises(SystemExit):
+        main(["--env", "tests.jit.test_forms:Rooted", "--mode", "check", "--vec", "serial"])
+    assert "as_python fails: env 0 raised in reset: ValueError" in capsys.readouterr().out
+
+
+class Rooted(Corridor):
+    def observe(self, obs):
+        obs[0] = math.sqrt(self.place - 50) > 0
 
 
 class Forgetful(Corridor):

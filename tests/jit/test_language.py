@@ -30,6 +30,7 @@ class Pair(NamedTuple):
 
 
 CONFIG, COSTS, STEPS = Config(), {"wall": -2, Move.GO: 3}, [[0, 1], [1, 0]]
+WAGES, TURNS = [0, 1.5], {Move.GO: (0, 2), Move.STAY: (1, 0)}
 TABLE = np.arange(6)
 tools = types.ModuleType("tools")
 tools.double = lambda x: 2 * x
@@ -117,7 +118,7 @@ class Wordy(Base):
         self.out[1:4] += self.out[:3]
         self.small[:] = 1, 5
         self.out[23] = min(self.small) - self.small.max() + (lambda x: x**2)(action)
-        return self.heat, abs(self.heat) > 1
+        return self.heat + WAGES[action] + TURNS[action][1], abs(self.heat) > 1
 
 
 def test_ordinary_python_compiles_to_the_same_episodes():

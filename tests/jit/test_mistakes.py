@@ -17,7 +17,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Text
 import vecenv
 
-COSTS, LIMITS = {{0: 1, 1: 2}}, np.zeros(2)
+COSTS, LIMITS = {{0: 1, 5: 2}}, np.zeros(2)
 
 def helper(env):
     return env.plcae  # in the helper
@@ -80,6 +80,7 @@ def message_of(env):
         ("LIMITS[0] = 1", "this array is a constant"),
         ("x = 1 if action else 'far'; self.place = x", "a variable must keep one type"),
         ("sorted([1, 2], key=lambda x: -x)", "Move it to the top of the file"),
+        ("self.grid += np.ones(3)", "an array of integers cannot be updated with floats"),
         ("import math", "Import at the top of the file"),
     ],
 )
@@ -102,7 +103,7 @@ def test_code_that_cannot_be_compiled_names_its_line_and_says_what_to_write(line
         ),
         (
             {"more": "def step(self, action, rng):\n    if action:\n        return 1.0, True"},
-            "It returns sometimes None and sometimes a tuple of 2",
+            "It returns sometimes None and sometimes (a float, a bool)",
         ),
         ({"more": "def step(self, action): pass"}, "must be `def step(self, action, rng)`"),
         ({"more": "def reset(self, seed=None, options=None): pass"}, "`def reset(self, rng)`"),
@@ -113,6 +114,8 @@ def test_code_that_cannot_be_compiled_names_its_line_and_says_what_to_write(line
         ({"more": "state = np.dtype([('names', 'U5')])"}, "a field holds bools, integers"),
         ({"more": "parameters = {'place': 1}"}, "both a field of the state and a parameter"),
         ({"step": "self.go()", "more": "def go(self, f=helper): pass"}, "a default argument"),
+        ({"more": "def observe(self, obs, rng): pass"}, "Draw any noise in reset and step"),
+        ({"more": "def step(self, a, rng): return True, 0.5"}, "It returns (a bool, a float)"),
         ({"more": "place = 0"}, "both a field and an attribute of the class"),
         ({"more": "infos = ('plcae',)"}, "Did you mean 'place'?"),
         ({"more": "infos = ('grid',)"}, "it must be one number"),
@@ -122,6 +125,17 @@ def test_code_that_cannot_be_compiled_names_its_line_and_says_what_to_write(line
 )
 def test_a_wrong_declaration_is_explained(parts, message):
     assert message in message_of(walk(**parts))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("self.grid[0, 0] += 0.5", "was given a fraction"), ("x = 2 ** -action", "write 2.0")],
+)
+def test_a_fraction_that_would_be_lost_is_an_error(start, line, message):
+    envs = start(walk(step=line), backend="serial")
+    envs.reset()
+    with pytest.raises(vecenv.WorkerError, match=message):
+        envs.step([1])
 
 
 def test_an_assert_works_except_where_pytest_has_rewritten_it(start):
@@ -149,10 +163,10 @@ class Faulty(vecenv.JitEnv):
     def step(self, action, rng):
         self.clock += 1
         if self.fault and self.clock > self.at:
-            self.commit(self.fault)
+            self.commit(self.fault, rng)
         return 0.0, False
 
-    def commit(self, fault):
+    def commit(self, fault, rng):
         far = 64 + fault % 1  # the same cell of the next env
         if fault == 1:
             self.cells[far] = 1
@@ -176,6 +190,12 @@ class Faulty(vecenv.JitEnv):
             raise RuntimeError("the bridge is out", far)
         elif fault == 11:
             np.add(self.cells, self.cells, np.zeros(far + 1, np.int8))
+        elif fault == 12:
+            self.count = rng.integers(self.count)
+        elif fault == 13:
+            if self.count:
+                prize = 1
+            self.count = prize
 
     def observe(self, obs):
         pass
@@ -193,6 +213,8 @@ FAULTS = {
     9: (ZeroDivisionError, "division", "1 // self.count"),
     10: (RuntimeError, "the bridge is out', 64", "raise RuntimeError"),
     11: (ValueError, "size 3 cannot be broadcast to one of size 65", "np.add"),
+    12: (ValueError, "rng.integers(0, 0) has nothing to choose from", "rng.integers"),
+    13: (UnboundLocalError, "'prize' is read before it has been set", "self.count = prize"),
 }
 
 

@@ -191,7 +191,9 @@ def _methods(kind: type, expected: Mapping[str, tuple[str, ...]]) -> dict[str, t
         if not isinstance(function, types.FunctionType):
             raise InputError(f"it needs the method `{wanted}`")
         if not _takes(function, arguments):
-            raise InputError(f"{name} must be `{wanted}`\n  {location_of(function)}")
+            wants_noise = name == "observe" and "rng" in function.__code__.co_varnames
+            hint = ". Draw any noise in reset and step, into a field" if wants_noise else ""
+            raise InputError(f"{name} must be `{wanted}`{hint}\n  {location_of(function)}")
         _require_filling_in(function, arguments)
         methods[name] = function
     for name, meant in _NEAR_MISSES.items():

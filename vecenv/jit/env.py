@@ -200,7 +200,7 @@ class _JitInstance(PortInstance):
         self.info_dtypes = self.definition.info_dtypes
         if self.port is not first.port:
             raise InputError(
-                "the JitEnvs of one engine must have the same class and constants. "
+                "the JitEnvs of one worker must have the same class and constants. "
                 "Declare what differs between them in `parameters`"
             )
 

@@ -16,6 +16,7 @@ STEP_RETURNS = (
     "step must return (reward, terminated), or (reward, terminated, truncated). The observation "
     "comes from observe, and the time limit is max_episode_steps"
 )
+FLAG = int | np.bool_ | np.integer
 GAME_STEP_RETURNS = "step must fill in `rewards`, and return whether the game has ended"
 
 
@@ -29,7 +30,7 @@ class Uncompiled:
         self.metadata = {"name": definition.name, "render_modes": [], **jit_env.metadata}
         self.render_mode = jit_env.render_mode
         self._steps = 0
-        self._field_names = set(definition.record.names or ())
+        self._field_names = {*(definition.record.names or ()), "max_episode_steps"}
 
     def __getattr__(self, name: str) -> Any:
         if name in self._field_names:
@@ -126,7 +127,8 @@ class PythonEnv(Uncompiled, gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         result = self._call("step", self._actions({0: action}), self.np_random)
-        if not isinstance(result, tuple) or len(result) not in (2, 3):
+        is_tuple = isinstance(result, tuple) and len(result) in (2, 3)
+        if not (is_tuple and all(isinstance(flag, FLAG) for flag in result[1:])):
             raise TypeError(STEP_RETURNS)
         reward, terminated = float(result[0]), bool(result[1])
         truncated = self._count_step() or any(result[2:])

@@ -9,7 +9,7 @@ import pettingzoo
 
 from vecenv.jit.definition import Definition
 from vecenv.jit.fields import Array
-from vecenv.jit.python_env import GAME_STEP_RETURNS, Uncompiled
+from vecenv.jit.python_env import FLAG, GAME_STEP_RETURNS, Uncompiled
 from vecenv.rows.spaces import Space
 
 ByAgent = dict[Any, Any]
@@ -59,7 +59,7 @@ class _Game(Uncompiled):
         rewards = np.zeros(len(self._index))
         by_index = {self._index[agent]: action for agent, action in actions.items()}
         ended = self._call("step", self._actions(by_index), rewards.view(Array), self.np_random)
-        if not isinstance(ended, int | np.bool_ | np.integer):
+        if not isinstance(ended, FLAG):
             raise TypeError(GAME_STEP_RETURNS)
         return _Outcome(
             {agent: rewards.item(self._index[agent]) for agent in self.agents},

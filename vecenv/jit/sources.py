@@ -196,7 +196,8 @@ class Sources:
             self._write(self._described(constants, 0))
             for instruction in dis.get_instructions(code):
                 name = instruction.argval
-                if instruction.opname == "LOAD_GLOBAL" and name in function.__globals__:
+                is_global = instruction.opname == "LOAD_GLOBAL" and name in function.__globals__
+                if is_global and name.isidentifier():  # pytest adds its own modules to an assert
                     self._write(name, self._described(function.__globals__[name], 0))
         cells = [_contents(cell) for cell in function.__closure__ or ()]
         self._write(self._described((cells, function.__defaults__, function.__kwdefaults__), 0))

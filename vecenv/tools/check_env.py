@@ -20,7 +20,7 @@ from vecenv.adapters.factories import Factory
 from vecenv.adapters.last_rewards import DISAGREEMENT
 from vecenv.engine.make import make_with
 from vecenv.engine.vec_env import VecEnv, engine_of
-from vecenv.errors import InputError, WorkerError
+from vecenv.errors import InputError, MismatchError, WorkerError
 from vecenv.jit.env import JitEnv, build_uncompiled
 from vecenv.rows.batch import Batch
 from vecenv.rows.infos import encode_infos, read_infos
@@ -30,6 +30,7 @@ from vecenv.rows.spaces import discrete_range
 from vecenv.rows.spec import EnvKind
 from vecenv.rows.teams import split_batch
 from vecenv.rows.variable import presence
+from vecenv.tools.check_port import check_port
 from vecenv.tools.random_actions import random_actions
 
 _SECONDS, _MOST_STEPS, _RESETS = 1.0, 2000, 3
@@ -39,6 +40,7 @@ _PATIENCE_SECONDS = 10.0  # for an env whose steps stay slow
 _REPLAY_SECONDS = 2.0
 _TIMEOUT = 30.0
 _PAIRED_STEPS = 300
+_ROUNDING = 1e-4  # by which a JitEnv's two forms may drift apart
 
 
 @dataclass
@@ -80,7 +82,7 @@ def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any])
         report.faults.append(str(error))
         return report
     if is_jit:  # JitEnvs share nothing, so two of them need not be tried side by side
-        _compare_forms(factory, arguments, seed, checksums[:_PAIRED_STEPS], report)
+        _compare_forms(factory, arguments["env_kwargs"], seed, report)
         return report
     comparable = report.seed_reproduces and not arguments["native"]
     if comparable and (mixing := _mixing(factory, arguments, seed, checksums[:_PAIRED_STEPS])):
@@ -92,14 +94,21 @@ def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any])
     return report
 
 
-def _compare_forms(
-    factory: Factory, arguments: dict[str, Any], seed: int, compiled: list[int], report: Report
-) -> None:
+def _compare_forms(factory: Factory, kwargs: Any, seed: int, report: Report) -> None:
     uncompiled = functools.partial(build_uncompiled, factory)
-    if _departure([uncompiled], arguments | {"native": False}, seed, compiled):
-        report.notes.append(
-            "as_python does not play as the compiled env does. vecenv.check_port names what differs"
+    steps = min(report.steps, _PAIRED_STEPS)
+    try:
+        check_port(
+            uncompiled, factory, seeds=[seed], steps=steps, tolerance=_ROUNDING, env_kwargs=kwargs
         )
+    except MismatchError as error:
+        report.faults.append(
+            f"as_python, the original here, differs from the compiled env: {error}"
+        )
+    except WorkerError as error:
+        report.faults.append(f"as_python fails: {error}")
+    except InputError as error:
+        report.notes.append(f"as_python was not compared with the compiled env: {error}")
 
 
 def _mixing(factory: Factory, arguments: dict[str, Any], seed: int, alone: list[int]) -> str | None:

@@ -4,6 +4,7 @@
 - program.py: compiles the user's functions, with two passes of our own.
 - rewriting.py: the first pass. It follows `self.helper` and constants, and adds calls of checks.py.
 - checks.py: checks each index and each stored number, and widens each number that is read.
+- unset_locals.py: checks that a variable is set before it is read.
 - views.py: the types of `self`, an observation and an action.
 - memory.py: finds those in a batch of envs.
 - extras.py: everyday NumPy that Numba lacks, such as `rng.choice`.

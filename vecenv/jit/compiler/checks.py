@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 from numba.np import arrayobj
 
 from vecenv.jit.compiler.messages import mistake
+from vecenv.jit.fields import NOT_WHOLE
 
 _OUT_OF_BOUNDS = "index {} is out of bounds for an axis of size {}"
 _NUMBERS = types.Number | types.Boolean
@@ -45,7 +46,7 @@ def described(kind: Any) -> str:
     if isinstance(kind, types.Array):
         return f"an array with {kind.ndim} {'axis' if kind.ndim == 1 else 'axes'}"
     if isinstance(kind, types.BaseTuple):
-        return f"a tuple of {len(kind)}"
+        return f"({', '.join(map(described, kind))})"
     if isinstance(kind, types.Optional):
         return f"sometimes None and sometimes {described(kind.type)}"
     words = {types.List: "a list", types.Float: "a float", types.Integer: "an int"}
@@ -95,16 +96,20 @@ def bool_as_int(_typing: Any, value: Any) -> Any:
     return wanted(value), converting(value, wanted, 0)
 
 
+def of_one_type(kind: Any) -> Any:
+    """A tuple of ints and floats as one of floats. Any other type stays as it is."""
+    if not (
+        isinstance(kind, types.Tuple) and kind.types and all(isinstance(x, _NUMBERS) for x in kind)
+    ):
+        return kind
+    has_floats = any(isinstance(x, types.Float) for x in kind)
+    return types.UniTuple(types.float64 if has_floats else types.int64, len(kind))
+
+
 @intrinsic
 def storable(_typing: Any, container: Any, value: Any) -> Any:
-    """`value`, once it is known to fit. A tuple of ints and floats becomes one of floats."""
-    if (
-        isinstance(value, types.Tuple)
-        and value.types
-        and all(isinstance(x, _NUMBERS) for x in value)
-    ):
-        has_floats = any(isinstance(x, types.Float) for x in value)
-        uniform = types.UniTuple(types.float64 if has_floats else types.int64, len(value))
+    """`value`, once it is known to fit, and in a form that Numba can store."""
+    if (uniform := of_one_type(value)) != value:
         return uniform(container, value), converting(value, uniform, 1)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -158,6 +163,9 @@ def check_in_place(_typing: Any, target: Any, value: Any) -> Any:
 @intrinsic
 def unaliased(_typing: Any, target: Any, value: Any) -> Any:
     """For `target += value`: a copy of `value` if the two overlap, as NumPy makes one."""
+    holds_integers = isinstance(getattr(target, "dtype", None), types.Integer)
+    if holds_integers and isinstance(getattr(value, "dtype", value), types.Float):
+        raise mistake("an array of integers cannot be updated with floats: give it the dtype 'f8'")
     if not (isinstance(target, types.Array) and isinstance(value, types.Array) and value.mutable):
         return value(target, value), converting(value, value, 1)
     result = value if value.layout == "C" else value.copy(layout="A")
@@ -181,6 +189,44 @@ def unaliased(_typing: Any, target: Any, value: Any) -> Any:
 
 def _copied_if(array: Any, is_needed: bool) -> Any:
     return array.copy() if is_needed else array
+
+
+@intrinsic
+def check_range(_typing: Any, low: Any, high: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if isinstance(low, types.Integer) and isinstance(high, types.Integer):
+            bounds = [
+                context.cast(builder, x, kind, types.int64)
+                for x, kind in zip(args, (low, high), strict=True)
+            ]
+            message = "rng.integers({}, {}) has nothing to choose from"
+            raise_if(
+                context, builder, builder.icmp_signed(">=", *bounds), ValueError, message, bounds
+            )
+        return context.get_dummy_value()
+
+    return types.none(low, high), generate
+
+
+@intrinsic
+def check_whole(_typing: Any, container: Any, value: Any) -> Any:
+    """After `array[index] += 0.5`, which would change nothing in an array of integers."""
+    holds_integers = isinstance(getattr(container, "dtype", None), types.Integer)
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if holds_integers and isinstance(value, types.Float):
+            as_whole(context, builder, value, args[1], "the array")
+        return context.get_dummy_value()
+
+    return types.none(container, value), generate
+
+
+def as_whole(context: Any, builder: Any, given: Any, value: Any, name: str) -> Any:
+    """A float as an int64, if it is one."""
+    whole = context.cast(builder, value, given, types.int64)
+    is_fraction = builder.fcmp_unordered("!=", builder.sitofp(whole, value.type), value)
+    raise_if(context, builder, is_fraction, ValueError, NOT_WHOLE.format(name))
+    return whole
 
 
 @intrinsic

@@ -7,7 +7,7 @@ from numba import njit
 from numba.core import types
 from numba.extending import intrinsic, overload
 
-from vecenv.jit.compiler.checks import converting
+from vecenv.jit.compiler.checks import converting, of_one_type
 from vecenv.jit.compiler.messages import mistake
 
 
@@ -48,7 +48,8 @@ def _applying(function: Any, given: Any, result: Any) -> Any:
 @intrinsic
 def usable_container(_typing: Any, container: Any, index: Any) -> Any:
     if not _is_whole_mask(container, index):
-        return container(container, index), converting(container, container, 0)
+        wanted = of_one_type(container)  # as an index that varies needs
+        return wanted(container, index), converting(container, wanted, 0)
     flat = container.copy(ndim=1)
     return flat(container, index), _applying(
         lambda array: array.reshape(array.size), container, flat

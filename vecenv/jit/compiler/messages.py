@@ -32,6 +32,10 @@ _REWORDED = (
         r"Unknown attribute '(append|pop|remove|extend)' of type array",
         "an array has a fixed size, and so no {0}. Keep a count of the entries that are in use",
     ),
+    (
+        r"Unknown attribute '(\w+)' of type (?:Uni)?Tuple",
+        "a tuple has no {0}, and a constant list is a tuple here. Copy it with np.array",
+    ),
     (r"Unknown attribute '(\w+)' of type (.*)", "a value of type {1} has no attribute {0} here"),
     (
         r"Untyped global name '(\w+)'",

@@ -26,7 +26,6 @@ def renamed(function: Any, build: str) -> Any:
     """
     parts = (function.__globals__, function.__name__, function.__defaults__, function.__closure__)
     copy = types.FunctionType(function.__code__, *parts)
-    copy.__kwdefaults__ = function.__kwdefaults__
     copy.__qualname__ = f"{function.__qualname__}_{build}"
     return copy
 
@@ -42,8 +41,11 @@ class Program:
         """It is compiled when it is first called, for the types of that call."""
         if function not in self.functions:
             assert function in self.sources.functions, f"the digest does not cover {function}"
-            defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-            if any(map(python_function, defaults)):
+            if function.__kwdefaults__:
+                raise messages.at(
+                    function, None, "Numba cannot compile a default after `*`: remove the `*`"
+                )
+            if any(map(python_function, function.__defaults__ or ())):
                 raise messages.at(
                     function, None, "a function cannot be a default argument here: pass it"
                 )

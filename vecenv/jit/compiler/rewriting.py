@@ -18,6 +18,7 @@ import numpy as np
 from numba.core import ir, ir_utils
 
 from vecenv.jit.compiler import checks, extras, messages
+from vecenv.jit.compiler.unset_locals import check_unset_locals, variables_read_by
 from vecenv.jit.sources import is_library, python_function
 
 _ABSENT = object()
@@ -82,6 +83,7 @@ class Rewriter:
         for block in blocks:
             for inner in block.find_exprs("make_function"):  # it would be compiled without checks
                 raise self._error(inner, _INNER_FUNCTION)
+        check_unset_locals(self.ir.blocks)
         self.ir._definitions = ir_utils.build_definitions(self.ir.blocks)  # noqa: SLF001
 
     # What is known
@@ -128,10 +130,14 @@ class Rewriter:
             return Known(_Parents(order[order.index(owner) + 1 :]))
         return None
 
-    def _entry(self, table: dict[Any, Any], source: Any) -> Known:
+    def _entry(self, table: dict[Any, Any], source: Any) -> Known | None:
         if not (key := self._value_of(source.index)):
+            if _is_numbered(table):
+                return None  # `_indexed` makes it a tuple
             raise self._error(
-                source, "a dict can be read only with a constant key. Use a tuple or an array"
+                source,
+                "a dict can be read only with a constant key, unless its keys are 0, 1, 2 and so "
+                "on. Use a tuple or an array",
             )
         if key.value not in table:
             raise self._error(source, f"the dict has no key {key.value!r}")
@@ -212,6 +218,8 @@ class Rewriter:
         if isinstance(statement, ir.SetItem):
             self.scope = statement.target.scope
             container, index = self._checked(statement.target, statement.index)
+            if _operation(self._source(statement.value)) == "inplace_binop":
+                self._assign(self._call(checks.check_whole, container, statement.value))
             stored = self._assign(self._call(checks.storable, container, statement.value))
             statement = ir.SetItem(container, index, stored, self.location)
         elif isinstance(statement, ir.Assign):
@@ -233,7 +241,9 @@ class Rewriter:
             call, name = self._rewritten_call(value), self._library_name(value.func)
             return self._call(checks.widen, self._assign(call)) if name in _REDUCTIONS else call
         if operation == "getitem":
-            value = ir.Expr.getitem(*self._checked(value.value, value.index), self.location)
+            value = ir.Expr.getitem(
+                *self._checked(self._indexed(value), value.index), self.location
+            )
         if operation in ("getitem", "static_getitem", "pair_first"):
             return self._call(checks.widen, self._assign(value))
         if operation == "inplace_binop":
@@ -263,14 +273,23 @@ class Rewriter:
             arguments = [self._assign(self._call(checks.bool_as_int, x)) for x in arguments]
         elif numpys is np.clip and len(arguments) == 3 and not call.kws:
             function = self._assign(ir.Global("clip", extras.clip, self.location))
-        elif method == "integers" and len(arguments) == 1 and "high" not in dict(call.kws):
-            arguments.insert(0, self._assign(ir.Const(0, self.location)))  # Numba needs both bounds
+        elif method == "integers":
+            arguments = self._both_bounds(arguments, dict(call.kws))
         elif method == "choice":
             function = self._assign(ir.Global("choice", extras.choice, self.location))
             arguments.insert(0, source.value)
         return ir.Expr.call(
             function, arguments, call.kws, self.location, call.vararg, call.varkwarg
         )
+
+    def _both_bounds(self, arguments: list[Any], keywords: dict[str, Any]) -> list[Any]:
+        """For `rng.integers`. Numba needs both, and would draw from an empty range."""
+        if len(arguments) == 1 and "high" not in keywords:
+            arguments = [self._assign(ir.Const(0, self.location)), *arguments]
+        bounds = keywords | dict(zip(("low", "high"), arguments, strict=False))
+        if {"low", "high"} <= bounds.keys() and "endpoint" not in keywords:
+            self._assign(self._call(checks.check_range, bounds["low"], bounds["high"]))
+        return arguments
 
     def _from_numpy(self, source: Any) -> Any:
         """The value of an expression such as `np.add`, or None."""
@@ -283,6 +302,14 @@ class Rewriter:
         if known := self._value_of(function):
             return getattr(known.value, "__name__", None) if is_library(known.value) else None
         return _attribute_name(self._source(function))
+
+    def _indexed(self, getitem: Any) -> Any:
+        """What it reads from. A dict whose keys are 0, 1, 2 and so on is read as a tuple."""
+        table = self._value_of(getitem.value)
+        if not (table and isinstance(table.value, dict)):
+            return getitem.value
+        entries = self._for_numba([table.value[key] for key in range(len(table.value))], getitem)
+        return self._assign(ir.Global("entries", entries, self.location))
 
     def _checked(self, container: Any, index: Any) -> tuple[Any, Any]:
         """What to write in place of `container[index]`."""
@@ -310,13 +337,16 @@ class Rewriter:
         """Numba would refuse a `config` that is only there for `config.speed`."""
         while True:
             statements = [x for block in self.ir.blocks.values() for x in block.body]
-            read = (x.value if isinstance(x, ir.Assign) else x for x in statements)
-            used = {variable.name for x in read for variable in _variables_in(x)}
+            used = {variable.name for x in statements for variable in variables_read_by(x)}
             unused = {id(x) for x in statements if _has_no_effect(x) and x.target.name not in used}
             if not unused:
                 return
             for block in self.ir.blocks.values():
                 block.body = [x for x in block.body if id(x) not in unused]
+
+
+def _is_numbered(table: dict[Any, Any]) -> bool:
+    return bool(table) and set(table) == set(range(len(table)))
 
 
 def _operation(value: Any) -> str | None:
@@ -325,12 +355,6 @@ def _operation(value: Any) -> str | None:
 
 def _attribute_name(value: Any) -> str | None:
     return value.attr if _operation(value) == "getattr" else None
-
-
-def _variables_in(value: Any) -> list[Any]:
-    if isinstance(value, ir.Var):
-        return [value]
-    return value.list_vars() if isinstance(value, ir.Inst) else []
 
 
 def _has_no_effect(statement: Any) -> bool:

@@ -14,7 +14,7 @@ from numba.extending import lower_builtin, lower_getattr_generic, models, regist
 
 from vecenv.jit.compiler import checks
 from vecenv.jit.compiler.messages import mistake
-from vecenv.jit.fields import NOT_WHOLE, no_such_field
+from vecenv.jit.fields import no_such_field
 
 
 class Slot(NamedTuple):
@@ -169,10 +169,7 @@ def _lower_setitem(context: Any, builder: Any, signature: Any, args: Any) -> Any
         return context.get_dummy_value()
     item, name = numba.from_dtype(slot.dtype), f"{view.label}.{index.literal_value}"
     if isinstance(item, types.Integer) and isinstance(given, types.Float):
-        whole = context.cast(builder, value, given, types.int64)
-        is_fraction = builder.fcmp_unordered("!=", builder.sitofp(whole, value.type), value)
-        checks.raise_if(context, builder, is_fraction, ValueError, NOT_WHOLE.format(name))
-        value, given = whole, types.int64
+        value, given = checks.as_whole(context, builder, given, value, name), types.int64
     checks.require_room(context, builder, item, given, value, name)
     pointer = pointer_to(context, builder, slot, addresses)
     context.pack_value(builder, item, context.cast(builder, value, given, item), pointer)

@@ -79,7 +79,10 @@ class Session:
             if isinstance(found, exact_resume.Restored):
                 restored = found
             else:
-                self.notes.append(f"the envs begin new episodes, because {found}")
+                self.notes.append(
+                    f"the envs begin new episodes, because {found}. They also lack anything that a "
+                    "callback had set"
+                )
         if resumed and restored:
             with resumed.resuming():
                 seed, env_seed = int(restored.state["seed"]), None
