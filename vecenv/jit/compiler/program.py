@@ -11,7 +11,7 @@ from numba.core.typed_passes import NativeLowering
 from numba.core.untyped_passes import InlineClosureLikes
 
 from vecenv.jit.compiler import checks, messages
-from vecenv.jit.compiler.rewriting import Rewriter
+from vecenv.jit.compiler.rewriting import Rewriter, without_super_opcodes
 from vecenv.jit.sources import Sources, python_function
 
 # Only other compiled code calls these functions.
@@ -25,7 +25,7 @@ def renamed(function: Any, build: str) -> Any:
     another version's, in the same process, and be called in its place.
     """
     parts = (function.__globals__, function.__name__, function.__defaults__, function.__closure__)
-    copy = types.FunctionType(function.__code__, *parts)
+    copy = types.FunctionType(without_super_opcodes(function.__code__), *parts)
     copy.__qualname__ = f"{function.__qualname__}_{build}"
     return copy
 

@@ -5,6 +5,7 @@
 - Each index gets the calls of checks.py.
 """
 
+import dis
 import enum
 import inspect
 import itertools
@@ -22,6 +23,7 @@ from vecenv.jit.compiler.unset_locals import check_unset_locals, variables_read_
 from vecenv.jit.sources import is_library, python_function
 
 _ABSENT = object()
+_INHERITED = "super()."
 _USE_RNG = (
     "this draws from a global generator, which no seed and no snapshot reaches. "
     "Use the `rng` that reset and step are given, as in rng.integers(0, 4) or rng.random()"
@@ -50,6 +52,26 @@ class _Parents(NamedTuple):
     """What `super()` gives."""
 
     classes: tuple[type, ...]
+
+
+def without_super_opcodes(code: types.CodeType) -> types.CodeType:
+    """From Python 3.12 on, `super().step` has an opcode that Numba lacks.
+
+    It becomes the reading of a global that is named "super().step", which a Rewriter resolves.
+    """
+    data, names = bytearray(code.co_code), list(code.co_names)
+    start = end = 0  # of the instruction that last loaded `super`
+    for this, following in itertools.pairwise(dis.get_instructions(code)):
+        if (this.opname, this.argval) == ("LOAD_GLOBAL", "super"):
+            start, end = this.offset, following.offset
+        elif this.opname == "LOAD_SUPER_ATTR" and this.arg is not None and len(names) < 128:
+            is_called = this.arg & 1
+            data[start + 1] = len(names) << 1 | is_called
+            names.append(_INHERITED + this.argval)
+            data[end : following.offset] = bytes([dis.opmap["NOP"], 0]) * (
+                (following.offset - end) // 2
+            )
+    return code.replace(co_code=bytes(data), co_names=tuple(names))
 
 
 class Rewriter:
@@ -113,6 +135,8 @@ class Rewriter:
     def _evaluate(self, source: Any) -> Known | None:
         if isinstance(source, ir.Global) and source.name == "@pytest_ar":
             raise self._error(source, _REWRITTEN_ASSERT)
+        if isinstance(source, ir.Global) and source.name.startswith(_INHERITED):
+            return self._inherited(self._parents(), source.name.removeprefix(_INHERITED), source)
         if isinstance(source, ir.Global | ir.FreeVar | ir.Const):
             return None if source.value is ir.UNDEFINED else Known(source.value)
         operation = _operation(source)
@@ -125,10 +149,18 @@ class Rewriter:
             and (called := self._value_of(source.func))
             and called.value is super
         ):
-            order = type(self.env).__mro__
-            owner = next(kind for kind in order if self.function in _methods_of(kind, own=True))
-            return Known(_Parents(order[order.index(owner) + 1 :]))
+            return Known(self._parents())
         return None
+
+    def _parents(self) -> _Parents:
+        order = type(self.env).__mro__
+        owner = next(kind for kind in order if self.function in _methods_of(kind, own=True))
+        return _Parents(order[order.index(owner) + 1 :])
+
+    def _inherited(self, parents: _Parents, name: str, source: Any) -> Known:
+        if found := self._class_attribute(parents.classes, name):
+            return found
+        raise self._error(source, f"no parent class has {name}")
 
     def _entry(self, table: dict[Any, Any], source: Any) -> Known | None:
         if not (key := self._value_of(source.index)):
@@ -156,9 +188,7 @@ class Rewriter:
         if not (owner := self._value_of(source.value)) or owner.takes_self:
             return None
         if isinstance(owner.value, _Parents):
-            if found := self._class_attribute(owner.value.classes, name):
-                return found
-            raise self._error(source, f"no parent class has {name}")
+            return self._inherited(owner.value, name, source)
         if isinstance(owner.value, (*_VALUES, list, dict)):
             return None
         if owner.value is np and name == "random":
