@@ -53,7 +53,9 @@ def _load(env: Any, definition: Definition, sources: Sources) -> tuple[dict[str,
         _KEPT.append(compiled := compile_port(env, definition, sources))
         if not compiled.can_be_kept:
             return None
-        return pickle.dumps((_saved(compiled.library), compiled.symbols, compiled.state_bytes))
+        code = compiled.library.serialize_using_object_code()
+        constants = _constants_of(compiled.library)
+        return pickle.dumps((code, constants, compiled.symbols, compiled.state_bytes))
 
     if not sources.opaque:
         key = hashlib.sha256((sources.digest + _toolchain()).encode()).hexdigest()
@@ -62,32 +64,29 @@ def _load(env: Any, definition: Definition, sources: Sources) -> tuple[dict[str,
         kept = compile_now()
     if compiled:
         library, symbols, state_bytes = compiled.library, compiled.symbols, compiled.state_bytes
+        constants = _constants_of(library)
     else:
         assert kept
-        code, symbols, state_bytes = pickle.loads(kept)
-        library = _loaded(*code)
+        code, constants, symbols, state_bytes = pickle.loads(kept)
+        _KEPT.append(library := context.codegen().unserialize_library(code))
+    _give_environments(library, constants)
     return {role: library.get_pointer_to_function(x) for role, x in symbols.items()}, state_bytes
 
 
-def _saved(library: Any) -> tuple[Any, dict[str, list[Any]]]:
-    """Its machine code, and the constants of each function's Environment.
-
-    Code needs its Environment to make Python objects, as for `print` or an exception's arguments.
-    """
+def _constants_of(library: Any) -> dict[str, list[Any]]:
+    """Those of each function's Environment, by its name."""
     names = re.findall(r'^@"?(_ZN08NumbaEnv[^" ]*)', library.get_llvm_str(), re.MULTILINE)
-    constants = {name: getattr(lookup_environment(name), "consts", []) for name in names}
-    return library.serialize_using_object_code(), constants
+    return {name: getattr(lookup_environment(name), "consts", []) for name in names}
 
 
-def _loaded(code: Any, constants: dict[str, list[Any]]) -> Any:
-    _KEPT.append(library := cpu_target.target_context.codegen().unserialize_library(code))
+def _give_environments(library: Any, constants: dict[str, list[Any]]) -> None:
+    """A function needs its own to make Python objects, as for `print` or an exception's values."""
     for name, values in constants.items():
         if (environment := lookup_environment(name)) is None:
             environment = Environment({})
             environment.consts.extend(values)
         _KEPT.append(environment)
         library.codegen.set_env(name, environment)
-    return library
 
 
 @functools.cache
