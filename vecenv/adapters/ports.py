@@ -73,6 +73,8 @@ def setting_values(
     kind: str, known: Sequence[tuple[str, float]], given: Mapping[str, Any]
 ) -> NDArray[np.float64]:
     """A port's parameters or options, with `given` in place of their defaults."""
+    if not given:
+        return np.array([default for _, default in known], np.float64)
     values = dict(known)
     for name, value in given.items():
         if name not in values:
@@ -156,8 +158,7 @@ def instance_of(env: PortEnv) -> PortInstance:
 class NativeEnv(PortEnv):
     """One env of a port written in C. Return it from a factory, as you would any env.
 
-    Once it is in an engine, `get_attr` reads a parameter, and `set_attr` changes one if the port
-    has a `set` function.
+    If the port has a `set` function, `get_attr` and `set_attr` read and change its parameters.
 
     Args:
         library: The path of a shared library.
@@ -210,28 +211,28 @@ class NativeEnv(PortEnv):
         return instance.state
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and name in (parameters := self._parameters_by_name()):
-            return parameters[name]
+        instance = vars(self).get("_port_instance")
+        if instance and instance.port.can_set and name in (known := _parameters_of(instance)):
+            return known[name]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        instance = None if name.startswith("_") else getattr(self, "_port_instance", None)
-        if not (instance and instance.give_parameters):
+        instance = vars(self).get("_port_instance")
+        if not (instance and instance.give_parameters) or name.startswith("_"):
             return super().__setattr__(name, value)
         if not instance.port.can_set:  # so the C code would never see the change
             raise AttributeError(f"cannot set {name!r} on a native env: pass it in env_kwargs")
-        known = list(self._parameters_by_name().items())
+        known = list(_parameters_of(instance).items())
         values = setting_values("parameter", known, {name: value})
         instance.give_parameters(values)
         instance.parameters[:] = values
         vars(self).pop(name, None)  # a subclass's own copy would hide the new value
         return None
 
-    def _parameters_by_name(self) -> dict[str, float]:
-        if not (instance := getattr(self, "_port_instance", None)):
-            return {}
-        names = (name for name, _ in instance.port.parameters)
-        return dict(zip(names, instance.parameters.tolist(), strict=True))
+
+def _parameters_of(instance: PortInstance) -> dict[str, float]:
+    names = (name for name, _ in instance.port.parameters)
+    return dict(zip(names, instance.parameters.tolist(), strict=True))
 
 
 def _agents_of(port: Port, given: Sequence[Hashable] | None) -> tuple[Hashable, ...]:

@@ -7,6 +7,7 @@ import copy
 import functools
 import pickle
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from vecenv import _C
 from vecenv.adapters.factories import Factory
-from vecenv.adapters.ports import NativeEnv, instance_of
+from vecenv.adapters.ports import NativeEnv, instance_of, setting_values
 from vecenv.errors import InputError, suggest
 
 # For wrappers that no port reproduces, what comes closest.
@@ -30,10 +31,16 @@ _NEAREST = {
 }
 
 
+@dataclass
+class _Original:
+    env: Any
+    parameters: NDArray[np.float64] | None = None  # the port's, once an env has worked them out
+
+
 @functools.lru_cache(maxsize=64)
-def _original(factory: Factory, pickled_kwargs: bytes) -> tuple[Any, dict[str, Any]]:
+def _original(factory: Factory, pickled_kwargs: bytes) -> _Original:
     """Building one takes far longer than all else, so equal envs share it, and its parameters."""
-    return factory(**pickle.loads(pickled_kwargs)), {}
+    return _Original(factory(**pickle.loads(pickled_kwargs)))
 
 
 def name_of(wrapper: Any) -> str:
@@ -57,14 +64,16 @@ class Shipped(NativeEnv):
                 )
         if kwargs.get("render_mode") not in (None, "rgb_array"):
             raise InputError("a native port's render_mode can only be 'rgb_array'")
-        env, parameters = _original(factory, pickle.dumps(kwargs))
-        if not parameters:
-            parameters |= self._port_parameters(env, spec.kwargs | kwargs)
+        shared = _original(factory, pickle.dumps(kwargs))
+        env = shared.env
         self._original = original = env.unwrapped
         self.metadata, self.render_mode = original.metadata, original.render_mode
-        own = self._arguments(env)
-        super().__init__(_C.__file__, self.symbol, parameters=parameters, thread_safe=True, **own)
-        instance_of(self).may_hold_addresses = False
+        super().__init__(_C.__file__, self.symbol, thread_safe=True, **self._arguments(env))
+        instance = instance_of(self)
+        if shared.parameters is None:
+            given = self._port_parameters(env, spec.kwargs | kwargs)
+            shared.parameters = setting_values("parameter", instance.port.parameters, given)
+        instance.parameters, instance.may_hold_addresses = shared.parameters, False
 
     def _arguments(self, env: Any) -> dict[str, Any]:
         """Those of NativeEnv that follow from the original's interface, here Gymnasium's."""
