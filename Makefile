@@ -41,8 +41,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(wildcard examples/*/*.c bench/*.cpp)
 
+# Many tests wait for processes, so a third runner keeps two cores busy.
 pytest: $(VENV)/.dev $(VENV)/.strict
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3 --dist worksteal
 
 # Ray runs only through the wrapper, which keeps it on this machine's loopback.
 ray: $(VENV)/.dev $(VENV)/.strict

@@ -26,7 +26,11 @@ CASES = {
     "uneven batch": {"env": "Pendulum-v1", "native": True, "batch_size": 64, "lstm_layers": 0},
     "workers": {"env": "examples.jit_envs:Maze", "vec": "multiprocessing", "num_workers": 2},
     "torch": {"env": "tests.jit.envs:Nested", "core": "gru", "update_epochs": 1},
-    "agents that die": {"env": "examples.jit_envs:Forage", "log_infos": ["eaten"]},
+    "agents that die": {
+        "env": "examples.jit_envs:Forage",
+        "log_infos": ["eaten"],
+        "env_kwargs": {"stamina": 3},
+    },
     "teams": {"env": "examples.jit_envs:Forage", "teams": ["red", "blue_0", "blue_1"]},
     "turns": {"env": "tests.jit.envs:Nim", "total_timesteps": 1200},
     "self-play": {"env": "tests.jit.envs:Duel", "self_play": True, "snapshot_every": 40},
