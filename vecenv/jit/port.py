@@ -44,27 +44,26 @@ def _load(env: Any, definition: Definition, sources: Sources) -> tuple[dict[str,
     context.refresh()  # compiled code calls functions that this loads
     for name, callback in errors.SYMBOLS.items():
         llvmlite.binding.add_symbol(name, ctypes.cast(callback, ctypes.c_void_p).value)
-    compiled = None
+    compiled, constants = None, {}
 
     def compile_now() -> bytes | None:
         from vecenv.jit.compiler.driver import compile_port
 
-        nonlocal compiled
+        nonlocal compiled, constants
         _KEPT.append(compiled := compile_port(env, definition, sources))
+        constants = _constants_of(compiled.library)
         if not compiled.can_be_kept:
             return None
         code = compiled.library.serialize_using_object_code()
-        constants = _constants_of(compiled.library)
         return pickle.dumps((code, constants, compiled.symbols, compiled.state_bytes))
 
-    if not sources.opaque:
+    if sources.opaque:
+        kept = compile_now()
+    else:
         key = hashlib.sha256((sources.digest + _toolchain()).encode()).hexdigest()
         kept = cache.read_or_make(key, compile_now)
-    else:
-        kept = compile_now()
     if compiled:
         library, symbols, state_bytes = compiled.library, compiled.symbols, compiled.state_bytes
-        constants = _constants_of(library)
     else:
         assert kept
         code, constants, symbols, state_bytes = pickle.loads(kept)
