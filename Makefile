@@ -8,6 +8,8 @@ C_FILES := $(shell find csrc vecenv/include -name '*.[ch]')
 C_SOURCES := setup.py $(C_FILES)
 PY_SOURCES := $(shell find vecenv -name '*.py')
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+# `make test MARKS=` also runs the tests that are marked slow.
+MARKS ?= not slow
 
 # The tests start hundreds of interpreters, which should not each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
@@ -19,13 +21,13 @@ demo: $(VENV)/.installed
 
 # What takes about one core goes two at a time. The last two suites use both.
 test:
-	$(MAKE) -j2 $(VENV)/.strict build/sanitized/.built build/thread-sanitized/.built
+	$(MAKE) -j2 $(VENV)/.dev build/sanitized/.built build/thread-sanitized/.built
 	$(MAKE) -j2 ray lint races
 	$(MAKE) pytest sanitize
 
 # Every part runs, whether or not an earlier one missed a target.
 bench: $(PEERS)/.installed $(JAX)/.installed
-	@status=0; for part in throughput scaling breakdown native jit dropins vector learners cores training commands; do \
+	@status=0; for part in throughput scaling breakdown native jit dropins vector learners cores memory pixels training commands; do \
 		$(PEERS)/bin/python -m bench.$$part || status=1; \
 	done; $(PEERS)/bin/python tests/loopback.py $(PEERS)/bin/python -m bench.ranks && exit $$status
 
@@ -42,16 +44,17 @@ lint: $(VENV)/.dev
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(wildcard examples/*/*.c bench/*.cpp)
 
 # Many tests wait for processes, so a third runner keeps two cores busy.
-pytest: $(VENV)/.dev $(VENV)/.strict
-	$(BIN)/pytest -n 3 --dist worksteal
+pytest: $(VENV)/.dev $(VENV)/.compiled
+	$(BIN)/pytest -m "$(MARKS)" -n 3 --dist worksteal
 
 # Ray runs only through the wrapper, which keeps it on this machine's loopback.
-ray: $(VENV)/.dev $(VENV)/.strict
+ray: $(VENV)/.dev $(VENV)/.compiled
 	$(BIN)/python tests/loopback.py $(BIN)/pytest --ray \
 		tests/backends/ray tests/engine/test_conformance.py
 
 KERNEL_TESTS := tests/train/collect/test_storage.py tests/train/learn/test_targets.py \
 	tests/train/model/test_normalize.py tests/train/model/test_compiled_twin.py \
+	tests/train/model/test_compiled_images.py \
 	tests/train/collect/test_compiled_collector.py tests/train/collect/test_noise.py \
 	tests/train/collect/test_exploration.py tests/train/learn/test_minibatches.py
 C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/native \
@@ -63,14 +66,14 @@ C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.p
 sanitize: $(VENV)/.dev build/sanitized/.built
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" PYTHONMALLOC=malloc \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=32 \
-		$(BIN)/pytest -n 2 -o pythonpath="build/sanitized/lib ." --sanitized \
+		$(BIN)/pytest -m "$(MARKS)" -n 2 -o pythonpath="build/sanitized/lib ." --sanitized \
 		-k "not multiprocessing or test_data_faults or test_channel" $(C_TESTS)
 
 # The trainer's threads under ThreadSanitizer. Torch's own are not built for it, so it gets
 # none. Older sanitizers cannot start in a widely randomised address space.
 races: $(VENV)/.dev build/thread-sanitized/.built
 	setarch -R env LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so)" OMP_NUM_THREADS=1 \
-		TSAN_OPTIONS=halt_on_error=1 $(BIN)/pytest --capture=sys --sanitized \
+		TSAN_OPTIONS=halt_on_error=1 $(BIN)/pytest -m "$(MARKS)" --capture=sys --sanitized \
 		-o pythonpath="build/thread-sanitized/lib ." tests/train/model/test_compiled_runs.py \
 		$(KERNEL_TESTS) -k "no_bit or long_pass"
 
@@ -82,7 +85,7 @@ build/sanitized/.built: CHECKS := $(SANITIZE)
 build/thread-sanitized/.built: CHECKS := -fsanitize=thread
 build/sanitized/.built build/thread-sanitized/.built: build/tools/.installed $(C_SOURCES) $(PY_SOURCES)
 	rm -rf $(@D)
-	CFLAGS="-Werror -g $(CHECKS)" LDFLAGS="$(CHECKS)" \
+	CFLAGS="-Werror -g1 $(CHECKS)" LDFLAGS="$(CHECKS)" \
 		build/tools/bin/python setup.py -q build --build-base $(@D) --build-lib $(@D)/lib
 	touch $@
 
@@ -149,11 +152,11 @@ $(VENV)/.dev: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --no-compile $(TORCH) -e ".[dev]"
 	$(call install_pufferlib,$(VENV))
-	touch $@
+	touch $@ $(VENV)/.compiled
 
 $(PEERS)/.installed: pyproject.toml bench/requirements.txt $(C_SOURCES)
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install $(TORCH) -e ".[atari,box2d,jit,memory,multiagent]" -r bench/requirements.txt
+	$(PEERS)/bin/pip install $(TORCH) -e ".[atari,box2d,jit,memory,minatar,multiagent]" -r bench/requirements.txt
 	$(call install_pufferlib,$(PEERS))
 	$(PEERS)/bin/python -m bench.build_pufferlib
 	touch $@
@@ -167,6 +170,6 @@ $(JAX)/.cuda: bench/requirements-jax-cuda.txt $(JAX)/.installed
 	$(JAX)/bin/pip install -r $<
 	touch $@
 
-$(VENV)/.strict: $(C_SOURCES) | $(VENV)/.dev
+$(VENV)/.compiled: $(C_SOURCES) | $(VENV)/.dev
 	CFLAGS=-Werror $(BIN)/python setup.py -q build_ext --inplace --force
 	touch $@

@@ -6,36 +6,29 @@ Run it again after an interruption: finished runs are kept, and the others resum
 """
 
 import argparse
-import importlib.metadata
 import json
 import math
 import multiprocessing
 import os
 import re
-import shlex
 import shutil
 import statistics
+import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from bench.learning_tasks import MINIGRID_TASKS, TASKS, Task
+from bench.learning_tables import Outcome, Results, met, number, popgym_table, tables
+from bench.learning_tasks import MINIGRID_TASKS, POPGYM_TASKS, TASKS, Task
 from bench.report import machine
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.machine import usable_cores
 from vecenv.train.saving.folder import write_atomically
 
-ENV_PACKAGES = ("gymnasium", "mujoco", "box2d", "ale-py", "minigrid", "popgym", "mpe2")
 DOCS = Path(__file__).parent.parent / "docs"
 _CURVE_POINTS = 60
-
-
-@dataclass
-class Outcome:
-    score: float
-    steps: int
-    seconds: float
-    curve: list[tuple[int, float]]  # the mean return of recent training episodes, by step
+_WINDOW = 65_536  # steps: the batch over which POPGym's baselines take each mean
 
 
 def config_of(task: Task, seed: int) -> Config:
@@ -64,66 +57,32 @@ def run(task: Task, seed: int, folder: Path) -> Outcome:
     resume = _has_settings(folder, config)
     if not resume:
         shutil.rmtree(folder, ignore_errors=True)
+    started = time.process_time()
     agent = train(run_dir=folder, resume=resume, quiet=True, **asdict(config)).agent
+    cpu_seconds = None if resume else time.process_time() - started
     # Always on the Python env, whichever one it was trained on.
     score = evaluate(agent, episodes=task.episodes, native=False).mean_return
     log = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     returns = ((m["step"], m["recent_return"]) for m in log)
     curve = [(step, mean) for step, mean in returns if mean is not None]
-    outcome = Outcome(score, log[-1]["step"], log[-1]["seconds"], curve)
+    outcome = Outcome(
+        score, log[-1]["step"], log[-1]["seconds"], curve, best_return(log), cpu_seconds
+    )
     write_atomically(folder / "outcome.json", json.dumps(asdict(outcome)).encode())
     return outcome
 
 
-def met(task: Task, outcomes: list[Outcome]) -> bool:
-    scores = [outcome.score for outcome in outcomes]
-    typical = statistics.fmean(scores) >= task.mean and statistics.median(scores) >= task.median
-    return typical and all(task.each <= score < task.below for score in scores)
+def best_return(log: list[dict[str, Any]]) -> float | None:
+    """The best mean of `episode_return` over a window of steps. A shorter one would reward luck."""
+    windows: dict[int, list[float]] = {}
+    for line in log:
+        if line["episode_return"] is not None:
+            windows.setdefault((line["step"] - 1) // _WINDOW, []).append(line["episode_return"])
+    windows.pop(log[-1]["step"] // _WINDOW, None)  # which is not whole
+    return max(map(statistics.fmean, windows.values()), default=None)
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def _flags(task: Task) -> str:
-    words = ["--env", task.env]
-    for name, value in task.settings.items():
-        if name not in ("total_timesteps", "wrappers"):
-            words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
-    scales = (f", rewards times {x['scale']:g}" for x in task.settings.get("wrappers", ()))
-    return f"`{shlex.join(words)}`{''.join(scales)}"
-
-
-def _row(task: Task, outcomes: list[Outcome], targets: bool) -> list[str]:
-    bounds = {"mean": task.mean, "median": task.median, "each": task.each, "each below": task.below}
-    target = ", ".join(f"{name} {_number(x)}" for name, x in bounds.items() if math.isfinite(x))
-    steps = outcomes[0].steps
-    return [
-        _flags(task),
-        f"{steps / 1e6:.2g}M" if steps >= 999_000 else f"{steps / 1e3:.0f}k",
-        f"**{_number(statistics.fmean(outcome.score for outcome in outcomes))}**",
-        ", ".join(_number(outcome.score) for outcome in outcomes),
-        ", ".join(f"{outcome.seconds:,.0f}" for outcome in outcomes),
-        *([target + ("" if met(task, outcomes) else " (missed)")] if targets else []),
-        *task.published.values(),
-    ]
-
-
-def tables(results: dict[str, list[Outcome]], targets: bool) -> str:
-    installed = {d.name.lower().replace("_", "-"): d for d in importlib.metadata.distributions()}
-    versions = (f"{name} {installed[name].version}" for name in ENV_PACKAGES if name in installed)
-    columns = ["run", "steps", "mean", "each seed", "seconds", *(["target"] if targets else [])]
-    lines = [f"The envs are those of {', '.join(versions)}."]
-    for sources in dict.fromkeys(tuple(TASKS[name].published) for name in results):
-        names = [name for name in results if tuple(TASKS[name].published) == sources]
-        heading = [*columns, *sources]
-        rows = [heading, ["---"] * len(heading)]
-        rows += [_row(TASKS[name], results[name], targets) for name in names]
-        lines += ["", *(f"| {' | '.join(row)} |" for row in rows)]
-    return "\n".join(lines) + "\n"
-
-
-def draw(results: dict[str, list[Outcome]], path: Path) -> None:
+def draw(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     names = [name for name in results if TASKS[name].drawn] or list(results)
@@ -150,13 +109,13 @@ def _saved(outcome: Outcome) -> dict[str, object]:
     return asdict(outcome) | {"curve": [(step, float(f"{mean:.4g}")) for step, mean in kept]}
 
 
-def write(results: dict[str, list[Outcome]], data: Path, picture: Path) -> None:
+def write(results: Results, data: Path, picture: Path) -> None:
     lines = (f'"{name}": {json.dumps(list(map(_saved, found)))}' for name, found in results.items())
     data.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     draw(results, picture)
 
 
-def publish(results: dict[str, list[Outcome]]) -> None:
+def publish(results: Results) -> None:
     """The docs keep their results for the other tasks."""
     data, page = DOCS / "reference/learning.json", DOCS / "reference/learning.md"
     kept = json.loads(data.read_text()) if data.exists() else {}
@@ -164,16 +123,20 @@ def publish(results: dict[str, list[Outcome]]) -> None:
     ordered = {name: known[name] for name in TASKS if name in known}
     write(ordered, data, DOCS / "images/learning.png")
     text = tables(ordered, targets=False)
-    if missing := [f"`{name}`" for name in TASKS if name not in known]:
+    if missing := [f"`{name}`" for name in TASKS if name not in known | POPGYM_TASKS]:
         text += f"\nNot measured: {', '.join(missing)}.\n"
-    block = r"(?<=<!-- bench.learning -->\n).*(?=<!-- end -->)"
-    page.write_text(re.sub(block, lambda _: text, page.read_text(), flags=re.DOTALL))
+    content = page.read_text()
+    for mark, new in (("", text), (" --popgym", popgym_table(ordered, targets=False))):
+        block = rf"(?<=<!-- bench.learning{mark} -->\n).*?(?=<!-- end -->)"
+        content = re.sub(block, new.replace("\\", r"\\"), content, count=1, flags=re.DOTALL)
+    page.write_text(content)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS), help=", ".join(TASKS))
     parser.add_argument("--minigrid", action="store_true", help="the tasks of --preset minigrid")
+    parser.add_argument("--popgym", action="store_true", help="those of --preset popgym, by core")
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
     parser.add_argument("--seeds", type=int, nargs="+", help="in place of each task's own")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
@@ -181,8 +144,11 @@ def main() -> None:
         "--publish", action="store_true", help="put these tasks in docs/reference/learning.md"
     )
     args = parser.parse_args()
-    if args.minigrid:
-        args.tasks = list(MINIGRID_TASKS)
+    if args.minigrid or args.popgym:
+        args.tasks = [
+            *(MINIGRID_TASKS if args.minigrid else ()),
+            *(POPGYM_TASKS if args.popgym else ()),
+        ]
     if unknown := set(args.tasks) - set(TASKS):
         parser.error(f"no such task: {', '.join(unknown)}")
     if args.publish and args.seeds:
@@ -201,12 +167,12 @@ def main() -> None:
             for future in as_completed(futures):
                 name, seed = futures[future]
                 outcomes[name, seed] = outcome = future.result()
-                print(f"{name}, seed {seed}: {_number(outcome.score)}", flush=True)
+                print(f"{name}, seed {seed}: {number(outcome.score)}", flush=True)
         finally:
             pool.shutdown(cancel_futures=True)
     results = {name: [outcomes[key] for key in runs if key[0] == name] for name in args.tasks}
     write(results, args.out / "learning.json", args.out / "learning.png")
-    print(text := tables(results, targets=True))
+    print(text := f"{tables(results, targets=True)}\n{popgym_table(results, targets=True)}")
     (args.out / "learning.md").write_text(f"{machine()}\n\n{text}")
     if args.publish:
         publish(results)

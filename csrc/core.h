@@ -125,6 +125,7 @@ PyObject *load_port(PyObject *module, PyObject *args);
 PyObject *port_at(PyObject *module, PyObject *address);
 PyObject *holds_addresses(PyObject *module, PyObject *words);
 PyObject *state_fields(PyObject *module, PyObject *args);
+PyObject *minigrid_tiles(PyObject *module, PyObject *args);
 PyObject *minigrid_levels(PyObject *module, PyObject *ignored);
 /* The port behind a handle from load_port or port_at, or NULL with an error set. */
 const vecenv_port *as_port(PyObject *handle);

@@ -3,10 +3,11 @@
 import importlib
 import json
 import pkgutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import bench
 from bench import contenders, learning
@@ -47,6 +48,7 @@ def test_a_call_spent_on_a_reset_is_not_counted_as_a_step(monkeypatch):
     assert abs(counted - real) <= 3  # a reset is deducted a call ahead
 
 
+@pytest.mark.slow
 def test_the_suite_runs_on_a_users_env_and_writes_its_results():
     arguments = "--env tests.envs:Counter --num-envs 2 --seconds 0.02 --repeats 2 --out out"
     code, out, err = finish(launch("-m", "bench.throughput", *arguments.split()))
@@ -75,6 +77,7 @@ def test_default_settings_copy_and_are_shown_beside_the_best(monkeypatch):
     assert "| only | vecenv | 200 (200 to 200) |  |  |" in report.tables()
 
 
+@pytest.mark.slow
 def test_a_short_soak_passes():
     code, out, err = finish(launch("-m", "bench.soak", "--steps", 300_000, "--kills", 6))
     assert code == 0, err
@@ -96,9 +99,17 @@ def test_the_learning_benchmark_resumes_and_forgets_other_settings(monkeypatch):
     monkeypatch.setattr(learning, "DOCS", Path())
     Path("images").mkdir()
     Path("reference").mkdir()
-    Path("reference/learning.md").write_text("a\n<!-- bench.learning -->\n<!-- end -->\n")
-    for name in ("Acrobot", "CartPole"):
-        learning.publish({name: [outcome]})
+    blocks = (f"<!-- bench.learning{mark} -->\n<!-- end -->\n" for mark in ("", " --popgym"))
+    Path("reference/learning.md").write_text("b\n".join(blocks))
+    for name in ("Acrobot", "RepeatFirstHard-gru", "CartPole"):
+        learning.publish({name: [replace(outcome, best=0.5)]})
     page = Path("reference/learning.md").read_text()
-    assert page.index("CartPole-v1") < page.index("Acrobot-v1")
+    assert page.index("CartPole-v1") < page.index("Acrobot-v1") < page.index("\nb\n")
+    assert "| RepeatFirstHard | not measured | 0.500 (" in page
     assert "mean 490 (missed)" in learning.tables({"CartPole": [outcome]}, targets=True)
+
+
+def test_the_best_return_is_that_of_a_whole_window_and_not_of_one_lucky_update():
+    returns = [None, 0, 1, 5, 4, 4, 9]
+    log = [{"step": 32_768 * (i + 1), "episode_return": x} for i, x in enumerate(returns)]
+    assert learning.best_return(log) == 4

@@ -4,6 +4,8 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.processes import ROOT, finish, launch, script
 from vecenv.train import export, train
 
@@ -37,12 +39,14 @@ def test_the_attention_core():
     assert metrics()[-1]["recent_return"] >= 0.9
 
 
+@pytest.mark.slow
 def test_the_auxiliary_loss_falls():
     run("-m", "examples.auxiliary_loss")
     first, *_, last = metrics()
     assert last["prediction"] < first["prediction"] / 4
 
 
+@pytest.mark.slow
 def test_the_custom_loop_learns():
     first, *_, last = re.findall(r"return (\d+)", run("-m", "examples.custom_loop"))
     assert int(first) < 150 < 400 < int(last)

@@ -194,6 +194,7 @@ def state_fields(library: str, symbol: str, /) -> list[tuple[str, str, int, int]
     """The name, dtype, offset and bytes of each StateField in a list."""
 
 def minigrid_levels() -> list[str]: ...
+def minigrid_tiles(size: int, tiles: bytes, /) -> None: ...
 def map_file(fd: int, /) -> NDArray[np.uint8]: ...
 def call_recycling(function: Callable[..., _Result], /, *args: Any) -> _Result:
     """`function(*args)`, whose arrays take recycled memory. It must be one of NumPy's own."""
@@ -326,12 +327,22 @@ _Coefficients = tuple[float, float, float]  # clip_coef, vf_coef and ent_coef
 # The learning rate, the gradient's largest norm, the betas, epsilon, and the steps so far.
 _Adam = tuple[float, float, tuple[float, float], float, int]
 
+# Its (planes, rows, columns, depth), its border, its scale, its mean, and each convolution's
+# filters, kernel and stride. csrc/train/network/image.h explains them.
+_Image = tuple[
+    tuple[int, int, int, int], int, float, _Floats | None, tuple[tuple[int, int, int], ...]
+]
+# One input's kind, a sample's entries and the bytes of each, and how many ids each channel has.
+_Part = tuple[str, int, int, tuple[int, ...], _Image | tuple[()]]
+
 class Network:
     def __init__(
         self,
-        parts: tuple[tuple[str, int, int, tuple[int, ...]], ...],
+        parts: tuple[_Part, ...],
         width: int,
+        core: str,
         layers: int,
+        spectrum: _Floats | None,  # an LRU's
         choices: tuple[int, ...],
         num_continuous: int,
         weights: _Floats,
@@ -397,6 +408,7 @@ class Collector:
         sizes: tuple[int, int, int, int, int],
         # Each leaf's offset, bytes and dtype's number, and the arrays of its Reader in collect.h.
         readers: tuple[tuple[int, int, int, tuple[Any, ...]], ...],
+        feed: tuple[Any, ...],  # the arrays of collect.h's Feed, each of which may be None
         # The rows that `move` writes actions to, and the Columns and Bounds of collect.h.
         decoder: tuple[Any, ...],
         # The storage's segments and their length, its Segments, their inputs, starts and filled.

@@ -2,6 +2,7 @@
 #ifndef VECENV_SHIPPED_H
 #define VECENV_SHIPPED_H
 
+#include <stdbool.h>
 #include <vecenv.h>
 
 /* A part of a port's state that Python reads by name, to draw a frame. A port exports a
@@ -16,5 +17,9 @@ typedef struct {
 
 /* The name of the level that the parameter `level` chooses, or NULL past the last. */
 const char *minigrid_level_name(size_t level);
+/* The bytes of all the tiles of one size, or 0 if that size is out of range. */
+size_t minigrid_tiles_bytes(long size);
+/* Keep a copy for good, unless there is one. Call it with the GIL. False if memory is short. */
+bool keep_minigrid_tiles(long size, const uint8_t *tiles);
 
 #endif

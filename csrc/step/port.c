@@ -131,6 +131,18 @@ PyObject *state_fields(PyObject *Py_UNUSED(module), PyObject *args) {
     return list;
 }
 
+PyObject *minigrid_tiles(PyObject *Py_UNUSED(module), PyObject *args) {
+    long size;
+    PyObject *tiles;
+    if (!PyArg_ParseTuple(args, "lS", &size, &tiles)) return NULL;
+    const size_t bytes = minigrid_tiles_bytes(size);
+    if (!bytes || bytes != (size_t)PyBytes_GET_SIZE(tiles)) {
+        return PyErr_Format(PyExc_ValueError, "these are not the tiles of size %ld", size);
+    }
+    if (!keep_minigrid_tiles(size, (uint8_t *)PyBytes_AS_STRING(tiles))) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
 PyObject *minigrid_levels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
     PyObject *list = PyList_New(0);
     for (size_t level = 0; list && minigrid_level_name(level); level++) {

@@ -69,6 +69,13 @@ def test_a_runs_config_repeats_it_as_a_file_and_as_keywords():
         assert losses(folder) == losses("first")
 
 
+@pytest.mark.parametrize("release", [1, 2])
+def test_a_releases_table_as_keywords_means_what_its_file_does(release):
+    text = (ROOT / f"tests/fixtures/release-{release}/runs/continuous/config.toml").read_text()
+    train(run_dir="again", quiet=True, **tomllib.loads(text))
+    assert read(Path("again/config.toml").read_text()) == read(text)
+
+
 def test_a_runs_table_takes_an_env_and_an_encoder_as_objects():
     train("CartPole-v1", run_dir="first", quiet=True, **SMALL)
     table = tomllib.loads(Path("first/config.toml").read_text())
@@ -108,6 +115,11 @@ def test_deleting_a_line_changes_only_that_setting(release):
         if (name := line.partition(" = ")[0]) in (*whole, "format"):
             rest = vars(read("".join(lines[:index] + lines[index + 1 :])))
             assert {key for key in whole if rest[key] != whole[key]} <= {name}
+
+
+@pytest.mark.parametrize("run", ["release-2/runs/grid", "run-format-7/grid"])
+def test_a_file_from_before_boards_gives_none(run):
+    assert not read((ROOT / "tests/fixtures" / run / "config.toml").read_text()).convolve_boards
 
 
 def test_a_file_that_says_its_format_is_not_taken_for_an_old_one():

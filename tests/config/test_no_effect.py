@@ -35,7 +35,7 @@ def ignored(function, *args, **kwargs):
     [
         ({}, {"num_workers": 2, "max_restarts": 1, "max_lag": 2}),
         ({}, {"eval_episodes": 3, "snapshot_every": 5, "text_bytes": 9, "max_items": 9}),
-        ({}, {"center_images": True, "scale_rare_ids": True}),
+        ({}, {"center_images": True, "scale_rare_ids": True, "convolve_boards": True}),
         ({"core": "gru"}, {"forget_bias": 2}),
         ({"lstm_layers": 0}, {"forget_bias": 2, "core": "gru"}),
         ({"core": GRU(4, 1)}, {"forget_bias": 2, "lstm_layers": 0}),

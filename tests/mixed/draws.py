@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tests.mixed import envs, jit_envs
 from tests.mixed.spaces import ACTIONS, DICTS, IMAGES, VARIABLE
+from vecenv.config.names import BUILT_IN_CORES
 from vecenv.config.settings import Config
 from vecenv.rows.spec import EnvKind
 
@@ -132,6 +133,8 @@ def _env_kwargs(d):
 
 
 def _encoders(d):
+    if d.encoders == "as a board":
+        return {"obs" if d.observations == "grid" else "seen.board": "board"}
     return {"obs": "vector"} if d.observations == "grid" else {"seen.kind": "vector"}
 
 
@@ -151,7 +154,7 @@ TABLE = {
     "autoreset": Row(["NextStep", "SameStep", "Disabled"], lambda d: d.kind == "vector"),
     "truncation": Row([0.0, 0.4, 1.0], lambda d: not d.is_compiled),
     "observations": Row(
-        {"vector": 12, "nested": 4, "grid": 2, "categories": 2, "text": 1}
+        {"vector": 12, "nested": 4, "grid": 2, "planes": 2, "categories": 2, "text": 1}
         | dict.fromkeys((*IMAGES, *VARIABLE), 0.6),
         allows=_observations_fit,
     ),
@@ -218,21 +221,27 @@ TABLE = {
     "snapshot_every": Row([20, 10_000], lambda d: d.self_play),
     # The network
     "hidden_size": Row([4, 8]),
-    "core": Row({"lstm": 12, "gru": 1, f"{_PARTS}:Leaky": 1}),
+    "core": Row({"lstm": 7, "gru": 3, "lru": 3, f"{_PARTS}:Leaky": 1}),
     "lstm_layers": Row(
-        {0: 2, 1: 3, 2: 1}, lambda d: d.core in ("lstm", "gru"), lambda d, n: n or d.core == "lstm"
+        {0: 2, 1: 3, 2: 1}, lambda d: d.core in BUILT_IN_CORES, lambda d, n: n or d.core == "lstm"
     ),
     "forget_bias": Row(
         [0.0, 2.0], lambda d: d.core == "lstm" and d.lstm_layers and not d.init_from
     ),
+    "feed": Row({(): 3, ("action",): 1, ("reward",): 1, ("action", "reward"): 2}),
     "encoder": Row({None: 9, f"{_PARTS}:encoder": 1}, lambda d: d.observations == "vector"),
     "encoders": Row(
-        [None, "as a vector"], lambda d: d.observations in ("grid", "nested"), setting=_encoders
+        [None, "as a vector", "as a board"],
+        lambda d: d.observations in ("grid", "nested"),
+        setting=_encoders,
     ),
+    "convolve_boards": Row([False, True], lambda d: d.observations == "planes"),
     "center_images": Row([False, True], lambda d: d.observations in IMAGES),
     "scale_rare_ids": Row(
         [False, True],
-        lambda d: d.observations in ("grid", "text") and not (d.encoders or d.init_from),
+        lambda d: (
+            d.observations in ("grid", "text") and not (d.encoders == "as a vector" or d.init_from)
+        ),
     ),
     "extra_loss": Row({None: 19, f"{_PARTS}:ValueCopy": 1}),
     # The update
@@ -359,8 +368,8 @@ def _has_rare_mover(d):
 
 
 def _is_on_compiled_path(d):
-    plain = d.core == "lstm" and not d.encoder and not d.extra_loss
-    return d.compiled and plain and d.observations not in (*IMAGES, *VARIABLE)
+    plain = d.core in BUILT_IN_CORES and not d.encoder and not d.extra_loss
+    return d.compiled and plain and d.observations not in VARIABLE
 
 
 # The mixes that CI must draw, beside each value of each row.
@@ -380,6 +389,10 @@ SITUATIONS = {
     "an exact resume of self-play": lambda d: d.resumes_exactly and d.self_play and _is_long(d),
     "evaluations of self-play": lambda d: d.self_play and d.eval_every,
     "an export with masks": lambda d: d.export and d.masks and d.can_export,
+    "an export with feed": lambda d: d.export and len(d.feed) == 2 and d.can_export,
+    "feed after a restart": lambda d: d.feed and d.max_restarts and _outlasts_the_crash(d),
+    "fed rewards on several ranks": lambda d: "reward" in d.feed and d.ranks > 1,
+    "feed across turns": lambda d: len(d.feed) == 2 and d.kind == "turn_based",
     "an export of a team": lambda d: d.export and d.teams and d.can_export,
 } | {
     f"self-play in a {kind} game": lambda d, kind=kind: d.self_play and d.kind == kind

@@ -39,11 +39,14 @@ def _check_agreement(draw, agent, name, session):
         mask = spaces.sample_mask(action_space, rng) if "action_mask" in inputs else None
         if draw.masks == "observation":
             obs["action_mask"] = mask.astype(np.int8)
-        given = {"action_mask": mask} | _leaves(obs, "" if isinstance(obs, dict) else "obs")
+        reward = np.float32(rng.normal())
+        given = {"action_mask": mask, "reward": reward} | _leaves(
+            obs, "" if isinstance(obs, dict) else "obs"
+        )
         feed = {key: _one_row(given[key], x.shape) for key, x in inputs.items() if key != "state"}
         *actions, file_state = session.run(None, feed | {"state": file_state})
         action, agent_state = agent.act(
-            obs, agent_state, action_mask=mask, deterministic=True, agent=name
+            obs, agent_state, action_mask=mask, deterministic=True, agent=name, reward=reward
         )
         outputs = dict(zip((x.name for x in session.get_outputs()), actions, strict=False))
         expected = _leaves(action, "action")

@@ -20,10 +20,13 @@ _IN_MEMORY = defaultdict(list)  # by file: the events of the envs that run in th
 def step_id(obs):
     """Identifies the step that is taken from this observation, whose values are random.
 
-    Padding and the order of the axes make no difference.
+    Padding and the order of the axes make no difference, except to planes of 0s and 1s, which only
+    their order tells apart.
     """
     values = np.asarray(obs["a"] if isinstance(obs, dict) else obs, np.float32).ravel()
-    return hashlib.blake2b(np.sort(values[values != 0]).tobytes(), digest_size=8).hexdigest()
+    if values.max(initial=0) != 1 or not np.isin(values, (0, 1)).all():
+        values = np.sort(values[values != 0])
+    return hashlib.blake2b(values.tobytes(), digest_size=8).hexdigest()
 
 
 class Ledger:

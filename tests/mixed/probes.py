@@ -179,6 +179,9 @@ class Probes:
 
         def update(learner, segments, *args, **kwargs):
             seen = self.thread.seen
+            check_fed_actions(learner.network.policy, segments)
+            if feed := learner.network.policy.feed:
+                assert len(set(seen.ranks.gather(feed.reward_unit.size))) == 1
             seen.learnt.append((len(seen.training.updates), []))
             if not isinstance(network := learner.network, CompiledNetwork):
                 return real_update(learner, segments, *args, **kwargs)
@@ -212,6 +215,19 @@ class Probes:
         ids = [step_id(self.raw.get((reader, row.tobytes()), row)) for row in inputs[live]]
         _, samples = self.thread.seen.learnt[-1]
         samples += map(Sample, ids, *(values[live].tolist() for values in outcomes))
+
+
+def check_fed_actions(policy, segments):
+    """Within a segment, a fed input is zero at a start, and else an action is the step before's."""
+    names = policy.feed.names if policy.feed else ()
+    first, live = segments.first, segments.live
+    follows = live[:, 1:] & live[:, :-1] & ~first[:, 1:]
+    for name, fed in zip(names, segments.inputs[len(policy.features.parts) :], strict=True):
+        assert not fed[first & live].any()
+        if name != "reward":
+            drawn = getattr(segments, name)[:, :-1]
+            expected = drawn + 1 if name == "discrete" else drawn.clip(*policy.feed.bounds)
+            assert np.array_equal(fed[:, 1:][follows], expected[follows])
 
 
 class _WatchedKernel:

@@ -29,6 +29,7 @@ OBSERVATIONS = {
     "vector": lambda extra: vector(4 + extra),
     "categories": lambda extra: MultiDiscrete([100] * (12 + extra)),
     "grid": lambda extra: grid(),
+    "planes": lambda extra: Box(0, 1, (5, 6, 3), np.uint8),
     "image": lambda extra: Box(0, 255, (36, 36, 3), np.uint8),
     "stacked": lambda extra: Box(0, 255, (2, 36, 36, 3), np.uint8),
     "nested": lambda extra: Dict(

@@ -13,7 +13,7 @@ from minigrid.core.world_object import Wall
 import vecenv
 from tests.native.solver import Endings, Solver
 from vecenv.adapters.factories import resolve, with_wrappers
-from vecenv.native import port_of, ported_ids
+from vecenv.native import minigrid, port_of, ported_ids
 
 IDS = [name for name in ported_ids() if name.startswith("MiniGrid")]
 CAN_BE_LOST = "Lava|DistShift|Dynamic|Fetch|GoTo|Memory|PutNear|RedBlue"
@@ -28,6 +28,11 @@ LONG = {
 @pytest.fixture
 def seeds(request):
     return range(request.config.getoption("--port-seeds"))
+
+
+def id_of(name):
+    """MiniGrid 3.4 retired the v0 of two levels."""
+    return next(x for x in IDS if x.startswith(f"MiniGrid-{name}-v"))
 
 
 def play_scripted(name, seeds, steps, layers=(), **kwargs):
@@ -99,7 +104,24 @@ def test_random_play_up_to_the_default_time_limit(name, seeds):
 )
 def test_keywords_at_their_extremes(name, kwargs, seeds):
     kwargs = {"max_steps": 9} | kwargs
-    assert vecenv.check_port(f"MiniGrid-{name}-v0", seeds=seeds, steps=27, env_kwargs=kwargs)
+    assert vecenv.check_port(id_of(name), seeds=seeds, steps=27, env_kwargs=kwargs)
+
+
+@pytest.mark.parametrize(
+    ("name", "chances"),
+    [("GoToObject-6x6-N2", [2, 2, 3, 4, 3, 0, 1]), ("PutNear-6x6-N2", [2, 2, 4, 1, 0.5, 4, 0])],
+)
+def test_an_object_that_was_moved_or_opened_counts_as_in_the_original(name, chances):
+    rng, chances = np.random.default_rng(0), np.divide(chances, sum(chances))
+    settings = {"seeds": [0], "steps": 5000, "env_kwargs": {"agent_view_size": 3}}
+    assert vecenv.check_port(id_of(name), policy=lambda *_: rng.choice(7, p=chances), **settings)
+
+
+def test_a_newer_minigrid_than_was_checked_gives_a_warning(start, monkeypatch):
+    monkeypatch.setattr(minigrid, "_NEWEST_CHECKED", (2, 0))
+    minigrid._warn_if_unchecked.cache_clear()
+    with pytest.warns(UserWarning, match="not been checked against minigrid"):
+        start("MiniGrid-Unlock-v0", backend="serial", native=True)
 
 
 VIEW_5 = partial(wrappers.ViewSizeWrapper, agent_view_size=5)
@@ -119,6 +141,45 @@ VIEW_5 = partial(wrappers.ViewSizeWrapper, agent_view_size=5)
 )
 def test_wrappers_equal_the_originals(name, layers, seeds):
     assert play_scripted(f"MiniGrid-{name}-v0", seeds, 20, layers, max_steps=10)
+
+
+PIXELS = wrappers.RGBImgPartialObsWrapper
+# Between them, they show every kind of cell, and carry keys, balls and boxes.
+DRAWN = (
+    "LavaGapS7",
+    "Dynamic-Obstacles-6x6",
+    "BlockedUnlockPickup",
+    "KeyCorridorS3R3",
+    "Fetch-8x8-N3",
+)
+
+
+@pytest.mark.parametrize("name", DRAWN)
+def test_pixels_equal_the_originals(name, seeds):
+    assert play_scripted(f"MiniGrid-{name}-v0", seeds, 60, [PIXELS], max_steps=40)
+
+
+@pytest.mark.parametrize(
+    ("layers", "kwargs"),
+    [
+        ([partial(PIXELS, tile_size=3), wrappers.ImgObsWrapper], {"agent_view_size": 5}),
+        ([partial(PIXELS, tile_size=1), wrappers.FlatObsWrapper], {"highlight": False}),
+    ],
+)
+def test_pixels_of_other_sizes_equal_the_originals(layers, kwargs, seeds):
+    assert play_scripted("MiniGrid-DoorKey-6x6-v0", seeds, 30, layers, max_steps=20, **kwargs)
+
+
+def test_workers_draw_pixels_too(make, start):
+    name, layers = (
+        "MiniGrid-Fetch-5x5-N2-v0",
+        [partial(PIXELS, tile_size=2), wrappers.ImgObsWrapper],
+    )
+    pair = (
+        make(name, 4, native=True, wrappers=layers),
+        start(name, 4, backend="serial", wrappers=layers),
+    )
+    assert np.array_equal(*(envs.reset(seed=3).obs for envs in pair))
 
 
 def test_check_port_takes_wrappers():
@@ -146,6 +207,8 @@ class OwnImage(wrappers.ImgObsWrapper):
     ("layers", "message"),
     [
         ([wrappers.RGBImgObsWrapper], "cannot run RGBImgObsWrapper in C: FullyObsWrapper shows"),
+        ([VIEW_5, PIXELS], "the only view: put agent_view_size in env_kwargs"),
+        ([partial(PIXELS, tile_size=65)], "tile_size is from 1 to 64, got 65"),
         ([wrappers.ActionBonus], "use --exploration-bonus, or leave out --native"),
         ([wrappers.ImgObsWrapper, gymnasium.wrappers.TimeLimit], "max_episode_steps in env_kwargs"),
         ([wrappers.ImgObsWrapper, VIEW_5], "ImgObsWrapper to be the last"),
@@ -178,4 +241,4 @@ def test_other_wrappers_are_refused_with_the_nearest_thing(start, layers, messag
 )
 def test_a_level_that_cannot_be_built_is_an_error_and_not_a_hang(start, name, kwargs, message):
     with pytest.raises((vecenv.InputError, vecenv.WorkerError), match=message):
-        start(f"MiniGrid-{name}-v0", backend="serial", native=True, env_kwargs=kwargs).reset(seed=0)
+        start(id_of(name), backend="serial", native=True, env_kwargs=kwargs).reset(seed=0)

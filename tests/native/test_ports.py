@@ -140,7 +140,6 @@ def test_a_port_renders_the_originals_frames(start, name, actions):
         (LAVA, {"size": 32}, "size must be at most 31"),
         (LAVA, {"size": 4}, "too small"),
         (LAVA, {"max_steps": 0}, "max_steps must be"),
-        ("MiniGrid-MemoryS7-v0", {"size": 8}, "must be odd"),
         ("MiniGrid-Empty-5x5-v0", {"agent_start_pos": (4, 1)}, "inside the walls"),
         ("Pendulum-v1", {"g": "ten"}, "'g' must be a finite number"),
     ],

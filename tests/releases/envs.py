@@ -45,6 +45,13 @@ class Stacks(Noise):
         }
 
 
+class Screen(Noise):
+    observation_space = Box(0, 255, (2, 18, 21), np.uint8)
+
+    def observe(self):
+        return self.np_random.integers(0, 256, (2, 18, 21), np.uint8)
+
+
 class Projection(torch.nn.Module):
     """Its matrices are not saved, so they must be drawn again as they were."""
 

@@ -46,6 +46,8 @@ LATER_RUNS = {
             "wrappers": ["gymnasium.wrappers:RecordEpisodeStatistics"],
         },
     ),
+    "gru": ("Pendulum-v1", {"hidden_size": 5, "core": "gru", "lstm_layers": 2}),
+    "fed-lru": ("Pendulum-v1", {"hidden_size": 5, "core": "lru", "feed": ["action", "reward"]}),
 }
 # Envs whose observations `play` cannot feed, so they are recorded by `games`.
 GAMES = {
@@ -55,6 +57,10 @@ GAMES = {
     "graph": ("tests.games:Neighbours", {"max_items": 8}),
     "constant-feature": ("tests.releases.envs:Shifted", {}),
     "stacks": ("tests.releases.envs:Stacks", {}),
+    "image": (
+        "tests.releases.envs:Screen",
+        {"encoders": {"obs": "image-chw"}, "hidden_size": 4, "learning_rate": 0.002},
+    ),
     "own-generator": ("tests.releases.envs:Shifted", {"encoder": "tests.releases.envs:Projection"}),
 }
 
@@ -106,12 +112,13 @@ def interface():
 def play(agent, env_id, deterministic):
     """The actions and recurrent states of a few steps in a seeded env."""
     env = gymnasium.make(env_id)
-    (obs, info), state, steps = env.reset(seed=0), None, []
+    (obs, info), state, steps, fed = env.reset(seed=0), None, [], {}
     for _ in range(6):
         mask = info.get("action_mask")
-        action, state = agent.act(obs, state, action_mask=mask, deterministic=deterministic)
+        action, state = agent.act(obs, state, action_mask=mask, deterministic=deterministic, **fed)
         steps.append([*np.ravel(action).tolist(), *state.flatten()[:8].tolist()])
-        obs, *_, info = env.step(action)
+        obs, reward, *_, info = env.step(action)
+        fed = {"reward": reward} if "reward" in inspect.signature(agent.act).parameters else {}
     return steps
 
 
@@ -148,7 +155,7 @@ def games(folder):
 
 def record_games(folder, name):
     env, settings = GAMES[name]
-    settings = SMALL | settings | {"hidden_size": 2, "learning_rate": 0.05}
+    settings = SMALL | {"hidden_size": 2, "learning_rate": 0.05} | settings
     vecenv.train.train(env, run_dir=folder, quiet=True, **settings)
     (folder / "games.json").write_text(json.dumps(games(folder)) + "\n")
 

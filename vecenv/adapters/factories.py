@@ -26,6 +26,7 @@ _REGISTERED_BY_IMPORT = {
     "BabyAI-": ("minigrid", "minigrid"),
     "ALE/": ("ale_py", "ale-py"),
     "popgym-": ("popgym", "popgym"),
+    "MinAtar/": ("minatar.gym", "minatar"),
 }
 
 
@@ -123,7 +124,9 @@ def _resolve_name(text: str) -> Factory:
     module = _import(module_name, text) if module_name else None
     for prefix, (registrar, package) in _REGISTERED_BY_IMPORT.items():
         if name.startswith(prefix) and _find_spec(name) is None:
-            _import(registrar, text, f" Install it with: pip install {package}")
+            found = _import(registrar, text, f" Install it with: pip install {package}")
+            if package == "minatar" and not any(x.startswith(prefix) for x in gymnasium.registry):
+                found.register_envs()  # importing it is not enough
     if name in gymnasium.registry:
         return Registered(gymnasium.registry[name])
     # A module's own class comes before an id without its version, which may be anybody's.

@@ -197,7 +197,7 @@ def _syntax(field: Field[Any]) -> dict[str, Any]:
     if field.name == "runs":
         return {"nargs": "+", "type": Path, "metavar": "FOLDER"}
     if kind.origin is tuple:
-        return {"nargs": "*", "metavar": "PREFIX" if field.name == "teams" else "KEY"}
+        return {"nargs": "*", "metavar": {"teams": "PREFIX", "feed": "WHAT"}.get(field.name, "KEY")}
     if kind.origin is dict:
         return {"type": _json, "metavar": "JSON"}
     if kind.choices:

@@ -21,7 +21,7 @@ class EvalKeywords(TypedDict, total=False):
 
 
 class TrainKeywords(EvalKeywords, total=False):
-    preset: Literal["atari", "carracing", "minigrid", "mujoco"] | None
+    preset: Literal["atari", "carracing", "minatar", "minigrid", "mujoco", "popgym"] | None
     drop_keys: Sequence[str]
     text_bytes: int
     total_timesteps: int
@@ -41,7 +41,9 @@ class TrainKeywords(EvalKeywords, total=False):
     core: str | Callable[..., Any]
     lstm_layers: int
     forget_bias: float
+    feed: Sequence[str]
     encoders: Mapping[str, str]
+    convolve_boards: bool
     center_images: bool
     scale_rare_ids: bool
     extra_loss: str | Callable[..., Any] | None

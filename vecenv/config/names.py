@@ -10,7 +10,7 @@ from typing import Any
 from vecenv.adapters.factories import attribute_at
 from vecenv.errors import InputError
 
-BUILT_IN_CORES = ("lstm", "gru")  # train/model/cores/ has each
+BUILT_IN_CORES = ("lstm", "gru", "lru")  # train/model/cores/ has each
 NETWORK_PARTS = ("core", "encoder")
 PARTS = (*NETWORK_PARTS, "extra_loss")
 

@@ -44,16 +44,16 @@ def _reasons(config: Config) -> Iterator[Reason]:
             yield name, "the core is your own"
     elif not config.lstm_layers:
         for name in ("core", "forget_bias"):
-            yield name, "lstm_layers is 0, so the network has no memory"
+            yield name, "lstm_layers is 0, so the network has no memory: set lstm_layers to 1"
     elif config.core != "lstm":
-        yield "forget_bias", f"the core is a {config.core.upper()}, and only the LSTM takes it"
+        yield "forget_bias", f"the core is the {config.core.upper()}, and only the LSTM takes it"
     if config.needs_whole_segments:
         yield (
             "whole_segments",
             "with memory or an extra_loss, segments are always whole",
         )
     if config.encoder is not None:
-        for name in ("encoders", "center_images", "scale_rare_ids"):
+        for name in ("encoders", "convolve_boards", "center_images", "scale_rare_ids"):
             yield name, "your own encoder reads the observations"
 
     if config.gamma == 0:

@@ -29,7 +29,7 @@ from vecenv.config.workers import asks_for_workers
 from vecenv.config.wrappers import Entry, as_entries, name_of
 from vecenv.errors import InputError, suggest
 from vecenv.presets.hyperparameters import PRESETS
-from vecenv.presets.missions import mission_settings
+from vecenv.presets.missions import leaves_no_keys, mission_settings
 from vecenv.presets.tasks import TASKS
 from vecenv.rows.plan import MAX_ENVS
 from vecenv.rows.spaces import MAX_ITEMS
@@ -42,6 +42,19 @@ Samples = Annotated[Count, at_most(2**40)]
 Weight = Annotated[NonNegative, at_most(1e6)]
 
 
+_FEEDS = ("action", "reward")
+
+
+def _as_feed(given: Any) -> tuple[str, ...]:
+    """In one order, so that two runs that are fed the same have equal settings."""
+    if not isinstance(given, list | tuple):
+        raise InputError(f"feed must be a list such as {list(_FEEDS)}, got {given!r}")
+    for name in given:
+        if not isinstance(name, str) or name not in _FEEDS:
+            raise InputError(f"feed takes action and reward, not {name!r}.{suggest(name, _FEEDS)}")
+    return tuple(name for name in _FEEDS if name in given)
+
+
 @dataclass(frozen=True)
 class Config:
     """Checkpoints and config files hold these fields by name, so none may be renamed."""
@@ -52,8 +65,8 @@ class Config:
         "factories, which as a flag is JSON.",
         as_env,
     )
-    preset: Literal["atari", "carracing", "minigrid", "mujoco"] | None = setting(
-        None, "Settings and preprocessing that suit any env of that suite."
+    preset: Literal["atari", "carracing", "minatar", "minigrid", "mujoco", "popgym"] | None = (
+        setting(None, "Settings and preprocessing that suit any env of that suite.")
     )
     wrappers: tuple[Entry, ...] = setting(
         (),
@@ -134,20 +147,28 @@ class Config:
     hidden_size: Annotated[Count, at_most(8192)] = setting(
         128, "Width of the network's layers and of its core."
     )
-    core: str = setting("lstm", "The recurrent core: lstm, gru, or module:factory for your own.")
+    core: str = setting(
+        "lstm", "The recurrent core: lstm, gru, lru, or module:factory for your own."
+    )
     lstm_layers: Annotated[NonNegativeInt, at_most(64)] = setting(
-        1, "Depth of the LSTM or GRU; 0 for no memory."
+        1, "Depth of the LSTM, GRU or LRU; 0 for no memory."
     )
     forget_bias: Annotated[Finite, at_least(-1000), at_most(1000)] = setting(
         0.0, "The first bias of the LSTM's forget gates. At 2, a new network remembers for longer."
+    )
+    feed: tuple[str, ...] = setting(
+        (), "What the network also reads of its previous step: action, reward, or both.", _as_feed
     )
     encoder: str | None = setting(
         None, "module:factory for your own network from raw observations to features."
     )
     encoders: dict[str, Any] = setting(
         {},
-        "Overrides how observation keys are read: vector, category, grid, grid-chw, image-hwc or "
-        "image-chw. A lone array's key is obs. As a flag, JSON.",
+        "Overrides how observation keys are read: vector, category, grid, grid-chw, board, "
+        "board-hwc, board-chw, image-hwc or image-chw. A lone array's key is obs. As a flag, JSON.",
+    )
+    convolve_boards: bool = setting(
+        True, "Read planes of integer 0s and 1s, with a side of 5 to 31, as a board."
     )
     center_images: bool = setting(True, "Subtract the mean image before the convolutions.")
     scale_rare_ids: bool = setting(
@@ -287,12 +308,20 @@ _BEFORE_THEY_EXISTED = {
     "scale_rare_ids": False,
     "episodic_bonus": 0.0,
     "whole_segments": True,
+    "feed": (),
+    "convolve_boards": False,
 }
 _OPTIONAL = [field.name for field in fields(Config) if field_type(field).optional]
 _ALWAYS_SAVED = vars(Config()).keys() - _OPTIONAL - _BEFORE_THEY_EXISTED.keys()
 _FIRST_STATED_FORMAT = 5
-_ADDED_IN_FORMAT = {"whole_segments": 6}  # the settings that came after that
+# The settings that came after that.
+_ADDED_IN_FORMAT = {"whole_segments": 6, "feed": 8, "convolve_boards": 8}
 _MOST_DELETED_LINES = 3
+
+
+def has_every_saved_setting(settings: Mapping[str, Any]) -> bool:
+    """Whether it has all that a run of any release saves."""
+    return settings.keys() >= _ALWAYS_SAVED
 
 
 def _is_of_a_saved_run(settings: Mapping[str, Any]) -> bool:
@@ -311,7 +340,7 @@ def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
         return dict(settings)
     # TOML has no None. A file that has `value_init` knew of `min_return_std`, which came with it.
     # So did one that has nearly all the later settings, if its `value_init` was deleted.
-    lacking = _BEFORE_THEY_EXISTED.keys() - settings.keys() - {"min_return_std"}
+    lacking = _BEFORE_THEY_EXISTED.keys() - settings.keys() - {"min_return_std", *_ADDED_IN_FORMAT}
     is_recent = len(lacking) <= _MOST_DELETED_LINES
     unset = {"min_return_std": None} if "value_init" in settings or is_recent else {}
     return dict.fromkeys(_OPTIONAL) | _BEFORE_THEY_EXISTED | unset | dict(settings)
@@ -323,10 +352,15 @@ def configure(settings: Mapping[str, Any]) -> Config:
     chosen: dict[str, Any] = {}
     if task := TASKS.get(given.env):
         chosen = task.settings | (task.native_settings if given.native else {})
+        if settings.get("lstm_layers") or given.has_own_core:
+            chosen |= task.memory_settings
     if given.preset and given.preset != chosen.get("preset"):
         chosen |= PRESETS[given.preset]
+    wrapper_names = [name_of(entry) for entry in given.wrappers]
+    if leaves_no_keys(wrapper_names):
+        chosen |= {"drop_keys": ()}
     if given.preset == "minigrid" and not {"drop_keys", "text_bytes"} <= settings.keys():
-        chosen |= mission_settings(given.env, [name_of(entry) for entry in given.wrappers])
+        chosen |= mission_settings(given.env, wrapper_names)
     if given.native and not asks_for_workers(settings):
         chosen |= {"vec": "serial"}
     if entries := env_list(given.env):
@@ -343,11 +377,14 @@ def configure(settings: Mapping[str, Any]) -> Config:
 def chosen_by_someone(config: Config) -> set[str]:
     """The settings that are no task's or preset's, and no default of this or an earlier release."""
     names = ("env", "preset", "native", "drop_keys", "text_bytes")
-    usual = vars(configure({name: getattr(config, name) for name in names}))
+    task = {name: getattr(config, name) for name in names}
+    usual = vars(configure(task))
+    with_memory = vars(configure(task | {"lstm_layers": 1})) if config.lstm_layers else usual
     return {
         name
         for name, value in vars(config).items()
-        if value not in (usual[name], _BEFORE_THEY_EXISTED.get(name, usual[name]))
+        if value
+        not in (usual[name], with_memory[name], _BEFORE_THEY_EXISTED.get(name, usual[name]))
     }
 
 

@@ -1,6 +1,8 @@
 """Farama's MiniGrid, with the wrappers that change what its agent sees."""
 
 import functools
+import importlib.metadata
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,16 +14,18 @@ from vecenv.adapters.ports import instance_of
 from vecenv.errors import InputError
 from vecenv.native.base import Shipped, name_of
 from vecenv.native.minigrid_levels import LEVELS
+from vecenv.native.minigrid_tiles import load_tiles
 from vecenv.rows.nodes import Leaf
 
+_NEWEST_CHECKED = (3, 4)  # of MiniGrid. The dev extra in pyproject.toml has the same limit.
 _COMMON = ("max_steps", "agent_view_size", "highlight", "tile_size", "screen_size", "agent_pov")
-VIEW_WRAPPERS = ("FullyObsWrapper", "ViewSizeWrapper")
+_PIXELS = "RGBImgPartialObsWrapper"
+VIEW_WRAPPERS = ("FullyObsWrapper", "ViewSizeWrapper", _PIXELS)
 _ARRAYS = ("ImgObsWrapper", "FlatObsWrapper")  # they leave a lone array, so they come last
 _BONUS = "use --exploration-bonus"
 _NEAREST = {
-    "RGBImgObsWrapper": "FullyObsWrapper shows the same cells as ids",
+    "RGBImgObsWrapper": f"FullyObsWrapper shows the same cells as ids, and {_PIXELS} the view",
     "SymbolicObsWrapper": "FullyObsWrapper shows the same cells",
-    "RGBImgPartialObsWrapper": "ImgObsWrapper shows the same cells as ids",
     "OneHotPartialObsWrapper": "remove it, as the trainer reads each cell's ids as categories",
     "DictObservationSpaceWrapper": "remove it, as the trainer reads the mission's words",
     "FlattenObservation": "use FlatObsWrapper",
@@ -53,10 +57,23 @@ def _level_number(name: str) -> int:
     return _C.minigrid_levels().index(name)
 
 
+@functools.cache
+def _warn_if_unchecked() -> None:
+    """A new MiniGrid may change a level's rules, which the port would not follow."""
+    version = importlib.metadata.version("minigrid")
+    if tuple(map(int, version.split(".")[:2])) > _NEWEST_CHECKED:
+        warnings.warn(
+            f"the native ports have not been checked against minigrid {version}. To see that a "
+            "level's rules are still the same, run vecenv.check_port on its id",
+            stacklevel=1,
+        )
+
+
 class MiniGrid(Shipped):
     symbol, fields = "vecenv_minigrid", "vecenv_minigrid_fields"
 
     def __init__(self, factory: Factory, spec: Any, /, **kwargs: Any) -> None:
+        _warn_if_unchecked()
         self._level = LEVELS[spec.entry_point]
         super().__init__(factory, spec, **kwargs)
         mission = longest_mission(self._original.observation_space["mission"])
@@ -68,6 +85,10 @@ class MiniGrid(Shipped):
 
     @classmethod
     def refusal_of(cls, wrappers: Sequence[Any]) -> str | None:
+        # MiniGrid's versions differ in what the pixel wrapper draws after another view.
+        views = [name for name in map(_wrapper_name, wrappers) if name in VIEW_WRAPPERS]
+        if _PIXELS in views and len(views) > 1:
+            return f"needs {_PIXELS} to be the only view: put agent_view_size in env_kwargs"
         for place, wrapper in enumerate(wrappers, 1):
             name = name_of(wrapper)
             if _wrapper_name(wrapper) in _ARRAYS and place < len(wrappers):
@@ -95,6 +116,9 @@ class MiniGrid(Shipped):
                     parameters["view_size"] = 0
                 case "ViewSizeWrapper":
                     parameters["view_size"] = layer.agent_view_size
+                case "RGBImgPartialObsWrapper":
+                    load_tiles(layer.tile_size)
+                    parameters["tile_size"] = layer.tile_size
                 case "FlatObsWrapper":
                     parameters["letters"] = _letters(layer)
         return parameters | self._level.parameters(original)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import gymnasium
+
 from vecenv.errors import InputError
 
 Parameters = dict[str, Any]
@@ -43,6 +45,11 @@ def _four_rooms(env: Any) -> Parameters:
 
 def _objects(env: Any) -> Parameters:
     return {"count": env.numObjs}
+
+
+def _checked_objects(env: Any) -> Parameters:
+    """MiniGrid 3.4 changed these levels' rules for every id, and named the change v1."""
+    return _objects(env) | {"checks_object": "MiniGrid-PutNear-6x6-N2-v1" in gymnasium.registry}
 
 
 def _multi_room(env: Any) -> Parameters:
@@ -95,12 +102,13 @@ _BY_CLASS = {
     "FetchEnv": Level("Fetch", _OBJECTS, _objects),
     "FourRoomsEnv": Level("FourRooms", ("agent_pos", "goal_pos", _SEE_THROUGH), _four_rooms),
     "GoToDoorEnv": Level("GoToDoor", ("size",)),
-    "GoToObjectEnv": Level("GoToObject", _OBJECTS, _objects),
+    "GoToObjectEnv": Level("GoToObject", _OBJECTS, _checked_objects),
     "KeyCorridorEnv": Level(
         "KeyCorridor", ("room_size", "num_rows", "num_cols", "obj_type"), _key_corridor
     ),
     "LavaGapEnv": Level("LavaGap", ("size", "obstacle_type"), _barrier),
     "LockedRoomEnv": Level("LockedRoom", ("size", _SEE_THROUGH)),
+    "MazeEnv": Level("Maze", ("size", "obstacle_type"), _barrier),
     "MemoryEnv": Level(
         "Memory", ("size", "random_length"), lambda env: {"random_length": bool(env.random_length)}
     ),
@@ -113,7 +121,7 @@ _BY_CLASS = {
     "ObstructedMaze_Full": Level("ObstructedMazeFull", _FULL_MAZE, _full_maze),
     "ObstructedMaze_Full_V1": Level("ObstructedMazeFullV1", _FULL_MAZE, _full_maze),
     "PlaygroundEnv": Level("Playground", (_SEE_THROUGH,)),
-    "PutNearEnv": Level("PutNear", _OBJECTS, _objects),
+    "PutNearEnv": Level("PutNear", _OBJECTS, _checked_objects),
     "RedBlueDoorEnv": Level("RedBlueDoors", ("size", _SEE_THROUGH)),
     "UnlockEnv": Level("Unlock", (), _rooms),
     "UnlockPickupEnv": Level("UnlockPickup", (), _rooms),

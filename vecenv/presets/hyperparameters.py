@@ -38,6 +38,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gamma": 0.97,
         "gae_lambda": 0.9,
     },
+    "minatar": {
+        "preset": "minatar",
+        "total_timesteps": 4_000_000,
+        "lstm_layers": 0,
+        "hidden_size": 128,
+        "num_envs": 64,
+        "segment_length": 64,
+        "minibatch_size": 512,
+        "update_epochs": 2,
+        "learning_rate": 2e-3,
+        "gamma": 0.99,
+        "gae_lambda": 0.9,
+        "ent_coef": 0.02,
+    },
     # missions.py adds what depends on the env.
     "minigrid": {
         "preset": "minigrid",
@@ -70,5 +84,25 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gamma": 0.995,
         "vf_coef": 2.0,
         "ent_coef": 0.005,  # with none, Hopper may level off early
+    },
+    # POPGym pays at once for most answers, so an advantage need not look far ahead. With half this
+    # entropy bonus, CountRecall never tries its rarer answers. As in the suite's own baselines, the
+    # reward is not fed: it would give answers away.
+    "popgym": {
+        "preset": "popgym",
+        "total_timesteps": 5_000_000,
+        "core": "lru",
+        "lstm_layers": 1,
+        "feed": ("action",),
+        "hidden_size": 128,
+        "num_envs": 64,
+        "segment_length": 128,
+        "minibatch_size": 1024,
+        "update_epochs": 2,
+        "learning_rate": 2e-3,
+        "gamma": 0.98,
+        "gae_lambda": 0.5,
+        "ent_coef": 0.04,
+        "vf_coef": 0.3,
     },
 }

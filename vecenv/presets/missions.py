@@ -21,6 +21,12 @@ _LONGEST_MISSION = {
     "minigrid.envs:PutNearEnv": 40,
     "minigrid.envs:UnlockPickupEnv": 22,
 }
+_WITHOUT_KEYS = {"minigrid.wrappers:ImgObsWrapper", "minigrid.wrappers:FlatObsWrapper"}
+
+
+def leaves_no_keys(wrapper_names: Sequence[str]) -> bool:
+    """Whether one of MiniGrid's wrappers turns the observation into one array."""
+    return not _WITHOUT_KEYS.isdisjoint(wrapper_names)
 
 
 def mission_settings(env: str, wrapper_names: Sequence[str]) -> dict[str, Any]:

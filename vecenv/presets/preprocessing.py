@@ -11,6 +11,7 @@ from vecenv.errors import InputError
 from vecenv.presets.atari import LIFE_LOST, single_game
 
 FRAME_SKIP = 4
+_CELL_PIXELS = 32
 
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
@@ -43,6 +44,28 @@ class _CarFrames(gymnasium.Wrapper):
         return obs, total + float(reward), terminated, truncated, info
 
 
+def minatar_game(factory: Factory, /, **kwargs: Any) -> Any:
+    """MinAtar has no time limit, and a good agent may never lose. These are gymnax's limits."""
+    env = factory(**kwargs)
+    game: Any = getattr(env, "unwrapped", env)
+    if not any(kind.__module__ == "minatar.gym" for kind in type(game).__mro__):
+        raise InputError(
+            "the minatar preset is for MinAtar's games, such as MinAtar/Breakout-v1, not "
+            f"{type(game).__name__}"
+        )
+    if kwargs.get("max_episode_steps") is None:
+        env = gymnasium.wrappers.TimeLimit(env, 2500 if game.game.env_name == "freeway" else 1000)
+    return _MinAtarFrames(env) if env.render_mode == "rgb_array" else env
+
+
+class _MinAtarFrames(gymnasium.Wrapper):
+    """MinAtar draws a cell as one pixel of floats. A video needs bytes, and more of them."""
+
+    def render(self) -> Any:
+        colours: Any = self.env.render()
+        return (255 * colours).astype(np.uint8).repeat(_CELL_PIXELS, 0).repeat(_CELL_PIXELS, 1)
+
+
 def pong_court(**kwargs: Any) -> Any:
     """What `pong` is without a preset, as in runs of format 3 and before."""
     return _PongCourt(resolve("ALE/Pong-v5")(obs_type="grayscale", **kwargs))
@@ -62,6 +85,7 @@ class _PongCourt(gymnasium.ObservationWrapper):
 PREPROCESSING: dict[str | None, Callable[..., Any]] = {
     "atari": single_game,
     "carracing": car_racing,
+    "minatar": minatar_game,
 }
 # For learning, a step with one of these keys in its info is an ending, though the episode goes on.
 ENDING_INFOS: dict[str | None, tuple[str, ...]] = {"atari": (LIFE_LOST,)}

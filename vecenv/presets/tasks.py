@@ -12,6 +12,8 @@ class Task:
     settings: dict[str, Any] = field(default_factory=dict)
     needs: tuple[str, str] | None = None  # an optional module, and what pip calls it
     native_settings: dict[str, Any] = field(default_factory=dict)  # what changes with the C port
+    # What changes if the task has no memory, and the user asks for some.
+    memory_settings: dict[str, Any] = field(default_factory=dict)
 
 
 _BOX2D = ("Box2D", "'gymnasium[box2d]'")
@@ -114,6 +116,19 @@ TASKS = {
             "hidden_size": 64,
             "gamma": 0.95,
         },
+        # With the settings above, a network with memory often settles on a slow way to swing up.
+        memory_settings={
+            "feed": ("action",),
+            "total_timesteps": 1_000_000,
+            "num_envs": 64,
+            "segment_length": 32,
+            "minibatch_size": 512,
+            "update_epochs": 4,
+            "learning_rate": 2e-3,
+            "gamma": 0.97,
+            "gae_lambda": 0.8,
+            "ent_coef": 0.01,
+        },
     ),
     "mountaincar": Task("MountainCar-v0", _HILL),
     "mountaincar-continuous": Task(
@@ -136,6 +151,13 @@ TASKS = {
             "reward_clip": 5.0,  # a fall's -100 would drown every other advantage
         },
         _BOX2D,
+        # With the settings above, a network with memory learns to sprint, and often falls.
+        memory_settings={
+            "update_epochs": 4,
+            "learning_rate": 4e-4,
+            "gamma": 0.996,
+            "reward_clip": 20.0,
+        },
     ),
     "carracing": Task("CarRacing-v3", PRESETS["carracing"], _BOX2D),
     "pong": Task("PongNoFrameskip-v4", PRESETS["atari"], ("ale_py", "ale-py")),
@@ -193,10 +215,10 @@ TASKS = {
         _PETTINGZOO,
         native_settings=_NATIVE_BOARD
         | {
-            "total_timesteps": 4_500_000,
+            "total_timesteps": 1_500_000,
             "minibatch_size": 1024,
             "update_epochs": 2,
-            "snapshot_every": 130_000,
+            "snapshot_every": 43_000,
         },
     ),
     "memory": Task(

@@ -33,15 +33,23 @@ static const char *check_fetch(const World *world) {
 const Level FETCH = {"Fetch", 4, check_fetch, fetch, fetch_step};
 
 static void set_destination(World *world, Point at) {
-    Cell target = *cell_at(world, at);
+    Cell target = world->target = *cell_at(world, at);
     world->success = at;
     SET_MISSION(world, "go to the ", colour_name(target), " ", type_name(target));
+}
+
+static bool has_arrived(World *world) {
+    if (!world->keywords.checks_object) return distance(world->agent, world->success) == 1;
+    for (int side = 0; side < 4; side++) {
+        if (same_kind(*cell_at(world, towards(world->agent, side)), world->target)) return true;
+    }
+    return false;
 }
 
 /* The agent says when it has arrived. */
 static Outcome go_to(World *world, int action, vecenv_rng *rng) {
     act(world, action, rng);
-    if (action == DONE && distance(world->agent, world->success) == 1) return WON;
+    if (action == DONE && has_arrived(world)) return WON;
     return action == DONE || action == TOGGLE ? LOST : PLAYING;
 }
 
@@ -115,7 +123,7 @@ static void put_near(World *world, vecenv_rng *rng) {
         fixed = vecenv_integers(rng, 0, world->keywords.count);
     } while (fixed == moved);
     Cell target = world->target = *cell_at(world, places[moved]);
-    Cell other = *cell_at(world, world->success = places[fixed]);
+    Cell other = world->landmark = *cell_at(world, world->success = places[fixed]);
     SET_MISSION(world, "put the ", colour_name(target), " ", type_name(target), " near the ",
                 colour_name(other), " ", type_name(other));
 }
@@ -128,6 +136,8 @@ static Outcome put_near_step(World *world, int action, vecenv_rng *rng) {
     if (carrying && !same_kind(world->carried, world->target)) return LOST;
     if (action != DROP || !was_carrying) return PLAYING;
     Point at = front_of(world), aim = world->success;
+    if (world->keywords.checks_object && !same_kind(*cell_at(world, aim), world->landmark))
+        return LOST;
     return !carrying && abs(at.x - aim.x) <= 1 && abs(at.y - aim.y) <= 1 ? WON : LOST;
 }
 

@@ -105,18 +105,29 @@ static void write_letters(const World *world, uint8_t *codes) {
 
 static size_t cell_bytes(const World *world) {
     int view = world->view_size;
-    return 3 * (view ? view * view : world->width * world->height);
+    size_t pixels = world->tile_size ? world->tile_size * world->tile_size : 1;
+    return 3 * pixels * (view ? view * view : world->width * world->height);
 }
 
 size_t image_bytes(const World *world) {
     return cell_bytes(world) + (size_t)world->letters * LETTER_CODES;
 }
 
-void write_image(const World *world, uint8_t *image) {
+static void write_cells(const World *world, uint8_t *image) {
     switch (world->view_size) {
     case 0: write_grid(world, image); break;
     case USUAL_VIEW: write_view(world, USUAL_VIEW, image); break;
     default: write_view(world, world->view_size, image);
+    }
+}
+
+void write_image(const World *world, uint8_t *image) {
+    if (world->tile_size) {
+        uint8_t cells[MAX_SIDE * MAX_SIDE * 3];
+        write_cells(world, cells);
+        draw_view(world, cells, image);
+    } else {
+        write_cells(world, image);
     }
     if (world->letters) write_letters(world, image + cell_bytes(world));
 }

@@ -34,6 +34,73 @@ static void lava_gap(World *world, vecenv_rng *rng) {
 
 const Level LAVA_GAP = {"LavaGap", 5, NULL, lava_gap, act};
 
+/* The barriers beside a maze's passages that are yet to be tried, oldest first. */
+typedef struct {
+    int count;
+    Point places[MAX_SIDE * MAX_SIDE];
+} Frontier;
+
+static void add_to_frontier(World *world, Frontier *frontier, Point at) {
+    const bool is_inside =
+        at.x > 0 && at.y > 0 && at.x < world->width - 1 && at.y < world->height - 1;
+    if (!is_inside || cell_at(world, at)->type == EMPTY) return;
+    for (int k = 0; k < frontier->count; k++) {
+        if (!distance(frontier->places[k], at)) return;
+    }
+    frontier->places[frontier->count++] = at;
+}
+
+/* A barrier is dug out if it touches just one passage, so the maze has no loops. */
+static void try_to_dig(World *world, Frontier *frontier, Point at) {
+    /* By the side on which that passage lies: the order in which the other three are added. */
+    static const int ONWARD[4][3] = {[EAST] = {NORTH, SOUTH, WEST},
+                                     [SOUTH] = {NORTH, WEST, EAST},
+                                     [WEST] = {EAST, SOUTH, NORTH},
+                                     [NORTH] = {SOUTH, WEST, EAST}};
+    int passages = 0, from = 0;
+    for (int side = 0; side < 4; side++) {
+        if (cell_at(world, towards(at, side))->type == EMPTY) passages++, from = side;
+    }
+    if (passages != 1) return;
+    *cell_at(world, at) = NOTHING;
+    for (int k = 0; k < 3; k++) add_to_frontier(world, frontier, towards(at, ONWARD[from][k]));
+}
+
+/* One of a column's passages, which are counted from `first` on. A finished maze has some. */
+static Point random_passage(World *world, vecenv_rng *rng, Point first, int direction) {
+    Point found[MAX_SIDE] = {first};
+    int count = 0;
+    for (Point at = first; at.y > 0 && at.y < world->height - 1; at = towards(at, direction)) {
+        if (cell_at(world, at)->type == EMPTY) found[count++] = at;
+    }
+    return found[vecenv_integers(rng, 0, count)];
+}
+
+/* Prim's algorithm, from a random cell. The agent starts on the left, and the goal is on the right.
+ */
+static void maze(World *world, vecenv_rng *rng) {
+    const int last = world->width - 2;
+    fill(world, 1, 1, last, last, begin_with_barrier(world));
+    Point start;
+    start.x = vecenv_integers(rng, 1, last + 1);
+    start.y = vecenv_integers(rng, 1, last + 1);
+    *cell_at(world, start) = NOTHING;
+    Frontier frontier = {0};
+    static const int SIDES[] = {WEST, NORTH, SOUTH, EAST};
+    for (int k = 0; k < 4; k++) add_to_frontier(world, &frontier, towards(start, SIDES[k]));
+    while (frontier.count) {
+        const int chosen = vecenv_integers(rng, 0, frontier.count);
+        const Point at = frontier.places[chosen];
+        frontier.count--;
+        for (int k = chosen; k < frontier.count; k++) frontier.places[k] = frontier.places[k + 1];
+        try_to_dig(world, &frontier, at);
+    }
+    world->agent = random_passage(world, rng, (Point){1, 1}, SOUTH);
+    *cell_at(world, random_passage(world, rng, (Point){last, last}, NORTH)) = A_GOAL;
+}
+
+const Level MAZE = {"Maze", 5, NULL, maze, act};
+
 /* Rivers run along even lines. Then a random staircase of openings leads to the goal. */
 static void crossing(World *world, vecenv_rng *rng) {
     Cell barrier = begin_with_barrier(world);

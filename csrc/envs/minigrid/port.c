@@ -28,6 +28,7 @@ static const Level *const LEVELS[] = {
     &MAZE_ONE_DOOR,
     &MAZE_FULL,
     &MAZE_FULL_V1,
+    &MAZE,
 };
 enum { NUM_LEVELS = sizeof LEVELS / sizeof *LEVELS };
 
@@ -84,7 +85,7 @@ static const char *reset(const vecenv_batch *batch, size_t env, const double *op
     X(letters, 0) X(direction_bytes, 0) X(image_bytes, 0) X(mission_bytes, 0)                      \
     X(start_x, -1) X(start_y, -1) X(start_direction, 0) X(goal_x, -1) X(goal_y, -1)                \
     X(count, 0) X(most_rooms, 0) X(room_size, 0) X(lava_row, 0) X(object_type, 0)                  \
-    X(random_length, 0) X(key_in_box, 0) X(blocked, 0)
+    X(random_length, 0) X(key_in_box, 0) X(blocked, 0) X(checks_object, 0) X(tile_size, 0)
 // clang-format on
 #define AS_FIELD(name, value) int32_t name;
 #define AS_SETTING(name, value) {#name, value},
@@ -108,6 +109,8 @@ static const char *check(const Parameters *p) {
     if (p->view_size && !(within(p->view_size, 3, MAX_SIDE) && p->view_size % 2)) {
         return "agent_view_size must be odd, and from 3 to 31";
     }
+    if (p->tile_size && !(p->view_size && has_tiles(p->tile_size)))
+        return "there are no such tiles";
     if (!within(p->start_direction, 0, 3)) return "agent_start_dir must be from 0 to 3";
     return p->letters < 0 || p->mission_bytes < 0 ? "a length is negative" : NULL;
 }
@@ -127,6 +130,7 @@ static const char *init(void *state, const double *values) {
     world->width = p.width, world->height = p.height, world->max_steps = p.max_steps;
     world->view_size = p.view_size, world->see_through = p.see_through;
     world->shows_direction = p.direction_bytes, world->shows_image = p.image_bytes;
+    world->tile_size = p.tile_size;
     world->letters = p.letters, world->mission_bytes = p.mission_bytes;
     world->keywords = (Keywords){
         .start = {p.start_x, p.start_y},
@@ -140,6 +144,7 @@ static const char *init(void *state, const double *values) {
         .random_length = p.random_length,
         .key_in_box = p.key_in_box,
         .blocked = p.blocked,
+        .checks_object = p.checks_object,
     };
     if ((p.image_bytes && (size_t)p.image_bytes != image_bytes(world)) ||
         (p.direction_bytes && p.direction_bytes != sizeof(int64_t))) {

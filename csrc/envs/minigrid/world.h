@@ -13,11 +13,12 @@
 enum { MAX_SIDE = 31, MAX_OBSTACLES = MAX_SIDE / 2 + 1, MAX_PHRASES = 10, MAX_MISSION = 127 };
 /* Where the original would draw for ever, a level gives up after this many tries. */
 enum { MAX_TRIES = 1000000 };
+enum { MAX_TILE_SIZE = 64 };
 
 /* The numbers are those of MiniGrid's observations and actions. */
 enum { EMPTY = 1, WALL = 2, DOOR = 4, KEY = 5, BALL = 6, BOX = 7, GOAL = 8, LAVA = 9, AGENT = 10 };
 enum { RED, GREEN, BLUE, PURPLE, YELLOW, GREY, NUM_COLOURS };
-enum { OPEN, CLOSED, LOCKED };
+enum { OPEN, CLOSED, LOCKED, NUM_DOOR_STATES };
 enum { EAST, SOUTH, WEST, NORTH };
 enum { LEFT, RIGHT, FORWARD, PICK_UP, DROP, TOGGLE, DONE };
 
@@ -63,6 +64,7 @@ typedef struct {
     int32_t lava_row;    /* DistShift */
     int32_t object_type; /* KeyCorridor's target, or what LavaGap and Crossing put in the way */
     int32_t random_length, key_in_box, blocked;
+    int32_t checks_object; /* GoToObject and PutNear: it must still be there, as in their v1 */
 } Keywords;
 
 typedef enum { PLAYING, WON, LOST, CRASHED } Outcome;
@@ -92,12 +94,13 @@ struct World {
     int32_t width, height, steps, max_steps;
     int32_t view_size; /* 0 for the whole grid */
     bool see_through, shows_direction, shows_image;
-    int32_t letters; /* of the mission, one-hot after the image, as FlatObsWrapper gives them */
+    uint8_t tile_size; /* a cell's side in pixels, or 0 if the image holds ids */
+    int32_t letters;   /* of the mission, one-hot after the image, as FlatObsWrapper gives them */
     /* Row by row, within a border of wall, which is what the agent sees beyond the edge. A row's
      * right border is the next one's left. */
     _Alignas(64) Cell cells[(MAX_SIDE + 2) * (MAX_SIDE + 1) + 1];
     Point success, failure; /* places that a level's rules look at */
-    Cell target;            /* the kind of object that the mission names */
+    Cell target, landmark;  /* the kinds of object that the mission names */
     Point obstacles[MAX_OBSTACLES];
     Keywords keywords;
     int32_t mission_bytes;
@@ -145,6 +148,12 @@ void write_image(const World *world, uint8_t *image);
 /* As text, padded with zeros to `mission_bytes`. */
 void write_mission(const World *world, char *text);
 
+/* ---- pixels.c ---- */
+
+bool has_tiles(int size);
+/* From the view's ids, as `write_image` would give them. */
+void draw_view(const World *world, const uint8_t *cells, uint8_t *pixels);
+
 /* ---- building.c. A function that fails sets `problem`, and still gives a place in the grid. ----
  */
 
@@ -181,12 +190,13 @@ const char *check_places(const World *world);
 
 /* ---- The levels, by their files ---- */
 
-extern const Level EMPTY_ROOM, LAVA_GAP, CROSSING, DIST_SHIFT, DYNAMIC_OBSTACLES; /* obstacles.c */
-extern const Level DOOR_KEY, RED_BLUE_DOORS, LOCKED_ROOM;                         /* doors.c */
-extern const Level FETCH, GO_TO_DOOR, GO_TO_OBJECT, PUT_NEAR;                     /* missions.c */
-extern const Level FOUR_ROOMS, PLAYGROUND, MULTI_ROOM;                            /* rooms.c */
-extern const Level MEMORY;                                                        /* memory.c */
-extern const Level UNLOCK, UNLOCK_PICKUP, BLOCKED_UNLOCK_PICKUP, KEY_CORRIDOR;    /* unlock.c */
+extern const Level EMPTY_ROOM, LAVA_GAP, CROSSING, MAZE, DIST_SHIFT,
+    DYNAMIC_OBSTACLES;                                                         /* obstacles.c */
+extern const Level DOOR_KEY, RED_BLUE_DOORS, LOCKED_ROOM;                      /* doors.c */
+extern const Level FETCH, GO_TO_DOOR, GO_TO_OBJECT, PUT_NEAR;                  /* missions.c */
+extern const Level FOUR_ROOMS, PLAYGROUND, MULTI_ROOM;                         /* rooms.c */
+extern const Level MEMORY;                                                     /* memory.c */
+extern const Level UNLOCK, UNLOCK_PICKUP, BLOCKED_UNLOCK_PICKUP, KEY_CORRIDOR; /* unlock.c */
 extern const Level MAZE_ONE_DOOR, MAZE_FULL, MAZE_FULL_V1; /* obstructed_maze.c */
 
 #endif

@@ -174,7 +174,7 @@ static void read_reader(CollectorObject *self, PyObject *given, const Part *part
         reader->moments = hold(self, first, NPY_DOUBLE, 3, size, "moment");
         reader->sums = hold(self, second, NPY_DOUBLE, c->rows, sums_width(size), "sum");
     } else if (!PyTuple_GET_SIZE(details)) {
-        reader->kind = READ_BYTES;
+        reader->kind = reads_floats(part) ? READ_FLOATS : READ_BYTES;
         require(reader->bytes == input_bytes(part), "leaf");
     } else if (PyArg_ParseTuple(details, "OOO", &first, &second, &third)) {
         reader->kind = READ_IDS;
@@ -186,6 +186,34 @@ static void read_reader(CollectorObject *self, PyObject *given, const Part *part
             require(reader->sources[k] >= 0 && reader->sources[k] < size, "source");
         }
     }
+}
+
+/* Whether part `*index` exists and has these entries of four bytes. It then counts the part. */
+static bool require_fed_part(const Network *net, Size *index, InputKind kind, Size entries) {
+    const Part *part = *index < net->num_parts ? &net->parts[(*index)++] : NULL;
+    return require(part && part->kind == kind && part->entries == entries && part->item_bytes == 4,
+                   "fed input");
+}
+
+static void read_feed(CollectorObject *self, PyObject *given) {
+    Collector *c = &self->collector;
+    const Size choices = c->net->num_discrete, numbers = c->net->num_continuous;
+    PyObject *discrete, *continuous, *unit, *bounds;
+    Size part = c->num_leaves;
+    if (PyErr_Occurred() ||
+        !PyArg_ParseTuple(given, "OOOO", &discrete, &continuous, &unit, &bounds))
+        return;
+    if (discrete != Py_None && require_fed_part(c->net, &part, INPUT_CATEGORY, choices)) {
+        c->feed.discrete = hold(self, discrete, NPY_INT64, c->rows, choices, "action");
+    }
+    if (continuous != Py_None && require_fed_part(c->net, &part, INPUT_VECTOR, numbers)) {
+        c->feed.continuous = hold(self, continuous, NPY_FLOAT, c->rows, numbers, "action");
+        c->feed.bounds = hold(self, bounds, NPY_FLOAT, 2, numbers, "bound");
+    }
+    if (unit != Py_None && require_fed_part(c->net, &part, INPUT_VECTOR, 1)) {
+        c->feed.reward_unit = hold(self, unit, NPY_DOUBLE, 2, 1, "unit of rewards");
+    }
+    require(part == c->net->num_parts, "number of inputs");
 }
 
 static void read_decoder(CollectorObject *self, PyObject *actions, PyObject *columns,
@@ -246,17 +274,17 @@ static void read_stepper(CollectorObject *self) {
 
 static bool prepare(CollectorObject *self, PyObject *args) {
     Collector *c = &self->collector;
-    PyObject *network, *stepper, *readers, *actions, *columns, *bounds, *data, *inputs, *starts,
-        *filled, *states, *steps, *waiting;
+    PyObject *network, *stepper, *readers, *feed, *actions, *columns, *bounds, *data, *inputs,
+        *starts, *filled, *states, *steps, *waiting;
     unsigned long long seed;
     Size threads;
     int is_thread_safe;
-    if (!PyArg_ParseTuple(args, "O!OpKn(nnnnn)O!(OOO)(nnOO!OO)(OOO)", &NetworkType, &network,
+    if (!PyArg_ParseTuple(args, "O!OpKn(nnnnn)O!O!(OOO)(nnOO!OO)(OOO)", &NetworkType, &network,
                           &stepper, &is_thread_safe, &seed, &threads, &c->rows, &c->batch_rows,
                           &c->slots, &c->obs_bytes, &c->action_bytes, &PyTuple_Type, &readers,
-                          &actions, &columns, &bounds, &c->storage.segments, &c->storage.length,
-                          &data, &PyTuple_Type, &inputs, &starts, &filled, &states, &steps,
-                          &waiting) ||
+                          &PyTuple_Type, &feed, &actions, &columns, &bounds, &c->storage.segments,
+                          &c->storage.length, &data, &PyTuple_Type, &inputs, &starts, &filled,
+                          &states, &steps, &waiting) ||
         !(self->held = PyList_New(0))) {
         return false;
     }
@@ -267,8 +295,9 @@ static bool prepare(CollectorObject *self, PyObject *args) {
     self->port_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     c->port_lock = is_thread_safe ? NULL : &self->port_lock;
     const Size parts = c->net->num_parts;
+    c->num_leaves = PyTuple_GET_SIZE(readers);
     if (!is_idle(self->network->threads) ||
-        !require(c->batch_rows > 0 && c->slots > 0 && PyTuple_GET_SIZE(readers) == parts, "size")) {
+        !require(c->batch_rows > 0 && c->slots > 0 && c->num_leaves <= parts, "size")) {
         return false;
     }
     c->readers = calloc(parts, sizeof(Reader));
@@ -281,7 +310,8 @@ static bool prepare(CollectorObject *self, PyObject *args) {
     c->storage.filled = hold(self, filled, NPY_INT64, c->rows, 1, "count of steps");
     read_storage(self, data, inputs);
     read_decoder(self, actions, columns, bounds);
-    for (Size k = 0; k < parts; k++) {
+    read_feed(self, feed);
+    for (Size k = 0; k < c->num_leaves; k++) {
         read_reader(self, PyTuple_GET_ITEM(readers, k), &c->net->parts[k], &c->readers[k]);
     }
     c->sums_width = FIRST_INFO;

@@ -68,7 +68,7 @@ static void lay_out_scratch(Collector *c, Arena *arena, int thread) {
 
 static void lay_out(Collector *c, Arena *arena) {
     const int threads = pool_size(c->net->pool);
-    for (Size k = 0; k < c->net->num_parts; k++) {
+    for (Size k = 0; k < c->num_leaves; k++) {
         Scales *scales = &c->readers[k].scales;
         scales->scale = take(arena, scales->size, sizeof(double));
         scales->reach = take(arena, scales->size, sizeof(double));

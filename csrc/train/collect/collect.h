@@ -15,7 +15,7 @@
 #include <pthread.h>
 
 /* How one leaf of the observation becomes one part's input. See model/features.py. */
-typedef enum { READ_VECTOR, READ_IDS, READ_BYTES, READ_WORDS } ReaderKind;
+typedef enum { READ_VECTOR, READ_IDS, READ_BYTES, READ_FLOATS, READ_WORDS } ReaderKind;
 
 typedef struct {
     ReaderKind kind;
@@ -28,6 +28,15 @@ typedef struct {
     /* For each id: the leaf's entry that it comes from, its lowest value, and how many it has. */
     const int64_t *sources, *lows, *counts;
 } Reader;
+
+/* What the network is fed beside the observation. Each of the first three that is not NULL is one
+ * more of its parts, in this order. See collect/previous.py and model/feed.py. */
+typedef struct {
+    int64_t *discrete; /* each row's previous action */
+    float *continuous;
+    const double *reward_unit;
+    const float *bounds; /* of the continuous parts: the lows, then the highs */
+} Feed;
 
 /* Where one discrete or continuous part of an action goes in a row. See model/decoding.py. */
 typedef struct {
@@ -101,9 +110,11 @@ typedef struct {
     Size sums_width; /* of the episodes' sums */
     uint64_t seed;
     pthread_mutex_t *port_lock; /* for a port that only one thread may call at a time, or NULL */
-    Reader *readers;            /* one for each of the network's parts */
-    const Column *columns;      /* the discrete parts, then the continuous ones */
-    const Bounds *bounds;       /* (slots, continuous parts) */
+    Size num_leaves;            /* of the observation, which are the network's first parts */
+    Reader *readers;            /* one for each leaf */
+    Feed feed;
+    const Column *columns; /* the discrete parts, then the continuous ones */
+    const Bounds *bounds;  /* (slots, continuous parts) */
     Storage storage;
     float *states;            /* each row's recurrent state */
     int64_t *steps;           /* how many actions each row has taken */
@@ -132,6 +143,16 @@ void prepare_readers(const Collector *collector);
  * joins that row's sums. False if it holds a value that cannot be learnt from. */
 bool read_observation(const Collector *collector, const char *obs, bool live, int64_t id,
                       const Turn *turn, Size at, void *numbers);
+
+/* ---- feed.c ---- */
+
+static inline bool is_fed(const Collector *collector) {
+    return collector->num_leaves < collector->net->num_parts;
+}
+/* Fill entry `at` of the turn's fed inputs, for row `id`. They are zero if it is `first`. */
+void read_fed(const Collector *collector, int64_t id, double reward, bool first, const Turn *turn,
+              Size at);
+void note_moves(const Collector *collector, const RowTile *tile);
 
 /* ---- decode.c ---- */
 

@@ -1,6 +1,9 @@
 /* From a row's observation to the network's inputs: the twin of model/features.py. */
 #include "collect.h"
 
+#include <float.h>
+#include <math.h>
+
 static bool read_vector(const Reader *reader, const char *leaf, int64_t id, float *out,
                         double *values) {
     const Size size = reader->scales.size;
@@ -25,6 +28,12 @@ static bool read_ids(const Reader *reader, const Part *part, const char *leaf, c
         }
     }
     return known;
+}
+
+static bool all_finite(const float *values, Size count) {
+    int finite = true;
+    for (Size k = 0; k < count; k++) finite &= fabsf(values[k]) <= FLT_MAX;
+    return finite;
 }
 
 /* ---- words, which are hashed by the CRC-32 of zlib ---- */
@@ -70,7 +79,7 @@ static void read_words(const Reader *reader, const Part *part, const uint8_t *te
 void prepare_readers(const Collector *c) {
     static pthread_once_t crc_table_once = PTHREAD_ONCE_INIT;
     pthread_once(&crc_table_once, fill_crc_table);
-    for (Reader *reader = c->readers; reader < c->readers + c->net->num_parts; reader++) {
+    for (Reader *reader = c->readers; reader < c->readers + c->num_leaves; reader++) {
         if (reader->kind != READ_VECTOR) continue;
         find_scales(&reader->scales, reader->moments, reader->constant_below);
     }
@@ -78,7 +87,7 @@ void prepare_readers(const Collector *c) {
 
 bool read_observation(const Collector *c, const char *obs, bool live, int64_t id, const Turn *turn,
                       Size at, void *numbers) {
-    for (Size k = 0; k < c->net->num_parts; k++) {
+    for (Size k = 0; k < c->num_leaves; k++) {
         const Part *part = &c->net->parts[k];
         const Reader *reader = &c->readers[k];
         const char *leaf = obs + reader->offset;
@@ -93,6 +102,10 @@ bool read_observation(const Collector *c, const char *obs, bool live, int64_t id
             } else if (!read_ids(reader, part, leaf, out, numbers)) {
                 return false;
             }
+            break;
+        case READ_FLOATS:
+            memcpy(out, leaf, input_bytes(part));
+            if (!all_finite((const float *)out, part->entries)) return false;
             break;
         case READ_BYTES: memcpy(out, leaf, input_bytes(part)); break;
         case READ_WORDS: read_words(reader, part, (const uint8_t *)leaf, (int16_t *)out);

@@ -73,7 +73,7 @@ static void decide(const Collector *c, const RowTile *tile, int thread) {
 }
 
 /* Read the observations into the tile's turn, and the final ones of truncated episodes into the
- * scratch's, with the recurrent state of the episode that they ended. */
+ * scratch's, with the recurrent state and the fed inputs of the episode that they ended. */
 static bool observe(const Collector *c, RowTile *tile, const Rows *rows, const Scratch *scratch,
                     Size *num_truncated) {
     const Turn *turn = &tile->turn;
@@ -84,12 +84,14 @@ static bool observe(const Collector *c, RowTile *tile, const Rows *rows, const S
                               scratch->numbers)) {
             return fail(tile, BAD_VALUE, at);
         }
+        if (is_fed(c)) read_fed(c, tile->ids[at], rows->rewards[at], rows->first[at], turn, at);
         if (!rows->truncated[at] || rows->terminated[at]) continue;
         const Size k = (*num_truncated)++;
         if (!read_observation(c, rows->final_obs + at * rows->obs_bytes, true, -1, &scratch->ending,
                               k, scratch->numbers)) {
             return fail(tile, BAD_VALUE, at);
         }
+        if (is_fed(c)) read_fed(c, tile->ids[at], rows->rewards[at], false, &scratch->ending, k);
         memcpy(scratch->ending.state + k * floats, turn->state + at * floats,
                floats * sizeof(float));
         scratch->truncated[k] = at;
@@ -214,6 +216,7 @@ static bool move(const Collector *c, RowTile *tile, int64_t version, char *actio
         tile->steps[at]++;
         tile->acted += turn->live[at];
     }
+    note_moves(c, tile);
     float *next_state = made->next_state;
     made->next_state = turn->state;
     turn->state = next_state;

@@ -47,29 +47,38 @@ INLINE Vector before_relu(Vector y, Vector d_y) {
 
 /* ---- matrix products ---- */
 
-INLINE void multiply_block(const Product *p, Size row, Size column, int rows, int vectors) {
+/* How a product finds the rows of a and of c. Each function below gets a constant. */
+typedef enum { STRIDED, GATHERED, SCATTERED } Addressing;
+
+INLINE void multiply_block(const Product *p, Addressing how, Size row, Size column, int rows,
+                           int vectors) {
     const float *a = p->a + row * p->a_row, *b = p->b + column / PANEL * p->b_panel;
     const Size a_row = p->a_row, a_depth = p->a_depth, b_depth = p->b_depth;
-    const Matrix addend = p->addend, c = p->c;
+    const Matrix c = p->c, addend = how == SCATTERED ? c : p->addend;
+    const int32_t *row_offsets = p->row_offsets, *depth_offsets = p->depth_offsets;
+    const float *gathered[BLOCK_ROWS];
     Vector sums[BLOCK_ROWS][BLOCK_VECTORS];
     UNROLL for (int i = 0; i < rows; i++) {
+        if (how == GATHERED) gathered[i] = p->a + row_offsets[row + i];
+        const Size at =
+            column + (how == SCATTERED ? row_offsets[row + i] : (row + i) * addend.stride);
         UNROLL for (int v = 0; v < vectors; v++) {
-            Size at = (row + i) * addend.stride + column + v * LANES;
-            sums[i][v] = addend.data ? AT(addend.data + at) : splat(0);
+            sums[i][v] = addend.data ? AT(addend.data + at + v * LANES) : splat(0);
         }
     }
     for (Size k = p->depth; k > 0; k--, a += a_depth, b += b_depth) {
+        const Size offset = how == GATHERED ? *depth_offsets++ : 0;
         UNROLL for (int i = 0; i < rows; i++) {
-            Vector x = splat(a[i * a_row]);
+            Vector x = splat(how == GATHERED ? gathered[i][offset] : a[i * a_row]);
             UNROLL for (int v = 0; v < vectors; v++) {
                 sums[i][v] = FMA(x, AT(b + v * LANES), sums[i][v]);
             }
         }
     }
-    const bool relu = p->relu;
-    const float *relu_out = p->relu_out;
+    const bool relu = how != SCATTERED && p->relu;
+    const float *relu_out = how == STRIDED ? p->relu_out : NULL;
     UNROLL for (int i = 0; i < rows; i++) {
-        const Size at = (row + i) * c.stride + column;
+        const Size at = column + (how == SCATTERED ? row_offsets[row + i] : (row + i) * c.stride);
         UNROLL for (int v = 0; v < vectors; v++) {
             Vector sum = sums[i][v];
             if (relu) {
@@ -83,29 +92,41 @@ INLINE void multiply_block(const Product *p, Size row, Size column, int rows, in
 }
 
 /* Blocks are as equal as can be: one of very few rows would wait for its own sums. */
-INLINE void multiply_panel(const Product *p, Size column, int vectors) {
+INLINE void multiply_panel(const Product *p, Addressing how, Size column, int vectors) {
     Size blocks = (p->rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
     Size least = p->rows / blocks, larger = p->rows % blocks;
     for (Size block = 0, row = 0; block < blocks; block++) {
         Size rows = least + (block < larger);
         UNROLL for (int constant = 1; constant <= BLOCK_ROWS; constant++) {
-            if (rows == constant) multiply_block(p, row, column, constant, vectors);
+            if (rows == constant) multiply_block(p, how, row, column, constant, vectors);
         }
         row += rows;
     }
 }
 
-static TARGET void multiply(const Product *p) {
+INLINE void multiply_panels(const Product *p, Addressing how) {
     for (Size column = 0; column < p->columns; column += PANEL) {
         Size vectors = (p->columns - column) / LANES;
         if (PANEL <= LINE || vectors >= BLOCK_VECTORS) {
-            multiply_panel(p, column, BLOCK_VECTORS);
+            multiply_panel(p, how, column, BLOCK_VECTORS);
             continue;
         }
         UNROLL for (int constant = 1; constant < BLOCK_VECTORS; constant++) {
-            if (vectors == constant) multiply_panel(p, column, constant);
+            if (vectors == constant) multiply_panel(p, how, column, constant);
         }
     }
+}
+
+static TARGET void multiply(const Product *p) {
+    multiply_panels(p, STRIDED);
+}
+
+static TARGET void multiply_gathered(const Product *p) {
+    multiply_panels(p, GATHERED);
+}
+
+static TARGET void multiply_scattered(const Product *p) {
+    multiply_panels(p, SCATTERED);
 }
 
 typedef float Quad __attribute__((vector_size(16)));
@@ -222,47 +243,14 @@ static TARGET void relu_backward(Size count, const float *y, float *d) {
     }
 }
 
-/* ---- the LSTM cell ---- */
-
-static TARGET void cell_forward(const Cell *given, const float *bias, float *c, float *h) {
-    const Cell cell = *given;
-    const Size width = cell.width;
-    for (Size row = 0; row < cell.rows; row++) {
-        float *gates = cell.gates.data + row * cell.gates.stride;
-        activate(2 * width, false, gates, bias, gates);
-        activate(width, true, gates + 2 * width, bias + 2 * width, gates + 2 * width);
-        activate(width, false, gates + 3 * width, bias + 3 * width, gates + 3 * width);
-    }
-    for (Size row = 0, at = 0; row < cell.rows; row++, at += cell.stride) {
-        const float *gates = cell.gates.data + row * cell.gates.stride;
-        for (Size k = 0; k < width; k += LANES) {
-            Vector kept = AT(gates + width + k) * AT(cell.c_before + at + k);
-            AT(c + at + k) = FMA(AT(gates + k), AT(gates + 2 * width + k), kept);
-        }
-        activate(width, true, c + at, NULL, cell.tanh_c + at);
-        for (Size k = 0; k < width; k += LANES) {
-            AT(h + at + k) = AT(gates + 3 * width + k) * AT(cell.tanh_c + at + k);
-        }
-    }
-}
-
-static TARGET void cell_backward(const Cell *given, const float *d_h, const float *d_h_later,
-                                 float *d_c) {
-    const Cell cell = *given;
-    const Size width = cell.width;
-    for (Size row = 0; row < cell.rows; row++) {
-        float *gate = cell.gates.data + row * cell.gates.stride;
-        for (Size k = row * cell.stride, end = k + width; k < end; k += LANES, gate += LANES) {
-            Vector input = AT(gate), forget = AT(gate + width), update = AT(gate + 2 * width);
-            Vector output = AT(gate + 3 * width), tanh_c = AT(cell.tanh_c + k);
-            Vector dh = AT(d_h + k) + AT(d_h_later + k);
-            Vector dc = FMA(dh * output, 1 - tanh_c * tanh_c, AT(d_c + k));
-            AT(gate) = dc * update * input * (1 - input);
-            AT(gate + width) = dc * AT(cell.c_before + k) * forget * (1 - forget);
-            AT(gate + 2 * width) = dc * input * (1 - update * update);
-            AT(gate + 3 * width) = dh * tanh_c * output * (1 - output);
-            AT(d_c + k) = dc * forget;
-        }
+/* The compiler makes a loop of vectors for each case. */
+static TARGET void scale_pixels(const Pixels *given, Size count, const void *restrict x,
+                                float *restrict y) {
+    const Pixels p = *given;
+    for (Size k = 0; k < count; k++) {
+        const float scaled =
+            (p.are_bytes ? ((const uint8_t *)x)[k] : ((const float *)x)[k]) * p.scale;
+        y[k] = p.mean ? (scaled - p.mean[k]) * p.contrast : scaled;
     }
 }
 
@@ -369,8 +357,14 @@ static TARGET void adam(const AdamStep *given, Size count, const float *gradient
     memcpy(weights + k, w, bytes);
 }
 
+#include "cells.h"
+
 #define KERNELS                                                                                    \
-    .panel = PANEL, .multiply = multiply, .multiply_narrow = multiply_narrow,                      \
-    .cell_forward = cell_forward, .cell_backward = cell_backward, .embed = embed,                  \
-    .embed_backward = embed_backward, .add = add, .add_rows = add_rows, .relu = relu,              \
-    .relu_backward = relu_backward, .exp = exp_all, .sum_squares = sum_squares, .adam = adam
+    .panel = PANEL, .multiply = multiply, .multiply_gathered = multiply_gathered,                  \
+    .multiply_scattered = multiply_scattered, .scale_pixels = scale_pixels,                        \
+    .multiply_narrow = multiply_narrow, .lru_normalize = lru_normalize,                            \
+    .lstm_forward = lstm_forward, .lstm_backward = lstm_backward, .gru_forward = gru_forward,      \
+    .gru_backward = gru_backward, .lru_forward = lru_forward, .lru_backward = lru_backward,        \
+    .embed = embed, .embed_backward = embed_backward, .add = add, .add_rows = add_rows,            \
+    .relu = relu, .relu_backward = relu_backward, .exp = exp_all, .sum_squares = sum_squares,      \
+    .adam = adam

@@ -3,7 +3,9 @@
 
 Size plan_acting(Network *net, Size rows, Size threads) {
     /* Among more rows, more observations repeat. */
-    const Size most = chunk_samples(net) / (net->shares_repeats ? 1 : 2);
+    Size most = chunk_samples(net) / (net->shares_repeats ? 1 : 2);
+    if (net->has_convolutions)
+        most = max_size(1, min_size(most, rows)); /* each takes much memory */
     if (!reserve_workspaces(net, (Capacity){most, most, most})) return 0;
     threads = max_size(1, min_size(threads, pool_size(net->pool)));
     return max_size(1, min_size(rows, ceil_divide(rows, most * threads) * threads));
@@ -13,11 +15,11 @@ void act_on_rows(const Network *net, const Samples *samples, Size first, Size co
                  const Decisions *decisions, int thread) {
     Tile tile = {net, samples, &net->workspaces[thread], count, 0, count, NULL};
     for (Size row = 0; row < count; row++) tile.space->places[row] = first + row;
-    lstm_load_state(&tile);
+    core_load_state(&tile);
     inputs_forward(&tile);
-    heads_forward(&tile, lstm_forward(&tile));
+    heads_forward(&tile, core_forward(&tile));
     heads_decide(&tile, decisions);
-    lstm_save_state(&tile, decisions->next_state);
+    core_save_state(&tile, decisions->next_state);
 }
 
 typedef struct {

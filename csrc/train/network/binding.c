@@ -3,8 +3,6 @@
 
 #include <math.h>
 
-#define MAX_SIZE (1 << 30) /* of any one dimension */
-
 /* The fastest first. */
 static const Kernels *const ALL_KERNELS[] = {
 #if defined(__x86_64__)
@@ -13,6 +11,8 @@ static const Kernels *const ALL_KERNELS[] = {
     &neon_kernels,
 #endif
     &plain_kernels, NULL};
+
+static const Core *const ALL_CORES[] = {&lstm_core, &gru_core, &lru_core, NULL};
 
 PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
     PyObject *names = PyList_New(0);
@@ -109,7 +109,7 @@ static PyObject *act(NetworkObject *self, PyObject *args) {
     if (!is_idle(self->threads) ||
         !PyArg_ParseTuple(args, "O!O!OOOOn", &PyTuple_Type, &inputs, &PyArray_Type, &state, &first,
                           &mask, &uniform, &normal, &threads) ||
-        !require(PyArray_NDIM(state) == 4 && PyArray_DIM(state, 0) <= MAX_SIZE, "state")) {
+        !require(PyArray_NDIM(state) >= 2 && PyArray_DIM(state, 0) <= MAX_SIZE, "state")) {
         return NULL;
     }
     const Size rows = PyArray_DIM(state, 0), choices = net->num_discrete;
@@ -128,7 +128,7 @@ static PyObject *act(NetworkObject *self, PyObject *args) {
     out.continuous = add_result(results, 1, NPY_FLOAT, 2, (npy_intp[]){rows, net->num_continuous});
     out.log_probs = add_result(results, 2, NPY_FLOAT, 1, PyArray_DIMS(state));
     out.values = add_result(results, 3, NPY_FLOAT, 1, PyArray_DIMS(state));
-    out.next_state = add_result(results, 4, NPY_FLOAT, 4, PyArray_DIMS(state));
+    out.next_state = add_result(results, 4, NPY_FLOAT, PyArray_NDIM(state), PyArray_DIMS(state));
     if (!PyErr_Occurred()) {
         begin_pass(self->threads);
         if (end_pass(self->threads, network_act(net, &samples, rows, &out, threads)))
@@ -215,57 +215,15 @@ static PyObject *take_steps(NetworkObject *self, PyObject *args) {
 
 /* ---- construction ---- */
 
-static bool is_size(Size value, Size least) {
-    return value >= least && value <= MAX_SIZE;
-}
-
-/* A tuple of positive numbers as a new array. `total` gets their sum. */
-static int32_t *read_counts(PyObject *counts, Size *total) {
-    int32_t *values = calloc(PyTuple_GET_SIZE(counts) + 1, sizeof(int32_t));
-    if (!values) PyErr_NoMemory();
-    *total = 0;
-    for (Size k = 0; !PyErr_Occurred() && k < PyTuple_GET_SIZE(counts); k++) {
-        Size count = PyLong_AsSsize_t(PyTuple_GET_ITEM(counts, k));
-        if (require(is_size(count, 1) && is_size(*total += count, 1), "count")) values[k] = count;
-    }
-    return values;
-}
-
-static void read_part(const Network *net, PyObject *given, Part *part) {
-    static const char *const KINDS[] = {"vector", "category", "grid", "text"};
-    const char *kind;
-    PyObject *counts;
-    if (!require(PyTuple_Check(given), "part") ||
-        !PyArg_ParseTuple(given, "snnO!", &kind, &part->entries, &part->item_bytes, &PyTuple_Type,
-                          &counts)) {
-        return;
-    }
-    while (part->kind < INPUT_TEXT && strcmp(kind, KINDS[part->kind])) part->kind++;
-    const Size channels = part->channels = PyTuple_GET_SIZE(counts), bytes = part->item_bytes;
-    require(!strcmp(kind, KINDS[part->kind]) && is_size(part->entries, 0), "part");
-    if (part->kind == INPUT_VECTOR) {
-        require(bytes == sizeof(float), "vector");
-        return;
-    }
-    part->table_width = part->kind == INPUT_CATEGORY ? net->width : CELL_WIDTH;
-    bool fits = (bytes == 1 || bytes == 2 || bytes == 4) && channels && part->entries &&
-                part->entries % channels == 0 &&
-                (part->kind != INPUT_CATEGORY || channels == part->entries);
-    if (!require(fits, "table")) return;
-    part->first_rows = read_counts(counts, &part->table_rows);
-    for (Size k = channels - 1, end = part->table_rows; !PyErr_Occurred() && k >= 0; k--) {
-        part->first_rows[k] = (int32_t)(end -= part->first_rows[k]);
-    }
-}
-
 static bool prepare(NetworkObject *self, PyObject *args) {
     Network *net = &self->net;
-    PyObject *threads, *parts, *choices, *weights, *gradient, *mean, *square;
-    const char *instruction_set;
+    PyObject *threads, *parts, *spectrum, *choices, *weights, *gradient, *mean, *square;
+    const char *core, *instruction_set;
     Size logits;
-    if (!PyArg_ParseTuple(args, "O!nnO!nOOOOsO!", &PyTuple_Type, &parts, &net->width,
-                          &net->num_layers, &PyTuple_Type, &choices, &net->num_continuous, &weights,
-                          &gradient, &mean, &square, &instruction_set, &ThreadPoolType, &threads)) {
+    if (!PyArg_ParseTuple(args, "O!nsnOO!nOOOOsO!", &PyTuple_Type, &parts, &net->width, &core,
+                          &net->num_layers, &spectrum, &PyTuple_Type, &choices,
+                          &net->num_continuous, &weights, &gradient, &mean, &square,
+                          &instruction_set, &ThreadPoolType, &threads)) {
         return false;
     }
     self->threads = (PoolObject *)Py_NewRef(threads);
@@ -273,23 +231,30 @@ static bool prepare(NetworkObject *self, PyObject *args) {
     for (const Kernels *const *k = ALL_KERNELS; *k; k++) {
         if (!strcmp((*k)->name, instruction_set) && (*k)->supported()) net->kernels = *k;
     }
+    for (const Core *const *k = ALL_CORES; *k; k++) {
+        if (!strcmp((*k)->name, core)) net->core = *k;
+    }
     net->num_discrete = PyTuple_GET_SIZE(choices);
     net->choices = read_counts(choices, &logits);
     require(net->kernels, "instruction set");
     require(net->width > 0 && net->width <= 1 << 16, "width");
     require(net->num_layers >= 0 && net->num_layers <= MAX_LAYERS, "depth");
     require(is_size(net->num_continuous, 0) && logits + net->num_continuous > 0, "action");
+    const bool is_linear = require(net->core, "core") && net->core->is_linear;
+    const float *constants =
+        is_linear ? data_of(spectrum, NPY_FLOAT, 3, net->width, "spectrum") : NULL;
     if (!require(PyTuple_GET_SIZE(parts), "observation")) return false;
 
     net->parts = calloc(PyTuple_GET_SIZE(parts), sizeof(Part));
     self->inputs = calloc(PyTuple_GET_SIZE(parts), sizeof(void *));
     if (!net->parts || !self->inputs) return PyErr_NoMemory();
+    self->parts = Py_NewRef(parts);
     while (!PyErr_Occurred() && net->num_parts < PyTuple_GET_SIZE(parts)) {
         read_part(net, PyTuple_GET_ITEM(parts, net->num_parts), &net->parts[net->num_parts]);
         net->num_parts++;
     }
     if (PyErr_Occurred()) return false;
-    if (!network_build(net)) return PyErr_NoMemory();
+    if (!network_build(net, constants)) return PyErr_NoMemory();
 
     const Size bytes = net->size.flat * sizeof(float);
     if (pin(weights, bytes, &self->weights) < 0 || pin(gradient, bytes, &self->gradient) < 0 ||
@@ -312,6 +277,7 @@ static PyObject *network_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
 static void network_dealloc(NetworkObject *self) {
     network_free(&self->net);
     Py_XDECREF(self->threads);
+    Py_XDECREF(self->parts);
     free(self->inputs);
     PyBuffer_Release(&self->weights);
     PyBuffer_Release(&self->gradient);

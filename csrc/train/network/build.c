@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #define SLICE_FLOATS 4096
+#define GROUP_FLOATS 4096 /* the most in any layer of a group of small images */
 
 /* ---- parameters ---- */
 
@@ -30,7 +31,7 @@ static Panels take_panels(const Network *net, Arena *arena, Size depth, Size col
     return (Panels){take(arena, floats, sizeof(float)), depth, panel, depth * panel};
 }
 
-static void add_linear(Network *net, Arena *arena, Linear *linear, Size inputs, Size outputs,
+static void add_weight(Network *net, Arena *arena, Linear *linear, Size inputs, Size outputs,
                        Size blocks) {
     Size block = padded(outputs);
     *linear = (Linear){.inputs = inputs, .outputs = outputs, .blocks = blocks, .weight = net->size};
@@ -43,8 +44,17 @@ static void add_linear(Network *net, Arena *arena, Linear *linear, Size inputs, 
         }
         if (b + 1 < blocks) net->size.shard += (block - outputs) * padded(inputs);
     }
-    linear->bias = net->size;
     linear->gradient_stride = padded(inputs);
+    linear->forward = take_panels(net, arena, inputs, blocks * block);
+    linear->backward = take_panels(net, arena, (blocks - 1) * block + outputs, padded(inputs));
+}
+
+/* A weight, and then its bias. */
+static void add_linear(Network *net, Arena *arena, Linear *linear, Size inputs, Size outputs,
+                       Size blocks) {
+    const Size block = padded(outputs);
+    add_weight(net, arena, linear, inputs, outputs, blocks);
+    linear->bias = net->size;
     for (Size b = 0; b < blocks; b++) {
         add_slice(net, (Slice){.rows = 1,
                                .columns = outputs,
@@ -52,9 +62,63 @@ static void add_linear(Network *net, Arena *arena, Linear *linear, Size inputs, 
                                .is_bias = true,
                                .first_output = b * block});
     }
-    linear->forward = take_panels(net, arena, inputs, blocks * block);
-    linear->backward = take_panels(net, arena, (blocks - 1) * block + outputs, padded(inputs));
     linear->padded_bias = take(arena, blocks * block, sizeof(float));
+}
+
+static void add_convolution(Network *net, Arena *arena, Convolution *layer, Size group) {
+    const Size filters = layer->output.depth, taps = layer->num_taps;
+    layer->weight = net->size;
+    for (Size first = 0; first < filters; first += LINE) {
+        add_slice(
+            net,
+            (Slice){.rows = LINE, .columns = taps, .convolution = layer, .first_output = first});
+    }
+    layer->bias = add_array(net, filters);
+    layer->patches = take(arena, group * pixels_of(layer->output), sizeof(int32_t));
+    layer->taps = take(arena, taps, sizeof(int32_t));
+    layer->tap_columns = take(arena, taps, sizeof(int32_t));
+    if (arena->base) fill_convolution_tables(layer, group);
+    layer->forward = take_panels(net, arena, taps, filters);
+    const Size patch = layer->kernel * layer->kernel * layer->input.pixel;
+    layer->backward = take(arena, layer->passes_gradient ? filters * patch : 0, sizeof(float));
+}
+
+/* The most floats that a sample has in any layer. */
+static Size largest_volume(const Image *image) {
+    Size most = floats_of(image->first);
+    for (Size k = 0; k < image->num_layers; k++) {
+        most = max_size(most, floats_of(image->layers[k].output));
+    }
+    return most;
+}
+
+static void add_part(Network *net, Arena *arena, Part *part) {
+    Size inputs = part->entries;
+    if (part->channels) {
+        part->table = add_array(net, part->table_rows * part->table_width);
+        inputs = part->entries / part->channels * part->table_width;
+    }
+    if (part->kind == INPUT_IMAGE) {
+        Image *image = &part->image;
+        image->group = max_size(1, GROUP_FLOATS / largest_volume(image));
+        for (Size k = 0; k < image->num_layers; k++) {
+            add_convolution(net, arena, &image->layers[k], image->group);
+        }
+        inputs = floats_of(image->last);
+        net->has_convolutions = true;
+    }
+    if (part->kind != INPUT_CATEGORY) add_linear(net, arena, &part->linear, inputs, net->width, 1);
+}
+
+static void add_core_layer(Network *net, Arena *arena, Layer *layer) {
+    const Size width = net->width, gates = net->core->gates;
+    add_linear(net, arena, &layer->input, width, width, gates);
+    if (net->core->is_linear) {
+        add_linear(net, arena, &layer->readout[0], width, width, 1);
+        add_weight(net, arena, &layer->readout[1], width, width, 1);
+    } else {
+        add_linear(net, arena, &layer->recurrent, width, width, gates);
+    }
 }
 
 static void lay_out_parameters(Network *net, Arena *arena) {
@@ -63,18 +127,11 @@ static void lay_out_parameters(Network *net, Arena *arena) {
     net->slice_squares = take(arena, net->num_slices, sizeof(double));
     net->size = (Place){0, 0};
     net->num_slices = 0;
-    for (Part *part = net->parts; part < net->parts + net->num_parts; part++) {
-        Size inputs = part->entries;
-        if (part->kind != INPUT_VECTOR) {
-            part->table = add_array(net, part->table_rows * part->table_width);
-            inputs = part->entries / part->channels * part->table_width;
-        }
-        if (part->kind != INPUT_CATEGORY) add_linear(net, arena, &part->linear, inputs, width, 1);
-    }
-    for (Layer *layer = net->layers; layer < net->layers + net->num_layers; layer++) {
-        add_linear(net, arena, &layer->input, width, width, 4);
-        add_linear(net, arena, &layer->recurrent, width, width, 4);
-    }
+    for (Size k = 0; k < net->num_parts; k++) add_part(net, arena, &net->parts[k]);
+    for (Size k = 0; k < net->num_layers; k++) add_core_layer(net, arena, &net->layers[k]);
+    net->spectrum.logits = take(arena, padded(width), sizeof(float));
+    net->spectrum.angles = take(arena, padded(width), sizeof(float));
+    net->spectrum.steering = take(arena, padded(width), sizeof(float));
     add_linear(net, arena, &net->hidden, width, width, 2);
     add_linear(net, arena, &net->actor, width, net->num_logits + net->num_continuous, 1);
     add_linear(net, arena, &net->critic, width, 1, 1);
@@ -83,35 +140,47 @@ static void lay_out_parameters(Network *net, Arena *arena) {
 
 /* An id, or a whole cell of a grid, costs about as much as two numbers do: see grid.c. */
 static Size count_work(const Network *net) {
-    Size inputs = 0;
+    Size inputs = 0, convolutions = 0;
     for (const Part *part = net->parts; part < net->parts + net->num_parts; part++) {
         switch (part->kind) {
-        case INPUT_VECTOR: inputs += part->entries; break;
+        case INPUT_VECTOR:
+        case INPUT_IMAGE: inputs += part->linear.inputs; break;
         case INPUT_CATEGORY: inputs += 2 * part->entries; break;
         default: inputs += 2 * part->entries / part->channels;
         }
+        for (Size k = 0; k < part->image.num_layers; k++) {
+            const Convolution *layer = &part->image.layers[k];
+            convolutions += floats_of(layer->output) * layer->num_taps;
+        }
     }
-    const Size core = 8 * net->width * net->num_layers, heads = net->actor.outputs + 1;
-    return net->width * (inputs + core + 2 * net->width + heads);
+    const Size blocks = net->core->gates + (net->core->is_linear ? 2 : net->core->gates);
+    const Size core = blocks * net->width * net->num_layers, heads = net->actor.outputs + 1;
+    return convolutions + net->width * (inputs + core + 2 * net->width + heads);
 }
 
-/* Numbers hardly ever repeat, and a category alone costs no more to encode than to compare. */
+/* Floats hardly ever repeat, and a category alone costs no more to encode than to compare. */
 static bool gains_from_repeats(const Network *net) {
     bool is_costly = net->num_layers > 0;
     for (const Part *part = net->parts; part < net->parts + net->num_parts; part++) {
-        if (part->kind == INPUT_VECTOR) return false;
+        if (reads_floats(part)) return false;
         is_costly |= part->kind != INPUT_CATEGORY;
     }
     return is_costly;
 }
 
-bool network_build(Network *net) {
+bool network_build(Network *net, const float *spectrum) {
     for (Size k = 0; k < net->num_discrete; k++) net->num_logits += net->choices[k];
     lay_out_parameters(net, &(Arena){0}); /* which counts the slices */
     Arena arena = {0};
     lay_out_parameters(net, &arena);
     if (!(net->copies = allocate(&arena))) return false;
     lay_out_parameters(net, &arena);
+    if (spectrum) {
+        const size_t bytes = net->width * sizeof(float);
+        memcpy(net->spectrum.logits, spectrum, bytes);
+        memcpy(net->spectrum.angles, spectrum + net->width, bytes);
+        memcpy(net->spectrum.steering, spectrum + 2 * net->width, bytes);
+    }
     net->work = count_work(net);
     net->shares_repeats = gains_from_repeats(net);
     return (net->workspaces = calloc(pool_size(net->pool), sizeof(Workspace))) != NULL;
@@ -145,9 +214,38 @@ static Matrix take_matrix(Arena *arena, Size rows, Size columns) {
     return (Matrix){take(arena, rows * stride, sizeof(float)), stride};
 }
 
+static LayerActivations take_layer(const Network *net, Capacity size, Arena *arena) {
+    const Core *core = net->core;
+    const Size width = padded(net->width);
+    LayerActivations taken = {.gates = take_matrix(arena, size.samples, core->gates * width)};
+    taken.for_backward = take_matrix(arena, size.samples, core->for_backward * width);
+    for (Size part = 0; part < core->states; part++) {
+        taken.state[part] = take_matrix(arena, size.rows + size.samples, width);
+        taken.d_state[part] = take_matrix(arena, size.rows, width);
+    }
+    *(core->is_linear ? &taken.output : &taken.h_before) = take_matrix(arena, size.samples, width);
+    return taken;
+}
+
+static ImageActivations take_image(const Image *image, Capacity size, Arena *arena) {
+    ImageActivations taken = {.d_flat = take_matrix(arena, size.chunk, floats_of(image->last))};
+    taken.first = take(arena, image->group * floats_of(image->first), sizeof(float));
+    for (int k = 0; k < 2; k++) {
+        taken.spare[k] = take(arena, image->group * largest_volume(image), sizeof(float));
+    }
+    for (Size k = 0; k < image->num_layers; k++) {
+        const Convolution *layer = &image->layers[k];
+        const Size samples = k < image->num_layers - 1 ? size.samples : 0;
+        taken.outputs[k] = take(arena, samples * floats_of(layer->output), sizeof(float));
+        taken.d_filters[k] = take(arena, layer->num_taps * layer->output.depth, sizeof(float));
+    }
+    return taken;
+}
+
 static void lay_out_workspace(const Network *net, Capacity size, Arena *arena, Workspace *space) {
     const Size width = padded(net->width), outputs = net->actor.outputs;
     space->places = take(arena, size.samples, sizeof(Size));
+    space->begins = take(arena, size.samples, 1);
     space->input_places = take(arena, size.samples, sizeof(Size));
     space->numbers = take(arena, size.samples, sizeof(int16_t));
     space->distinct_counts = take(arena, size.samples, sizeof(int32_t));
@@ -159,6 +257,9 @@ static void lay_out_workspace(const Network *net, Capacity size, Arena *arena, W
         PartActivations taken = {0};
         if (part->kind == INPUT_VECTOR) {
             taken.inputs = take_matrix(arena, size.samples, part->entries);
+        } else if (part->kind == INPUT_IMAGE) {
+            taken.inputs = take_matrix(arena, size.samples, part->linear.inputs);
+            taken.image = take_image(&part->image, size, arena);
         } else if (part->kind == INPUT_CATEGORY) {
             taken.rows = take(arena, size.samples * part->entries, sizeof(int32_t));
         } else {
@@ -173,20 +274,16 @@ static void lay_out_workspace(const Network *net, Capacity size, Arena *arena, W
     space->embeddings = take_matrix(arena, strip * size.chunk, LINE);
     space->products = take_matrix(arena, strip * size.chunk, width);
     for (Size k = 0; k < net->num_layers; k++) {
-        LayerActivations taken;
-        taken.gates = take_matrix(arena, size.samples, 4 * width);
-        taken.tanh_c = take_matrix(arena, size.samples, width);
-        taken.h = take_matrix(arena, size.rows + size.samples, width);
-        taken.c = take_matrix(arena, size.rows + size.samples, width);
-        taken.h_before = take_matrix(arena, size.samples, width);
-        taken.d_h = take_matrix(arena, size.rows, width);
-        taken.d_c = take_matrix(arena, size.rows, width);
+        const LayerActivations taken = take_layer(net, size, arena);
         if (space->layers) space->layers[k] = taken;
     }
     space->encoded = take_matrix(arena, size.samples, width);
     space->d_trunk = take_matrix(arena, size.samples, width);
     space->trunk = take_matrix(arena, size.chunk, width);
     space->d_layer = take_matrix(arena, size.chunk, width);
+    for (Size part = 0; net->core->is_linear && part < MAX_STATES; part++) {
+        space->normalized[part] = take_matrix(arena, size.chunk, width);
+    }
     space->hidden = take_matrix(arena, size.chunk, 2 * width);
     space->d_hidden = take_matrix(arena, size.chunk, 2 * width);
     space->outputs = take_matrix(arena, size.chunk, outputs);

@@ -3,11 +3,6 @@
 
 #include <string.h>
 
-static const char *input_of(const Tile *tile, Size index, Size sample) {
-    const Size bytes = input_bytes(&tile->net->parts[index]);
-    return (const char *)tile->samples->inputs[index] + tile->space->input_places[sample] * bytes;
-}
-
 /* A category's table is as wide as the network, and its rows are not padded. */
 static Lookup lookup_of(const Tile *tile, Size index, float *table, Matrix sums) {
     const Size entries = tile->net->parts[index].entries;
@@ -24,7 +19,7 @@ static void category_forward(const Tile *tile, Size index, Matrix sums) {
     const Part *part = &tile->net->parts[index];
     int32_t *rows = tile->space->parts[index].rows + tile->start * part->entries;
     for (Size s = tile->start; s < tile->start + tile->count; s++) {
-        const char *ids = input_of(tile, index, s);
+        const char *ids = observation_of(tile, index, s);
         for (Size k = 0; k < part->entries; k++) *rows++ = table_row(part, ids, k);
     }
     Lookup lookup = lookup_of(tile, index, tile->net->weights + part->table.flat, sums);
@@ -35,7 +30,7 @@ static Matrix gather_vectors(const Tile *tile, Size index) {
     const Part *part = &tile->net->parts[index];
     const Matrix inputs = from_row(tile->space->parts[index].inputs, tile->start);
     for (Size s = 0; s < tile->count; s++) {
-        memcpy(row_of(inputs, s), input_of(tile, index, tile->start + s),
+        memcpy(row_of(inputs, s), observation_of(tile, index, tile->start + s),
                part->entries * sizeof(float));
     }
     return inputs;
@@ -60,6 +55,7 @@ void encoder_forward(const Tile *tile) {
             linear_forward(net, &part->linear, tile->count, gather_vectors(tile, k), sums, sums);
             break;
         case INPUT_CATEGORY: category_forward(tile, k, sums); break;
+        case INPUT_IMAGE: image_forward(tile, k, sums); break;
         default: grid_forward(tile, k, sums);
         }
     }
@@ -79,6 +75,8 @@ void encoder_backward(const Tile *tile) {
         } else if (part->kind == INPUT_CATEGORY) {
             Lookup lookup = lookup_of(tile, k, tile->gradient + part->table.shard, d_sums);
             net->kernels->embed_backward(&lookup);
+        } else if (part->kind == INPUT_IMAGE) {
+            image_backward(tile, k, d_sums);
         } else {
             grid_backward(tile, k, d_sums);
         }

@@ -10,9 +10,10 @@
 #include <stdalign.h>
 #include <string.h>
 
-#define SHARD_WORK 48                /* multiply-adds a shard should do for each float it sums */
+#define SHARD_WORK 48 /* multiply-adds a shard should do for each float it sums */
+#define IMAGES_PER_SHARD 32
 #define SHARD_FLOATS ((Size)1 << 27) /* the most in all the shards' gradients */
-#define NORM_FLOATS 4096             /* whose squares are summed in float32 */
+#define NORM_FLOATS 16384            /* whose squares are summed in float32 */
 
 typedef struct {
     alignas(64) double terms[NUM_TERMS];
@@ -34,8 +35,11 @@ typedef struct {
 static Size count_shards(const Network *net, Size rows, Size steps) {
     Size work = rows * steps * net->work, floats = net->size.shard;
     Size most = min_size(MAX_SHARDS, work / (SHARD_WORK * floats));
-    /* An LSTM's step reads all its weights, however few the rows. */
-    if (net->num_layers) most = min_size(most, rows / (net->width <= NARROW ? 4 : 12));
+    /* An image's dense layer does not stay in cache, and each shard reads it three times. */
+    if (net->has_convolutions) most = min_size(most, rows * steps / IMAGES_PER_SHARD);
+    /* A recurrent product reads all its weights at each step, however few the rows. */
+    if (net->num_layers && !net->core->is_linear)
+        most = min_size(most, rows / (net->width <= NARROW ? 4 : 12));
     if (work >= 2 * THREAD_WORK && work >= 16 * floats) most = max_size(most, 2);
     most = min_size(min_size(most, rows), max_size(2, SHARD_FLOATS / floats));
     Size shards = 1;
@@ -65,18 +69,18 @@ static bool learn_from_tile(const Learning *job, Tile *tile, int thread, double 
     ThreadPool *pool = job->net->pool;
     const Size chunks =
         min_size(job->steps, ceil_divide(tile->rows * job->steps, chunk_samples(job->net)));
-    lstm_load_state(tile);
+    core_load_state(tile);
     for (Size k = 0; k < 2 * chunks && !pool_cancelled(pool, thread); k++) {
         Size chunk = k < chunks ? k : 2 * chunks - 1 - k;
         tile->start = cut(job->steps, chunks, chunk) * tile->rows;
         tile->count = cut(job->steps, chunks, chunk + 1) * tile->rows - tile->start;
         if (k < chunks) {
             inputs_forward(tile);
-            Matrix trunk = lstm_forward(tile);
+            Matrix trunk = core_forward(tile);
             heads_forward(tile, trunk);
             if (!heads_learn(tile, trunk, &job->minibatch->objective, terms)) return false;
         } else {
-            lstm_backward(tile);
+            core_backward(tile);
             inputs_backward(tile);
         }
     }
@@ -147,6 +151,15 @@ static void list_remaining_sums(const Learning *job, Sums *sums) {
     }
 }
 
+/* `count` is padded. The kernel sums in float32, which over many numbers loses the small ones. */
+static double sum_squares_in_pieces(const Network *net, Size count, const float *x) {
+    double sum = 0;
+    for (Size at = 0; at < count; at += NORM_FLOATS) {
+        sum += net->kernels->sum_squares(min_size(NORM_FLOATS, count - at), x + at);
+    }
+    return sum;
+}
+
 static void sum_slice(void *context, Size task, int thread) {
     const Sums *sums = context;
     Network *net = sums->net;
@@ -157,7 +170,7 @@ static void sum_slice(void *context, Size task, int thread) {
         float *to = sums->pairs[k].to + at;
         net->kernels->add(slice->rows * stride, to, sums->pairs[k].from + at, to);
     }
-    net->slice_squares[task] = net->kernels->sum_squares(slice->rows * stride, sums->total + at);
+    net->slice_squares[task] = sum_squares_in_pieces(net, slice->rows * stride, sums->total + at);
     for (Size row = 0; row < slice->rows; row++) {
         memcpy(net->gradient + slice->place.flat + row * slice->columns,
                sums->total + at + row * stride, slice->columns * sizeof(float));
@@ -214,10 +227,7 @@ Status network_gradient(Network *net, const Samples *samples, Minibatch *minibat
 
 double network_gradient_norm(const Network *net) {
     const Size whole = net->size.flat - net->size.flat % LINE;
-    double squares = 0;
-    for (Size at = 0; at < whole; at += NORM_FLOATS) {
-        squares += net->kernels->sum_squares(min_size(NORM_FLOATS, whole - at), net->gradient + at);
-    }
+    double squares = sum_squares_in_pieces(net, whole, net->gradient);
     for (Size at = whole; at < net->size.flat; at++) {
         squares += (double)net->gradient[at] * net->gradient[at];
     }

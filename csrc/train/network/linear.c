@@ -87,17 +87,12 @@ void linear_gradient(const Tile *tile, const Linear *linear, Matrix x, Matrix d_
     bias_gradient(tile, linear, d_y);
 }
 
-static float *entry(Panels panels, Size k, Size column) {
-    return panels.data + column / panels.panel * panels.panel_floats + k * panels.panel +
-           column % panels.panel;
-}
-
 Linear linear_window(const Linear *linear, Size first, Size inputs) {
     Linear window = *linear;
     window.inputs = window.forward.depth = inputs;
     window.weight.shard += first;
     window.forward.data += first * linear->forward.panel;
-    window.backward.data = entry(linear->backward, 0, first);
+    window.backward.data = panel_entry(linear->backward, 0, first);
     return window;
 }
 
@@ -115,7 +110,7 @@ static void transpose_block(const float *from, Size from_stride, float *to, Size
     *(Quad *)(to + 3 * to_stride) = (Quad){ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
-static void transpose(const float *from, Size rows, Size columns, float *to, Size stride) {
+void transpose(const float *from, Size rows, Size columns, float *to, Size stride) {
     const Size whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
     for (Size k = 0; k < whole_columns; k += 4) {
         for (Size row = 0; row < whole_rows; row += 4) {
@@ -133,6 +128,7 @@ void copy_slice(const Network *net, const Slice *slice) {
     const Linear *linear = slice->linear;
     const float *weights = net->weights + slice->place.flat;
     const Size rows = slice->rows, columns = slice->columns, first = slice->first_output;
+    if (slice->convolution) copy_filters(slice->convolution, first, rows, weights);
     if (!linear) return;
     if (slice->is_bias) {
         memcpy(linear->padded_bias + first, weights, columns * sizeof(float));
@@ -141,10 +137,10 @@ void copy_slice(const Network *net, const Slice *slice) {
     const Panels forward = linear->forward, backward = linear->backward;
     for (Size row = 0; row < rows; row += forward.panel) {
         transpose(weights + row * columns, min_size(forward.panel, rows - row), columns,
-                  entry(forward, 0, first + row), forward.panel);
+                  panel_entry(forward, 0, first + row), forward.panel);
     }
     for (Size k = 0; k < columns; k += backward.panel) {
-        float *to = entry(backward, first, k);
+        float *to = panel_entry(backward, first, k);
         size_t bytes = min_size(backward.panel, columns - k) * sizeof(float);
         for (Size row = 0; row < rows; row++, to += backward.panel) {
             memcpy(to, weights + row * columns + k, bytes);

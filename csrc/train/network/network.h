@@ -10,12 +10,15 @@
 #ifndef VECENV_NETWORK_H
 #define VECENV_NETWORK_H
 
+#include "image.h"
+#include "parameters.h"
 #include "train/kernels/kernels.h"
 #include "train/threads.h"
 
 #include <string.h>
 
 enum { MAX_LAYERS = 64, MAX_SHARDS = MAX_THREADS };
+enum { MAX_STATES = 2 }; /* the parts of a layer's state, such as an LSTM's h and c */
 enum { CELL_WIDTH = 8 }; /* of a grid cell's or a word's embedding */
 enum { STRIP = 64 };     /* the cells of a grid that are worked on together */
 
@@ -32,16 +35,9 @@ static inline void clear_rows(Matrix matrix, Size rows) {
     memset(matrix.data, 0, rows * matrix.stride * sizeof(float));
 }
 
-/* Where a parameter begins: in the flat weights, and in a shard's gradient, which is padded. */
-typedef struct {
-    Size flat, shard;
-} Place;
-
-/* A matrix cut into panels of columns, each contiguous: the order in which a product reads it. */
-typedef struct {
-    float *data;
-    Size depth, panel, panel_floats;
-} Panels;
+static inline void clear_row(Matrix matrix, Size row) {
+    clear_rows(from_row(matrix, row), 1);
+}
 
 /* Its outputs are `blocks` side by side, such as an LSTM's gates, each padded with zeros. */
 typedef struct {
@@ -52,18 +48,23 @@ typedef struct {
     float *padded_bias;
 } Linear;
 
-typedef enum { INPUT_VECTOR, INPUT_CATEGORY, INPUT_GRID, INPUT_TEXT } InputKind;
+typedef enum { INPUT_VECTOR, INPUT_CATEGORY, INPUT_GRID, INPUT_TEXT, INPUT_IMAGE } InputKind;
 
 /* The encoder of one leaf of the observation. */
 typedef struct {
     InputKind kind;
-    Size entries, item_bytes; /* of one sample: floats, or ids of 1, 2 or 4 bytes */
-    /* All but a vector: ids come in groups of `channels`, each channel with rows of its own. */
+    Size entries, item_bytes; /* of one sample: floats, bytes, or ids of 1, 2 or 4 bytes */
+    /* Ids come in groups of `channels`, each channel with rows of its own. Numbers have none. */
     Size channels, table_rows, table_width;
     int32_t *first_rows; /* of each channel */
     Place table;
     Linear linear; /* all but a category */
+    Image image;   /* of an image or a board */
 } Part;
+
+static inline bool reads_floats(const Part *part) {
+    return !part->channels && part->item_bytes == sizeof(float);
+}
 
 static inline Size input_bytes(const Part *part) {
     return part->entries * part->item_bytes;
@@ -78,30 +79,38 @@ static inline int32_t table_row(const Part *part, const void *group, Size channe
 }
 
 typedef struct {
-    Linear input, recurrent;
+    Linear input;
+    Linear recurrent;           /* of an LSTM or a GRU */
+    Linear readout[MAX_STATES]; /* of an LRU, from each part of its state; the first has the bias */
 } Layer;
+
+typedef struct Core Core;
 
 /* A run of one parameter that is summed, stepped and copied as one task. */
 typedef struct {
     Place place;
     Size rows, columns;
-    Linear *linear; /* whose copies hold it, if any */
+    Linear *linear;           /* whose copies hold it, if any */
+    Convolution *convolution; /* or this one's */
     bool is_bias;
-    Size first_output; /* its place among the linear's padded outputs */
+    Size first_output; /* its place among the layer's padded outputs */
 } Slice;
 
 /* One thread's activations. Those of a "chunk" are reused by the next; the rest span the tile. */
 typedef struct {
-    Matrix gates, tanh_c;
-    Matrix h, c;     /* with the initial state in front; c is cleared where an episode begins */
-    Matrix h_before; /* h, cleared likewise */
-    Matrix d_h, d_c; /* a row each: what the later steps pass back */
+    Matrix gates;               /* the product with the input, and at last its gradient */
+    Matrix for_backward;        /* whatever else the kind of layer keeps */
+    Matrix state[MAX_STATES];   /* with the initial state in front */
+    Matrix d_state[MAX_STATES]; /* a row each: what the later steps pass back */
+    Matrix h_before;            /* of an LSTM or a GRU: h, cleared where an episode begins */
+    Matrix output;              /* of an LRU. The others give h. */
 } LayerActivations;
 
 typedef struct {
-    Matrix inputs; /* of a vector */
+    Matrix inputs; /* of the linear layer of a vector or an image */
     int32_t *rows; /* what each sample looks up: in a category's table, or a grid's entries */
     int32_t *owners, *ends; /* see Strip in grid.c */
+    ImageActivations image;
 } PartActivations;
 
 /* What a thread remembers between the shards of one gradient. See gradient.c. */
@@ -115,7 +124,8 @@ typedef struct {
 
 typedef struct {
     void *memory;
-    Size *places; /* each sample's index in the arrays of Samples */
+    Size *places;    /* each sample's index in the arrays of Samples */
+    uint8_t *begins; /* whether each sample begins an episode */
     /* See repeats.c: where each distinct observation of a chunk is, which one each sample has, and
      * at the chunk's first sample how many there are. */
     Size *input_places;
@@ -127,6 +137,7 @@ typedef struct {
     Matrix embeddings, products; /* of the entries of one strip in grid.c, or their gradients */
     /* A chunk each. `outputs` has the logits, which become log-probabilities, then the means. */
     Matrix trunk, d_layer, hidden, d_hidden, outputs, probabilities, d_outputs, value, d_value;
+    Matrix normalized[MAX_STATES]; /* a chunk each: what an LRU's readout reads */
     Adder adder;
     char gap[64]; /* keeps the next thread's fields out of this one's cache lines */
 } Workspace;
@@ -141,6 +152,7 @@ typedef struct {
     /* Set before network_build. `parts` and `choices` are freed with the network. */
     const Kernels *kernels;
     ThreadPool *pool;
+    const Core *core;
     Size width, num_parts, num_layers, num_discrete, num_continuous;
     Part *parts;
     int32_t *choices; /* of each discrete action */
@@ -150,11 +162,12 @@ typedef struct {
 
     Size num_logits;
     Layer layers[MAX_LAYERS];
+    Spectrum spectrum; /* of an LRU, padded with zeros */
     Linear hidden, actor, critic;
     Place log_std;
     Place size; /* of all the parameters */
     Size work;  /* multiply-adds in one sample's forward pass */
-    bool shares_repeats;
+    bool shares_repeats, has_convolutions;
     void *copies;
     Slice *slices;
     Size num_slices;
@@ -165,16 +178,12 @@ typedef struct {
     Size gradients_begun;
 } Network;
 
-static inline Size state_floats(const Network *net) {
-    return net->num_layers * 2 * net->width;
-}
-
 /* Arrays of (segments, steps, ...), as in model/segments.py. Where a minibatch is made of single
  * samples, each of those is a segment of one step. */
 typedef struct {
     Size segments, steps;
     const void **inputs;
-    const float *state;                 /* (segments, layers, 2, width) */
+    const float *state;                 /* (segments, layers, parts, width) */
     const uint8_t *first, *action_mask; /* either may be NULL */
     /* For the loss only. */
     const uint8_t *live; /* NULL if all are */
@@ -203,9 +212,26 @@ typedef struct {
     float *gradient;   /* the shard's */
 } Tile;
 
+/* A kind of recurrent layer. */
+struct Core {
+    const char *name;
+    Size gates, states, for_backward; /* the sizes of those in LayerActivations, in widths */
+    bool is_linear; /* the LRU, which has a spectrum and a readout, and no recurrent product */
+    /* For the tile's present chunk, from the gates on, and back to their gradients. */
+    void (*forward)(const Tile *tile, const Layer *layer, const LayerActivations *kept);
+    void (*backward)(const Tile *tile, const Layer *layer, const LayerActivations *kept,
+                     Matrix d_output);
+};
+
+extern const Core lstm_core, gru_core, lru_core;
+
+static inline Size state_floats(const Network *net) {
+    return net->num_layers * net->core->states * net->width;
+}
+
 /* ---- build.c. False means that memory is short. ---- */
 
-bool network_build(Network *net);
+bool network_build(Network *net, const float *spectrum); /* an LRU's, as (3, width), or NULL */
 void network_free(Network *net);
 bool reserve_workspaces(Network *net, Capacity wanted);
 bool reserve_shards(Network *net, Size count);
@@ -233,15 +259,37 @@ void bias_gradient(const Tile *tile, const Linear *linear, Matrix d_y);
 Linear linear_window(const Linear *linear, Size first, Size inputs);
 /* Bring the copies of a slice up to date with the weights. */
 void copy_slice(const Network *net, const Slice *slice);
+/* `from` has `rows` of `columns`, side by side. `stride` is that of `to`. */
+void transpose(const float *from, Size rows, Size columns, float *to, Size stride);
 
 static const Matrix NO_ADDEND = {NULL, 0};
 static inline Matrix bias_of(const Linear *linear) {
     return (Matrix){linear->padded_bias, 0};
 }
 
-/* ---- repeats.c, encoder.c, grid.c, lstm.c and heads.c: for the tile's present chunk ---- */
+/* ---- convolution.c. Each product is for at most a group of samples. ---- */
 
-/* The encoder, and `lstm_input_forward` of the first layer. Then the same in reverse. */
+void fill_convolution_tables(const Convolution *layer, Size group);
+void copy_filters(const Convolution *layer, Size first, Size count, const float *filters);
+/* With the bias and the ReLU. */
+void convolution_forward(const Network *net, const Convolution *layer, Size samples, const float *x,
+                         float *y);
+void convolution_backward(const Network *net, const Convolution *layer, Size samples,
+                          const float *d_y, float *d_x);
+/* It adds the bias's gradient to the shard's, and the weight's to `d_filters`. The next function
+ * adds those to the shard's. */
+void convolution_gradient(const Tile *tile, const Convolution *layer, Size samples, const float *x,
+                          float *d_y, float *d_filters);
+void add_filter_gradient(const Tile *tile, const Convolution *layer, const float *d_filters);
+
+/* ---- repeats.c, encoder.c, grid.c, image.c, core.c and heads.c: for the present chunk ---- */
+
+static inline const char *observation_of(const Tile *tile, Size part, Size sample) {
+    const Size bytes = input_bytes(&tile->net->parts[part]);
+    return (const char *)tile->samples->inputs[part] + tile->space->input_places[sample] * bytes;
+}
+
+/* The encoder, and `core_input_forward` of the first layer. Then the same in reverse. */
 void inputs_forward(const Tile *tile);
 void inputs_backward(const Tile *tile);
 
@@ -250,16 +298,26 @@ void encoder_backward(const Tile *tile); /* from d_trunk */
 
 void grid_forward(const Tile *tile, Size part, Matrix sums); /* adds all but the bias */
 void grid_backward(const Tile *tile, Size part, Matrix d_sums);
+void image_forward(const Tile *tile, Size part, Matrix sums); /* likewise */
+void image_backward(const Tile *tile, Size part, Matrix d_sums);
 
-void lstm_load_state(const Tile *tile);
-void lstm_save_state(const Tile *tile, float *next_state); /* after one step */
+void core_load_state(const Tile *tile);
+void core_save_state(const Tile *tile, float *next_state); /* after one step */
 /* A layer's product with its input. The first layer's adds its input's gradient to d_trunk. */
-void lstm_input_forward(const Tile *tile, Size layer);
-void lstm_input_backward(const Tile *tile, Size layer);
+void core_input_forward(const Tile *tile, Size layer);
+void core_input_backward(const Tile *tile, Size layer);
 /* All but that product of the first layer. It gives the trunk: the encoder's output plus its own.
  */
-Matrix lstm_forward(const Tile *tile);
-void lstm_backward(const Tile *tile);
+Matrix core_forward(const Tile *tile);
+void core_backward(const Tile *tile);
+/* Fill and return h_before of the step whose first sample is `at`. */
+Matrix load_h_before(const Tile *tile, const LayerActivations *kept, Size at);
+/* `step` has a row for each sample of that step. */
+static inline void clear_where_episodes_begin(const Tile *tile, Size at, Matrix step) {
+    for (Size row = 0; row < tile->rows; row++) {
+        if (tile->space->begins[at + row]) clear_row(step, row);
+    }
+}
 
 void heads_forward(const Tile *tile, Matrix trunk);
 void heads_decide(const Tile *tile, const Decisions *decisions);

@@ -1,4 +1,4 @@
-/* All that follows from one observation alone: the encoder, and the first LSTM layer's product with
+/* All that follows from one observation alone: the encoder, and the first core layer's product with
  * its output. The twin of `without_repeats` in model/encoders.py.
  *
  * Observations that are only ids often repeat, as a grid does while its agent walks into a wall. So
@@ -80,26 +80,26 @@ static void gather(const Tile *tile, Matrix matrix, Size columns, bool summing) 
 
 void inputs_forward(const Tile *tile) {
     const Workspace *space = tile->space;
-    const Size width = padded(tile->net->width);
+    const Size width = padded(tile->net->width), gates = tile->net->core->gates * width;
     Tile distinct = *tile;
     distinct.count = space->distinct_counts[tile->start] = (int32_t)find_distinct(tile);
     encoder_forward(&distinct);
-    if (tile->net->num_layers) lstm_input_forward(&distinct, 0);
+    if (tile->net->num_layers) core_input_forward(&distinct, 0);
     if (distinct.count == tile->count) return;
     spread(tile, space->encoded, width);
-    if (tile->net->num_layers) spread(tile, space->layers[0].gates, 4 * width);
+    if (tile->net->num_layers) spread(tile, space->layers[0].gates, gates);
 }
 
 void inputs_backward(const Tile *tile) {
     const Workspace *space = tile->space;
-    const Size width = padded(tile->net->width);
+    const Size width = padded(tile->net->width), gates = tile->net->core->gates * width;
     Tile distinct = *tile;
     distinct.count = space->distinct_counts[tile->start];
     if (distinct.count < tile->count) {
         gather(tile, space->encoded, width, false);
         gather(tile, space->d_trunk, width, true);
-        if (tile->net->num_layers) gather(tile, space->layers[0].gates, 4 * width, true);
+        if (tile->net->num_layers) gather(tile, space->layers[0].gates, gates, true);
     }
-    if (tile->net->num_layers) lstm_input_backward(&distinct, 0);
+    if (tile->net->num_layers) core_input_backward(&distinct, 0);
     encoder_backward(&distinct);
 }

@@ -103,6 +103,10 @@ def random_run(seed):
         "lstm_layers": int(rng.choice([0, 1, 2])),
         "value_init": str(rng.choice(["zero", "rewards"])),
         "episodic_bonus": float(rng.choice([0, 0.1])),
+        "core": ["lstm", "gru", "lru"][seed % 3],
+        "feed": [["action", "reward"], [], ["action"], ["action", "reward"], ["reward"], [], []][
+            seed % 7
+        ],
     }
     if not lone:
         settings["drop_keys"] = [key for key in list(parts)[1:] if rng.random() < 0.3]
@@ -111,7 +115,9 @@ def random_run(seed):
     return env, settings
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 24))]
+)
 def test_no_bit_of_native_envs_segments_depends_on_the_collector_or_its_threads(start, seed):
     env, settings = random_run(seed)
     expected = history(start(env, 0, **settings))
@@ -122,6 +128,22 @@ def test_no_bit_of_native_envs_segments_depends_on_the_collector_or_its_threads(
     two_workers = start(env, 3, **settings | {"num_workers": 2})
     assert isinstance(two_workers.collector, CompiledCollector)
     assert_same(history(two_workers), expected)
+
+
+@pytest.mark.parametrize(
+    ("space", "kind"),
+    [
+        (spaces.Box(0, 255, (17, 20, 3), np.uint8), "image-hwc"),
+        (spaces.Box(-1, 1, (2, 4, 5), np.float32), "board-chw"),
+        (spaces.Box(2, 9, (2, 4, 5), np.int64), "board-chw"),
+    ],
+)
+def test_both_collectors_store_the_same_images_and_boards(start, space, kind):
+    env = random_port(space, spaces.Discrete(3), max_episode_steps=5)
+    settings = {"num_envs": 6, "segment_length": 4, "minibatch_size": 12, "hidden_size": 5}
+    python, compiled = (start(env, n, encoders={"obs": kind}, **settings) for n in (0, 3))
+    assert isinstance(compiled.collector, CompiledCollector)
+    assert_same(history(compiled), history(python))
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
@@ -140,7 +162,7 @@ def test_both_collectors_store_the_same_from_multiprocessing(start, seed):
         ("Pendulum-v1", {"num_envs": 9, "env_kwargs": {"max_episode_steps": 7}}),
         ("spread", {"num_envs": 21, "env_kwargs": {"max_cycles": 7}}),
         ("mpe2.simple_tag_v4:parallel_env", {"num_envs": 2, "env_kwargs": {"num_adversaries": 29}}),
-        ("MiniGrid-PutNear-6x6-N2-v0", {"preset": "minigrid", "num_envs": 70}),
+        ("MiniGrid-PutNear-6x6-N2", {"preset": "minigrid", "num_envs": 70}),
     ],
 )
 def test_no_bit_of_a_shipped_ports_segments_depends_on_the_collector(start, env, settings):

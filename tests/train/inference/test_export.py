@@ -122,10 +122,15 @@ def test_stacked_frames_are_read_as_the_agent_reads_them(fit):
         first=Box(0, 255, (4, 3, 36, 36), np.uint8),
         grids=Box(0, 9, (4, 7, 7, 3), np.uint8),
         planes=Box(0, 9, (4, 3, 7, 7), np.uint8),
+        pieces=Box(-2, 2, (2, 5, 5), np.int8),
+        flags=MultiBinary((6, 7, 2)),
+        heights=Box(0, 30, (2, 4, 4, 3), np.float64),
     )
     env = partial(Noise, stacks, STEERING)
-    agent = stirred(fit(env, lstm_layers=0, total_timesteps=32)[0].agent)
+    boards = dict.fromkeys(("pieces", "flags", "heights"), "board")
+    agent = stirred(fit(env, lstm_layers=0, total_timesteps=32, encoders=boards)[0].agent)
     kinds = {"last": "image-hwc", "first": "image-chw", "grids": "grid-stack", "planes": "grid-chw"}
+    kinds |= {"pieces": "board-chw", "flags": "board-hwc", "heights": "board-hwc"}
     assert agent._policies[0].features.kinds == kinds
     export(agent, "agent.onnx")
     assert assert_plays_alike(agent, "agent.onnx", env, rows=2) > 2

@@ -1,4 +1,6 @@
+import contextlib
 import math
+import re
 from functools import partial
 
 import gymnasium
@@ -12,7 +14,9 @@ from tests.envs import Sampler, Scripted
 from tests.oracle import assert_identical
 from tests.random_spaces import random_space
 from tests.train.networks import action_head
+from vecenv import InputError
 from vecenv.train import evaluate, load_agent
+from vecenv.train.experiments.conditions import read_conditions
 
 SHORT = {"max_episode_steps": 12}
 
@@ -89,15 +93,22 @@ def test_the_action_distribution_equals_torchs_own():
     ("shape", "high", "override", "kind"),
     [
         ((7, 7, 3), 255, None, "grid"),
-        ((17, 19, 19), 1, None, "grid-chw"),
-        ((19, 19, 17), 1, None, "grid"),
-        ((119, 8, 8), 1, None, "grid-chw"),
-        ((8, 8, 111), 1, None, "grid"),
-        ((2, 6, 7), 1, None, "grid-chw"),
-        ((6, 7, 2), 1, None, "grid"),
-        ((20, 6, 7), 1, None, "grid-chw"),
+        ((17, 19, 19), 1, None, "board-chw"),
+        ((19, 19, 17), 1, None, "board-hwc"),
+        ((119, 8, 8), 1, None, "board-chw"),
+        ((8, 8, 111), 1, None, "board-hwc"),
+        ((2, 6, 7), 1, None, "board-chw"),
+        ((6, 7, 2), 1, None, "board-hwc"),
+        ((20, 6, 7), 1, None, "board-chw"),
         ((3, 3, 3), 1, "grid-chw", "grid-chw"),
         ((40, 40, 48), 255, None, "image-hwc"),
+        ((6, 7, 2), 1, "grid", "grid"),
+        ((6, 7, 2), 2, None, "grid"),
+        ((3, 3, 2), 1, None, "grid"),
+        ((4, 6, 7, 2), 1, None, "board-hwc"),
+        ((4, 2, 6, 7), 1, None, "board-chw"),
+        ((3, 28, 28), 255, "image", "image-chw"),
+        ((9, 9), 1, None, "grid"),
         ((40, 40), 9, None, "grid"),
         ((96, 96, 3), 255, None, "image-hwc"),
         ((4, 84, 84), 255, None, "image-chw"),
@@ -108,11 +119,48 @@ def test_the_action_distribution_equals_torchs_own():
 def test_the_reading_of_bytes_is_chosen_printed_and_saved(fit, capsys, shape, high, override, kind):
     env = partial(Sampler, spaces.Box(0, high, shape, np.uint8), spaces.Discrete(2))
     result, _ = fit(env, encoders={"obs": override} if override else {}, quiet=False)
-    assert f"obs as {kind};" in capsys.readouterr().out
+    assert re.search(rf"obs as {kind}( \(.*\))?;", capsys.readouterr().out)
     features = load_agent(result.run_dir)._policies[0].features
     assert features.kinds == {"obs": kind}
     (stored,) = features(np.ones((1, *shape), np.uint8), np.ones(1, bool))
     assert kind == "vector" or (stored.dtype == np.uint8 and (stored == 1).all())
+
+
+@pytest.mark.parametrize(
+    "space",
+    [spaces.MultiBinary((6, 7, 2)), spaces.Sequence(spaces.Box(0, 1, (2, 6, 7), np.uint8))],
+)
+def test_flags_in_other_spaces_are_a_board_too_and_its_axes_are_printed(fit, capsys, space):
+    result, metrics = fit(partial(Sampler, space, spaces.Discrete(2)), quiet=False)
+    assert re.search(r"as board-... \(2 channels of 6 x 7\)", capsys.readouterr().out)
+    assert math.isfinite(metrics[-1]["policy_loss"])
+    assert load_agent(result.run_dir).act(space.sample())[0] in (0, 1)
+
+
+@pytest.mark.parametrize("wrapper", ["ImgObsWrapper", "FlatObsWrapper"])
+def test_a_named_task_drops_no_mission_that_a_wrapper_has_removed(fit, wrapper):
+    result, _ = fit("minigrid", wrappers=[f"minigrid.wrappers:{wrapper}"])
+    assert list(result.agent._policies[0].features.kinds) == ["obs"]
+
+
+def test_planes_that_were_read_as_a_grid_still_are(fit):
+    env = partial(Sampler, spaces.Box(0, 1, (6, 7, 2), np.uint8), spaces.Discrete(2))
+    old, _ = fit(env, convolve_boards=False)
+    tuned, _ = fit(env, init_from=old.run_dir)
+    for agent in (old.agent, load_agent(old.run_dir), tuned.agent):
+        assert agent._policies[0].features.kinds == {"obs": "grid"}
+
+
+@pytest.mark.filterwarnings("ignore:convolve_boards=False has no effect")
+@pytest.mark.parametrize(("high", "groups"), [(1, 2), (2, 1)])
+def test_convolve_boards_tells_runs_apart_only_where_it_has_an_effect(fit, high, groups):
+    env = partial(Sampler, spaces.Box(0, high, (6, 7, 2), np.uint8), spaces.Discrete(2))
+    old, new = fit(env, convolve_boards=False)[0].run_dir, fit(env)[0].run_dir
+    known = [read_conditions(folder, [{"step": 1}]).known for folder in (old, new)]
+    assert len({str(x) for x in known}) == groups
+    refusal = pytest.raises(InputError, match="convolve_boards is True there, and False here")
+    with refusal if groups == 2 else contextlib.nullcontext():
+        fit(env, init_from=new, convolve_boards=False)
 
 
 def test_what_the_trainer_cannot_read_or_choose_is_refused(fit):

@@ -16,7 +16,8 @@ from gymnasium import spaces
 import vecenv
 from tests.envs import Constant, Sampler
 from tests.processes import PATIENCE_SECONDS, eventually, finish, script
-from tests.train.model.test_compiled_twin import compiled_copy, compiled_gradient, random_case
+from tests.train.model.test_compiled_twin import random_case
+from tests.train.model.twins import compiled_copy, compiled_gradient
 from tests.train.run.test_runs import untimed
 from vecenv.train.saving import checkpoint
 
@@ -28,7 +29,7 @@ IMAGES = partial(Sampler, spaces.Box(0, 255, (32, 32, 3), np.uint8), spaces.Disc
     [
         ("cartpole", {}, f"network: compiled for {vecenv._C.instruction_sets()[0]}, on 1 thread"),
         ("cartpole", {"compiled": False}, "network: torch, not compiled, because --no-compiled"),
-        (IMAGES, {}, "network: torch, not compiled, because obs is an image"),
+        (IMAGES, {}, "network: compiled for"),
         ("cartpole", {"encoder": torch.nn.Linear(4, 4)}, "because the encoder is your own"),
     ],
 )

@@ -61,6 +61,7 @@ def test_the_update_sees_what_a_core_did_in_a_pool(session, core):
 
 
 @pytest.mark.parametrize("core", ["gru", ATTENTION])
+@pytest.mark.slow
 def test_a_core_solves_the_memory_preset_and_goes_on_in_a_new_process(core):
     result = train("memory", core=core, vec="serial", target_return=0.9, run_dir="r", quiet=True)
     assert result.recent_return >= 0.9
@@ -135,7 +136,7 @@ def broken(**methods):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"core": "gur"}, "lstm or gru or module:name.*'gru'"),
+        ({"core": "gur"}, "lstm or gru or lru or module:name.*'gru'"),
         ({"core": 3}, "must be an nn.Module"),
         ({"core": nn.Linear(16, 16)}, "with initial_state"),
         ({"core": "torch.nn:Linear"}, "a factory that takes the width"),

@@ -19,6 +19,7 @@ from vecenv.train.saving.spaces import decode_space, encode_space
 
 
 @pytest.mark.parametrize("task", [Needle, Neighbours, Either])
+@pytest.mark.slow
 def test_a_task_that_needs_the_contents_is_solved(fit, task):
     sizes = {"num_envs": 32, "segment_length": 4, "minibatch_size": 64, "hidden_size": 32}
     settings = {"lstm_layers": 0, "learning_rate": 4e-3, "max_items": 8}

@@ -52,7 +52,12 @@ def steps(folder):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    ("device", "count"), [("cpu", 2), ("cpu", 3), *[("cuda", 2)] * torch.cuda.is_available()]
+    ("device", "count"),
+    [
+        ("cpu", 2),
+        pytest.param("cpu", 3, marks=pytest.mark.slow),
+        *[("cuda", 2)] * torch.cuda.is_available(),
+    ],
 )
 def test_ranks_agree_with_each_other_and_with_one_learner(job, monkeypatch, device, count):
     monkeypatch.setenv("DEVICE", device)
@@ -99,6 +104,7 @@ def test_where_no_namespace_is_allowed_torchrun_listens_only_on_the_loopback(job
     assert (code, out.count("checked")) == (0, 2), err
 
 
+@pytest.mark.slow
 def test_without_torchrun_ranks_meet_for_a_second_run_and_for_a_second_command(job):
     first, second = (f"{PYTHON} -m tests.train.ranks.repeated {x}" for x in ("a b", "c"))
     code, _, err = job(

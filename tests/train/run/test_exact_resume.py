@@ -15,25 +15,38 @@ from vecenv.train.collect.collector import Collector
 
 SMALL = {"num_envs": 6, "segment_length": 8, "hidden_size": 16, "total_timesteps": 2400}
 GRID = {"env": "MiniGrid-Empty-Random-5x5-v0", "native": True}
+FEED = ["action", "reward"]
 CASES = {
-    "lockstep": {"env": "CartPole-v1", "native": True},
+    "lockstep": {"env": "CartPole-v1", "native": True, "core": "gru"},
     "a warm-up that ends with the batch": {
         "env": "CartPole-v1",
         "native": True,
         "segment_length": 7,
+        "feed": FEED,
     },
     "bonuses": GRID | {"episodic_bonus": 0.1, "exploration_bonus": 0.1, "scale_rare_ids": True},
-    "uneven batch": {"env": "Pendulum-v1", "native": True, "batch_size": 64, "lstm_layers": 0},
+    "uneven batch": {
+        "env": "Pendulum-v1",
+        "native": True,
+        "batch_size": 64,
+        "lstm_layers": 0,
+        "feed": FEED,
+    },
     "workers": {"env": "examples.jit_envs:Maze", "vec": "multiprocessing", "num_workers": 2},
-    "torch": {"env": "tests.jit.envs:Nested", "core": "gru", "update_epochs": 1},
+    "torch": {"env": "tests.jit.envs:Nested", "core": "gru", "compiled": False, "update_epochs": 1},
     "agents that die": {
         "env": "examples.jit_envs:Forage",
         "log_infos": ["eaten"],
         "env_kwargs": {"stamina": 3},
     },
     "teams": {"env": "examples.jit_envs:Forage", "teams": ["red", "blue_0", "blue_1"]},
-    "turns": {"env": "tests.jit.envs:Nim", "total_timesteps": 1200},
-    "self-play": {"env": "tests.jit.envs:Duel", "self_play": True, "snapshot_every": 40},
+    "turns": {"env": "tests.jit.envs:Nim", "total_timesteps": 1200, "feed": FEED, "core": "lru"},
+    "self-play": {
+        "env": "tests.jit.envs:Duel",
+        "self_play": True,
+        "snapshot_every": 40,
+        "feed": FEED,
+    },
 }
 
 

@@ -166,6 +166,7 @@ SIGNALLED = {
 }
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_random_moments_only_ever_gains(killed_at_random):
     reached = [0]
     for _ in range(24):
@@ -181,6 +182,7 @@ def test_a_run_that_is_killed_at_random_moments_only_ever_gains(killed_at_random
     assert logged == list(range(1, reached[-1] + 2))
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_killed_at_random_moments_loses_no_trial(killed_at_random):
     new = f"{TINY} --gamma 0.9 --total-timesteps 640 --checkpoint-seconds 0 --run-dir sweep"
     reached, kills = {}, 0

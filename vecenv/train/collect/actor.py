@@ -11,6 +11,7 @@ from vecenv.rows.batch import Batch
 from vecenv.rows.spaces import mask_size
 from vecenv.rows.spec import SpaceSpec
 from vecenv.train.collect.noise import RowNoise
+from vecenv.train.collect.previous import PreviousSteps
 from vecenv.train.collect.state import State, load_into, to_tensor
 from vecenv.train.model.heads import Randomness
 from vecenv.train.model.network import Network
@@ -53,17 +54,19 @@ class Actor:
         self.features = network.policy.features.for_layout(spec.obs)
         self.decode = network.policy.decoder(slots_of(spec))
         self.states = network.initial_state(rows)
+        feed, actions = network.policy.feed, network.policy.actions
+        self.previous = PreviousSteps(feed, actions, rows) if feed else None
         self.unmoved = np.ones(rows, np.bool_)  # the row has yet to act in its episode
         # Where the agents' Discretes are unequal: for each slot, the choices that are no padding.
         self.own_choices: Flags | None = None
-        if len(set(counts := [mask_size(actions) for _, actions in spec.unpadded])) > 1:
+        if len(set(counts := [mask_size(own) for _, own in spec.unpadded])) > 1:
             self.own_choices = np.arange(spec.mask_size) < np.array(counts)[:, None]
 
     def play(self, batch: Batch, acting: Flags | None) -> Moves:
         """`observe`, `decide` and `move`."""
         turn = self.observe(batch, acting)
         (decision,) = self.decide(turn)
-        return self.move(turn, decision, len(batch.ids))
+        return self.move(turn, decision, batch)
 
     def observe(self, batch: Batch, acting: Flags | None, learn: bool = False) -> Turn | None:
         """The turn of the `acting` rows, if there are any. Call this on every batch.
@@ -84,15 +87,19 @@ class Actor:
             # An agent with no legal action takes any of its own choices, but never the padding.
             mask = np.where(mask.any(1, keepdims=True), mask, self.choices_of(ids))
         inputs = self._read(obs, ids, live, learn)
+        if self.previous:
+            inputs = [*inputs, *self.previous.read(batch, places, first)]
         noise = self.noise.of_next_actions(ids) if isinstance(self.noise, RowNoise) else self.noise
         return Turn(places, ids, live, inputs, self._state_of(ids), first, mask, noise)
 
     def observe_final(self, batch: Batch, rows: Flags) -> Turn | None:
-        """These rows' `final_obs`, with the recurrent state of the episode that it ended."""
+        """These rows' `final_obs`, with the state and the feed of the episode that it ended."""
         if not len(places := rows.nonzero()[0]):
             return None
         ids, live = batch.ids[places], np.ones(len(places), np.bool_)
         inputs = self._read(batch.final_obs[places], ids, live, learn=False)
+        if self.previous:
+            inputs = [*inputs, *self.previous.read(batch, places, first=~live)]
         state = self._state_of(ids)
         return Turn(
             places, ids, live, inputs, state, first=~live, action_mask=None, randomness=None
@@ -119,15 +126,19 @@ class Actor:
             for x in turns
         ]
 
-    def move(self, turn: Turn | None, decision: Decision, batch_rows: int) -> Moves:
+    def move(self, turn: Turn | None, decision: Decision, batch: Batch) -> Moves:
         """Advance the state of the rows that act, and give the whole batch's moves."""
+        if self.previous:
+            self.previous.add_rewards(batch)
         if turn:
             self._advance(turn.ids, decision)
+            if self.previous:
+                self.previous.note_moves(turn.ids, decision)
             if isinstance(self.noise, RowNoise):
                 self.noise.advance(turn.ids)
             if turn.places is EVERY_ROW:
                 return Moves(decision.discrete, decision.continuous)
-        actions = self.network.policy.actions
+        actions, batch_rows = self.network.policy.actions, len(batch.ids)
         discrete = np.zeros((batch_rows, actions.num_discrete), np.int64)
         continuous = np.zeros((batch_rows, actions.num_continuous), np.float32)
         if turn:
@@ -145,7 +156,14 @@ class Actor:
 
     def _by_row(self) -> dict[str, NDArray[Any]]:
         assert isinstance(self.noise, RowNoise)
-        return {"states": self.states, "unmoved": self.unmoved, "steps": self.noise.steps}
+        arrays = {"states": self.states, "unmoved": self.unmoved, "steps": self.noise.steps}
+        if fed := self.previous:
+            arrays |= {
+                "discrete": fed.discrete,
+                "continuous": fed.continuous,
+                "rewards": fed.rewards,
+            }
+        return arrays
 
     def _advance(self, ids: Indices, decision: Decision) -> None:
         if len(ids) == self.rows:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.rows.batch import Batch
@@ -47,8 +48,12 @@ class Collector:
         self.normalizers = [x for writer in writers for x in writer.normalizers]
         self.is_warming_up = any(normalizer.is_blank for normalizer in self.normalizers)
         self.next_warm_up = 1
-        # The observations that await their actions were read with these.
-        self.earlier_moments = [normalizer.moments.copy() for normalizer in self.normalizers]
+        # All the running statistics that inputs are read with.
+        feeds = filter(None, (writer.actor.network.policy.feed for writer in writers))
+        self.moments = [normalizer.moments for normalizer in self.normalizers]
+        self.moments += [feed.reward_unit.moments for feed in feeds]
+        # The inputs that await their actions were read with these.
+        self.earlier_moments = self._copy_moments()
         self.normalized_at = 0  # `received`, at the last update of the normalisers
         if seed is not None:
             envs.async_reset(seed=seed)
@@ -111,16 +116,19 @@ class Collector:
 
     def _update_normalizers(self) -> None:
         if self.normalized_at != self.received:  # a warm-up may just have updated them
-            self.earlier_moments = [normalizer.moments.copy() for normalizer in self.normalizers]
+            self.earlier_moments = self._copy_moments()
             self.normalized_at = self.received
         for normalizer in self.normalizers:
             normalizer.update()
+
+    def _copy_moments(self) -> list[NDArray[np.float64]]:
+        return [moments.copy() for moments in self.moments]
 
     def _send(self) -> None:
         actions = []
         for index, share in enumerate(self.shares):
             writer = self.writers[index]
-            moves = writer.move(len(share.ids))
+            moves = writer.move(share)
             if self.opponents:
                 self.opponents.add_moves(share, moves)
             actions.append(writer.actor.decode(*moves))
@@ -161,12 +169,14 @@ class Collector:
     @torch.inference_mode()
     def _read_again(self, batch: Batch, earlier_moments: Sequence[torch.Tensor]) -> None:
         """Read the batch's observations as before, but not its outcomes, which are stored."""
-        present = [normalizer.moments.copy() for normalizer in self.normalizers]
-        for normalizer, earlier in zip(self.normalizers, earlier_moments, strict=True):
-            load_into(normalizer.moments, earlier)
-        self.earlier_moments = [normalizer.moments.copy() for normalizer in self.normalizers]
+        present = self._copy_moments()
+        for moments, earlier in zip(self.moments, earlier_moments, strict=True):
+            load_into(moments, earlier)
+        self.earlier_moments = self._copy_moments()
         none = np.zeros_like(batch.terminated)
         self._take(replace(batch, terminated=none, truncated=none, game_over=none, final_infos={}))
-        for normalizer, moments in zip(self.normalizers, present, strict=True):
-            normalizer.moments[:], normalizer.sums[:] = moments, 0
+        for moments, values in zip(self.moments, present, strict=True):
+            moments[:] = values
+        for normalizer in self.normalizers:
+            normalizer.sums[:] = 0
         self.normalized_at = self.received

@@ -18,6 +18,7 @@ from vecenv.rows.block import Rows
 from vecenv.rows.nodes import Leaf, TextLeaf
 from vecenv.train.collect.collector import Collector
 from vecenv.train.collect.noise import RowNoise
+from vecenv.train.collect.previous import PreviousSteps
 from vecenv.train.collect.state import State, load_into, to_tensor
 from vecenv.train.collect.transitions import TransitionWriter
 from vecenv.train.metrics.episodes import EpisodeCounter
@@ -35,6 +36,7 @@ def can_compile(writer: TransitionWriter) -> bool:
     leaves = (*actor.spec.obs.leaves, *actor.spec.actions.leaves)
     return (
         isinstance(actor.network, CompiledNetwork)
+        and not actor.network.cast
         and writer.open_steps is None  # so there are no teams, turns or self-play
         and actor.own_choices is None
         and not writer.ending_infos
@@ -74,6 +76,7 @@ class CompiledCollector(Collector):
             self.network.act_threads,
             (actor.rows, envs.agents_per_batch, slots, spec.obs.nbytes, spec.actions.nbytes),
             tuple(_reader(part, leaf) for part, leaf in self.parts),
+            _feed(actor.previous),
             (action_rows, *_columns(actor.decode, slots)),
             (*data.live.shape, data, tuple(data.inputs), storage.starts, storage.filled),
             (actor.states, actor.noise.steps, self.waiting_episodes),
@@ -191,6 +194,18 @@ def _reader(part: Feature, leaf: Leaf) -> tuple[int, int, int, tuple[Any, ...]]:
         arrays = (sources[0], part.low, part.counts)
         details = tuple(np.broadcast_to(x, part.shape).astype(np.int64, "C") for x in arrays)
     return leaf.offset, leaf.nbytes, leaf.dtype.num, details
+
+
+def _feed(previous: PreviousSteps | None) -> tuple[Any, ...]:
+    if not previous:
+        return None, None, None, None
+    feed = previous.feed
+    return (
+        previous.discrete if "discrete" in feed.names else None,
+        previous.continuous if "continuous" in feed.names else None,
+        feed.reward_unit.moments if "reward" in feed.names else None,
+        feed.bounds,
+    )
 
 
 def _columns(decoder: ActionDecoder, slots: int) -> tuple[Any, Any]:

@@ -31,7 +31,7 @@ class Storage:
         self.dropped_stale = self.dropped_lost = 0
         # An open segment for each row, and a batch of complete ones plus one step's overshoot.
         capacity = 2 * rows + batch
-        inputs = policy.features.blank(1)
+        inputs = policy.description.blank_inputs(1)
 
         def steps(dtype: DTypeLike, *shape: int) -> Any:
             return self._zeros((capacity, self.length, *shape), dtype)
@@ -144,9 +144,6 @@ class Storage:
         """The rewards and the next values of every live sample in a complete segment."""
         data, live = self.data, self.data.live[self.complete]
         return data.rewards[self.complete][live], data.next_values[self.complete][live]
-
-    def clip_rewards(self, limit: float) -> None:
-        self.data.rewards.clip(-limit, limit, out=self.data.rewards)
 
     def multiply_values(self, factor: float) -> None:
         """When the critic's predictions have been multiplied."""

@@ -92,12 +92,12 @@ class TransitionWriter:
         """After an update, so that the actions which are waiting are the new policy's."""
         (self.decision,) = self.actor.decide(self.turn)
 
-    def move(self, batch_rows: int) -> Moves:
+    def move(self, batch: Batch) -> Moves:
         """Commit to the chosen actions. Call `store_actions` once they have been sent."""
         turn, decision = self.turn, self.decision
         if turn and decision.continuous.size and not _all_finite(decision.continuous):
             raise self.actions_not_finite()
-        return self.actor.move(turn, decision, batch_rows)
+        return self.actor.move(turn, decision, batch)
 
     def store_actions(self) -> int:
         """Returns how many live agents acted."""
@@ -144,7 +144,7 @@ class TransitionWriter:
     def not_finite(self, what: str, inputs: Inputs, rows: Indices) -> NotFiniteError:
         """The error for `what`. It names the likely cause, if that is in these rows' inputs."""
         parts = self.actor.features.parts
-        for part, values in zip(parts, inputs, strict=True) if len(rows) else ():
+        for part, values in zip(parts, inputs[: len(parts)], strict=True) if len(rows) else ():
             sizes = np.abs(values, dtype=np.float64).reshape(len(values), -1).max(1, initial=0)
             if part.kind not in ("category", STRUCTURE) and sizes.max() > _HUGE_INPUT:
                 env = rows[sizes.argmax()] // self.actor.spec.agents_per_env

@@ -50,6 +50,7 @@ def read_conditions(folder: Path, log: Log) -> Conditions:
         known["core"] = "none"
     if config.needs_whole_segments:  # the setting then changes nothing
         known["whole_segments"] = as_text(False)
+    del known["convolve_boards"]  # where it changed the network, an event says so
     names = [(name, settings[name]) for name in ("env", *PARTS)]
     doubts = []
 
@@ -81,7 +82,7 @@ def _matters(setting: str, config: Config) -> bool:
     """Whether changing it at a resume makes a run differ from one that had it from the start."""
     if setting == "total_timesteps":  # only schedules depend on it
         return bool(config.anneal_lr or config.exploration_bonus or config.episodic_bonus)
-    return setting not in _ONLY_RECORDING
+    return setting not in (*_ONLY_RECORDING, "convolve_boards")
 
 
 def _is_ambiguous(name: str | None) -> bool:

@@ -30,11 +30,12 @@ from vecenv.train.saving.folder import (
     write_atomically,
 )
 
+_LEAST_LAMBDA = 0.8
 _SEARCHED = {
     "learning_rate": optuna.distributions.FloatDistribution(1e-4, 1e-2, log=True),
     "ent_coef": optuna.distributions.FloatDistribution(1e-4, 1e-1, log=True),
     "gamma": optuna.distributions.FloatDistribution(0.8, 0.999),
-    "gae_lambda": optuna.distributions.FloatDistribution(0.8, 1.0),
+    "gae_lambda": optuna.distributions.FloatDistribution(_LEAST_LAMBDA, 1.0),
     "clip_coef": optuna.distributions.FloatDistribution(0.1, 0.4),
     "update_epochs": optuna.distributions.IntDistribution(1, 8),
 }
@@ -80,7 +81,7 @@ def sweep(
         )
         if not resume:  # last, since it is what makes the folder a sweep
             write_atomically(folder / "sweep.toml", base.to_toml().encode())
-        searched = {name: _SEARCHED[name] for name in study.user_attrs["searched"]}
+        searched = {name: _range_of(name, base) for name in study.user_attrs["searched"]}
         print(f"sweep: {shown(folder)}; searching {', '.join(searched)}", flush=True)
         _write_best(study, base, folder)
         while len(study.get_trials(states=_DONE)) < trials:
@@ -91,6 +92,13 @@ def sweep(
         raise InputError("no trial finished an episode with finite losses: raise total_timesteps")
     print(f"best: trial {study.best_trial.number}, with a return of {study.best_value:.3f}")
     return shown(folder / "best.toml")
+
+
+def _range_of(name: str, base: Config) -> optuna.distributions.BaseDistribution:
+    """It reaches down to the starting gae_lambda, which in the popgym preset is far lower."""
+    if name == "gae_lambda" and base.gae_lambda < _LEAST_LAMBDA:
+        return optuna.distributions.FloatDistribution(base.gae_lambda, 1.0)
+    return _SEARCHED[name]
 
 
 def _resumed_config(file: Path, settings: dict[str, Any], trust: bool) -> Config:

@@ -6,7 +6,7 @@ import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import nn
@@ -82,6 +82,7 @@ class Agent:
         deterministic: bool = False,
         agent: Any = None,
         team: str | None = None,
+        reward: SupportsFloat | None = None,
     ) -> tuple[Any, torch.Tensor]:
         """Choose the action for one observation.
 
@@ -96,18 +97,24 @@ class Agent:
             agent: The name of the PettingZoo agent that acts. It is needed only where agents with
                 observations of one shape have actions with different bounds.
             team: Whose policy acts, if it was trained with `teams`. `agent` also says that.
+            reward: What the env paid for this player's previous action; in a turn-based game, the
+                sum of its rewards since then, which a correct env's `last()` gives. An agent that
+                was trained with `feed` of "reward" needs it after an episode's first step. Any
+                other ignores it. A fed action travels in `state`.
 
         Returns:
             The action, ready for the env's `step`, and the recurrent state for the next call.
 
         Raises:
-            InputError: `obs`, `state` or `action_mask` does not fit the agent's spaces.
+            InputError: `obs`, `state` or `action_mask` does not fit the agent's spaces, or a
+                `reward` that it needs is missing or is no finite number.
             ObservationError: `obs` is not finite, or holds a category outside its space.
         """
         if team is None and agent is not None and self._config.teams:
             team = next((x for x in self._config.teams if str(agent).startswith(x)), str(agent))
         generator = None if deterministic else self._generator_for_caller()
-        return self._raw[policy_index(self, team)].act(obs, state, action_mask, generator, agent)
+        policy = self._raw[policy_index(self, team)]
+        return policy.act(obs, state, action_mask, generator, agent, reward)
 
     def _generator_for_caller(self) -> torch.Generator:
         """Inside an env, one seeded from that env's stream; anywhere else, the agent's own.

@@ -31,10 +31,13 @@ def export(
     """Write the agent as an ONNX file that needs neither vecenv nor torch.
 
     Its inputs are each observation key by name ("obs" for a lone array), raw and with any number
-    of rows; "action_mask" if the env gave masks; and "state", which is zeros where an episode
-    begins. Its outputs are the likeliest "action" ("action.KEY" for each part of a Dict or Tuple)
-    and "next_state". Nested keys are joined by dots. An observation key whose name is taken gets
-    "obs." in front, so the key "state" is the input "obs.state".
+    of rows; "action_mask" if the env gave masks; "reward" if the agent is fed rewards; and "state",
+    which is zeros where an episode begins. Its outputs are the likeliest "action" ("action.KEY" for
+    each part of a Dict or Tuple) and "next_state". Nested keys are joined by dots. An observation
+    key whose name is taken gets "obs." in front, so the key "state" is the input "obs.state".
+
+    "reward" is float32, with one entry a row: what the env paid for that row's previous action. It
+    is ignored where an episode begins. A fed action needs no input, as it travels in the state.
 
     Where agents have Discrete actions of unequal sizes, "action_mask" is as wide as the largest. It
     must be false for the choices that a row's agent lacks, even if the env gives no masks. A row
@@ -115,7 +118,7 @@ def _warn_if_one_row_differs(policy: Policy) -> None:
     """Torch traces only the branch for several rows, and does not refuse `if len(x) == 1`."""
     results = []
     for rows in (1, 3):
-        inputs = list(map(torch.from_numpy, policy.features.blank(rows)))
+        inputs = list(map(torch.from_numpy, policy.description.blank_inputs(rows)))
         x = policy.act(inputs, policy.initial_state(rows), None, None, None)
         results.append(torch.cat([x.values[:1], x.log_probs[:1], x.continuous[0]]))
     if not torch.allclose(results[0], results[1], 1e-3, 1e-4):

@@ -8,11 +8,13 @@ from vecenv import _C
 from vecenv.errors import InputError
 from vecenv.rows import masks
 from vecenv.rows.nodes import TextLeaf
+from vecenv.train.inference.fed_state import state_sizes
 from vecenv.train.inference.onnx_names import unique_names
 from vecenv.train.inference.raw_policy import bounds_differ
 from vecenv.train.model.cores.own import OwnCore
 from vecenv.train.model.decoding import BoxLeaf, DiscreteLeaf
 from vecenv.train.model.features import Feature, Ids, Vector, leaf_key
+from vecenv.train.model.feed import MOST_FED_REWARD, Feed
 from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.runtime.transfer import torch_dtype
 
@@ -43,10 +45,12 @@ class ExportedPolicy(nn.Module):
         sizes = {leaf_key(x.leaf): np.prod(x.leaf.shape) for x in policy.features.parts}
         self.mask_in_obs = has_masks and sizes.get(masks.KEY) == policy.actions.num_logits
         # An observation may itself be called "state", or "action" in the env's own words.
-        reserved = ["state", *self.outputs]
+        self.takes_reward = "reward" in policy.description.config.feed
+        reserved = ["state", *self.outputs, *(["reward"] if self.takes_reward else [])]
         if has_masks and not self.mask_in_obs:
             reserved.append(masks.KEY)
         self.names = unique_names(self.keys, reserved, "obs.")
+        self.core_shape, self.state_sizes = policy.initial_state(1).shape[1:], state_sizes(policy)
 
     def examples(self) -> dict[str, Tensor]:
         rows, policy = _EXAMPLE_ROWS, self.policy
@@ -56,8 +60,12 @@ class ExportedPolicy(nn.Module):
         }
         if self.has_masks and not self.mask_in_obs:
             inputs[masks.KEY] = torch.ones(rows, policy.actions.num_logits, dtype=torch.bool)
+        if self.takes_reward:
+            inputs["reward"] = torch.zeros(rows)
         state = policy.initial_state(rows)
-        if isinstance(policy.core, OwnCore) or not policy.core.remembers:
+        if policy.feed:
+            state = torch.zeros(rows, sum(self.state_sizes))
+        elif isinstance(policy.core, OwnCore) or not policy.core.remembers:
             state = torch.zeros(rows, state[0].numel() + 1)
         return inputs | {"state": state}
 
@@ -65,9 +73,12 @@ class ExportedPolicy(nn.Module):
         policy, state, mask = self.policy, inputs[-1], None
         read = list(map(_read, policy.features.parts, inputs))
         if self.has_masks:
-            mask = inputs[self.keys.index(masks.KEY) if self.mask_in_obs else -2]
+            mask = inputs[self.keys.index(masks.KEY) if self.mask_in_obs else len(self.keys)]
             mask = mask.reshape(mask.shape[0], policy.actions.num_logits).bool()
-        if isinstance(policy.core, OwnCore):
+        if policy.feed:
+            reward = inputs[-2] if self.takes_reward else None
+            decision, state = self._act_fed(policy.feed, read, state, mask, reward)
+        elif isinstance(policy.core, OwnCore):
             # Its initial state need not be zeros, so a last column says that the episode has begun.
             decision = policy.act(read, state[:, :-1], state[:, -1] == 0, mask, None)
             state = torch.cat([decision.next_state, torch.ones_like(state[:, -1:])], 1)
@@ -78,6 +89,46 @@ class ExportedPolicy(nn.Module):
             decision = policy.act(read, policy.initial_state(1), None, mask, None)
             state = state * 0
         return *(_decode(decoder, decision) for decoder in self.decoders), state
+
+    def _act_fed(
+        self,
+        feed: Feed,
+        read: list[Tensor],
+        state: Tensor,
+        mask: Tensor | None,
+        reward: Tensor | None,
+    ) -> tuple[Decision, Tensor]:
+        """fed_state.py has the state's columns."""
+        policy = self.policy
+        core_state, discrete, continuous, begun = state.split(self.state_sizes, 1)
+        fed = []
+        if "discrete" in feed.names:
+            fed.append(discrete.long() + 1)
+        if "continuous" in feed.names:
+            low, high = torch.tensor(feed.bounds)
+            fed.append(continuous.maximum(low).minimum(high))
+        if reward is not None:
+            fed.append(_read_reward(reward, feed.reward_unit.size)[:, None])
+        inputs = [*read, *(torch.where(begun == 0, torch.zeros_like(x), x) for x in fed)]
+        after = []
+        if policy.core.remembers:
+            core_state = core_state.unflatten(1, self.core_shape)
+            decision = policy.act(inputs, core_state, begun[:, 0] == 0, mask, None)
+            after.append(decision.next_state.flatten(1))
+        else:
+            decision = policy.act(inputs, policy.initial_state(1), None, mask, None)
+        if policy.actions.num_discrete:
+            after.append(decision.discrete.float())
+        if policy.actions.num_continuous:
+            after.append(decision.continuous)
+        return decision, torch.cat([*after, torch.ones_like(begun)], 1)
+
+
+def _read_reward(reward: Tensor, unit: float) -> Tensor:
+    if not unit:
+        return reward.sign()
+    in_units = (reward.double() / torch.tensor(unit, dtype=torch.float64)).float()
+    return in_units.asinh().clamp(-MOST_FED_REWARD, MOST_FED_REWARD)
 
 
 def _read(feature: Feature, values: Tensor) -> Tensor:

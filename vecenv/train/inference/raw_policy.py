@@ -14,6 +14,7 @@ from vecenv.rows import masks
 from vecenv.rows.dropping import Dotted, declares
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import difference, mask_size
+from vecenv.train.inference.fed_state import WRONG_STATE, joined_state, split_state
 from vecenv.train.model.compiled_network import flat_weights, network_for_acting, why_not_compiled
 from vecenv.train.model.network import Network
 from vecenv.train.model.policy import Decision, Policy, Slot
@@ -50,6 +51,7 @@ class RawPolicy:
         action_mask: Any,
         generator: torch.Generator | None,
         agent: Any,
+        reward: Any,
     ) -> tuple[Any, torch.Tensor]:
         """Agent.act says what these are."""
         policy, layout = self.policy, self.layout
@@ -66,9 +68,11 @@ class RawPolicy:
         if action_mask is None and not self.has_warned and _learnt_with_masks(policy):
             self._warn_of_missing_mask()
         mask_row = self._mask_row(action_mask, slot, candidates, sampling=generator is not None)
-        decision = self._decide(
-            self.features(row, np.ones(1, np.bool_)), state, mask_row, generator
-        )
+        inputs = self.features(row, np.ones(1, np.bool_))
+        if policy.feed:
+            state, fed = split_state(policy, state, reward)
+            inputs = [*inputs, *fed]
+        decision = self._decide(inputs, state, mask_row, generator)
         actions = policy.actions.layout
         decode = self.decoders[slot.name] if slot else self.decode
         batch = decode(decision.discrete, decision.continuous)
@@ -78,7 +82,8 @@ class RawPolicy:
         action = self.action_codec.build(packed, 0)
         if slot and isinstance(slot.action_space, spaces.Box) and action.ndim:
             action = action[tuple(map(slice, slot.action_space.shape))].copy()
-        return action, torch.as_tensor(decision.next_state, device=policy.device)
+        state = torch.as_tensor(decision.next_state, device=policy.device)
+        return action, joined_state(state, decision) if policy.feed else state
 
     def _decide(
         self, inputs: Inputs, state: Any, mask: Flags | None, generator: torch.Generator | None
@@ -92,7 +97,7 @@ class RawPolicy:
         if state is None:
             state = initial
         elif getattr(state, "shape", None) != initial.shape:
-            raise InputError("state must be None, or what the last call of act returned")
+            raise InputError(WRONG_STATE)
         elif isinstance(initial, np.ndarray):
             state = (
                 torch.as_tensor(state, device="cpu").numpy(force=True).astype(initial.dtype, "C")

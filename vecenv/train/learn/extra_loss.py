@@ -49,7 +49,7 @@ class Outputs:
     """What the network made of a Minibatch, with gradients. Each is (segments, steps, ...).
 
     Attributes:
-        features: (segments, steps, hidden_size), from the encoder.
+        features: (segments, steps, hidden_size), from the encoder and any fed inputs.
         hidden: The same plus the core's output, which is what the heads read.
         values: The critic's, in the env's units.
         log_probs: Of the actions that were taken, under the present weights.
@@ -74,7 +74,7 @@ class ExtraLoss:
     def __init__(self, function: Callable[[Minibatch, Outputs], Any], policy: Policy) -> None:
         if not callable(function):
             raise InputError(f"extra_loss must be a function or a module, got {function!r}")
-        self.function, self.layout = function, policy.features.layout
+        self.function, self.description = function, policy.description
         self.module = function.to(policy.device) if isinstance(function, nn.Module) else nn.Module()
 
     def load(self, weights: dict[str, Any]) -> None:
@@ -93,7 +93,7 @@ class ExtraLoss:
         )
         outputs: list[Any] = [None if x is None else x.unflatten(0, shape) for x in flat]
         minibatch = Minibatch(
-            self.layout.nest(batch.inputs),
+            self.description.features.layout.nest(self.description.without_feed(batch).inputs),
             *(batch.discrete, batch.continuous, batch.log_probs, batch.rewards, batch.dones),
             *(batch.first, batch.live, advantages, returns),
         )

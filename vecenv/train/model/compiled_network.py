@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from vecenv import _C
 from vecenv.machine import usable_memory
-from vecenv.train.model.description import LeafEncoder
-from vecenv.train.model.features import Ids, Vector, Words, leaf_key
+from vecenv.train.model.cores.lru import spectrum
+from vecenv.train.model.description import FedInput, LeafEncoder, Table, image_axes
+from vecenv.train.model.encoders import ImageEncoder, SpaceEncoder, pixel_scale
+from vecenv.train.model.features import Ids, Vector, Words, needs_cast
 from vecenv.train.model.heads import LOG_STD_BOUNDS, Noise, Randomness
 from vecenv.train.model.network import (
     ADAM_BETAS,
@@ -44,11 +47,8 @@ def why_not_compiled(policy: Policy) -> str | None:
         return "the encoder is your own"
     if policy.features.layout.varies:
         return "the observations vary in size"
-    if not (description.core and description.core.is_compiled):
-        return "the core is not the LSTM"
-    for encoder in description.encoders:
-        if encoder.kind == "image":
-            return f"{leaf_key(encoder.feature.leaf)} is an image"
+    if not description.core:
+        return "the core is your own"
     if (dtype := policy.hidden.weight.dtype) != torch.float32:
         return f"the weights are {dtype}"
     if description.num_weights * _BYTES_PER_PARAMETER > usable_memory():
@@ -81,14 +81,30 @@ class CompiledNetwork(Network):
         """Without `draws_ahead`, acting takes from a generator only the numbers that it uses."""
         super().__init__(policy, threads)
         description, actions = policy.description, policy.actions
+        assert description.core
         self.act_threads = act_threads
         self.instruction_set = instruction_set or _C.instruction_sets()[0]
         # These take no memory until learning starts.
         self.flat_gradient, self.adam_mean, self.adam_square = (_flat(policy) for _ in range(3))
+        assert isinstance(policy.encoder, SpaceEncoder)
+        # By the index of the input: the centred images, and C's copies of their means.
+        self.means = {
+            index: (part, np.empty(part.axes, np.float32))
+            for index, part in enumerate(policy.encoder.parts)
+            if isinstance(part, ImageEncoder) and part.centred
+        }
+        # The inputs that C reads only after they are turned into float32.
+        self.cast = [k for k, part in enumerate(policy.features.parts) if needs_cast(part)]
+        leaves = (
+            _for_c(encoder, self.means[k][1] if k in self.means else None)
+            for k, encoder in enumerate(description.encoders)
+        )
         self.kernel = _C.Network(
-            tuple(map(_for_c, description.encoders)),
+            (*leaves, *map(_fed_for_c, description.fed)),
             description.width,
+            description.core.name,
             description.layers,
+            spectrum(description.width).numpy() if description.core.name == "lru" else None,
             actions.choices,
             actions.num_continuous,
             flat_weights(policy),
@@ -106,6 +122,8 @@ class CompiledNetwork(Network):
 
     def pack_if_stale(self) -> None:
         if self.packed_revision != (revision := self.policy.revision):
+            for encoder, mean in self.means.values():
+                mean[:] = encoder.mean_like_images().numpy()
             critic = self.policy.critic
             self.kernel.load(critic.mean.item(), critic.std.item(), False)
             self.packed_revision = revision  # only now, in case Ctrl-C comes in between
@@ -127,7 +145,7 @@ class CompiledNetwork(Network):
         else:
             normal = self.normal.draw(len(state), randomness)
             uniform = self.uniform.draw(len(state), randomness)
-        observed = (tuple(inputs), state, first, action_mask)
+        observed = (self._readable(inputs), state, first, action_mask)
         return Decision(*self.kernel.act(*observed, uniform, normal, self.act_threads))
 
     def start_learning(self, loss: Loss, ranks: Ranks) -> None:
@@ -157,7 +175,7 @@ class CompiledNetwork(Network):
         if self.ranks.count > 1:
             return super().take_steps(samples, minibatches, shares, learning_rate, max_norm)
         self.pack_if_stale()
-        arrays, adam = _arrays_of(samples, minibatches), self._adam(learning_rate, max_norm)
+        arrays, adam = self._arrays_of(samples, minibatches), self._adam(learning_rate, max_norm)
         try:
             terms, norm = self.kernel.take_steps(
                 arrays, minibatches.members, self.loss.coefficients, adam
@@ -169,7 +187,7 @@ class CompiledNetwork(Network):
         return dict(zip(LOSS_TERMS, terms, strict=True))
 
     def load_minibatches(self, samples: Samples, minibatches: Minibatches) -> list[Any]:
-        arrays = _arrays_of(samples, minibatches)
+        arrays = self._arrays_of(samples, minibatches)
         return [(arrays, members) for members in minibatches.members]
 
     def gradient(self, minibatch: Any) -> dict[str, float]:
@@ -198,8 +216,10 @@ class CompiledNetwork(Network):
         self.packed_revision = self.policy.revision  # a step packs what it changes
 
     def end_update(self, segments: Segments[Any]) -> None:
-        """It has no images or modules of the user's, and C reads `log_std` where it is."""
-        if self.policy.actions.num_continuous:
+        """Without a mean image, nothing needs packing again: C reads `log_std` where it is."""
+        if self.means:
+            super().end_update(segments)
+        elif self.policy.actions.num_continuous:
             self.log_std.clip(*LOG_STD_BOUNDS, out=self.log_std)
 
     def optimizer_state(self) -> dict[str, Any]:
@@ -225,13 +245,17 @@ class CompiledNetwork(Network):
         names = (name for name, _ in self.policy.named_parameters())
         return [{"exp_avg": means[name], "exp_avg_sq": squares[name]} for name in names]
 
+    def _readable(self, inputs: Inputs) -> tuple[NDArray[Any], ...]:
+        if not self.cast:
+            return tuple(inputs)
+        return tuple(x.astype(np.float32) if k in self.cast else x for k, x in enumerate(inputs))
 
-def _arrays_of(samples: Samples, minibatches: Minibatches) -> Any:
-    s = samples.segments
-    steps = 1 if minibatches.by_sample else s.live.shape[1]  # in each member of a minibatch
-    observed = (tuple(s.inputs), s.state, s.first, s.live, s.action_mask)
-    acted = (s.discrete, s.continuous, s.log_probs)
-    return steps, *observed, *acted, samples.advantages, samples.returns
+    def _arrays_of(self, samples: Samples, minibatches: Minibatches) -> Any:
+        s = samples.segments
+        steps = 1 if minibatches.by_sample else s.live.shape[1]  # in each member of a minibatch
+        observed = (self._readable(s.inputs), s.state, s.first, s.live, s.action_mask)
+        acted = (s.discrete, s.continuous, s.log_probs)
+        return steps, *observed, *acted, samples.advantages, samples.returns
 
 
 def _flat(policy: Policy) -> Floats:
@@ -259,12 +283,25 @@ def by_name(policy: Policy, flat: Floats) -> dict[str, Tensor]:
     return views
 
 
-def _for_c(encoder: LeafEncoder) -> tuple[str, int, int, tuple[int, ...]]:
-    """Its kind, a sample's entries and the bytes of each, and how many ids each channel has."""
-    feature = encoder.feature
-    assert isinstance(feature, Vector | Ids | Words)
+def _for_c(encoder: LeafEncoder, mean: Floats | None) -> "_C._Part":
+    feature, layers = encoder.feature, encoder.convolutions
     counts = tuple(encoder.table.counts.tolist()) if encoder.table else ()
-    return encoder.kind, feature.size, np.dtype(feature.dtype).itemsize, counts
+    if isinstance(feature, Vector | Ids | Words):
+        entries, item_bytes = feature.size, np.dtype(feature.dtype).itemsize
+    else:
+        entries = math.prod(feature.leaf.shape)
+        item_bytes = 1 if feature.leaf.dtype == np.uint8 else 4
+    if encoder.kind not in ("image", "board"):
+        return encoder.kind, entries, item_bytes, counts, ()
+    border = layers[0].padding if layers else 0
+    sizes = tuple((layer.outputs, layer.kernel, layer.stride) for layer in layers)
+    image = (image_axes(feature), border, pixel_scale(feature), mean, sizes)
+    return "image", entries, item_bytes, counts, image
+
+
+def _fed_for_c(fed: FedInput) -> "_C._Part":
+    counts = tuple(fed.layer.counts.tolist()) if isinstance(fed.layer, Table) else ()
+    return "category" if counts else "vector", fed.size, np.dtype(fed.dtype).itemsize, counts, ()
 
 
 class _TorchNumbers:

@@ -49,6 +49,17 @@ class ActionDecoder:
             return self.leaves[0](discrete, continuous)
         return self.layout.nest(decode(discrete, continuous) for decode in self.leaves)
 
+    def policy_bounds(self) -> Floats:
+        """The lows and the highs of the continuous actions, in the policy's units, as (2, D)."""
+        bounds = [np.zeros((2, 0))]
+        for leaf in self.leaves:
+            if isinstance(leaf, BoxLeaf):
+                offsets = np.stack([leaf.low[0], leaf.high[0]]) - leaf.centre[0]
+                bounds.append(
+                    (offsets / np.where(leaf.radius[0], leaf.radius[0], 1)).reshape(2, -1)
+                )
+        return np.concatenate(bounds, 1)
+
 
 class DiscreteLeaf:
     def __init__(self, leaf: Leaf, columns: slice, low: NDArray[np.int64]) -> None:

@@ -5,7 +5,9 @@ holds no weights, so it can tell whether a network would fit before that is buil
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,14 +27,22 @@ from vecenv.train.model.features import (
     Ids,
     Vector,
     Words,
+    axes_of,
     item_of,
-    with_channels_last,
 )
+from vecenv.train.model.segments import Segments
 
 Shapes = dict[str, tuple[int, ...]]  # by the parameters' names
 
 _EMBEDDING_WIDTH = 8  # for a grid's cell and for a word
 _DQN_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel and stride
+_BOARD_CHANNELS = (16, 16)
+_TABLE_NAMES = {
+    "category": "table",
+    "grid": "0.table",
+    "text": "words.weight",
+    "board": "cells.table",
+}
 # Weights times samples in a minibatch, past which a GPU is faster than a core. With less work, a
 # GPU waits for the launches of its kernels. docs/guides/gpu.md has the measurements.
 _WORK_PER_CORE = 100_000_000
@@ -52,6 +62,12 @@ class Convolution(NamedTuple):
     outputs: int
     kernel: int
     stride: int
+    padding: int = 0
+
+    def output_shape(self, shape: tuple[int, int, int]) -> tuple[int, int, int]:
+        """From one of (channels, rows, columns)."""
+        rows, columns = ((x + 2 * self.padding - self.kernel) // self.stride + 1 for x in shape[1:])
+        return self.outputs, rows, columns
 
     def shapes(self, prefix: str) -> Shapes:
         weight = (self.outputs, self.inputs, self.kernel, self.kernel)
@@ -73,22 +89,32 @@ class LeafEncoder(NamedTuple):
     """The layers from one leaf of the observation to a vector of the network's width."""
 
     feature: Feature
-    kind: str  # vector, category, grid, text or image; any other has no layers
+    kind: str  # vector, category, grid, text, image or board; any other has no layers
     table: Table | None = None
     convolutions: tuple[Convolution, ...] = ()
     dense: Dense | None = None
 
+    @property
+    def convolution_work(self) -> int:
+        """The multiply-adds of its convolutions, for one sample."""
+        if not self.convolutions:
+            return 0
+        shape, work = image_shape(self.feature), 0
+        for layer in self.convolutions:
+            shape = layer.output_shape(shape)
+            work += math.prod(shape) * layer.inputs * layer.kernel**2
+        return work
+
     def shapes(self, prefix: str) -> Shapes:
         shapes: Shapes = {}
         if self.table:
-            name = {"category": "table", "grid": "0.table", "text": "words.weight"}[self.kind]
-            shapes[f"{prefix}.{name}"] = self.table.shape
+            shapes[f"{prefix}.{_TABLE_NAMES[self.kind]}"] = self.table.shape
         for index, convolution in enumerate(self.convolutions):
             shapes |= convolution.shapes(f"{prefix}.layers.{2 * index}")  # each has a ReLU after it
         if self.dense:
             last_layer = f".layers.{2 * len(self.convolutions) + 1}"
-            names = {"vector": "", "grid": ".1", "text": ".out", "image": last_layer}
-            shapes |= self.dense.shapes(prefix + names[self.kind])
+            name = {"vector": "", "grid": ".1", "text": ".out"}.get(self.kind, last_layer)
+            shapes |= self.dense.shapes(prefix + name)
         return shapes
 
 
@@ -100,34 +126,58 @@ def _leaf_encoder(feature: Feature, width: int) -> LeafEncoder:
         return LeafEncoder(feature, "text", table, dense=Dense(feature.size * table.width, width))
     if isinstance(feature, Ids) and not feature.is_grid:
         return LeafEncoder(feature, "category", Table(feature.counts.ravel(), width))
+    if feature.kind.startswith("board"):
+        return _board_encoder(feature, width)
     if isinstance(feature, Ids):
         # A cell's embedding is the same wherever it lies. The dense layer learns about places.
-        channels = feature.shape[-1] if len(feature.shape) > 2 else 1
-        table = Table(np.reshape(feature.counts, (-1, channels)).max(0), _EMBEDDING_WIDTH)
-        cells = math.prod(feature.shape) // channels
+        table = _cell_table(feature)
+        cells = feature.size // len(table.counts)
         return LeafEncoder(feature, "grid", table, dense=Dense(cells * table.width, width))
-    if not feature.kind.startswith("image"):
-        return LeafEncoder(feature, feature.kind)
+    if feature.kind.startswith("image"):
+        return _image_encoder(feature, width)
+    return LeafEncoder(feature, feature.kind)
 
-    # The convolutions of the DQN paper, less any that a small image has no room for.
-    channels, rows, columns = image_shape(feature)
-    convolutions = []
+
+def _cell_table(feature: Ids) -> Table:
+    channels = feature.shape[-1] if len(feature.shape) > 2 else 1
+    return Table(np.reshape(feature.counts, (-1, channels)).max(0), _EMBEDDING_WIDTH)
+
+
+def _image_encoder(feature: Feature, width: int) -> LeafEncoder:
+    """The convolutions of the DQN paper, less any that a small image has no room for."""
+    shape, convolutions = image_shape(feature), []
     for outputs, kernel, stride in _DQN_CONVOLUTIONS:
-        if min(rows, columns) >= 2 * kernel:
-            convolutions.append(Convolution(channels, outputs, kernel, stride))
-            channels = outputs
-            rows, columns = (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
-    dense = Dense(channels * rows * columns, width)
-    return LeafEncoder(feature, "image", None, tuple(convolutions), dense)
+        if min(shape[1:]) >= 2 * kernel:
+            convolutions.append(Convolution(shape[0], outputs, kernel, stride))
+            shape = convolutions[-1].output_shape(shape)
+    return LeafEncoder(feature, "image", None, tuple(convolutions), Dense(math.prod(shape), width))
+
+
+def _board_encoder(feature: Feature, width: int) -> LeafEncoder:
+    """Ids that are only 0 or 1 are read as numbers. The first layer keeps the board's size."""
+    shape, table = image_shape(feature), None
+    if isinstance(feature, Ids) and feature.counts.max() > 2:
+        table = _cell_table(feature)
+        shape = (table.width, *shape[1:])
+    convolutions: list[Convolution] = []
+    for outputs in _BOARD_CHANNELS:
+        if not convolutions or min(shape[1:]) >= 3:
+            convolutions.append(Convolution(shape[0], outputs, 3, 1, padding=int(not convolutions)))
+            shape = convolutions[-1].output_shape(shape)
+    return LeafEncoder(feature, "board", table, tuple(convolutions), Dense(math.prod(shape), width))
+
+
+def image_axes(feature: Feature) -> tuple[int, int, int, int]:
+    """`axes_of` the input that an image's or a board's feature gives."""
+    if isinstance(feature, Ids):
+        return axes_of(feature.shape, channels_first=False)
+    return axes_of(feature.leaf.shape, feature.kind.endswith("chw"))
 
 
 def image_shape(feature: Feature) -> tuple[int, int, int]:
     """Its channels, rows and columns."""
-    if len(shape := feature.leaf.shape) == 2:
-        return 1, shape[0], shape[1]
-    no_images = with_channels_last(np.empty((0, *shape)), feature.kind == "image-chw")
-    _, rows, columns, channels = no_images.shape
-    return channels, rows, columns
+    planes, rows, columns, depth = image_axes(feature)
+    return planes * depth, rows, columns
 
 
 class Actions:
@@ -157,6 +207,35 @@ class Actions:
             )
 
 
+class FedInput(NamedTuple):
+    """An input that --feed adds, and its layer to the network's width. See feed.py."""
+
+    name: str  # discrete, continuous or reward
+    size: int
+    layer: Table | Dense
+
+    @property
+    def dtype(self) -> type:
+        return np.int32 if isinstance(self.layer, Table) else np.float32
+
+    def shapes(self, prefix: str) -> Shapes:
+        if isinstance(self.layer, Table):
+            return {f"{prefix}.table": self.layer.shape}
+        return self.layer.shapes(prefix)
+
+
+def _fed_inputs(feed: Sequence[str], actions: Actions, width: int) -> list[FedInput]:
+    fed = []
+    if "action" in feed and actions.num_discrete:
+        counts = np.array(actions.choices) + 1  # with an id for "no action yet"
+        fed.append(FedInput("discrete", actions.num_discrete, Table(counts, width)))
+    if "action" in feed and (size := actions.num_continuous):
+        fed.append(FedInput("continuous", size, Dense(size, width)))
+    if "reward" in feed:
+        fed.append(FedInput("reward", 1, Dense(1, width)))
+    return fed
+
+
 class Description:
     """It serves one policy, which takes over the normalisers in `features`."""
 
@@ -166,13 +245,14 @@ class Description:
         self.config, self.has_own_encoder = config, own_encoder
         self.has_own_modules = own_encoder or config.has_own_core
         self.width = width = config.hidden_size
-        self.features = Features.choose(observations, config.encoders, own_encoder)
+        self.features = Features.choose(observations, config, own_encoder)
         self.encoders = [_leaf_encoder(item_of(part), width) for part in self.features.parts]
         self.has_images = any(encoder.kind == "image" for encoder in self.encoders)
         self.layers = config.lstm_layers
         # None for a user's own. A network with no memory has an LSTM of no layers.
         self.core = None if config.has_own_core else CORES[config.core if self.layers else "lstm"]
         self.actions = Actions(actions)
+        self.fed = _fed_inputs(config.feed, self.actions, width)
         self.hidden = Dense(width, 2 * width)  # a layer for the actor beside one for the critic
         self.actor = Dense(width, self.actions.num_outputs)
         self.critic = Dense(width, 1)
@@ -186,20 +266,34 @@ class Description:
         shapes: Shapes = {}
         for index, encoder in enumerate(self.encoders):
             shapes |= encoder.shapes(f"encoder.parts.{index}")
+        for index, fed in enumerate(self.fed):
+            shapes |= fed.shapes(f"feed.parts.{index}")
         if self.core:
-            outputs = self.core.gates * self.width
             for layer in range(self.layers):
-                for source in ("ih", "hh"):  # from the input, and from the last hidden state
-                    cell = f"core.{self.core.cells}.{layer}"
-                    shapes[f"{cell}.weight_{source}"] = (outputs, self.width)
-                    shapes[f"{cell}.bias_{source}"] = (outputs,)
+                for name, shape in self.core.layer_shapes(self.width).items():
+                    shapes[f"core.{self.core.cells}.{layer}.{name}"] = shape
         shapes |= self.hidden.shapes("hidden")
         shapes |= self.actor.shapes("actor.out") | self.critic.shapes("critic.out")
         return shapes | {"actor.log_std": (self.actions.num_continuous,)}
 
+    def blank_inputs(self, rows: int) -> list[NDArray[Any]]:
+        """The observation's inputs and then the fed ones, in the right shapes and dtypes."""
+        fed: list[NDArray[Any]] = [np.zeros((rows, x.size), x.dtype) for x in self.fed]
+        return [*self.features.blank(rows), *fed]
+
+    def without_feed(self, segments: Segments[Any]) -> Segments[Any]:
+        """The same arrays, but of the inputs only the observation's."""
+        if not self.fed:
+            return segments
+        return replace(segments, inputs=segments.inputs[: -len(self.fed)])
+
     @property
     def num_weights(self) -> int:
         return sum(map(math.prod, self.parameter_shapes().values()))
+
+    @property
+    def convolution_work(self) -> int:
+        return sum(encoder.convolution_work for encoder in self.encoders)
 
     @property
     def size_settings(self) -> str:
@@ -210,4 +304,6 @@ class Description:
         """For passes over this many samples. A user's own module is taken to be a large one."""
         if self.has_images or self.has_own_modules:
             return True
-        return self.num_weights * samples > _WORK_PER_CORE * usable_cores()
+        return (
+            self.num_weights + self.convolution_work
+        ) * samples > _WORK_PER_CORE * usable_cores()

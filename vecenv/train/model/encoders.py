@@ -1,4 +1,7 @@
-"""Networks from the inputs of features.py to one vector a row. description.py has their sizes."""
+"""Networks from the inputs of features.py to one vector a row. description.py has their sizes.
+
+The policy adds any fed inputs to that vector, and then takes its ReLU.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +12,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from vecenv.errors import InputError
-from vecenv.train.model.description import LeafEncoder, Table, image_shape
-from vecenv.train.model.features import Features, with_channels_last
+from vecenv.train.model.description import LeafEncoder, Table, image_axes, image_shape
+from vecenv.train.model.features import Feature, Features, Ids
 
 _CONTRAST = 4  # centred pixels differ by much less than 1
 _MOST_DISTINCT = 0.75  # past this share of the samples, encoding each only once saves little
@@ -54,11 +57,19 @@ class TextEncoder(nn.Module):
         return self.out(self.words(hashes.long()).flatten(1))  # type: ignore[no-any-return]
 
 
-class ImageEncoder(nn.Module):
-    """With `centred`, it subtracts the mean image before the convolutions.
+def pixel_scale(feature: Feature) -> float:
+    """What brings the numbers of an image or a board to at most 1, if its space bounds them."""
+    if isinstance(feature, Ids) or not isinstance(space := feature.leaf.space, spaces.Box):
+        return 1.0
+    highest = float(np.abs([space.low.min(), space.high.max()], dtype=np.float64).max())
+    return 1 / highest if 0 < highest <= 65535 else 1.0
 
-    A background that is the same in every frame moves all the weights of a filter the same way, and
-    most filters are soon never active again.
+
+class ImageEncoder(nn.Module):
+    """Convolutions and then a dense layer, for an image or a board.
+
+    With `centred`, it first subtracts the mean image. A background that is the same in every frame
+    moves all the weights of a filter the same way, and most filters are soon never active again.
     """
 
     mean: Tensor
@@ -66,11 +77,9 @@ class ImageEncoder(nn.Module):
 
     def __init__(self, layers: LeafEncoder, centred: bool) -> None:
         super().__init__()
-        space = layers.feature.leaf.space
-        assert isinstance(space, spaces.Box) and layers.dense
-        self.channels_first = layers.feature.kind == "image-chw"
-        highest = float(np.abs([space.low.min(), space.high.max()], dtype=np.float64).max())
-        self.scale = 1 / highest if 0 < highest <= 65535 else 1.0
+        assert layers.dense
+        self.axes, self.scale = image_axes(layers.feature), pixel_scale(layers.feature)
+        self.cells = Embedded(layers.table) if layers.table else None
         self.centred = centred
         if centred:
             mean = torch.zeros(1, *image_shape(layers.feature))
@@ -84,13 +93,19 @@ class ImageEncoder(nn.Module):
         self.layers.extend([nn.Flatten(), linear(*layers.dense)])
 
     def pixels(self, images: Tensor) -> Tensor:
-        """As (rows, channels, height, width), scaled to at most 1."""
-        if images.ndim == 3:
-            images = images[:, None]
-        else:
-            images = with_channels_last(images, self.channels_first).permute(0, 3, 1, 2)
+        """As (samples, channels, rows, columns): the scaled numbers, or the cells' embeddings."""
+        samples, (planes, rows, columns, depth) = images.shape[0], self.axes
+        if self.cells:
+            return self.cells(images).unflatten(1, (rows, columns, -1)).permute(0, 3, 1, 2)  # type: ignore[no-any-return]
+        images = images.reshape(samples, *self.axes).permute(0, 1, 4, 2, 3)
+        images = images.reshape(samples, planes * depth, rows, columns)
         # Convolutions are a third faster with the channels last in memory.
         return images.contiguous(memory_format=torch.channels_last).float() * self.scale
+
+    def mean_like_images(self) -> Tensor:
+        """`mean`, with the axes in the order that the images have."""
+        planes, rows, columns, depth = self.axes
+        return self.mean.reshape(planes, depth, rows, columns).permute(0, 2, 3, 1)
 
     def forward(self, images: Tensor) -> Tensor:
         pixels = self.pixels(images)
@@ -102,8 +117,8 @@ class ImageEncoder(nn.Module):
 def build_encoder(layers: LeafEncoder, center_images: bool) -> nn.Module:
     if layers.kind == "text":
         return TextEncoder(layers)
-    if layers.kind == "image":
-        return ImageEncoder(layers, center_images)
+    if layers.kind in ("image", "board"):
+        return ImageEncoder(layers, centred=center_images and layers.kind == "image")
     if layers.table:
         embedded = Embedded(layers.table)
         return nn.Sequential(embedded, linear(*layers.dense)) if layers.dense else embedded
@@ -123,7 +138,7 @@ class SpaceEncoder(nn.Module):
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         first, *rest = [part(x) for part, x in zip(self.parts, inputs, strict=True)]
-        return torch.relu(sum(rest, first))
+        return sum(rest, first)  # type: ignore[no-any-return]
 
 
 class OwnEncoder(nn.Module):
@@ -151,7 +166,7 @@ class OwnEncoder(nn.Module):
         )
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        return torch.relu(self.out(self._encode(inputs)))
+        return self.out(self._encode(inputs))  # type: ignore[no-any-return]
 
 
 def without_repeats(inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor | None]:

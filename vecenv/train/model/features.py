@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from vecenv import _C
+from vecenv.config.settings import Config
 from vecenv.errors import InputError, ObservationError, suggest
 from vecenv.rows.layout import Layout
 from vecenv.rows.nodes import Leaf, TextLeaf
@@ -27,6 +28,7 @@ from vecenv.rows.variable import presence, structure_of
 from vecenv.train.model.segments import Flags, Indices
 
 MIN_IMAGE_SIDE = 32
+MIN_BOARD_SIDE = 5
 MAX_GRID_IDS = 256
 MAX_CATEGORIES = 1 << 20
 VOCABULARY = 2048
@@ -35,6 +37,7 @@ STRUCTURE = "structure"  # the kind of a length, an index or a Graph's links, wh
 LARGEST_NUMBER = 2.0**400  # past this, a variance could overflow; normalize.c refuses it too
 CONSTANT_BELOW = 1e-14  # a variance that is no more than the rounding of a float32 near 1
 _GRIDS = ("grid", "grid-chw", "grid-stack")
+_BOARDS = ("board-chw", "board-hwc")
 
 Array = TypeVar("Array", NDArray[Any], torch.Tensor)
 
@@ -49,7 +52,7 @@ def leaf_key(leaf: Leaf) -> str:
 
 
 class Feature:
-    """Passes a leaf on as it is: for images, and for all that a user's own encoder reads."""
+    """Passes a leaf on as it is: an image, a board of numbers, or what a user's encoder reads."""
 
     def __init__(self, leaf: Leaf, kind: str) -> None:
         self.leaf = leaf
@@ -175,6 +178,17 @@ def _has_stack_last(shape: tuple[int, ...]) -> bool:
     return len(shape) == 4 and min(shape[:2]) >= MIN_IMAGE_SIDE > max(shape[2:])
 
 
+def axes_of(shape: tuple[int, ...], channels_first: bool) -> tuple[int, int, int, int]:
+    """A frame or a stack as (planes, rows, columns, depth). Planes times depth are its channels."""
+    if len(shape) == 2:
+        return 1, shape[0], shape[1], 1
+    if channels_first:
+        return math.prod(shape[:-2]), shape[-2], shape[-1], 1
+    if len(shape) == 3 or _has_stack_last(shape):
+        return 1, shape[0], shape[1], math.prod(shape[2:])
+    return shape[0], shape[1], shape[2], shape[3]
+
+
 class Ids(Feature):
     """Category ids, counted from 0. `counts` says how many each entry has."""
 
@@ -183,7 +197,9 @@ class Ids(Feature):
         self.low, high = _id_range(leaf)
         self.shape, self.is_grid = leaf.shape, kind != "category"
         self.size = math.prod(leaf.shape)
-        self.is_rearranged = kind in ("grid-chw", "grid-stack")
+        self.is_rearranged = kind in ("grid-chw", "grid-stack", "board-chw") or (
+            kind == "board-hwc" and len(leaf.shape) == 4
+        )
         if self.is_rearranged:
             bounds = np.stack([np.broadcast_to(x, leaf.shape) for x in (self.low, high)])
             self.low, high = self.channels_last(bounds)
@@ -197,7 +213,7 @@ class Ids(Feature):
         """A batch of grids as (rows, height, width, channels), which is how the network reads."""
         if not self.is_rearranged:
             return values
-        return with_channels_last(values, channels_first=self.kind == "grid-chw")
+        return with_channels_last(values, channels_first=self.kind.endswith("chw"))
 
     def __call__(self, values: NDArray[Any], live: Flags, ids: Indices | None) -> NDArray[Any]:
         if self.is_rearranged:
@@ -262,6 +278,12 @@ def item_of(feature: Feature) -> Feature:
     return feature.item if isinstance(feature, Items) else feature
 
 
+def needs_cast(feature: Feature) -> bool:
+    """Whether it is an image or a board of numbers in a dtype that C does not read."""
+    is_raw = type(feature) is Feature and feature.kind.startswith(("image", "board"))
+    return is_raw and feature.leaf.dtype not in (np.uint8, np.float32)
+
+
 def _one_item(leaf: Leaf) -> Leaf:
     return replace(leaf, shape=leaf.shape[len(leaf.outer) :], outer=())
 
@@ -277,6 +299,13 @@ def _id_range(leaf: Leaf) -> tuple[Any, Any]:
     return found
 
 
+def _holds_cell_ids(leaf: Leaf) -> bool:
+    if leaf.dtype.kind == "f" or not leaf.nbytes:
+        return False
+    low, high = _id_range(leaf)
+    return bool(np.max(high - low) < MAX_GRID_IDS)
+
+
 def _fitting_kinds(leaf: Leaf) -> list[str]:
     """The kinds that can read this leaf, the likeliest first."""
     if isinstance(leaf, TextLeaf):
@@ -288,23 +317,26 @@ def _fitting_kinds(leaf: Leaf) -> list[str]:
     ids = []
     if leaf.dtype.kind != "f" and leaf.nbytes:
         low, high = _id_range(leaf)
-        if len(frame) >= 2 and (high - low).max() < MAX_GRID_IDS:
+        if len(frame) >= 2 and _holds_cell_ids(leaf):
             if is_stack:
                 ids += [*_ordered(frame, "grid-chw", "grid-stack"), "grid"]
             else:
                 ids += _ordered(frame, "grid-chw", "grid") if len(frame) == 3 else ["grid"]
         if (high - low + 1).sum(dtype=np.float64) <= MAX_CATEGORIES:
             ids.append("category")
+    boards = _ordered(frame, *_BOARDS) if len(frame) in (2, 3) and leaf.nbytes else []
+    if len(frame) == 2:
+        boards = boards[:1]  # there are no channels to order
     if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
-        return [*ids, "vector"]
-    if not isinstance(leaf.space, spaces.Box) or len(frame) not in (2, 3) or not leaf.nbytes:
-        return ["vector", *ids]
+        return [*ids, *boards, "vector"]
+    if not isinstance(leaf.space, spaces.Box) or not boards:
+        return ["vector", *boards, *ids]
     images = _ordered(frame, "image-chw", "image-hwc")
     large = min(frame[1:] if images[0] == "image-chw" else frame[:2]) >= MIN_IMAGE_SIDE
     # Pixels fill their dtype's range. A smaller range means ids, however large the grid.
     if "grid" in ids and (not large or leaf.space.high.max() < 255):
-        return [*ids, *images, "vector"]
-    return [*images, *ids, "vector"] if large else ["vector", *images, *ids]
+        return [*ids, *boards, *images, "vector"]
+    return [*images, *boards, *ids, "vector"] if large else ["vector", *boards, *images, *ids]
 
 
 def _ordered(frame: tuple[int, ...], channels_first: str, channels_last: str) -> list[str]:
@@ -321,7 +353,26 @@ def _ordered(frame: tuple[int, ...], channels_first: str, channels_last: str) ->
     return [channels_first, channels_last] if leading else [channels_last, channels_first]
 
 
-def choose_kinds(layout: Layout, overrides: Mapping[str, Any]) -> dict[str, str]:
+def _suits_a_board(leaf: Leaf) -> bool:
+    """Whether it is planes of 0s and 1s. There convolutions learn sooner than a grid does.
+
+    Where cells hold ids, as in MiniGrid, they do not: see docs/reference/benchmarks.md.
+    """
+    boards = [kind for kind in _fitting_kinds(leaf) if kind in _BOARDS]
+    if not boards or len(leaf.shape) < 3 or not _holds_cell_ids(leaf):
+        return False
+    low, high = _id_range(leaf)
+    _, rows, columns, _ = axes_of(leaf.shape, channels_first=boards[0] == "board-chw")
+    return bool(np.max(high - low) <= 1) and MIN_BOARD_SIDE <= min(rows, columns) < MIN_IMAGE_SIDE
+
+
+def keys_of_planes(layout: Layout, config: Config) -> list[str]:
+    """Those for which `convolve_boards` decides between a board and a grid."""
+    keys = (leaf_key(leaf) for leaf in layout.leaves if _suits_a_board(_one_item(leaf)))
+    return [key for key in keys if key not in config.encoders]
+
+
+def choose_kinds(layout: Layout, config: Config) -> dict[str, str]:
     """How each leaf is read, by its key."""
     structure = structure_of(layout.root)
     fitting = {
@@ -330,19 +381,30 @@ def choose_kinds(layout: Layout, overrides: Mapping[str, Any]) -> dict[str, str]
     }
     if len(fitting) != len(layout.leaves):
         raise InputError(f"two observation keys read the same when joined by dots: {list(fitting)}")
-    for key, kind in overrides.items():
+    chosen = {key: kinds[0] for key, kinds in fitting.items()}
+    boards = keys_of_planes(layout, config) if config.convolve_boards else []
+    for key, kind in (dict.fromkeys(boards, "board") | config.encoders).items():
         if key not in fitting:
             raise InputError(
                 f"encoders: no key {key!r} among {list(fitting)}.{suggest(key, fitting)}"
             )
+        if kind in ("board", "image"):  # with its channels where they are likelier to be
+            kind = next((x for x in fitting[key] if x.startswith(kind)), kind)
         if kind not in fitting[key]:
             raise InputError(
                 f"encoders: {key!r} can be read as one of {fitting[key]}, not {kind!r}"
             )
-    return {key: overrides.get(key, kinds[0]) for key, kinds in fitting.items()}
+        chosen[key] = kind
+    return chosen
 
 
 _CLASSES = {"vector": Vector, "category": Ids, "text": Words} | dict.fromkeys(_GRIDS, Ids)
+
+
+def _feature(leaf: Leaf, kind: str) -> Feature:
+    if kind in _BOARDS and _holds_cell_ids(leaf):
+        return Ids(leaf, kind)
+    return _CLASSES.get(kind, Feature)(leaf, kind)
 
 
 class Features:
@@ -351,7 +413,7 @@ class Features:
         self.kinds = dict(kinds)
         self.parts: list[Feature] = []
         for leaf in layout.leaves:
-            part = _CLASSES.get(kind := kinds[leaf_key(leaf)], Feature)(_one_item(leaf), kind)
+            part = _feature(_one_item(leaf), kinds[leaf_key(leaf)])
             self.parts.append(Items(leaf, part) if layout.varies else part)
         self.source, self.sources = layout, layout.leaves
         vectors = (part for part in map(item_of, self.parts) if isinstance(part, Vector))
@@ -359,10 +421,10 @@ class Features:
         self.all_ids = all(isinstance(part, Ids | Words) for part in self.parts)
 
     @classmethod
-    def choose(cls, layout: Layout, overrides: Mapping[str, Any], own_encoder: bool) -> "Features":
+    def choose(cls, layout: Layout, config: Config, own_encoder: bool) -> "Features":
         if own_encoder:
             return cls(layout, dict.fromkeys(map(leaf_key, layout.leaves), "own"))
-        return cls(layout, choose_kinds(layout, overrides))
+        return cls(layout, choose_kinds(layout, config))
 
     def for_layout(self, layout: Layout) -> "Features":
         """These features, read from rows of an equal space, in any order and with any max_items."""

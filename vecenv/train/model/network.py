@@ -101,6 +101,7 @@ class Network(ABC):
     def begin_update(self, segments: Segments[Any]) -> None:
         policy = self.policy
         if self.value_scale.is_untrained and isinstance(policy.encoder, SpaceEncoder):
+            segments = policy.description.without_feed(segments)
             startup.follow_images(policy.encoder, segments, self.ranks)
             if policy.description.config.scale_rare_ids:
                 startup.scale_rare_ids(policy.encoder, segments, self.ranks)
@@ -167,7 +168,8 @@ class Network(ABC):
         policy.actor.bound_log_std()
         # The mean image moves only between updates, so that each sees what acting saw.
         if isinstance(policy.encoder, SpaceEncoder):
-            startup.follow_images(policy.encoder, segments, self.ranks)
+            observed = policy.description.without_feed(segments)
+            startup.follow_images(policy.encoder, observed, self.ranks)
         copy_buffers(self.ranks, self.own_modules)
         policy.mark_changed()
 

@@ -28,6 +28,7 @@ from vecenv.train.model.encoders import (
     without_repeats,
 )
 from vecenv.train.model.features import CONSTANT_BELOW
+from vecenv.train.model.feed import Feed
 from vecenv.train.model.heads import ActionHead, Distribution, Randomness, ValueHead
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.pooling import PoolingEncoder
@@ -107,6 +108,7 @@ class Policy(nn.Module):
             self.encoder = PoolingEncoder(description)
         else:
             self.encoder = SpaceEncoder(description.encoders, config.center_images)
+        self.feed = Feed(description) if description.fed else None
         if description.core:
             self.core = description.core.build(width, description.layers, config.forget_bias)
         else:
@@ -183,7 +185,7 @@ class Policy(nn.Module):
 
         Training, evaluation, Agent and an exported graph all act by this definition.
         """
-        x = self.encoder(inputs)
+        x = self._encode(inputs)
         memory, next_state = self.core.step(x, state, first)
         distribution, values, _, _ = self._heads(x, memory, action_mask)
         action = distribution.sample(randomness)
@@ -205,9 +207,15 @@ class Policy(nn.Module):
         inputs, places = [part.flatten(0, 1) for part in inputs], None
         if self.features.all_ids and first.is_cpu:
             inputs, places = without_repeats(inputs)
-        x = with_repeats(self.encoder(inputs), places)
+        x = with_repeats(self._encode(inputs), places)
         memory = self.core(x, state, first, first_on_cpu) if self.core.remembers else x
         return self._heads(x, memory, None if action_mask is None else action_mask.flatten(0, 1))
+
+    def _encode(self, inputs: Sequence[Tensor]) -> Tensor:
+        if not self.feed:
+            return torch.relu(self.encoder(inputs))
+        leaves = len(self.features.parts)
+        return torch.relu(self.encoder(inputs[:leaves]) + self.feed(inputs[leaves:]))
 
     def _heads(self, x: Tensor, memory: Tensor, action_mask: Tensor | None) -> Forward:
         # A residual connection: the heads get the encoder's output plus the core's.

@@ -27,7 +27,8 @@ class PoolingEncoder(nn.Module):
         self.root = _Sum(description.features.layout.root, by_path, description.width)
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        return torch.relu(self.root(dict(zip(self.paths, inputs, strict=True)), len(inputs[0])))
+        by_path = dict(zip(self.paths, inputs, strict=True))
+        return self.root(by_path, len(inputs[0]))  # type: ignore[no-any-return]
 
 
 class _Sum(nn.Module):

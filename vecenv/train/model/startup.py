@@ -69,6 +69,8 @@ def scale_rare_ids(encoder: SpaceEncoder, segments: Segments[Any], ranks: Ranks)
             table, offsets, gain = part.words.weight, chosen.new_zeros(1), _WORD_GAIN
         elif isinstance(part, nn.Sequential) and isinstance(cells := part[0], Embedded):
             table, offsets, gain = cells.table, cells.offsets, _CELL_GAIN
+        elif isinstance(part, ImageEncoder) and part.cells:
+            table, offsets, gain = part.cells.table, part.cells.offsets, _CELL_GAIN
         else:
             continue
         groups = ids.flatten(0, 1).index_select(0, chosen).reshape(-1, len(offsets))

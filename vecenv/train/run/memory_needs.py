@@ -10,7 +10,7 @@ import torch
 from vecenv.train.collect.exploration import VISITS_BYTES
 from vecenv.train.learn.shape import BatchShape
 from vecenv.train.model.description import Description, LeafEncoder, image_shape
-from vecenv.train.model.features import STRUCTURE
+from vecenv.train.model.features import STRUCTURE, needs_cast
 from vecenv.train.model.segments import Segments
 from vecenv.train.runtime.memory_check import memory_of, require_memory
 
@@ -29,7 +29,7 @@ def require_room_to_train(
     With that warning it returns a check of the items that a batch really has.
     """
     what = f"training on {device}" if device.type == "cuda" else "training"
-    needs, memory = _needs(description, rows, shape), memory_of(device)
+    needs, memory = _needs(description, rows, shape, device), memory_of(device)
     require_memory(what, needs, memory)
 
     config, parts = description.config, description.features.parts
@@ -55,10 +55,12 @@ def require_room_to_train(
     return require_room_for_items
 
 
-def _needs(description: Description, rows: int, shape: BatchShape) -> dict[str, int]:
+def _needs(
+    description: Description, rows: int, shape: BatchShape, device: torch.device
+) -> dict[str, int]:
     config, actions, parts = description.config, description.actions, description.features.parts
     width, layers, length = description.width, description.layers, config.segment_length
-    inputs = sum(part.nbytes for part in description.features.blank(1))
+    inputs = sum(part.nbytes for part in description.blank_inputs(1))
     sample = inputs + actions.num_logits + 4 * actions.num_continuous + _SCALARS_BYTES
     segments = 2 * (rows + shape.segments)  # those being filled, and an update's copy of its batch
     leaves = zip(parts, description.encoders, strict=True)
@@ -66,8 +68,13 @@ def _needs(description: Description, rows: int, shape: BatchShape) -> dict[str, 
     activations = inputs + 4 * (encoding + 2 * actions.num_outputs + (3 + 6 * layers) * width)
     batch, minibatch = shape.segments * length, shape.minibatch
     stored = f"batches of {batch:,} samples (lower batch_size, segment_length or num_envs)"
+    in_torch = (
+        config.extra_loss or description.has_own_modules or description.features.layout.varies
+    )
+    in_c = config.compiled and device.type == "cpu" and not in_torch
+    as_floats = sum(4 * math.prod(part.leaf.shape) for part in parts if in_c and needs_cast(part))
     needs = {
-        stored: segments * (length * sample + 8 * layers * width),
+        stored: segments * (length * sample + 8 * layers * width) + batch * as_floats,
         description.size_settings: 4 * description.num_weights * _COPIES_TO_TRAIN,
         f"minibatches of {minibatch:,} samples (lower minibatch_size)": minibatch * activations,
     }
@@ -96,6 +103,11 @@ def _item_bytes(description: Description) -> dict[int, int]:
 
 def _encoder_floats(encoder: LeafEncoder) -> int:
     """About how many numbers an update keeps, gradients included, to encode one such value."""
+    if encoder.kind == "board":  # each convolution's input, and the dense layer's
+        assert encoder.dense
+        _, rows, columns = image_shape(encoder.feature)
+        channels = sum(layer.inputs for layer in encoder.convolutions)
+        return 2 * (channels * rows * columns + encoder.dense.inputs)
     if encoder.kind == "image":  # the pixels as floats, and then the convolutions' outputs
         channels, rows, columns = image_shape(encoder.feature)
         return (2 * channels + 8) * rows * columns

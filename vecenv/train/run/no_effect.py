@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 from vecenv.config.no_effect import Reason
 from vecenv.rows.nodes import TextLeaf
+from vecenv.train.model.features import MIN_BOARD_SIDE, MIN_IMAGE_SIDE, keys_of_planes
 from vecenv.train.run.session import Session
 
 
@@ -40,5 +41,16 @@ def _of_the_spaces(session: Session) -> Iterator[Reason]:
     kinds = [kind for own in features if not own.layout.varies for kind in own.kinds.values()]
     if not any(kind.startswith("image") for kind in kinds):
         yield "center_images", "no observation is read as an image"
-    if not any(kind.startswith(("grid", "text")) for kind in kinds):
-        yield "scale_rare_ids", "no observation is read as a grid or as text"
+    if not any(keys_of_planes(own.layout, session.config) for own in features):
+        yield (
+            "convolve_boards",
+            "it is for integer 0s and 1s that encoders does not name, with 3 or 4 axes and "
+            f"a shorter side of {MIN_BOARD_SIDE} to {MIN_IMAGE_SIDE - 1}",
+        )
+    fixed = (policy.description for policy in policies if not policy.features.layout.varies)
+    encoders = (encoder for description in fixed for encoder in description.encoders)
+    if not any(encoder.table and encoder.kind != "category" for encoder in encoders):
+        yield (
+            "scale_rare_ids",
+            "no grid, text or board has its ids embedded. A board of 0s and 1s has none",
+        )

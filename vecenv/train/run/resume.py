@@ -1,5 +1,6 @@
 """What a run takes from a checkpoint: all of it to resume, or its network with `init_from`."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -10,13 +11,16 @@ from vecenv.config.settings import Config, configure
 from vecenv.config.trust import check_names
 from vecenv.config.workers import backend_for
 from vecenv.errors import InputError
+from vecenv.presets.hyperparameters import PRESETS
+from vecenv.rows.layout import Layout
+from vecenv.train.model.features import keys_of_planes
 from vecenv.train.saving import checkpoint
 from vecenv.train.saving.checkpoint import Checkpoint
 from vecenv.train.saving.folder import CHECKPOINT_NAME
 
 # The saved weights depend on these, and on the parts, which a user may name in another way.
 _NETWORK = (
-    *("hidden_size", "lstm_layers", "encoders", "center_images"),
+    *("hidden_size", "lstm_layers", "feed", "encoders", "convolve_boards", "center_images"),
     *("drop_keys", "text_bytes", "teams"),
 )
 
@@ -28,7 +32,7 @@ def to_resume(
     saved = _newest(path)
     settings = _with_saved_names(settings, saved)
     config = saved.config.updated(backend_for(vars(saved.config), settings) | settings)
-    for name in ("preset", *_differences(config, saved.config)):
+    for name in ("preset", *_differences(config, saved)):
         if getattr(config, name) != (before := getattr(saved.config, name)):
             raise InputError(f"a resumed run cannot change {name}, which is {before!r}")
     check_names(config, saved.path, own=[*settings, *objects], trust=trust)
@@ -45,15 +49,30 @@ def to_start_from(
         old = {name: old[name] for name in (*_NETWORK, *NETWORK_PARTS)}
     settings = _with_saved_names(settings, saved)
     config = configure(old | settings)
-    if differing := _differences(config, saved.config):
+    if differing := _differences(config, saved):
         both = (
             f"{name} is {getattr(saved.config, name)!r} there, and {getattr(config, name)!r} here"
             for name in differing
         )
         raise InputError(f"cannot start from {saved.path}: {'; '.join(both)}")
+    _warn_of_unused_preset(config, settings)
     inherited = old.keys() - settings.keys() - set(objects)
     check_names(config, saved.path, own=vars(config).keys() - inherited, trust=trust)
     return config, saved
+
+
+def _warn_of_unused_preset(config: Config, settings: Mapping[str, Any]) -> None:
+    preset = PRESETS.get(settings.get("preset") or "", {})
+    kinds = ("core", "feed")
+    names = [
+        x for x in kinds if x in preset and x not in settings and preset[x] != getattr(config, x)
+    ]
+    if names:
+        warnings.warn(
+            f"init_from keeps the old run's network, so the preset's {' and '.join(names)} will "
+            "not be used",
+            stacklevel=2,
+        )
 
 
 def _with_saved_names(settings: Mapping[str, Any], saved: Checkpoint) -> dict[str, Any]:
@@ -66,8 +85,18 @@ def _with_saved_names(settings: Mapping[str, Any], saved: Checkpoint) -> dict[st
     }
 
 
-def _differences(config: Config, before: Config) -> list[str]:
+def _has_planes(saved: Checkpoint) -> bool:
+    config = saved.config
+    sizes = config.text_bytes, (), config.max_items
+    layouts = (Layout(x.observation_space, "observation", *sizes) for x in saved.policies)
+    return any(keys_of_planes(layout, config) for layout in layouts)
+
+
+def _differences(config: Config, saved: Checkpoint) -> list[str]:
+    before = saved.config
     names = [name for name in _NETWORK if getattr(config, name) != getattr(before, name)]
+    if "convolve_boards" in names and not _has_planes(saved):
+        names.remove("convolve_boards")
     built_in = {config.core, before.core} & set(BUILT_IN_CORES)
     return [*names, "core"] if built_in and config.core != before.core else names
 

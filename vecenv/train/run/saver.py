@@ -13,6 +13,7 @@ from vecenv.errors import InputError
 from vecenv.train.collect.self_play import Opponents
 from vecenv.train.learn.ppo import Learner
 from vecenv.train.metrics.progress import Progress
+from vecenv.train.model.features import keys_of_planes
 from vecenv.train.run.callbacks import Run, state_of
 from vecenv.train.run.exact_resume import CollectorState
 from vecenv.train.saving import checkpoint
@@ -129,7 +130,8 @@ class Saver:
     def _events_so_far(self) -> list[Event]:
         if not self.step:
             init_from = self.config.init_from
-            return [Event(0, "init_from", "weights", self._digest())] if init_from else []
+            origin = [Event(0, "init_from", "weights", self._digest())] if init_from else []
+            return origin + self._default_boards()
         kept = [event for event in self.written_events if event.step < self.step]
         try:
             before = checkpoint.load(self.path).config
@@ -143,6 +145,14 @@ class Saver:
             if value != getattr(self.config, name)
         ]
         return list(dict.fromkeys(kept + changes))
+
+    def _default_boards(self) -> list[Event]:
+        return [
+            Event(0, "encoder", key, policy.features.kinds[key])
+            for policy in self.policies
+            for key in keys_of_planes(policy.features.layout, self.config)
+            if policy.features.kinds[key].startswith("board")
+        ]
 
     def _digest(self) -> str:
         """Of the weights: the file that `init_from` names may hold others for the next run."""

@@ -18,7 +18,7 @@ from vecenv.config.keywords import TrainKeywords
 from vecenv.config.launch import env_factory
 from vecenv.config.names import PARTS, name_of_env, split_parts
 from vecenv.config.no_effect import warn_of_no_effect
-from vecenv.config.settings import settings_in
+from vecenv.config.settings import completed, has_every_saved_setting, settings_in
 from vecenv.config.trust import needing_trust
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import CallError, InputError
@@ -106,6 +106,8 @@ def train(
     if "format" in given:  # the table of a config.toml, passed as keywords
         objects = {k: given[k] for k in ("env", *PARTS) if not isinstance(given.get(k, ""), str)}
         given = settings_in({k: x for k, x in given.items() if k not in objects}) | objects
+    elif has_every_saved_setting(given):  # the tables of releases 1 and 2 state no format
+        given = completed(given)
     # All the settings at once repeat an earlier run, and are not requests for each of them.
     repeats = "format" in settings or given.keys() >= TrainKeywords.__annotations__.keys()
     asked = given.keys() & {"device"} if repeats else given.keys()

@@ -28,8 +28,8 @@ from vecenv.train.learn.ppo import Learner
 from vecenv.train.learn.shape import batch_shape
 from vecenv.train.metrics.names import SampleCounts
 from vecenv.train.model.compiled_network import CompiledNetwork, why_not_compiled
-from vecenv.train.model.description import Description
-from vecenv.train.model.features import STRUCTURE, leaf_key
+from vecenv.train.model.description import Description, image_shape
+from vecenv.train.model.features import STRUCTURE, Feature, item_of, leaf_key
 from vecenv.train.model.network import LossNotFiniteError, Network
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import MaskUse, Policy, slots_of
@@ -114,6 +114,8 @@ class PolicyTrainer:
         if not resume:
             policy.set_origin(policy.origin._replace(run_format=RUN_FORMAT))
             policy.critic.rewards.start_afresh()
+            if policy.feed:
+                policy.feed.reward_unit.start_afresh()
         return policy
 
     def _writer(self, seed: int) -> TransitionWriter:
@@ -160,18 +162,22 @@ class PolicyTrainer:
         if description.has_own_modules or description.features.layout.varies:
             return 1, most
         # A small update gains little from a second thread, and is far slower if that core is busy.
-        work = self.policy.num_parameters * self.shape.minibatch
+        work = (self.policy.num_parameters + description.convolution_work) * self.shape.minibatch
         return 1, max(1, min(most, work // _WORK_PER_THREAD))
 
     def take_batch(self, done: float) -> Segments[Any]:
         """The segments for an update. `done` is the share of the run that is over."""
-        if self.config.reward_clip:
-            self.storage.clip_rewards(self.config.reward_clip)
+        clip = self.config.reward_clip
         if self.network.awaits_first_rewards:
-            value = self.network.start_critic(*self.storage.complete_outcomes())
-            self.storage.multiply_values(value)
+            rewards, next_values = self.storage.complete_outcomes()
+            rewards = rewards.clip(-clip, clip) if clip else rewards
+            self.storage.multiply_values(self.network.start_critic(rewards, next_values))
         segments = self.storage.take()
-        self.exploration.add_bonus(segments, done)
+        if self.policy.feed and "reward" in self.config.feed:  # which is fed unclipped
+            self.policy.feed.reward_unit.add(segments.rewards[segments.live], self.ranks)
+        if clip:
+            segments.rewards.clip(-clip, clip, out=segments.rewards)
+        self.exploration.add_bonus(self.description.without_feed(segments), done)
         return segments
 
     def finish_collecting(self, taken: Segments[Any] | None) -> SampleCounts:
@@ -210,8 +216,10 @@ class PolicyTrainer:
         config, policy = self.config, self.policy
         minibatch = self.shape.minibatch * self.ranks.count
         batch = self.shape.segments * config.segment_length * self.ranks.count
-        kinds = policy.features.kinds.items()
-        reading = ", ".join(f"{key} as {kind}" for key, kind in kinds if kind != STRUCTURE)
+        parts = (part for part in map(item_of, policy.features.parts) if part.kind != STRUCTURE)
+        reading = ", ".join(map(_reading, parts))
+        if config.feed:
+            reading += f", and the previous {' and '.join(config.feed)}"
         memory = f"{config.core.upper()} {config.lstm_layers} x {config.hidden_size}"
         if config.has_own_core:
             memory = f"core {config.core}"
@@ -230,6 +238,15 @@ class PolicyTrainer:
             return lines
         agents = ", ".join(self.spec.agent_names)
         return [f"team {self.team.name}: {agents}", *(f"  {line}" for line in lines)]
+
+
+def _reading(feature: Feature) -> str:
+    """A board's axes are a guess, which a user should be able to check."""
+    text = f"{leaf_key(feature.leaf)} as {feature.kind}"
+    if feature.kind.startswith("board"):
+        channels, rows, columns = image_shape(feature)
+        text += f" ({channels} channels of {rows} x {columns})"
+    return text
 
 
 def _for_team(config: Config, spec: SpaceSpec, team: Team) -> Config:

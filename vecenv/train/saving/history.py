@@ -29,10 +29,11 @@ class Event(msgspec.Struct, frozen=True):
     resume: the value that the setting `name` had until a resume changed it.
     callback: the first value that a callback gave to the envs' attribute or method `name`.
     init_from: a digest of the weights that the run started from.
+    encoder: the kind of board that `convolve_boards` made of the observation's key `name`.
     """
 
     step: int
-    kind: Literal["resume", "callback", "init_from"]
+    kind: Literal["resume", "callback", "init_from", "encoder"]
     name: str
     value: str
 

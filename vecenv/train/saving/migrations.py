@@ -57,6 +57,10 @@ def _from_format_6(contents: dict[str, Any]) -> None:
     """Format 6 had no snapshot of the envs. A run resumes without one, with new episodes."""
 
 
+def _from_format_7(contents: dict[str, Any]) -> None:
+    """Format 7 lacked feed and convolve_boards. Loading adds any setting that a file lacks."""
+
+
 def _sum_episodes(progress: dict[str, Any]) -> None:
     """Each of format 4's games, or lone episodes, becomes an update of its own."""
     returns, lengths = progress.pop("returns"), progress.pop("lengths")
@@ -80,4 +84,5 @@ MIGRATIONS = {
     4: _from_format_4,
     5: _from_format_5,
     6: _from_format_6,
+    7: _from_format_7,
 }

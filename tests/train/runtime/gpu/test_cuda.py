@@ -6,7 +6,8 @@ import warnings
 import pytest
 import torch
 
-from tests.train.model.test_compiled_twin import assert_close, random_case
+from tests.train.model.test_compiled_twin import random_case
+from tests.train.model.twins import assert_close
 from tests.train.runtime.gpu.cases import CASES
 from vecenv.train.learn.loss import PPOLoss
 from vecenv.train.model.segments import Samples

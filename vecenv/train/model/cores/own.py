@@ -1,4 +1,4 @@
-"""A user's recurrent core, or the GRU, behind the interface of ResettingLSTM.
+"""A user's recurrent core, the GRU or the LRU, behind the interface of ResettingLSTM.
 
 Such a core has `initial_state(rows)`, giving a tensor or a tuple of them with rows first, and
 `forward(x, state, first)`, from (rows, steps, width) to the same shape and the next state. The rest
@@ -20,7 +20,8 @@ class OwnCore(nn.Module):
     module: Any
     anchor: Tensor  # which follows the module from device to device
 
-    def __init__(self, module: Any, size: int) -> None:
+    def __init__(self, module: Any, size: int, resets_itself: bool = False) -> None:
+        """Unless it is known to reset itself at each `first`, the core is tried out."""
         super().__init__()
         if not isinstance(module, nn.Module) or not hasattr(module, "initial_state"):
             raise InputError(
@@ -42,7 +43,7 @@ class OwnCore(nn.Module):
                 )
             self.shapes = [tuple(part.shape[1:]) for part in parts]
             self.dtypes = [part.dtype for part in parts]
-            self.resets_itself = self._resets_itself()
+            self.resets_itself = resets_itself or self._resets_itself()
 
     def _resets_itself(self) -> bool:
         """Whether a `first` in mid-segment, and nothing less, makes it forget what came before."""
