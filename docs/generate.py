@@ -85,7 +85,7 @@ def table(owner, heading, third_column):
 def values_of(field):
     kind = field_type(field)
     if field.metadata["convert"]:
-        return "a string, or a list" if field.name == "env" else "a list"
+        return "a string, or a list" if field.name in ("env", "eval_env") else "a list"
     words = kind.choices or [kind.description, *(limit.description for limit in kind.limits)]
     if words[0] == "a string" and kind.limits:  # whose limit lists them
         words = words[1:]
@@ -111,6 +111,9 @@ KEYWORD_TYPES = {
     "env_kwargs": "Mapping[str, Any]",
     "wrappers": "Sequence[str | Callable[..., Any] | Mapping[str, Any]]",
     "init_from": "str | os.PathLike[str] | None",
+    "demos": "str | os.PathLike[str] | None",
+    "eval_env": "str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None",
+    "search": "Mapping[str, Any]",
     "core": "str | Callable[..., Any]",
     "encoders": "Mapping[str, str]",
     "extra_loss": "str | Callable[..., Any] | None",

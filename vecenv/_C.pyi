@@ -323,7 +323,8 @@ def instruction_sets() -> list[str]:
 
 # The steps in a member of a minibatch, and then the arrays that compiled_network.py lists.
 _Samples = tuple[Any, ...]
-_Coefficients = tuple[float, float, float]  # clip_coef, vf_coef and ent_coef
+# clip_coef, vf_coef, ent_coef, and whether the loss is cloning's rather than PPO's.
+_Coefficients = tuple[float, float, float, bool]
 # The learning rate, the gradient's largest norm, the betas, epsilon, and the steps so far.
 _Adam = tuple[float, float, tuple[float, float], float, int]
 
@@ -332,8 +333,9 @@ _Adam = tuple[float, float, tuple[float, float], float, int]
 _Image = tuple[
     tuple[int, int, int, int], int, float, _Floats | None, tuple[tuple[int, int, int], ...]
 ]
-# One input's kind, a sample's entries and the bytes of each, and how many ids each channel has.
-_Part = tuple[str, int, int, tuple[int, ...], _Image | tuple[()]]
+# One input's kind, a sample's entries and the bytes of each, how many ids each channel has, any
+# image's details, and whether only the critic reads it.
+_Part = tuple[str, int, int, tuple[int, ...], _Image | tuple[()], bool]
 
 class Network:
     def __init__(
@@ -365,9 +367,10 @@ class Network:
         uniform: _Floats | None,
         normal: _Floats | None,
         threads: int,
+        with_probabilities: bool,
         /,
-    ) -> tuple[NDArray[np.int64], _Floats, _Floats, _Floats, _Floats]:
-        """Discrete and continuous actions, their log-probabilities, values, and the next state."""
+    ) -> tuple[NDArray[Any], ...]:
+        """The fields of a Decision, in order."""
 
     def gradient(
         self, samples: _Samples, members: _Indices, coefficients: _Coefficients, /

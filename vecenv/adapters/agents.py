@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from vecenv import _C
 from vecenv.adapters.base import Adapter, Binding
 from vecenv.adapters.results import scalar_codec
+from vecenv.adapters.states import STATE_KEY, StatePacker
 from vecenv.errors import InputError
 from vecenv.rows import masks
 from vecenv.rows.block import Rows
@@ -87,6 +88,7 @@ class AgentsAdapter(Adapter):
         ]
         self.live: list[dict[Any, int]] = [{} for _ in envs]  # agent -> row
         self.episodes = _C.Episodes(self.rows)
+        self.pack_state = None if spec.state_space is None else StatePacker(spec)
         self.reward = scalar_codec("reward", np.float64)
         self.terminated = scalar_codec("terminated", np.bool_)
         self.truncated = scalar_codec("truncated", np.bool_)
@@ -112,9 +114,28 @@ class AgentsAdapter(Adapter):
         for index in range(len(self.envs)):
             self.current_env[0] = index
             self.step_env(index)
+            own, final_state = slice(index * count, (index + 1) * count), None
+            if self.pack_state and self.rows.truncated[own].any():
+                final_state = self.pack_state(self.envs[index])
             if not self.live[index]:
-                self.rows.game_over[index * count : (index + 1) * count] = True
-                self.reset(index, {})
+                self.rows.game_over[own] = True
+                self.reset_env(index, {})
+            if self.pack_state:
+                self._deliver_state(index, final_state)
+
+    def reset(self, index: int, kwargs: dict[str, Any]) -> None:
+        self.reset_env(index, kwargs)
+        if self.pack_state:
+            self._deliver_state(index, None)
+
+    def _deliver_state(self, index: int, final_state: bytes | None) -> None:
+        assert self.pack_state
+        info = {STATE_KEY: (self.pack_state(self.envs[index]), final_state)}
+        self.infos.add(index * self.spec.agents_per_env, info, False)
+
+    def reset_env(self, index: int, kwargs: dict[str, Any]) -> None:
+        """Reset one env, and observe its agents."""
+        raise NotImplementedError
 
     def step_env(self, index: int) -> None:
         """Step one env, whose outcomes are cleared, and update its entry in `live`."""

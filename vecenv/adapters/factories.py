@@ -28,6 +28,7 @@ _REGISTERED_BY_IMPORT = {
     "popgym-": ("popgym", "popgym"),
     "MinAtar/": ("minatar.gym", "minatar"),
 }
+_REGISTERED_BY_CALL = {"minatar.gym": "register_envs"}  # where importing the module is not enough
 
 
 class Registered:
@@ -125,8 +126,9 @@ def _resolve_name(text: str) -> Factory:
     for prefix, (registrar, package) in _REGISTERED_BY_IMPORT.items():
         if name.startswith(prefix) and _find_spec(name) is None:
             found = _import(registrar, text, f" Install it with: pip install {package}")
-            if package == "minatar" and not any(x.startswith(prefix) for x in gymnasium.registry):
-                found.register_envs()  # importing it is not enough
+            function = _REGISTERED_BY_CALL.get(registrar)
+            if function and not any(x.startswith(prefix) for x in gymnasium.registry):
+                getattr(found, function)()
     if name in gymnasium.registry:
         return Registered(gymnasium.registry[name])
     # A module's own class comes before an id without its version, which may be anybody's.

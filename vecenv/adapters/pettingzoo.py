@@ -19,7 +19,7 @@ class ParallelAdapter(AgentsAdapter):
             actions = {agent: env.action_space(agent).sample() for agent in env.agents}
             yield from (env.step(actions) if actions else env.reset())[0].values()
 
-    def reset(self, index: int, kwargs: dict[str, Any]) -> None:
+    def reset_env(self, index: int, kwargs: dict[str, Any]) -> None:
         obs, infos = _dicts("reset", 2, self.envs[index].reset(**kwargs))
         self._observe_all(self.begin_game(index), obs, infos)
 

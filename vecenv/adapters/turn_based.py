@@ -38,7 +38,7 @@ class TurnBasedAdapter(AgentsAdapter):
                 env.step(None if terminated or truncated else env.action_space(agent).sample(mask))
             env.reset()
 
-    def reset(self, index: int, kwargs: dict[str, Any]) -> None:
+    def reset_env(self, index: int, kwargs: dict[str, Any]) -> None:
         env, count = self.envs[index], self.spec.agents_per_env
         env.reset(**kwargs)
         self.rows.acting[index * count : (index + 1) * count] = False

@@ -8,18 +8,21 @@ import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.adapters import adapter_for, attributes
+from vecenv.adapters.agents import AgentsAdapter
 from vecenv.adapters.arguments import own_copy
 from vecenv.adapters.base import Adapter, Binding
 from vecenv.adapters.drop_in import DropInAdapter
 from vecenv.adapters.gymnasium import GymnasiumAdapter
 from vecenv.adapters.native import NativeAdapter
 from vecenv.adapters.ports import PortEnv, PortError, instance_of
+from vecenv.adapters.states import STATE_KEY, state_space_of
 from vecenv.backends.env_stream import EnvStream
 from vecenv.backends.protocol import Answer, Command, Failure, Message, Settings
 from vecenv.errors import (
@@ -156,6 +159,10 @@ class Worker:
                 # A copy, so that the user's sampling never draws from an env's own spaces.
                 self.kind, self.spec = kind, copy.deepcopy(spec)
             self._require_same(spec, kind.__name__, self.env_ids[0])
+        wants_state = STATE_KEY in (self.settings.info_keys or ())
+        if wants_state and not self.index and issubclass(self.kind, AgentsAdapter):
+            self.current_env[0] = 0
+            self.spec = replace(self.spec, state_space=state_space_of(factories[0]))
         compiles = self.kind is NativeAdapter and instance_of(self.envs[0]).compiles
         return Answer(Built(self.spec, self.kind.__name__, identities, compiles))
 

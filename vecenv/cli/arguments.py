@@ -22,16 +22,27 @@ from vecenv.presets.tasks import TASKS
 class Options:
     """The flags that are no settings of a run."""
 
-    mode: Literal["train", "eval", "check", "autotune", "sweep", "compare", "export"] = setting(
-        "train",
-        "Train an agent, evaluate one, check an env, tune the engine, search hyperparameters, "
-        "compare runs, or export an agent to ONNX.",
+    mode: Literal["train", "eval", "check", "autotune", "sweep", "compare", "export", "record"] = (
+        setting(
+            "train",
+            "Train an agent, evaluate one, check an env, tune the engine, search hyperparameters, "
+            "compare runs, export an agent to ONNX, or record its episodes as a Minari dataset.",
+        )
     )
     config: Path | None = setting(
         None, "A TOML file of settings. It overrides a preset and a named task; flags override it."
     )
     run_dir: Path | None = setting(None, "The folder to write; None makes a new one under runs/.")
     resume: bool = setting(False, "Continue the run in --run-dir. --resume FOLDER says both.")
+    resume_or_start: bool = setting(
+        False, "Resume --run-dir if it holds a run, and otherwise start one there."
+    )
+    seeds: tuple[int, ...] = setting(
+        (), "Make a run for each of these seeds, side by side, and then compare them."
+    )
+    jobs: int | None = setting(
+        None, "How many runs or trials go at once; None is a seed for each core, or one trial."
+    )
     trust: bool = setting(
         False, "Let a checkpoint or a config file name any factory. Only for files that you trust."
     )
@@ -51,8 +62,12 @@ class Options:
     gif: Path | None = setting(None, "Save a few episodes as a GIF.")
     runs: tuple[Path, ...] = setting((), "Run folders, or folders that hold them.")
     metric: str = setting("recent_return", "The metric to draw and to tabulate.")
-    output: Path | None = setting(None, "The .png or .onnx file to write.")
-    team: str | None = setting(None, "The team whose policy to write.")
+    output: tuple[Path, ...] = setting(
+        (),
+        "What to write: an .onnx file, a dataset's folder, or any .png, .pdf, "
+        ".svg, .csv and .json files of a comparison.",
+    )
+    team: str | None = setting(None, "The team whose policy, or whose episodes, to write.")
     json: bool = setting(False, "Print the result as JSON.")
     trials: int = setting(20, "How many trials, in all.")
     seconds: float = setting(20.0, "The time to spend.")
@@ -70,16 +85,17 @@ class Command(Options):
 # The options that only some modes take.
 MODES_OF = {
     "run_dir": ("train", "sweep"),
-    "resume": ("train", "sweep"),
+    **dict.fromkeys(("resume", "resume_or_start", "jobs"), ("train", "sweep")),
+    "seeds": ("train",),
     "json": ("eval", "check", "autotune", "compare"),
     **dict.fromkeys(("seconds", "max_memory_mb"), ("autotune",)),
     "trials": ("sweep",),
-    "checkpoint": ("eval", "export"),
-    **dict.fromkeys(("episodes", "deterministic", "render", "video", "gif"), ("eval",)),
-    **dict.fromkeys(("opponent", "seat"), ("eval",)),
-    "team": ("export",),
+    "checkpoint": ("eval", "export", "record"),
+    **dict.fromkeys(("episodes", "deterministic"), ("eval", "record")),
+    **dict.fromkeys(("render", "video", "gif", "opponent", "seat"), ("eval",)),
+    "team": ("export", "record"),
     **dict.fromkeys(("runs", "metric"), ("compare",)),
-    "output": ("compare", "export"),
+    "output": ("compare", "export", "record"),
 }
 # The settings that the modes which train nothing use.
 _ENGINE_SETTINGS = (
@@ -136,6 +152,12 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
 def require_no_settings(command: Command, settings: dict[str, Any]) -> None:
     for name in settings:
         raise InputError(f"{flag(name)} has no effect on --mode {command.mode}")
+
+
+def one_output(command: Command, what: str) -> Path:
+    if len(command.output) != 1:
+        raise InputError(f"--mode {command.mode} needs one --output {what}")
+    return command.output[0]
 
 
 def flag(name: str) -> str:
@@ -196,6 +218,10 @@ def _syntax(field: Field[Any]) -> dict[str, Any]:
         return {"nargs": "*", "type": _name_or_json, "metavar": "MODULE:NAME"}
     if field.name == "runs":
         return {"nargs": "+", "type": Path, "metavar": "FOLDER"}
+    if field.name == "output":
+        return {"nargs": "+", "type": Path, "metavar": "PATH"}
+    if field.name == "seeds":
+        return {"nargs": "+", "type": int, "metavar": "SEED"}
     if kind.origin is tuple:
         return {"nargs": "*", "metavar": {"teams": "PREFIX", "feed": "WHAT"}.get(field.name, "KEY")}
     if kind.origin is dict:

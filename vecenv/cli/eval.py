@@ -9,19 +9,23 @@ from vecenv.config.names import NETWORK_PARTS
 from vecenv.errors import InputError
 from vecenv.train.evaluation.evaluate import EVAL_SETTINGS, Evaluation, Playing, evaluate_and_report
 from vecenv.train.evaluation.video import video_path
-from vecenv.train.inference.agent import load_agent, parts_of
+from vecenv.train.inference.agent import Agent, load_agent, parts_of
 from vecenv.train.runtime.device import is_available
 from vecenv.train.saving.folder import CHECKPOINT_NAME
 
 
-def run(command: Command, settings: dict[str, Any]) -> None:
+def agent_and_settings(
+    command: Command, settings: dict[str, Any]
+) -> tuple[Agent, str | None, dict[str, Any]]:
+    """The command's agent, any env that it names, and the other settings that it asks for."""
     path = command.checkpoint
     if path is None and command.config and command.config.with_name(CHECKPOINT_NAME).is_file():
         path = command.config.with_name(CHECKPOINT_NAME)
     if path is None:
-        raise InputError("--mode eval needs --checkpoint, with a run folder or a checkpoint file")
+        raise InputError(
+            f"--mode {command.mode} needs --checkpoint, with a run folder or a checkpoint file"
+        )
     parts = {name: settings.pop(name) for name in NETWORK_PARTS if name in settings}
-    films = [video_path(command.gif, is_gif=True), video_path(command.video, is_gif=False)]
     device = settings.pop("device", "auto")
     if "device" in command.repeated and not is_available(device):
         device = "auto"  # the run was trained on another machine
@@ -30,7 +34,12 @@ def run(command: Command, settings: dict[str, Any]) -> None:
     trained = vars(parts_of(agent)[0])
     asked = set(EVAL_SETTINGS) - command.set_by_file
     settings = {k: v for k, v in settings.items() if k in asked or v != trained[k]}
-    env = settings.pop("env", None)
+    return agent, settings.pop("env", None), settings
+
+
+def run(command: Command, settings: dict[str, Any]) -> None:
+    films = [video_path(command.gif, is_gif=True), video_path(command.video, is_gif=False)]
+    agent, env, settings = agent_and_settings(command, settings)
     with stdout_to_stderr(command.json) as say:
 
         def report(result: Evaluation) -> None:

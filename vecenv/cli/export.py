@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vecenv.cli.arguments import Command, require_no_settings
+from vecenv.cli.arguments import Command, one_output, require_no_settings
 from vecenv.config.names import NETWORK_PARTS
 from vecenv.errors import InputError
 from vecenv.train.inference.agent import load_agent
@@ -12,8 +12,9 @@ from vecenv.train.inference.export import export
 def run(command: Command, settings: dict[str, Any]) -> None:
     parts = {name: settings.pop(name) for name in NETWORK_PARTS if name in settings}
     require_no_settings(command, settings)
-    if command.checkpoint is None or command.output is None:
+    if command.checkpoint is None or not command.output:
         raise InputError("--mode export needs --checkpoint PATH and --output FILE.onnx")
+    file = one_output(command, "FILE.onnx")
     agent = load_agent(command.checkpoint, **parts, trust=command.trust)
-    names = export(agent, command.output, team=command.team)
-    print(f"saved {command.output}: {', '.join(names['inputs'])} -> {', '.join(names['outputs'])}")
+    names = export(agent, file, team=command.team)
+    print(f"saved {file}: {', '.join(names['inputs'])} -> {', '.join(names['outputs'])}")

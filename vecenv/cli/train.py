@@ -3,9 +3,19 @@
 from typing import Any
 
 from vecenv.cli.arguments import Command
-from vecenv.train.run.start import start_run
+from vecenv.train.experiments.train import run_one_or_many
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:
-    asked = settings.keys() - command.repeated
-    start_run(settings, asked, run_dir=command.run_dir, resume=command.resume, trust=command.trust)
+    run_one_or_many(
+        settings,
+        settings.keys() - command.repeated,
+        command.seeds or None,
+        command.jobs,
+        chose_seed="seed" in settings.keys() - command.set_by_file,
+        wants_results=False,
+        run_dir=command.run_dir,
+        resume=command.resume,
+        resume_or_start=command.resume_or_start,
+        trust=command.trust,
+    )

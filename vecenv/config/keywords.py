@@ -27,13 +27,17 @@ class TrainKeywords(EvalKeywords, total=False):
     total_timesteps: int
     target_return: float | None
     init_from: str | os.PathLike[str] | None
+    demos: str | os.PathLike[str] | None
+    clone_epochs: int | None
     device: str
     compiled: bool
     checkpoint_seconds: float
     eval_every: int | None
     eval_episodes: int
+    eval_env: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None
     tensorboard: bool
     wandb: bool
+    search: Mapping[str, Any]
     teams: Sequence[str]
     self_play: bool
     snapshot_every: int
@@ -42,6 +46,8 @@ class TrainKeywords(EvalKeywords, total=False):
     lstm_layers: int
     forget_bias: float
     feed: Sequence[str]
+    critic_keys: Sequence[str]
+    central_critic: bool
     encoders: Mapping[str, str]
     convolve_boards: bool
     center_images: bool

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 
 from vecenv.adapters.factories import Factory, Wrapped, resolve
+from vecenv.adapters.states import STATE_KEY
 from vecenv.config import wrappers
 from vecenv.config.names import env_list, is_unnamed
 from vecenv.config.settings import Config
@@ -92,7 +93,10 @@ def env_factory(config: Config, env: Factory | str | None = None) -> Factory:
 def make_envs(
     config: Config, env: Factory | list[Factory] | None = None, **overrides: Any
 ) -> VecEnv:
-    """`env` stands in for `config.env` where it has no name; `overrides` are those of `start`."""
+    """`env` stands in for `config.env` where it has no name; `overrides` are those of `start`.
+
+    One more, `with_states=True`, has a PettingZoo env's `state()` delivered at each step.
+    """
     _require_batch_fits(config)
     if isinstance(env, list | tuple):
         return start_envs(config, [env_factory(config, entry) for entry in env], **overrides)
@@ -115,8 +119,11 @@ def make_envs(
 def start_envs(config: Config, env: Factory | list[Factory], **overrides: Any) -> VecEnv:
     """`make_envs`, for what `env_factory` gave."""
     summarise = partial(summary, (*FOUND_INFOS, *config.log_infos), bool(config.log_infos))
-    own = {"copy": True, "summarise": summarise, "teams": config.teams}
-    return make_with(env, own | engine_arguments(config) | overrides)
+    arguments: dict[str, Any] = {"copy": True, "summarise": summarise, "teams": config.teams}
+    arguments |= engine_arguments(config)
+    if overrides.pop("with_states", False):
+        arguments["info_keys"] = (*arguments["info_keys"], STATE_KEY)
+    return make_with(env, arguments | overrides)
 
 
 def _require_batch_fits(config: Config) -> None:

@@ -60,13 +60,13 @@ def env_list(env: str) -> list[str]:
     return entries if all(isinstance(entry, str) for entry in entries) else []
 
 
-def as_env(given: Any) -> str:
+def as_env(given: Any, setting: str = "env") -> str:
     """Checks the `env` setting, and gives a list its one spelling."""
     if isinstance(given, str):
         return name_of_env(env_list(given) or str(given))
     if isinstance(given, list | tuple) and given and all(isinstance(x, str) for x in given):
         return name_of_env(given)
-    raise InputError(f"env must be a string, or a list of strings, got {given!r}")
+    raise InputError(f"{setting} must be a string, or a list of strings, got {given!r}")
 
 
 def split_parts(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

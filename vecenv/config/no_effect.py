@@ -10,7 +10,9 @@ Reason = tuple[str, str]  # a setting, and why it has no effect
 _DEFAULTS = Config()
 
 
-def warn_of_no_effect(config: Config, asked: Collection[str], more: Iterable[Reason] = ()) -> None:
+def warn_of_no_effect(
+    config: Config, asked: Collection[str], more: Iterable[Reason] = (), stacklevel: int = 4
+) -> None:
     """`more` are the reasons that the settings alone do not show. Each setting gets one warning."""
     warned = set[str]()
     for name, reason in (*_reasons(config), *more):
@@ -18,8 +20,9 @@ def warn_of_no_effect(config: Config, asked: Collection[str], more: Iterable[Rea
         # A default value asks for nothing, except where that value turns something on.
         is_request = value is True or value != getattr(_DEFAULTS, name)
         if name in asked and is_request and name not in warned:
-            # The level is that of the line which called `train`.
-            warnings.warn(f"{name}={value!r} has no effect, because {reason}", stacklevel=4)
+            warnings.warn(
+                f"{name}={value!r} has no effect, because {reason}", stacklevel=stacklevel
+            )
             warned.add(name)
 
 
@@ -35,7 +38,11 @@ def _reasons(config: Config) -> Iterator[Reason]:
     if not config.is_pool:
         yield "max_lag", "there is no pool: env_batch_size is not below num_envs"
     if not config.eval_every:
-        yield "eval_episodes", "eval_every is not set"
+        for name in ("eval_episodes", "eval_env"):
+            yield name, "eval_every is not set"
+    if config.demos is None:
+        yield "clone_epochs", "there are no demos"
+    yield "search", "only --mode sweep searches"
     if not config.self_play:
         yield "snapshot_every", "self_play is off"
 
@@ -52,7 +59,7 @@ def _reasons(config: Config) -> Iterator[Reason]:
             "whole_segments",
             "with memory or an extra_loss, segments are always whole",
         )
-    if config.encoder is not None:
+    if config.encoder is not None and not (config.critic_keys or config.central_critic):
         for name in ("encoders", "convolve_boards", "center_images", "scale_rare_ids"):
             yield name, "your own encoder reads the observations"
 

@@ -25,6 +25,7 @@ from vecenv.config.fields import (
 )
 from vecenv.config.formats import RUN_FORMAT
 from vecenv.config.names import BUILT_IN_CORES, as_env, env_list, is_imported, is_unnamed
+from vecenv.config.search import search_space
 from vecenv.config.workers import asks_for_workers
 from vecenv.config.wrappers import Entry, as_entries, name_of
 from vecenv.errors import InputError, suggest
@@ -53,6 +54,10 @@ def _as_feed(given: Any) -> tuple[str, ...]:
         if not isinstance(name, str) or name not in _FEEDS:
             raise InputError(f"feed takes action and reward, not {name!r}.{suggest(name, _FEEDS)}")
     return tuple(name for name in _FEEDS if name in given)
+
+
+def _as_eval_env(given: Any) -> str | None:
+    return None if given is None else as_env(given, "eval_env")
 
 
 @dataclass(frozen=True)
@@ -106,14 +111,21 @@ class Config:
     seed: Annotated[NonNegativeInt, at_most(2**32 - 1)] = setting(
         1, "Seeds the envs, the network and its sampling."
     )
-    total_timesteps: Large = setting(
-        1_000_000, "Agent steps to train for. The update under way is finished."
+    total_timesteps: Annotated[NonNegativeInt, at_most(10**30)] = setting(
+        1_000_000,
+        "Agent steps to train for. The update under way is finished. With demos, 0 only clones.",
     )
     target_return: Finite | None = setting(
         None, "Stop once recent_return reaches this, or with eval_every, once eval_return does."
     )
     init_from: str | None = setting(
         None, "A checkpoint or run folder whose weights and normalisers a new run starts from."
+    )
+    demos: str | None = setting(
+        None, "A Minari dataset's folder or local id, which a new run learns to imitate before PPO."
+    )
+    clone_epochs: Annotated[Count, at_most(100_000)] | None = setting(
+        None, "Passes over the demos; None is about 3,000 gradient steps, and 10 to 500 passes."
     )
     device: Device = setting(
         "auto", "Where the network runs; auto takes CUDA for a network that is faster there."
@@ -130,11 +142,19 @@ class Config:
     eval_episodes: Annotated[Count, at_most(10**6)] = setting(
         20, "Episodes in each of those evaluations."
     )
+    eval_env: str | None = setting(
+        None, "The env of those evaluations, named as env is; None is the run's own.", _as_eval_env
+    )
     log_infos: tuple[str, ...] = setting(
         (), "Keys of an episode's last info to average, as info/KEY; a nested one as outer.inner."
     )
     tensorboard: bool = setting(False, "Also write TensorBoard events to the run folder.")
     wandb: bool = setting(False, "Also log to Weights & Biases.")
+    search: dict[str, Any] = setting(
+        {},
+        "What a sweep searches: for each setting a list of choices, or a table of low, high and "
+        "log. As a flag, JSON.",
+    )
 
     teams: tuple[str, ...] = setting(
         (), "A policy for the agents whose names start with each of these."
@@ -158,6 +178,12 @@ class Config:
     )
     feed: tuple[str, ...] = setting(
         (), "What the network also reads of its previous step: action, reward, or both.", _as_feed
+    )
+    critic_keys: tuple[str, ...] = setting(
+        (), "Observation keys that only the critic reads; a nested one as outer.inner."
+    )
+    central_critic: bool = setting(
+        False, "The critic also reads the env's state(), or else all its agents' observations."
     )
     encoder: str | None = setting(
         None, "module:factory for your own network from raw observations to features."
@@ -247,6 +273,12 @@ class Config:
             raise InputError(f"teams must be distinct prefixes, none empty, got {list(self.teams)}")
         if self.teams and self.self_play:
             raise InputError("self_play has one policy for both seats, so it cannot have teams")
+        if not self.total_timesteps and self.demos is None:
+            raise InputError("total_timesteps must be above 0, unless there are demos to clone")
+        if both := set(self.critic_keys) & set(self.drop_keys):
+            raise InputError(f"{min(both)!r} is in critic_keys, but drop_keys leaves it out")
+        if self.search:
+            search_space(self.search, fields(self))
 
     @property
     def has_own_core(self) -> bool:
@@ -310,12 +342,16 @@ _BEFORE_THEY_EXISTED = {
     "whole_segments": True,
     "feed": (),
     "convolve_boards": False,
+    "critic_keys": (),
+    "central_critic": False,
+    "search": {},
 }
 _OPTIONAL = [field.name for field in fields(Config) if field_type(field).optional]
 _ALWAYS_SAVED = vars(Config()).keys() - _OPTIONAL - _BEFORE_THEY_EXISTED.keys()
 _FIRST_STATED_FORMAT = 5
 # The settings that came after that.
 _ADDED_IN_FORMAT = {"whole_segments": 6, "feed": 8, "convolve_boards": 8}
+_ADDED_IN_FORMAT |= dict.fromkeys(("critic_keys", "central_critic", "search"), 9)
 _MOST_DELETED_LINES = 3
 
 
@@ -361,6 +397,9 @@ def configure(settings: Mapping[str, Any]) -> Config:
         chosen |= {"drop_keys": ()}
     if given.preset == "minigrid" and not {"drop_keys", "text_bytes"} <= settings.keys():
         chosen |= mission_settings(given.env, wrapper_names)
+    if given.critic_keys:  # a task or a preset may drop one, such as a mission
+        kept = (key for key in chosen.get("drop_keys", ()) if key not in given.critic_keys)
+        chosen |= {"drop_keys": tuple(kept)}
     if given.native and not asks_for_workers(settings):
         chosen |= {"vec": "serial"}
     if entries := env_list(given.env):

@@ -16,6 +16,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from vecenv.adapters.factories import Registered, attribute_at, imported, resolv
 from vecenv.config import packages, wrappers
 from vecenv.config.names import PARTS, env_list, is_imported
 from vecenv.config.packages import ENV_LIBRARIES
+from vecenv.config.search import search_space
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
 
@@ -31,6 +33,7 @@ DISTRIBUTIONS = (
     *("cloudpickle", "gymnasium", "minigrid", "msgspec", "numpy", "pillow", "psutil", "rich"),
     *("tomli-w", "torch", "optuna", "ray", "stable-baselines3", "tensorboard", "pip", "setuptools"),
     *("opencv-python-headless", "imageio-ffmpeg", "onnx", "onnxscript", "wandb"),
+    *("matplotlib", "minari", "h5py"),
 )
 _WRITE_FILES = ("RecordVideo", "RecordVideoV0", "Monitor")  # wherever their arguments say
 _ACT_WHEN_IMPORTED = {"antigravity", "this"}
@@ -122,10 +125,13 @@ def needing_trust(config: Config, passed: Collection[str]) -> list[str]:
 
 def _names(config: Config, own: Collection[str]) -> Iterator[tuple[str, str, _Role]]:
     """Each `module:name` in the settings other than `own`, with its setting and its role."""
-    if "env" not in own:
-        for name in dict.fromkeys(env_list(config.env) or [config.env]):
-            if is_imported(name) and not _is_make_vec(name, config.env_kwargs):
-                yield "env", name, _ENV
+    for setting in ("env", "eval_env"):
+        if setting not in own and (env := getattr(config, setting)) is not None:
+            for name in dict.fromkeys(env_list(env) or [env]):
+                if is_imported(name) and not _is_make_vec(name, config.env_kwargs):
+                    yield setting, name, _ENV
+    if "search" not in own:
+        yield from _searched_names(config)
     if "env_kwargs" not in own:
         for name in _names_among(config.env_kwargs):
             yield "env_kwargs", name, _ARGUMENT
@@ -137,6 +143,15 @@ def _names(config: Config, own: Collection[str]) -> Iterator[tuple[str, str, _Ro
     for setting in PARTS:
         if setting not in own and is_imported(name := getattr(config, setting)):
             yield setting, name, _PART
+
+
+def _searched_names(config: Config) -> Iterator[tuple[str, str, _Role]]:
+    """Those among a sweep's choices. Each is checked as if its setting had that value."""
+    space = search_space(config.search, fields(config))
+    for setting in space.keys() & {"env", "eval_env", "env_kwargs", "wrappers", *PARTS}:
+        for choice in space[setting]:
+            trial = config.updated({setting: choice, "search": {}})
+            yield from _names(trial, vars(config).keys() - {setting})
 
 
 def _is_make_vec(name: str, kwargs: dict[str, Any]) -> bool:

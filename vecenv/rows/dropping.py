@@ -41,6 +41,18 @@ def declares(space: Space, path: Path) -> bool:
     return isinstance(inner, spaces.Dict) and path[-1] in inner.spaces
 
 
+def declared_paths(keys: Sequence[str], space: Space) -> list[Path]:
+    """The path of each dotted key that the space has."""
+    options = ([x for x in Dotted(key).readings(space) if declares(space, x)] for key in keys)
+    return [paths[0] for paths in options if paths]
+
+
+def undeclared_paths(keys: Sequence[str], space: Space) -> list[Path]:
+    """Where dotted keys may lie that were dropped from what is now `space`."""
+    readings = (path for key in keys for path in Dotted(key).readings(space))
+    return [path for path in readings if not declares(space, path)]
+
+
 def paths_to_drop(
     keys: Sequence[Path], observation_spaces: Sequence[Space], samples: Iterator[Any]
 ) -> tuple[Path, ...]:

@@ -57,6 +57,7 @@ class SpaceSpec:
     max_items: int
     kind: EnvKind
     teams: tuple[Team, ...] = ()
+    state_space: Space | None = None  # that of the env's `state()`, if the workers deliver it
 
     def __getstate__(self) -> dict[str, Any]:
         # The cached layouts are cheaper to make again than to send.

@@ -3,17 +3,20 @@
 from typing import TYPE_CHECKING
 
 from vecenv.lazy import exports as _exports
-from vecenv.train.run.start import Result, train
+from vecenv.train.experiments.train import train
+from vecenv.train.run.start import Result
 
 if TYPE_CHECKING:
     from vecenv.train.evaluation.evaluate import Evaluation, SeatResult, evaluate
     from vecenv.train.inference.agent import Agent, load_agent
+    from vecenv.train.inference.batch_policy import Decisions
     from vecenv.train.inference.export import export
     from vecenv.train.learn.extra_loss import Minibatch, Outputs
     from vecenv.train.run.callbacks import Run
 
 __all__ = [
     "Agent",
+    "Decisions",
     "Evaluation",
     "Minibatch",
     "Outputs",
@@ -30,6 +33,7 @@ __all__ = [
 _LAZY = {
     "Agent": "inference.agent",
     "load_agent": "inference.agent",
+    "Decisions": "inference.batch_policy",
     "Evaluation": "evaluation.evaluate",
     "SeatResult": "evaluation.evaluate",
     "evaluate": "evaluation.evaluate",

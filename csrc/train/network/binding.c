@@ -77,8 +77,8 @@ static const int64_t *read_members(PyArrayObject *array, int ndim) {
 }
 
 static bool read_objective(PyObject *given, Objective *objective) {
-    return PyArg_ParseTuple(given, "fff", &objective->clip_coef, &objective->vf_coef,
-                            &objective->ent_coef);
+    return PyArg_ParseTuple(given, "fffp", &objective->clip_coef, &objective->vf_coef,
+                            &objective->ent_coef, &objective->clones);
 }
 
 static bool read_adam(PyObject *given, Adam *adam) {
@@ -106,9 +106,10 @@ static PyObject *act(NetworkObject *self, PyObject *args) {
     PyObject *inputs, *first, *mask, *uniform, *normal;
     PyArrayObject *state;
     Size threads;
+    int with_probabilities;
     if (!is_idle(self->threads) ||
-        !PyArg_ParseTuple(args, "O!O!OOOOn", &PyTuple_Type, &inputs, &PyArray_Type, &state, &first,
-                          &mask, &uniform, &normal, &threads) ||
+        !PyArg_ParseTuple(args, "O!O!OOOOnp", &PyTuple_Type, &inputs, &PyArray_Type, &state, &first,
+                          &mask, &uniform, &normal, &threads, &with_probabilities) ||
         !require(PyArray_NDIM(state) >= 2 && PyArray_DIM(state, 0) <= MAX_SIZE, "state")) {
         return NULL;
     }
@@ -118,17 +119,21 @@ static PyObject *act(NetworkObject *self, PyObject *args) {
     samples.state = data_of((PyObject *)state, NPY_FLOAT, rows, state_floats(net), "state");
     samples.first = optional_data(first, NPY_BOOL, rows, 1, "first");
     samples.action_mask = optional_data(mask, NPY_BOOL, rows, net->num_logits, "action mask");
-    Decisions out;
+    Decisions out = {0};
     out.uniform = optional_data(uniform, NPY_FLOAT, rows, choices, "uniform noise");
     out.normal = optional_data(normal, NPY_FLOAT, rows, net->num_continuous, "normal noise");
 
-    PyObject *results = PyErr_Occurred() ? NULL : PyTuple_New(5);
+    PyObject *results = PyErr_Occurred() ? NULL : PyTuple_New(5 + with_probabilities);
     if (!results) return NULL;
     out.discrete = add_result(results, 0, NPY_INT64, 2, (npy_intp[]){rows, choices});
     out.continuous = add_result(results, 1, NPY_FLOAT, 2, (npy_intp[]){rows, net->num_continuous});
     out.log_probs = add_result(results, 2, NPY_FLOAT, 1, PyArray_DIMS(state));
     out.values = add_result(results, 3, NPY_FLOAT, 1, PyArray_DIMS(state));
     out.next_state = add_result(results, 4, NPY_FLOAT, PyArray_NDIM(state), PyArray_DIMS(state));
+    if (with_probabilities) {
+        out.probabilities =
+            add_result(results, 5, NPY_FLOAT, 2, (npy_intp[]){rows, net->num_logits});
+    }
     if (!PyErr_Occurred()) {
         begin_pass(self->threads);
         if (end_pass(self->threads, network_act(net, &samples, rows, &out, threads)))

@@ -108,6 +108,7 @@ static void add_part(Network *net, Arena *arena, Part *part) {
         net->has_convolutions = true;
     }
     if (part->kind != INPUT_CATEGORY) add_linear(net, arena, &part->linear, inputs, net->width, 1);
+    net->has_privileged |= part->is_privileged;
 }
 
 static void add_core_layer(Network *net, Arena *arena, Layer *layer) {
@@ -133,6 +134,7 @@ static void lay_out_parameters(Network *net, Arena *arena) {
     net->spectrum.angles = take(arena, padded(width), sizeof(float));
     net->spectrum.steering = take(arena, padded(width), sizeof(float));
     add_linear(net, arena, &net->hidden, width, width, 2);
+    if (net->has_privileged) add_weight(net, arena, &net->privileged, width, width, 1);
     add_linear(net, arena, &net->actor, width, net->num_logits + net->num_continuous, 1);
     add_linear(net, arena, &net->critic, width, 1, 1);
     net->log_std = add_array(net, net->num_continuous);
@@ -155,7 +157,8 @@ static Size count_work(const Network *net) {
     }
     const Size blocks = net->core->gates + (net->core->is_linear ? 2 : net->core->gates);
     const Size core = blocks * net->width * net->num_layers, heads = net->actor.outputs + 1;
-    return convolutions + net->width * (inputs + core + 2 * net->width + heads);
+    const Size hidden = (2 + net->has_privileged) * net->width;
+    return convolutions + net->width * (inputs + core + hidden + heads);
 }
 
 /* Floats hardly ever repeat, and a category alone costs no more to encode than to compare. */
@@ -279,6 +282,10 @@ static void lay_out_workspace(const Network *net, Capacity size, Arena *arena, W
     }
     space->encoded = take_matrix(arena, size.samples, width);
     space->d_trunk = take_matrix(arena, size.samples, width);
+    if (net->has_privileged) {
+        space->privileged = take_matrix(arena, size.samples, width);
+        space->d_privileged = take_matrix(arena, size.samples, width);
+    }
     space->trunk = take_matrix(arena, size.chunk, width);
     space->d_layer = take_matrix(arena, size.chunk, width);
     for (Size part = 0; net->core->is_linear && part < MAX_STATES; part++) {

@@ -36,9 +36,10 @@ static Matrix gather_vectors(const Tile *tile, Size index) {
     return inputs;
 }
 
-void encoder_forward(const Tile *tile) {
+/* Either the privileged parts, or all the others. */
+static void parts_forward(const Tile *tile, bool privileged, Matrix encoded) {
     const Network *net = tile->net;
-    const Matrix sums = from_row(tile->space->encoded, tile->start);
+    const Matrix sums = from_row(encoded, tile->start);
     if (net->num_parts == 1 && net->parts->kind == INPUT_VECTOR) {
         linear_relu(net, &net->parts->linear, tile->count, gather_vectors(tile, 0), sums);
         return;
@@ -46,6 +47,7 @@ void encoder_forward(const Tile *tile) {
     clear_rows(sums, tile->count);
     for (Size k = 0; k < net->num_parts; k++) {
         const Part *part = &net->parts[k];
+        if (part->is_privileged != privileged) continue;
         for (Size s = 0; part->kind != INPUT_CATEGORY && s < tile->count; s++) {
             float *sum = row_of(sums, s);
             net->kernels->add(padded(net->width), sum, part->linear.padded_bias, sum);
@@ -62,13 +64,14 @@ void encoder_forward(const Tile *tile) {
     net->kernels->relu(tile->count * sums.stride, sums.data);
 }
 
-void encoder_backward(const Tile *tile) {
+static void parts_backward(const Tile *tile, bool privileged, Matrix encoded, Matrix d_encoded) {
     const Network *net = tile->net;
-    const Matrix d_sums = from_row(tile->space->d_trunk, tile->start);
-    net->kernels->relu_backward(tile->count * d_sums.stride,
-                                row_of(tile->space->encoded, tile->start), d_sums.data);
+    const Matrix d_sums = from_row(d_encoded, tile->start);
+    net->kernels->relu_backward(tile->count * d_sums.stride, row_of(encoded, tile->start),
+                                d_sums.data);
     for (Size k = 0; k < net->num_parts; k++) {
         const Part *part = &net->parts[k];
+        if (part->is_privileged != privileged) continue;
         if (part->kind == INPUT_VECTOR) {
             Matrix inputs = from_row(tile->space->parts[k].inputs, tile->start);
             linear_gradient(tile, &part->linear, inputs, d_sums);
@@ -81,4 +84,16 @@ void encoder_backward(const Tile *tile) {
             grid_backward(tile, k, d_sums);
         }
     }
+}
+
+void encoder_forward(const Tile *tile) {
+    parts_forward(tile, false, tile->space->encoded);
+    if (tile->net->has_privileged) parts_forward(tile, true, tile->space->privileged);
+}
+
+void encoder_backward(const Tile *tile) {
+    const Workspace *space = tile->space;
+    parts_backward(tile, false, space->encoded, space->d_trunk);
+    if (tile->net->has_privileged)
+        parts_backward(tile, true, space->privileged, space->d_privileged);
 }

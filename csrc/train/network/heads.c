@@ -1,4 +1,4 @@
-/* The heads of model/heads.py, and the loss of learn/loss.py with its gradient. */
+/* The heads of model/heads.py, and the losses of learn/loss.py with their gradients. */
 #include "network.h"
 
 #include <math.h>
@@ -56,11 +56,24 @@ static void log_softmax(const Tile *tile) {
     }
 }
 
+static void hidden_forward(const Tile *tile, Matrix trunk) {
+    const Network *net = tile->net;
+    const Matrix hidden = tile->space->hidden, critic = critic_half(net, hidden);
+    if (!net->has_privileged) {
+        linear_relu(net, &net->hidden, tile->count, trunk, hidden);
+        return;
+    }
+    const Matrix privileged = from_row(tile->space->privileged, tile->start);
+    linear_forward(net, &net->hidden, tile->count, trunk, bias_of(&net->hidden), hidden);
+    linear_forward(net, &net->privileged, tile->count, privileged, critic, critic);
+    net->kernels->relu(tile->count * hidden.stride, hidden.data);
+}
+
 void heads_forward(const Tile *tile, Matrix trunk) {
     const Network *net = tile->net;
     const Workspace *space = tile->space;
     const Size count = tile->count;
-    linear_relu(net, &net->hidden, count, trunk, space->hidden);
+    hidden_forward(tile, trunk);
     linear_head(net, &net->actor, count, space->hidden, space->outputs);
     linear_head(net, &net->critic, count, critic_half(net, space->hidden), space->value);
     if (net->num_discrete) log_softmax(tile);
@@ -119,6 +132,9 @@ void heads_decide(const Tile *tile, const Decisions *out) {
         }
         out->log_probs[row] = log_prob(net, outputs, discrete, continuous);
         out->values[row] = value_of(tile, s);
+        if (out->probabilities) {
+            memcpy(out->probabilities + row * net->num_logits, p, net->num_logits * sizeof(float));
+        }
     }
 }
 
@@ -159,29 +175,57 @@ static float distribution_backward(const Tile *tile, Size s, float d_log_prob, f
     return total_entropy;
 }
 
+/* These two add a sample's terms of the policy's loss, and return its log-probability's gradient.
+ */
+
+static float ppo_loss(const Tile *tile, Size s, float log_prob, const Objective *objective,
+                      double *terms) {
+    const Size place = place_of(tile, s);
+    const float advantage = tile->samples->advantages[place];
+    const float low = 1 - objective->clip_coef, high = 1 + objective->clip_coef;
+    float log_ratio = log_prob - tile->samples->log_probs[place];
+    float ratio = expf(log_ratio), clipped = ratio < low ? low : ratio > high ? high : ratio;
+    bool held = advantage * clipped < advantage * ratio; /* the clip is what counts */
+    terms[POLICY_LOSS] -= advantage * (held ? clipped : ratio);
+    terms[APPROX_KL] += ratio - 1 - log_ratio;
+    terms[CLIP_FRACTION] += ratio != clipped;
+    /* Multiplied, not chosen, so that a ratio that is not finite reaches the gradient's norm. */
+    return -objective->sample_weight * advantage * !held * ratio;
+}
+
+static float cloning_loss(const Tile *tile, Size s, float log_prob, const Objective *objective,
+                          double *terms) {
+    const Network *net = tile->net;
+    const int64_t *discrete = tile->samples->discrete + place_of(tile, s) * net->num_discrete;
+    const float *continuous = tile->samples->continuous + place_of(tile, s) * net->num_continuous;
+    const float *outputs = row_of(tile->space->outputs, s);
+    bool agrees = true;
+    for (Size k = 0; k < net->num_discrete; outputs += net->choices[k++]) {
+        agrees &= likeliest(outputs, net->choices[k]) == discrete[k];
+    }
+    for (Size d = 0; d < net->num_continuous; d++) {
+        terms[ACTION_ERROR] += fabsf(outputs[d] - continuous[d]) / net->num_continuous;
+    }
+    terms[POLICY_LOSS] -= log_prob;
+    terms[ACCURACY] += agrees;
+    return -objective->sample_weight;
+}
+
 static void sample_loss(const Tile *tile, Size s, const Objective *objective, double *terms) {
     const Network *net = tile->net;
     const Samples *samples = tile->samples;
     const Size place = place_of(tile, s);
-    const float weight = objective->sample_weight, advantage = samples->advantages[place];
-    const float low = 1 - objective->clip_coef, high = 1 + objective->clip_coef;
-
-    float log_ratio = log_prob(net, row_of(tile->space->outputs, s),
-                               samples->discrete + place * net->num_discrete,
-                               samples->continuous + place * net->num_continuous) -
-                      samples->log_probs[place];
-    float ratio = expf(log_ratio), clipped = ratio < low ? low : ratio > high ? high : ratio;
-    bool held = advantage * clipped < advantage * ratio; /* the clip is what counts */
-    float error = (value_of(tile, s) - samples->returns[place]) / net->value_std;
-
-    /* Multiplied, not chosen, so that a ratio that is not finite reaches the gradient's norm. */
-    float d_log_prob = -weight * advantage * !held * ratio;
+    const float weight = objective->sample_weight;
+    float taken = log_prob(net, row_of(tile->space->outputs, s),
+                           samples->discrete + place * net->num_discrete,
+                           samples->continuous + place * net->num_continuous);
+    float d_log_prob = objective->clones ? cloning_loss(tile, s, taken, objective, terms)
+                                         : ppo_loss(tile, s, taken, objective, terms);
     terms[ENTROPY] += distribution_backward(tile, s, d_log_prob, -weight * objective->ent_coef);
+
+    float error = (value_of(tile, s) - samples->returns[place]) / net->value_std;
     *row_of(tile->space->d_value, s) = weight * objective->vf_coef * error;
-    terms[POLICY_LOSS] -= advantage * (held ? clipped : ratio);
     terms[VALUE_LOSS] += 0.5f * error * error;
-    terms[APPROX_KL] += ratio - 1 - log_ratio;
-    terms[CLIP_FRACTION] += ratio != clipped;
 }
 
 static bool has_known_action(const Tile *tile, Size s) {
@@ -216,5 +260,12 @@ bool heads_learn(const Tile *tile, Matrix trunk, const Objective *objective, dou
     linear_gradient(tile, &net->hidden, trunk, space->d_hidden);
     linear_backward(net, &net->hidden, count, space->d_hidden, NO_ADDEND,
                     from_row(space->d_trunk, tile->start));
+    if (net->has_privileged) {
+        const Matrix d_critic = critic_half(net, space->d_hidden);
+        weight_gradient(tile, &net->privileged, count, from_row(space->privileged, tile->start),
+                        d_critic);
+        linear_backward(net, &net->privileged, count, d_critic, NO_ADDEND,
+                        from_row(space->d_privileged, tile->start));
+    }
     return true;
 }

@@ -58,8 +58,9 @@ typedef struct {
     Size channels, table_rows, table_width;
     int32_t *first_rows; /* of each channel */
     Place table;
-    Linear linear; /* all but a category */
-    Image image;   /* of an image or a board */
+    Linear linear;      /* all but a category */
+    Image image;        /* of an image or a board */
+    bool is_privileged; /* only the critic reads it */
 } Part;
 
 static inline bool reads_floats(const Part *part) {
@@ -134,7 +135,8 @@ typedef struct {
     PartActivations *parts;
     LayerActivations *layers;
     Matrix encoded, d_trunk;
-    Matrix embeddings, products; /* of the entries of one strip in grid.c, or their gradients */
+    Matrix privileged, d_privileged; /* like those two, for the parts that only the critic reads */
+    Matrix embeddings, products;     /* of the entries of one strip in grid.c, or their gradients */
     /* A chunk each. `outputs` has the logits, which become log-probabilities, then the means. */
     Matrix trunk, d_layer, hidden, d_hidden, outputs, probabilities, d_outputs, value, d_value;
     Matrix normalized[MAX_STATES]; /* a chunk each: what an LRU's readout reads */
@@ -147,6 +149,7 @@ typedef struct {
 } Capacity;
 
 typedef enum { POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION, NUM_TERMS } Term;
+enum { ACTION_ERROR = APPROX_KL, ACCURACY = CLIP_FRACTION }; /* cloning's, in place of PPO's */
 
 typedef struct {
     /* Set before network_build. `parts` and `choices` are freed with the network. */
@@ -164,10 +167,11 @@ typedef struct {
     Layer layers[MAX_LAYERS];
     Spectrum spectrum; /* of an LRU, padded with zeros */
     Linear hidden, actor, critic;
+    Linear privileged; /* from those parts' encoding to the critic's half of the hidden layer */
     Place log_std;
     Place size; /* of all the parameters */
     Size work;  /* multiply-adds in one sample's forward pass */
-    bool shares_repeats, has_convolutions;
+    bool shares_repeats, has_convolutions, has_privileged;
     void *copies;
     Slice *slices;
     Size num_slices;
@@ -196,10 +200,12 @@ typedef struct {
     const float *uniform, *normal;
     int64_t *discrete;
     float *continuous, *log_probs, *values, *next_state;
+    float *probabilities; /* of every choice, or NULL */
 } Decisions;
 
 typedef struct {
     float clip_coef, vf_coef, ent_coef;
+    int clones;          /* it is cloning's loss, and not PPO's */
     float sample_weight; /* 1 over the minibatch's live samples */
 } Objective;
 
@@ -294,7 +300,7 @@ void inputs_forward(const Tile *tile);
 void inputs_backward(const Tile *tile);
 
 void encoder_forward(const Tile *tile);
-void encoder_backward(const Tile *tile); /* from d_trunk */
+void encoder_backward(const Tile *tile); /* from d_trunk and d_privileged */
 
 void grid_forward(const Tile *tile, Size part, Matrix sums); /* adds all but the bias */
 void grid_backward(const Tile *tile, Size part, Matrix d_sums);

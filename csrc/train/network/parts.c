@@ -92,11 +92,13 @@ void read_part(const Network *net, PyObject *given, Part *part) {
     static const char *const KINDS[] = {"vector", "category", "grid", "text", "image"};
     const char *kind;
     PyObject *counts, *image;
+    int is_privileged;
     if (!require(PyTuple_Check(given), "part") ||
-        !PyArg_ParseTuple(given, "snnO!O!", &kind, &part->entries, &part->item_bytes, &PyTuple_Type,
-                          &counts, &PyTuple_Type, &image)) {
+        !PyArg_ParseTuple(given, "snnO!O!p", &kind, &part->entries, &part->item_bytes,
+                          &PyTuple_Type, &counts, &PyTuple_Type, &image, &is_privileged)) {
         return;
     }
+    part->is_privileged = is_privileged;
     while (part->kind < INPUT_IMAGE && strcmp(kind, KINDS[part->kind])) part->kind++;
     part->channels = PyTuple_GET_SIZE(counts);
     if (!require(!strcmp(kind, KINDS[part->kind]) && is_size(part->entries, 0), "part")) return;

@@ -87,6 +87,7 @@ void inputs_forward(const Tile *tile) {
     if (tile->net->num_layers) core_input_forward(&distinct, 0);
     if (distinct.count == tile->count) return;
     spread(tile, space->encoded, width);
+    if (tile->net->has_privileged) spread(tile, space->privileged, width);
     if (tile->net->num_layers) spread(tile, space->layers[0].gates, gates);
 }
 
@@ -98,6 +99,10 @@ void inputs_backward(const Tile *tile) {
     if (distinct.count < tile->count) {
         gather(tile, space->encoded, width, false);
         gather(tile, space->d_trunk, width, true);
+        if (tile->net->has_privileged) {
+            gather(tile, space->privileged, width, false);
+            gather(tile, space->d_privileged, width, true);
+        }
         if (tile->net->num_layers) gather(tile, space->layers[0].gates, gates, true);
     }
     if (tile->net->num_layers) core_input_backward(&distinct, 0);

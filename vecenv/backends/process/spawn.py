@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from pathlib import Path
 
@@ -30,11 +30,10 @@ _LONGEST_TICK = 0.1
 # Loads the very package that the parent runs, wherever sys.path would find another first.
 _BOOT = """\
 import importlib.machinery, importlib.util, json, sys
-root, sys.path[:], arguments = json.loads(sys.argv.pop())
+root, sys.path[:], module, arguments = json.loads(sys.argv.pop())
 spec = importlib.machinery.PathFinder.find_spec("vecenv", [root])
 spec.loader.exec_module(sys.modules.setdefault("vecenv", importlib.util.module_from_spec(spec)))
-from vecenv.backends.process.child import main
-main(*arguments)
+importlib.import_module(module).main(*arguments)
 """
 
 
@@ -50,14 +49,18 @@ class Launcher:
         if getattr(sys.__stdout__, "write_through", False):
             self.flags.append("-u")
 
+    def command(self, module: str, arguments: Sequence[float]) -> list[str]:
+        """For a fresh interpreter that calls `main` of one of vecenv's modules."""
+        boot = json.dumps([str(Path(__file__).parents[3]), self.path, module, arguments])
+        return [sys.executable, *self.flags, "-P", "-c", _BOOT, boot]
+
     def launch(self, arguments: WorkerArguments) -> "subprocess.Popen[bytes]":
         """A fresh interpreter. It leads a process group, which Ctrl-C at a terminal misses."""
-        boot = json.dumps([str(Path(__file__).parents[3]), self.path, astuple(arguments)])
         # The worker inherits the mask, and unblocks these signals once it can survive them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, USER_SIGNALS)
         try:
             return subprocess.Popen(
-                [sys.executable, *self.flags, "-P", "-c", _BOOT, boot],
+                self.command(WorkerArguments.__module__, astuple(arguments)),
                 stdin=subprocess.DEVNULL,
                 pass_fds=arguments.descriptors,
                 cwd=self.folder if os.path.isdir(self.folder) else None,
@@ -66,6 +69,14 @@ class Launcher:
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def exit_reason(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else "unnamed"
+    hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+    return f"was killed by signal {-code} ({name}){hint}"
 
 
 class Process:
@@ -82,13 +93,7 @@ class Process:
         """How it ended, or None while it runs."""
         if self._popen.returncode is None and self._popen.poll() is not None:
             self._kill_group()  # at once, while the id can still be no other group's
-        if (code := self._popen.returncode) is None:
-            return None
-        if code >= 0:
-            return f"exited with code {code}"
-        name = signal.Signals(-code).name if -code in set(signal.Signals) else "unnamed"
-        hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
-        return f"was killed by signal {-code} ({name}){hint}"
+        return None if self._popen.returncode is None else exit_reason(self._popen.returncode)
 
     def send_signal(self, number: int) -> None:
         if self.exit_reason() is None:

@@ -10,12 +10,14 @@ from vecenv.errors import ObservationError
 from vecenv.rows.batch import Batch
 from vecenv.rows.spaces import mask_size
 from vecenv.rows.spec import SpaceSpec
+from vecenv.train.collect.central import CentralInputs
 from vecenv.train.collect.noise import RowNoise
 from vecenv.train.collect.previous import PreviousSteps
 from vecenv.train.collect.state import State, load_into, to_tensor
 from vecenv.train.model.heads import Randomness
 from vecenv.train.model.network import Network
 from vecenv.train.model.policy import Decision, slots_of
+from vecenv.train.model.reader import CentralRows
 from vecenv.train.model.segments import Flags, Indices, Inputs
 
 EVERY_ROW = slice(None)
@@ -44,14 +46,16 @@ class Moves(NamedTuple):
 class Actor:
     """It gets the batches of one group of agents, which `spec` describes. Use it without gradients.
 
-    Without `noise` it takes the likeliest actions.
+    Without `noise` it takes the likeliest actions. Until `give_critic_its_inputs`, it reads no
+    privileged input, and so its values may mean nothing.
     """
 
     def __init__(
         self, network: Network, spec: SpaceSpec, rows: int, noise: RowNoise | torch.Generator | None
     ) -> None:
         self.network, self.spec, self.rows, self.noise = network, spec, rows, noise
-        self.features = network.policy.features.for_layout(spec.obs)
+        self.features = network.policy.features.for_layout(spec.obs, with_critic_keys=False)
+        self.central: CentralInputs | None = None
         self.decode = network.policy.decoder(slots_of(spec))
         self.states = network.initial_state(rows)
         feed, actions = network.policy.feed, network.policy.actions
@@ -61,6 +65,10 @@ class Actor:
         self.own_choices: Flags | None = None
         if len(set(counts := [mask_size(own) for _, own in spec.unpadded])) > 1:
             self.own_choices = np.arange(spec.mask_size) < np.array(counts)[:, None]
+
+    def give_critic_its_inputs(self, central: CentralInputs | None) -> None:
+        layouts, self.central = central.layouts if central else (), central
+        self.features = self.network.policy.features.for_layout(self.spec.obs, central=layouts)
 
     def play(self, batch: Batch, acting: Flags | None) -> Moves:
         """`observe`, `decide` and `move`."""
@@ -86,7 +94,8 @@ class Actor:
         if mask is not None and self.own_choices is not None:
             # An agent with no legal action takes any of its own choices, but never the padding.
             mask = np.where(mask.any(1, keepdims=True), mask, self.choices_of(ids))
-        inputs = self._read(obs, ids, live, learn)
+        central = self.central.rows(places, final=False) if self.central else ()
+        inputs = self._read(obs, ids, live, central, learn)
         if self.previous:
             inputs = [*inputs, *self.previous.read(batch, places, first)]
         noise = self.noise.of_next_actions(ids) if isinstance(self.noise, RowNoise) else self.noise
@@ -97,7 +106,8 @@ class Actor:
         if not len(places := rows.nonzero()[0]):
             return None
         ids, live = batch.ids[places], np.ones(len(places), np.bool_)
-        inputs = self._read(batch.final_obs[places], ids, live, learn=False)
+        central = self.central.rows(places, final=True) if self.central else ()
+        inputs = self._read(batch.final_obs[places], ids, live, central, learn=False)
         if self.previous:
             inputs = [*inputs, *self.previous.read(batch, places, first=~live)]
         state = self._state_of(ids)
@@ -109,9 +119,11 @@ class Actor:
         assert self.own_choices is not None
         return self.own_choices.take(ids % self.spec.agents_per_env, 0)
 
-    def _read(self, obs: NDArray[Any], ids: Indices, live: Flags, learn: bool) -> Inputs:
+    def _read(
+        self, obs: NDArray[Any], ids: Indices, live: Flags, central: CentralRows, learn: bool
+    ) -> Inputs:
         try:
-            return self.features(obs, live, ids if learn else None)
+            return self.features(obs, live, ids if learn else None, central)
         except ObservationError as error:
             error.row = int(ids[error.row])
             raise

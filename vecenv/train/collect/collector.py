@@ -42,6 +42,7 @@ class Collector:
         self.episodes, self.progress = episodes, progress
         self.shares: list[Batch] = []  # each writer's part of the batch that awaits its actions
         self.env_seconds = 0.0  # spent in `send` and `recv` during the last `collect`
+        self.central_inputs = [x.actor.central for x in writers if x.actor.central]
         self.is_collecting = False
         self.collections = 0  # calls of `collect`
         self.received = 0  # batches of the envs
@@ -95,6 +96,8 @@ class Collector:
             counted = opponents.learners_rows(batch)  # in the games that have just ended
             opponents.seat_new_games(batch)
             acting = batch.acting & opponents.learners_rows(batch)
+        for central in self.central_inputs:
+            central.take(batch)
         self.shares, any_done = split_batch(self.spec, batch), False
         for index, share in enumerate(self.shares):
             any_done |= self.writers[index].receive(

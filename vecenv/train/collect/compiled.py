@@ -39,6 +39,7 @@ def can_compile(writer: TransitionWriter) -> bool:
         and not actor.network.cast
         and writer.open_steps is None  # so there are no teams, turns or self-play
         and actor.own_choices is None
+        and actor.central is None
         and not writer.ending_infos
         and all(isinstance(leaf, TextLeaf) or leaf.dtype in _DTYPES for leaf in leaves)
     )
@@ -60,7 +61,9 @@ class CompiledCollector(Collector):
         assert isinstance(actor.network, CompiledNetwork) and isinstance(actor.noise, RowNoise)
         self.writer, self.storage, self.network = writer, storage, actor.network
         self.native = engine_of(envs).native_envs()
-        self.parts = list(zip(actor.features.parts, actor.features.sources, strict=True))
+        self.parts = list(
+            zip(actor.features.parts, filter(None, actor.features.sources), strict=True)
+        )
         self.all_rows = np.arange(actor.rows)
         action_rows = np.zeros((envs.agents_per_batch, spec.actions.nbytes), np.uint8)
         self.actions = spec.actions.root.view(action_rows)

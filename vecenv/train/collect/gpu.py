@@ -26,7 +26,7 @@ from vecenv.train.runtime.transfer import download, dtype_on, torch_dtype, uploa
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class _DeviceDecision(Decision):
     """Its actions and values are on the host. These are the tensors that it left on the device."""
 
@@ -113,7 +113,15 @@ class DeviceActor(Actor):
         state = self.states.index_select(0, ids)
         x = self.network.policy.act(inputs, state, first, mask, turn.randomness)
         drawn = (x.discrete, x.continuous, x.log_probs)
-        return _DeviceDecision(*drawn, x.values, x.next_state, ids, state, mask, (*drawn, *inputs))
+        return _DeviceDecision(
+            *drawn,
+            x.values,
+            x.next_state,
+            ids=ids,
+            state=state,
+            action_mask=mask,
+            for_network=(*drawn, *inputs),
+        )
 
     def _advance(self, ids: Indices, decision: Decision) -> None:
         assert isinstance(decision, _DeviceDecision)

@@ -78,6 +78,8 @@ class Evaluation:
         teams: Each team's mean return, if the agent has teams.
         seats: Against an opponent, each seat's result. The other fields then count only the
             agent's own episodes.
+        returns: Each episode's return. They are in no order that means anything.
+        lengths: Each episode's steps, in the same order.
     """
 
     episodes: int
@@ -91,6 +93,8 @@ class Evaluation:
     score: float | None = None
     teams: dict[str, float] = field(default_factory=dict, hash=False)
     seats: dict[str, SeatResult] = field(default_factory=dict, hash=False)
+    returns: list[float] = field(default_factory=list, hash=False, repr=False)
+    lengths: list[int] = field(default_factory=list, hash=False, repr=False)
 
 
 def evaluate(
@@ -164,11 +168,8 @@ def evaluate_and_report(
     """`evaluate`, which calls `report` before it films, since that may fail."""
     episodes = require_int("episodes", how.episodes)
     factory = None if isinstance(env, str) else env
-    config = eval_config(agent, episodes, env, settings)
+    config = checked_eval_config(agent, episodes, env, settings, trust)
     warn_of_no_effect(config, settings)
-    if file := file_of(agent):
-        own = [*settings, *PARTS, *([] if env is None else ["env"])]
-        check_names(config, file, own, trust=trust or is_trusted(agent))
     entries = listed_envs(config, factory)
     first = resolve(entries[0]) if entries else factory
     opponent = _opponent(how.opponent, how.seat, config, trust)
@@ -285,6 +286,8 @@ def measure(
         infos=infos,
         teams={team: fmean(values) for team, values in team_returns.items() if values},
         seats=seat_results,
+        returns=returns,
+        lengths=lengths,
         **{name: infos.get(key) for key, name in FOUND_INFOS.items()},
     )
 
@@ -294,6 +297,17 @@ def _seat_result(games: Sequence[Episodes], slots: Sequence[int]) -> SeatResult:
     other = np.array([fmean(x.of_slots({*x.slots} - {*slots}).returns or [0]) for x in games])
     means = (float(x.mean()) for x in (own, other, own > other, own == other, own < other))
     return SeatResult(len(games), *means)
+
+
+def checked_eval_config(
+    agent: Agent, episodes: int, env: Any, settings: dict[str, Any], trust: bool
+) -> Config:
+    """`eval_config`, once its checkpoint is seen to name only what it may."""
+    config = eval_config(agent, episodes, env, settings)
+    if file := file_of(agent):
+        own = [*settings, *PARTS, "eval_env", "search", *([] if env is None else ["env"])]
+        check_names(config, file, own, trust=trust or is_trusted(agent))
+    return config
 
 
 def eval_config(agent: Agent, episodes: int, env: Any, settings: dict[str, Any]) -> Config:

@@ -56,7 +56,7 @@ def _actor(agent: Agent, group: Group, envs: VecEnv, seed: int | None) -> Actor:
             f"the agent and its opponent must have the same teams, but it has {[*config.teams]}"
         )
     policy = policies[policy_index(agent, team)]
-    policy.require_spaces(group.spec)
+    policy.require_spaces(group.spec, with_critic_keys=False)
     generator = None if seed is None else torch.Generator(policy.device).manual_seed(seed)
     # Workers would need the cores themselves.
     threads = 1 if engine_of(envs).pool.backend.remote else min(program_threads(), usable_cores())
@@ -103,6 +103,13 @@ def play(
     agent: Agent, envs: VecEnv, seed: int, greedy: bool, match: Match | None = None
 ) -> Iterator[Batch]:
     """Each batch of `envs`, from a reset on, before it is acted on."""
+    return (batch for batch, _, _ in moves(agent, envs, seed, greedy, match))
+
+
+def moves(
+    agent: Agent, envs: VecEnv, seed: int, greedy: bool, match: Match | None = None
+) -> Iterator[tuple[Batch, list[Batch], list[Any]]]:
+    """Likewise, with each group's share of the batch, and the actions that it is about to take."""
     spec = engine_of(envs).spec
     lineups = [
         _Lineup(agent, match, group, envs, seed + 2 * number, greedy)
@@ -110,11 +117,12 @@ def play(
     ]
 
     @torch.no_grad()
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[tuple[Batch, list[Batch], list[Any]]]:
         batch = envs.reset(seed=seed)
         while True:
-            yield batch
-            actions = list(map(_Lineup.actions, lineups, split_batch(spec, batch)))
+            shares = split_batch(spec, batch)
+            actions = list(map(_Lineup.actions, lineups, shares))
+            yield batch, shares, actions
             batch = envs.step(join_actions(spec, actions, len(batch.ids)))
 
     return batches()

@@ -25,12 +25,12 @@ def play_episodes(
     """Only the agents in `slots` count towards `episodes`, but games are returned whole."""
     spec = engine_of(envs).spec
     rounds = math.ceil(episodes / len(slots))  # in each of which every agent plays once
-    shares = _shares(rounds, envs.num_envs)
+    shares = shares_of(rounds, envs.num_envs)
     quota: _GameQuota | _RowQuota
     if spec.agents:
         quota = _GameQuota(envs, reader, np.ceil(shares * episodes / rounds), episodes, slots)
     elif spec.kind is EnvKind.VECTOR:
-        quota = _RowQuota(envs, reader, _shares(episodes, envs.num_agents))
+        quota = _RowQuota(envs, reader, shares_of(episodes, envs.num_agents))
     else:
         quota = _RowQuota(envs, reader, np.repeat(shares, spec.agents_per_env))
     started, next_report = time.monotonic(), REPORT_SECONDS
@@ -49,7 +49,7 @@ def play_episodes(
     return quota.played
 
 
-def _shares(total: int, count: int) -> NDArray[np.int64]:
+def shares_of(total: int, count: int) -> NDArray[np.int64]:
     return total // count + (np.arange(count) < total % count)
 
 
@@ -71,7 +71,7 @@ class _RowQuota:
             self.in_play[batch.ids] = batch.mask
         self.batches_waited += 1
         if self.batches_waited > self.patience:
-            raise _endless()
+            raise endless()
         if not np.count_nonzero(dones := batch.terminated | batch.truncated):
             return False
         wanted = self.remaining[batch.ids] > 0
@@ -107,7 +107,7 @@ class _GameQuota:
         for env in np.flatnonzero((self.ages > MAX_EPISODE_STEPS) & (self.remaining > 0)).tolist():
             if all(game.env != env for game in games):
                 if env not in self.counter.unfinished:
-                    raise _endless()
+                    raise endless()
                 games.append(self.counter.unfinished.pop(env))
                 self.remaining[env] = 1  # a game that does not end is not waited for twice
         for game in games:
@@ -118,5 +118,5 @@ class _GameQuota:
         return not (self.remaining > 0).any()
 
 
-def _endless() -> InputError:
+def endless() -> InputError:
     return InputError(f"no episode ended in {MAX_EPISODE_STEPS:,} steps: add a time limit")

@@ -1,1 +1,1 @@
-"""Work that spans many runs: sweeps and comparisons."""
+"""Work that spans many runs: seeds, sweeps and comparisons. `train` is here, for its `seeds`."""

@@ -1,21 +1,33 @@
-"""Compares runs. Those that are known to differ only in their seeds make one group."""
+"""Compares runs. Those that are known to differ only in their seeds make one group.
+
+A method is how a group differs from the others of its env, such as "core=gru". The groups of one
+method, one in each env, are aggregated.
+"""
 
 import math
 import os
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from vecenv.errors import InputError, suggest
 from vecenv.train.experiments.conditions import Conditions, read_conditions
-from vecenv.train.metrics.chart import Line
+from vecenv.train.experiments.statistics import (
+    Numbers,
+    interquartile_interval,
+    interquartile_mean,
+    mean_interval,
+)
 from vecenv.train.saving.folder import LOG_NAME, shown
 from vecenv.train.saving.history import logged_updates, mean_return, number
 
 _POINTS = 200
+_ONLY_METHOD = "all runs"
+_DEEPEST = 3  # levels of folders in which runs are looked for
 
 
 @dataclass(frozen=True)
@@ -38,10 +50,44 @@ class Group:
     min: float
     max: float
     seconds: float  # the mean of the runs' whole times
+    env: str
+    method: str
+    scores: list[float]  # each run's, at `step`
+    low: float | None  # the 95% interval of `mean`; None for one run
+    high: float | None
 
 
-def compare(paths: Sequence[Path], metric: str) -> tuple[list[Group], list[Line], list[str]]:
-    """The groups, their lines, and why any runs that look like seeds were kept apart."""
+class MeanCurve(NamedTuple):
+    steps: Numbers
+    mean: Numbers
+    interval: Numbers | None  # the lows and the highs
+
+
+class Aggregate(NamedTuple):
+    """The interquartile mean of a method's scores in all the envs, with its 95% interval.
+
+    A normalised score is 0 for the lowest of all the runs in its env, and 1 for the highest.
+    """
+
+    iqm: float
+    iqm_low: float | None
+    iqm_high: float | None
+    normalized_iqm: float
+    normalized_iqm_low: float | None
+    normalized_iqm_high: float | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str
+    envs: list[str]
+    groups: list[Group]
+    curves: list[MeanCurve]  # one for each group
+    aggregates: dict[str, Aggregate]  # by method; there are none for one env
+    notes: list[str]  # such as why runs that look like seeds were kept apart
+
+
+def compare(paths: Sequence[Path], metric: str) -> Comparison:
     folders = list(dict.fromkeys(x.resolve() for path in paths for x in _runs_in(path)))
     alike: dict[frozenset[tuple[str, str]], list[_Curve]] = {}
     for curve in (_read(folder, metric) for folder in folders):
@@ -61,8 +107,11 @@ def compare(paths: Sequence[Path], metric: str) -> tuple[list[Group], list[Line]
                 "first change is recorded. If their callbacks differ, compare them separately"
             )
     groups.sort(key=lambda curves: folders.index(curves[0].folder))
-    both = [_summarise(*pair) for pair in zip(_labels(groups), groups, strict=True)]
-    return [group for group, _ in both], [line for _, line in both], notes
+    names = zip(_labels(groups), _methods(groups), groups, strict=True)
+    summaries, mean_curves = zip(*(_summarise(*own) for own in names), strict=True)
+    envs = list(dict.fromkeys(group.env for group in summaries))
+    aggregates = _aggregates(summaries, envs, notes) if len(envs) > 1 else {}
+    return Comparison(metric, envs, list(summaries), list(mean_curves), aggregates, notes)
 
 
 def _split(curves: list[_Curve]) -> tuple[list[list[_Curve]], list[str]]:
@@ -99,13 +148,18 @@ def _by_update_size(curves: list[_Curve]) -> list[list[_Curve]]:
 
 
 def _runs_in(path: Path) -> list[Path]:
-    """A run's folder, or one that holds runs."""
-    found = (
-        [path] if (path / LOG_NAME).is_file() else [x.parent for x in path.glob(f"*/{LOG_NAME}")]
-    )
+    """A run's folder, or one that holds runs, perhaps in folders of their own as --seeds makes."""
+    found = _runs_under(path, _DEEPEST)
     if not found:
         raise InputError(f"{path} is no run's folder, and holds none: there is no {LOG_NAME}")
     return sorted(found)
+
+
+def _runs_under(path: Path, levels: int) -> list[Path]:
+    if (path / LOG_NAME).is_file():
+        return [path]
+    inner = [x for x in path.glob("*") if x.is_dir()] if levels else []
+    return [run for folder in inner for run in _runs_under(folder, levels - 1)]
 
 
 def _read(folder: Path, metric: str) -> _Curve:
@@ -126,32 +180,59 @@ def _read(folder: Path, metric: str) -> _Curve:
 
 def _labels(groups: list[list[_Curve]]) -> list[str]:
     """The conditions in which the groups differ, and their folders where that is not enough."""
-    labels = list(_differences([curves[0].conditions for curves in groups]))
+    conditions = [curves[0].conditions for curves in groups]
+    envs = [each.known["env"] for each in conditions]
+    if len(set(envs)) == 1:
+        names = _differing(conditions)
+        labels = [_described(each, names) or envs[0] for each in conditions]
+        return _with_folders(labels, labels, groups)
+    # The named task of each env explains most of what differs between them.
+    methods = zip(envs, _methods(groups), strict=True)
+    return [env if envs.count(env) == 1 else f"env={env} {method}" for env, method in methods]
+
+
+def _methods(groups: list[list[_Curve]]) -> list[str]:
+    """By the conditions that differ within every env, or if that is too few, within any."""
+    conditions = [curves[0].conditions for curves in groups]
+    envs = [each.known["env"] for each in conditions]
+    by_env = [[x for x in conditions if x.known["env"] == env] for env in dict.fromkeys(envs)]
+    differing = [_differing(own) for own in by_env if len(own) > 1]
+    in_any = list(dict.fromkeys(name for names in differing for name in names))
+    for names in ([name for name in in_any if all(name in x for x in differing)], in_any):
+        methods = [_described(each, names) or _ONLY_METHOD for each in conditions]
+        if len(set(keys := list(zip(envs, methods, strict=True)))) == len(keys):
+            break
+    return _with_folders(methods, keys, groups)
+
+
+def _with_folders(
+    labels: list[str], keys: Sequence[object], groups: list[list[_Curve]]
+) -> list[str]:
+    """Groups whose keys are equal are told apart by their runs' folders."""
     root = os.path.commonpath([curve.folder.parent for curves in groups for curve in curves])
     folders = [", ".join(os.path.relpath(x.folder, root) for x in curves) for curves in groups]
     return [
-        label if labels.count(label) == 1 else f"{label} [{own}]"
-        for label, own in zip(labels, folders, strict=True)
+        label if keys.count(key) == 1 else f"{label} [{own}]"
+        for label, key, own in zip(labels, keys, folders, strict=True)
     ]
 
 
-def _differences(conditions: list[Conditions]) -> Iterator[str]:
-    """If each has an env of its own, that is enough: its named task explains most of the rest."""
-    groups = [each.known for each in conditions]
-    names = dict.fromkeys(name for known in groups for name in known)
-    differing = [name for name in names if len({known.get(name) for known in groups}) > 1]
-    by_env = len({known["env"] for known in groups}) == len(groups)
-    for each in conditions:
-        known = each.known | ({} if each.ranks_were_logged else {"ranks": "unknown"})
-        own = " ".join(f"{name}={known[name]}" for name in differing if name in known)
-        yield known["env"] if by_env or not own else own
+def _differing(conditions: list[Conditions]) -> list[str]:
+    names = dict.fromkeys(name for each in conditions for name in each.known)
+    return [name for name in names if len({each.known.get(name) for each in conditions}) > 1]
 
 
-def _summarise(label: str, curves: list[_Curve]) -> tuple[Group, Line]:
+def _described(conditions: Conditions, names: list[str]) -> str:
+    known = conditions.known | ({} if conditions.ranks_were_logged else {"ranks": "unknown"})
+    return " ".join(f"{name}={known[name]}" for name in names if name in known)
+
+
+def _summarise(label: str, method: str, curves: list[_Curve]) -> tuple[Group, MeanCurve]:
     end = min(curve.steps[-1] for curve in curves)
     steps = np.linspace(min(end, max(curve.steps[0] for curve in curves)), end, _POINTS)
     values = np.array([np.interp(steps, curve.steps, curve.values) for curve in curves])
-    last = values[:, -1].tolist()
+    last, interval = values[:, -1].tolist(), mean_interval(values)
+    low, high = _ends(None if interval is None else interval[:, -1])
     group = Group(
         label=label,
         runs=[str(curve.folder) for curve in curves],
@@ -162,7 +243,46 @@ def _summarise(label: str, curves: list[_Curve]) -> tuple[Group, Line]:
         min=min(last),
         max=max(last),
         seconds=statistics.fmean(curve.seconds for curve in curves),
+        env=curves[0].conditions.known["env"],
+        method=method,
+        scores=last,
+        low=low,
+        high=high,
     )
-    band = (values.min(0).tolist(), values.max(0).tolist()) if len(curves) > 1 else None
-    runs = f"{len(curves)} run{'s' if len(curves) > 1 else ''}"
-    return group, Line(steps.tolist(), values.mean(0).tolist(), f"{label} ({runs})", band)
+    return group, MeanCurve(steps, values.mean(0), interval)
+
+
+def _ends(interval: Numbers | None) -> tuple[float | None, float | None]:
+    return (None, None) if interval is None else (float(interval[0]), float(interval[1]))
+
+
+def _aggregates(groups: Sequence[Group], envs: list[str], notes: list[str]) -> dict[str, Aggregate]:
+    """Of each method that has runs in every env. It adds to `notes`."""
+    by_env = {
+        env: [x for group in groups if group.env == env for x in group.scores] for env in envs
+    }
+    aggregates = {}
+    for method in dict.fromkeys(group.method for group in groups):
+        own = {group.env: np.array(group.scores) for group in groups if group.method == method}
+        if missing := [env for env in envs if env not in own]:
+            notes.append(f"{method} has no mean across the envs, as it has no runs in {missing[0]}")
+            continue
+        if len({len(scores) for scores in own.values()}) > 1:
+            notes.append(
+                f"{method} has more seeds in some envs, which so count for more in its IQM"
+            )
+        normalised = [_normalised(scores, by_env[env]) for env, scores in own.items()]
+        aggregates[method] = Aggregate(
+            *_with_interval([*own.values()]), *_with_interval(normalised)
+        )
+    return aggregates
+
+
+def _normalised(scores: Numbers, of_all_runs: list[float]) -> Numbers:
+    """Where all the runs score the same, each is as good as the best."""
+    low, high = min(of_all_runs), max(of_all_runs)
+    return (scores - low) / (high - low) if high > low else np.ones_like(scores)
+
+
+def _with_interval(by_env: list[Numbers]) -> tuple[float, float | None, float | None]:
+    return float(interquartile_mean(np.concatenate(by_env))), *_ends(interquartile_interval(by_env))

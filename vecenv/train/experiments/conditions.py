@@ -16,7 +16,7 @@ from vecenv.train.saving.history import UNKNOWN, as_text, number, read_events
 Log = Sequence[dict[str, Any]]
 
 # These change what a run records, but not what it learns.
-_ONLY_RECORDING = ("checkpoint_seconds", "tensorboard", "wandb", "log_infos")
+_ONLY_RECORDING = ("checkpoint_seconds", "tensorboard", "wandb", "log_infos", "search")
 # How `name_of` names a class or function at the top level of a script or a notebook, or a class
 # inside such a class. Unlike a lambda, a closure or an instance, it has no arguments of its own.
 _IN_A_SCRIPT = re.compile(r"<\w+(\.[A-Z]\w*)* in (.+\.py|__main__|<stdin>)>")

@@ -3,102 +3,180 @@
 import contextlib
 import functools
 import math
-import os
-from collections.abc import Callable, Collection
-from dataclasses import asdict
+import time
+import warnings
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import optuna
-from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
 from vecenv.config.launch import make_envs
 from vecenv.config.no_effect import without_effect
+from vecenv.config.search import Range, search_space
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError, NotFiniteError
-from vecenv.train.metrics.names import Metrics
+from vecenv.train.experiments.jobs import side_by_side
+from vecenv.train.experiments.study import (
+    JOURNAL_NAME,
+    Claimed,
+    JournalLock,
+    Space,
+    Study,
+    combinations,
+    values_of,
+)
+from vecenv.train.experiments.tables import printable
 from vecenv.train.run.settings import new_config, on_a_present_device
-from vecenv.train.run.start import Result, start_run
+from vecenv.train.run.start import start_run
 from vecenv.train.saving.folder import (
-    CHECKPOINT_NAME,
-    locked,
+    FolderInUseError,
     new_folder,
     require_unused,
     shown,
     write_atomically,
 )
 
-_LEAST_LAMBDA = 0.8
-_SEARCHED = {
-    "learning_rate": optuna.distributions.FloatDistribution(1e-4, 1e-2, log=True),
-    "ent_coef": optuna.distributions.FloatDistribution(1e-4, 1e-1, log=True),
-    "gamma": optuna.distributions.FloatDistribution(0.8, 0.999),
-    "gae_lambda": optuna.distributions.FloatDistribution(_LEAST_LAMBDA, 1.0),
-    "clip_coef": optuna.distributions.FloatDistribution(0.1, 0.4),
-    "update_epochs": optuna.distributions.IntDistribution(1, 8),
+_USUAL_SPACE = {
+    "learning_rate": Range(1e-4, 1e-2, log=True),
+    "ent_coef": Range(1e-4, 1e-1, log=True),
+    "gamma": Range(0.8, 0.999),
+    "gae_lambda": Range(0.8, 1.0),
+    "clip_coef": Range(0.1, 0.4),
+    "update_epochs": Range(1, 8),
 }
 _REPORTS = 10  # chances to prune, evenly spaced through a trial
-_DONE = (TrialState.COMPLETE, TrialState.PRUNED)
-_STUDY = "sweep"
+_WAIT_SECONDS = 0.1  # between looks at the trials that other processes are running
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """All that a job needs to run trials."""
+
+    folder: Path
+    base: Config
+    space: Space
+    given: list[str]  # the settings of `base` that the user chose
+    score: str  # the metric
+    trials: int
+    asked: list[str]
+    trust: bool
+
+    def open_study(self) -> Study:
+        return Study(self.folder, JournalLock(self.folder / JOURNAL_NAME), self.base.seed)
+
+    def config_with(self, values: dict[str, Any]) -> Config:
+        """A searched setting, such as `preset`, brings the defaults that it would as a flag."""
+        own = {name: getattr(self.base, name) for name in self.given}
+        before, after = vars(configure(own)), vars(configure(own | values))
+        implied = {name: value for name, value in after.items() if value != before[name]}
+        return self.base.updated(implied | values | {"search": {}})
 
 
 def sweep(
     settings: dict[str, Any],
     asked: Collection[str],
     trials: int,
-    run_dir: str | os.PathLike[str] | None,
+    jobs: int,
+    *,
+    run_dir: Path | None,
     resume: bool,
+    resume_or_start: bool,
     trust: bool,
 ) -> Path:
     """Run trials until `trials` are done, and return the file with the best config.
 
-    A hyperparameter that `settings` names is held at that value rather than searched. `asked` is as
-    for `start_run`.
+    Other processes may be doing the same in this folder. `asked` is as for `start_run`.
     """
-    start = Path.cwd()
-    wanted = None if run_dir is None else start / run_dir
-    if resume:
-        if wanted is None or not (wanted / "sweep.toml").is_file():
-            raise InputError(f"resuming needs the folder of a sweep, and {run_dir} is not one")
-        folder, base = wanted, _resumed_config(wanted / "sweep.toml", settings, trust)
-    else:
-        base = new_config(settings, (), trust)[0]
-        if not _SEARCHED.keys() - settings.keys() - without_effect(base):
-            raise InputError(f"nothing is left to search: all of {', '.join(_SEARCHED)} are fixed")
-        make_envs(base).close()  # refuse a bad env before a folder is made for it
-        folder = new_folder(f"{base.env}-sweep", wanted, start)
+    folder, base, study = _open_folder(settings, run_dir, resume, resume_or_start, trust)
     if "device" not in asked:
         base = on_a_present_device(base)
-    train = functools.partial(start_run, asked=asked, trust=trust, quiet=True)
-    with locked(folder / "study.log") as journal:
-        if not resume:
-            require_unused(folder)
-            journal.truncate(0)
-        study, cut_short = _open_study(
-            journal, folder, base, held=[*settings, *without_effect(base)]
+    notes = study.optuna.user_attrs
+    space = search_space(base.search, fields(base)) or _usual_space(notes["searched"], base)
+    score = notes.get("score", "episode_return")  # as sweeps of release 1 were scored
+    asked = [*{*asked, *base.search} - {"search"}]
+    job = _Sweep(folder, base, space, notes.get("given", []), score, trials, asked, trust)
+    print(f"sweep: {shown(folder)}; searching {', '.join(space)}", flush=True)
+    if (different := combinations(space)) and different < trials:
+        print(
+            f"note: there are only {different} combinations, so later trials repeat them",
+            flush=True,
         )
-        if not resume:  # last, since it is what makes the folder a sweep
-            write_atomically(folder / "sweep.toml", base.to_toml().encode())
-        searched = {name: _range_of(name, base) for name in study.user_attrs["searched"]}
-        print(f"sweep: {shown(folder)}; searching {', '.join(searched)}", flush=True)
-        _write_best(study, base, folder)
-        while len(study.get_trials(states=_DONE)) < trials:
-            trial = cut_short.pop() if cut_short else study.ask(searched)
-            _run_trial(study, trial, base, folder, train)
-            _write_best(study, base, folder)
-    if not (folder / "best.toml").exists():
-        raise InputError("no trial finished an episode with finite losses: raise total_timesteps")
-    print(f"best: trial {study.best_trial.number}, with a return of {study.best_value:.3f}")
+
+    _write_best(job, study)
+    if (jobs := min(jobs, trials - study.trials_done)) > 1:
+        _run_jobs(job, study, jobs)
+    else:
+        _run_trials(job)
+    if not _write_best(job, study):
+        raise InputError(
+            "no trial finished an episode with finite losses. The lines above say why; if no "
+            "episode ended, raise total_timesteps"
+        )
+    best = study.optuna.best_trial
+    print(f"best: trial {best.number}, with a return of {best.value:.3f}")
     return shown(folder / "best.toml")
 
 
-def _range_of(name: str, base: Config) -> optuna.distributions.BaseDistribution:
+def _open_folder(
+    settings: dict[str, Any], run_dir: Path | None, resume: bool, resume_or_start: bool, trust: bool
+) -> tuple[Path, Config, Study]:
+    """Of several processes that start at once with `resume_or_start`, one makes the sweep."""
+    start = Path.cwd()
+    folder = None if run_dir is None else start / run_dir
+    if folder is None and resume_or_start:
+        raise InputError("--resume-or-start needs the sweep's folder: --run-dir FOLDER")
+    if not (folder and (resume or resume_or_start) and (folder / "sweep.toml").is_file()):
+        if resume and not resume_or_start:
+            raise InputError(f"resuming needs the folder of a sweep, and {run_dir} is not one")
+        base, searched = _new_config(settings, trust)
+        folder = new_folder(f"{base.env}-sweep", folder, start, may_be_in_use=resume_or_start)
+        with (lock := JournalLock(folder / JOURNAL_NAME)):
+            if not (resume_or_start and (folder / "sweep.toml").is_file()):
+                require_unused(folder)
+                lock.path.write_bytes(b"")
+                study = Study(folder, lock, base.seed)
+                for name, note in {
+                    "score": "recent_return",
+                    "searched": searched,
+                    "given": [*settings],
+                }.items():
+                    study.optuna.set_user_attr(name, note)
+                # Last, since it is what makes the folder a sweep.
+                write_atomically(folder / "sweep.toml", base.to_toml().encode())
+                return folder, base, study
+    base = _resumed_config(folder / "sweep.toml", settings, trust)
+    study = Study(folder, JournalLock(folder / JOURNAL_NAME), base.seed)
+    if "searched" not in study.optuna.user_attrs:
+        raise InputError(f"{shown(folder / JOURNAL_NAME)} is missing or damaged")
+    return folder, base, study
+
+
+def _new_config(settings: dict[str, Any], trust: bool) -> tuple[Config, list[str]]:
+    """With the settings to search. Of the usual ones, any that the user gave is held fixed."""
+    base = new_config(settings, (), trust)[0]
+    if not base.total_timesteps:
+        raise InputError(
+            "a sweep scores its trials by their returns, so it needs total_timesteps above 0"
+        )
+    held = {*settings, *without_effect(base)}
+    searched = [*base.search] or [name for name in _USUAL_SPACE if name not in held]
+    if not searched:
+        raise InputError(f"nothing is left to search: all of {', '.join(_USUAL_SPACE)} are fixed")
+    if "env" not in searched:
+        make_envs(base).close()  # refuse a bad env before a folder is made for it
+    return base, searched
+
+
+def _usual_space(names: list[str], base: Config) -> Space:
     """It reaches down to the starting gae_lambda, which in the popgym preset is far lower."""
-    if name == "gae_lambda" and base.gae_lambda < _LEAST_LAMBDA:
-        return optuna.distributions.FloatDistribution(base.gae_lambda, 1.0)
-    return _SEARCHED[name]
+    space = _USUAL_SPACE | {
+        "gae_lambda": Range(min(base.gae_lambda, _USUAL_SPACE["gae_lambda"].low), 1.0)
+    }
+    return {name: space[name] for name in names}
 
 
 def _resumed_config(file: Path, settings: dict[str, Any], trust: bool) -> Config:
@@ -111,80 +189,89 @@ def _resumed_config(file: Path, settings: dict[str, Any], trust: bool) -> Config
     return base
 
 
-class _AlreadyLocked:
-    """The folder's lock ends with its process. Optuna's own is a file, which a kill would leave."""
+def _run_jobs(job: _Sweep, study: Study, jobs: int) -> None:
+    """If one fails or is killed, the others take over its trial."""
+    functions = {f"job {number + 1}": functools.partial(_run_trials, job) for number in range(jobs)}
+    running = jobs
+    with contextlib.closing(side_by_side(functions, jobs)) as ended:
+        for name, (_, error) in ended:
+            running -= 1
+            if error and not running and study.trials_done < job.trials:
+                raise error
+            if error:
+                warnings.warn(f"{name} failed: {str(error).splitlines()[0]}", stacklevel=1)
 
-    def acquire(self) -> bool:
+
+def _run_trials(job: _Sweep) -> None:
+    """It waits for the trials of other processes too, so as to take over any that is cut short."""
+    study = job.open_study()
+    while study.trials_done < job.trials:
+        with study.next_trial(job.space, job.trials) as claimed:
+            if claimed:
+                _run_trial(job, study, claimed)
+                _write_best(job, study)
+            else:
+                time.sleep(_WAIT_SECONDS)
+
+
+def _write_best(job: _Sweep, study: Study) -> bool:
+    """Returns whether there is a best trial yet."""
+    with study.lock:
+        if not study.count(TrialState.COMPLETE):
+            return False
+        best = job.config_with(values_of(study.optuna.best_params, job.space))
+        write_atomically(job.folder / "best.toml", best.to_toml().encode())
         return True
 
-    def release(self) -> None: ...
 
-
-def _open_study(
-    journal: IO[bytes], folder: Path, base: Config, held: list[str]
-) -> tuple[optuna.Study, list[optuna.Trial]]:
-    """The study, and the trials that were under way when it last ran."""
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    path = folder / "study.log"
-    journal.truncate(path.read_bytes().rfind(b"\n") + 1)  # a kill can leave half a line
-    storage = JournalStorage(JournalFileBackend(str(path), _AlreadyLocked()))  # type: ignore[arg-type]
-    study = optuna.create_study(
-        study_name=_STUDY,
-        storage=storage,
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=3),
-        direction="maximize",
-        load_if_exists=True,
+def _run_trial(job: _Sweep, study: Study, claimed: Claimed) -> None:
+    trial, values = claimed
+    try:
+        score = _train(job, study, trial, job.config_with(values))
+    except (optuna.TrialPruned, NotFiniteError, InputError) as reason:
+        # Searched values may not fit each other, or the env. The usual ones always do.
+        if isinstance(reason, FolderInUseError) or (
+            isinstance(reason, InputError) and not job.base.search
+        ):
+            raise
+        study.optuna.tell(trial, state=TrialState.PRUNED)
+        outcome = f"refused: {reason}" if isinstance(reason, InputError) else f"pruned {reason}"
+    else:
+        study.optuna.tell(trial, score)
+        outcome = f"return {score:.3f}"
+    shown_values = (
+        f"{name}={x:.3g}" if isinstance(x, float) else f"{name}={x}" for name, x in values.items()
     )
-    # Seeded by the trial count too, or a resumed sweep would draw its first trials again.
-    study.sampler = optuna.samplers.TPESampler(seed=(base.seed + len(study.trials)) % 2**32)
-    if "searched" not in study.user_attrs:
-        study.set_user_attr("score", "recent_return")
-        study.set_user_attr("searched", [name for name in _SEARCHED if name not in held])
-    cut_short, study_id = [], storage.get_study_id_from_name(_STUDY)
-    for trial in study.get_trials(states=[TrialState.RUNNING]):
-        if trial.params.keys() == set(study.user_attrs["searched"]):
-            trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
-            cut_short.append(optuna.Trial(study, trial_id))
-        else:
-            study.tell(trial.number, state=TrialState.FAIL)
-    return study, cut_short
+    print(
+        printable(f"trial {trial.number}: {outcome} ({' '.join(shown_values)})") + "\n",
+        end="",
+        flush=True,
+    )
 
 
-def _write_best(study: optuna.Study, base: Config, folder: Path) -> None:
-    with contextlib.suppress(ValueError):  # no trial is complete
-        write_atomically(folder / "best.toml", base.updated(study.best_params).to_toml().encode())
+def _train(job: _Sweep, study: Study, trial: optuna.Trial, config: Config) -> float:
+    earlier = study.optuna.get_trials(deepcopy=False)[trial.number]
+    reported = max(earlier.intermediate_values, default=0)
 
-
-def _run_trial(
-    study: optuna.Study,
-    trial: optuna.Trial,
-    base: Config,
-    folder: Path,
-    train: Callable[..., Result],
-) -> None:
-    measure = study.user_attrs.get("score", "episode_return")  # as sweeps of release 1 were scored
-    reported = max(study.trials[trial.number].intermediate_values, default=0)
-
-    def report(metrics: Metrics) -> None:
+    def report(metrics: dict[str, Any]) -> None:
         nonlocal reported
-        stage = math.floor(_REPORTS * metrics["step"] / base.total_timesteps)
-        if reported < stage < _REPORTS and metrics[measure] is not None:
-            trial.report(metrics[measure], reported := stage)
+        stage = math.floor(_REPORTS * metrics["step"] / config.total_timesteps)
+        if reported < stage < _REPORTS and metrics[job.score] is not None:
+            trial.report(metrics[job.score], reported := stage)
             if trial.should_prune():
                 raise optuna.TrialPruned(f"at step {metrics['step']:,}")
 
-    settings = asdict(base.updated(trial.params))
-    run_dir = folder / f"trial-{trial.number}"
-    try:
-        resume = (run_dir / CHECKPOINT_NAME).exists()
-        result = train(settings, run_dir=run_dir, resume=resume, on_update=report)
-        if (score := getattr(result, measure)) is None:
-            raise optuna.TrialPruned("as no episode ended")
-    except (optuna.TrialPruned, NotFiniteError) as reason:
-        study.tell(trial, state=TrialState.PRUNED)
-        outcome = f"pruned {reason}"
-    else:
-        study.tell(trial, score)
-        outcome = f"return {score:.3f}"
-    values = " ".join(f"{name}={value:.3g}" for name, value in trial.params.items())
-    print(f"trial {trial.number}: {outcome} ({values})", flush=True)
+    result = start_run(
+        asdict(config),
+        job.asked,
+        run_dir=job.folder / f"trial-{trial.number}",
+        resume=False,
+        resume_or_start=True,
+        trust=job.trust,
+        on_update=report,
+        quiet=True,
+    )
+    score: float | None = getattr(result, job.score)
+    if score is None:
+        raise optuna.TrialPruned("as no episode ended")
+    return score

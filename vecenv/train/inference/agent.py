@@ -16,11 +16,13 @@ from vecenv.config.names import split_parts
 from vecenv.config.settings import Config
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError, suggest
+from vecenv.train.inference.batch_policy import BatchPolicy, Decisions
 from vecenv.train.inference.raw_policy import RawPolicy
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import Policy
 from vecenv.train.runtime.device import pick_device
 from vecenv.train.saving import checkpoint
+from vecenv.validation import require_int
 
 
 class Agent:
@@ -46,6 +48,7 @@ class Agent:
         self._policies = policies  # one, or one for each of the config's teams
         teams: Sequence[str | None] = config.teams or [None]
         self._raw = [RawPolicy(policy, team) for policy, team in zip(policies, teams, strict=True)]
+        self._batched = list(map(BatchPolicy, self._raw))
         device = policies[0].device
         self._generator = torch.Generator(device).manual_seed(config.seed)
         # If an env's factory or `set_attr` made this agent, that env's stream; otherwise None.
@@ -87,7 +90,8 @@ class Agent:
         """Choose the action for one observation.
 
         Args:
-            obs: What the env's `reset` or `step` returned, with no batch axis.
+            obs: What the env's `reset` or `step` returned, with no batch axis. It need not have
+                the run's `critic_keys`.
             state: None at the start of each episode; after that, what the last call returned.
                 In a turn-based game keep one for each player, and call this only on its turns.
             action_mask: The legal actions, from the info or from `action_masks()`. A mask in the
@@ -115,6 +119,58 @@ class Agent:
         generator = None if deterministic else self._generator_for_caller()
         policy = self._raw[policy_index(self, team)]
         return policy.act(obs, state, action_mask, generator, agent, reward)
+
+    @torch.no_grad()
+    def act_batch(
+        self,
+        obs: Any,
+        state: torch.Tensor | None = None,
+        *,
+        first: Any = None,
+        action_mask: Any = None,
+        deterministic: bool = False,
+        seed: int | None = None,
+        reward: Any = None,
+        team: str | None = None,
+    ) -> Decisions:
+        """Choose the actions of many rows, and give their probabilities and values too.
+
+        Where the agents that share a policy have different actions, the rows must be those of whole
+        envs, in order, as a Batch has them.
+
+        Args:
+            obs: A `Batch.obs`, or arrays that are nested like the space, with the rows first, as
+                `envs.unpack` gives. A string may be a str or bytes. It need not have the run's
+                `critic_keys`.
+            state: None at first; after that, the `state` that the last call gave for these rows.
+            first: (rows,), true where an episode begins, as `Batch.first` is. The memory of those
+                rows is cleared. Without it, none is.
+            action_mask: (rows, choices), as `Batch.action_mask` is. A mask in the observation is
+                found without this.
+            deterministic: Take the likeliest actions instead of sampling.
+            seed: Sample from this seed, and leave the agent's own random numbers as they are. The
+                same seed draws the same numbers, so give each step of a loop another.
+            reward: (rows,), what the env paid for each row's previous action, as `Batch.rewards`
+                has. Only an agent that was trained with `feed` of "reward" needs it.
+            team: Whose policy acts, if it was trained with `teams`. Pass only that team's rows.
+
+        Returns:
+            The actions, their log-probabilities, the values, the probabilities and the next state.
+
+        Raises:
+            InputError: An argument does not fit the agent's spaces or the number of rows, or a
+                `reward` that it needs is missing.
+            ObservationError: `obs` is not finite, or holds a category outside its space.
+        """
+        if deterministic:
+            generator = None
+        elif seed is None:
+            generator = self._generator_for_caller()
+        else:
+            seed = require_int("seed", seed, 0, 2**32 - 1)
+            generator = torch.Generator(self._generator.device).manual_seed(seed)
+        policy = self._batched[policy_index(self, team)]
+        return policy.act(obs, state, first, action_mask, generator, reward)
 
     def _generator_for_caller(self) -> torch.Generator:
         """Inside an env, one seeded from that env's stream; anywhere else, the agent's own.
@@ -224,7 +280,8 @@ def load_agent(
     config = saved.config.updated(names | {"device": device})
     if max_items is not None:
         config = config.updated({"max_items": max_items})
-    not_built = ["env", "env_kwargs", "wrappers", "extra_loss"]  # evaluate checks those it needs
+    # These are not built here. `evaluate` checks those that it needs.
+    not_built = ["env", "eval_env", "env_kwargs", "wrappers", "extra_loss", "search"]
     check_names(config, saved.path, own=[*given, *not_built], trust=trust)
     parts = Parts(**objects)
     policies = [

@@ -20,6 +20,7 @@ from vecenv.config.trust import check_names
 from vecenv.errors import InputError
 from vecenv.train.inference.agent import Agent, file_of, is_trusted, parts_of, policy_index
 from vecenv.train.inference.onnx_graph import ExportedPolicy
+from vecenv.train.inference.onnx_metadata import metadata_of
 from vecenv.train.inference.onnx_names import name_inputs_and_outputs, require_valid
 from vecenv.train.model.policy import Policy
 from vecenv.train.saving.folder import write_atomically
@@ -33,8 +34,12 @@ def export(
     Its inputs are each observation key by name ("obs" for a lone array), raw and with any number
     of rows; "action_mask" if the env gave masks; "reward" if the agent is fed rewards; and "state",
     which is zeros where an episode begins. Its outputs are the likeliest "action" ("action.KEY" for
-    each part of a Dict or Tuple) and "next_state". Nested keys are joined by dots. An observation
-    key whose name is taken gets "obs." in front, so the key "state" is the input "obs.state".
+    each part of a Dict or Tuple), "next_state", and with discrete actions the "probabilities" of
+    their choices. Nested keys are joined by dots. An observation key whose name is taken gets
+    "obs." in front, so the key "state" is the input "obs.state".
+
+    A string's input is the int64 ids of its words, and the run's `critic_keys` have no input. The
+    file's metadata says how to make those ids, and records the env, its wrappers and its spaces.
 
     "reward" is float32, with one entry a row: what the env paid for that row's previous action. It
     is ignored where an episode begins. A fed action needs no input, as it travels in the state.
@@ -60,7 +65,8 @@ def export(
         raise InputError("export needs two packages: pip install onnx onnxscript")
     if not Path(path).parent.is_dir() or Path(path).is_dir():
         raise InputError(f"cannot save {path}: it must name a file in a folder that exists")
-    policy = parts_of(agent)[1][policy_index(agent, team)]
+    (config, policies), index = parts_of(agent), policy_index(agent, team)
+    policy = policies[index]
     graph = ExportedPolicy(copy.deepcopy(policy).cpu().eval(), _has_masks(agent, policy))
     examples = graph.examples()
     try:
@@ -89,6 +95,11 @@ def export(
         _warn_if_one_row_differs(graph.policy)
     for node in model.graph.node:
         del node.metadata_props[:]  # tracebacks, with this machine's paths
+    model.producer_name = "vecenv"
+    for key, value in metadata_of(
+        config, policy, config.teams[index] if config.teams else None
+    ).items():
+        model.metadata_props.add(key=key, value=value)
     require_valid(model, list(examples), graph.outputs)
     write_atomically(Path(path), model.SerializeToString())
     return {"inputs": list(examples), "outputs": graph.outputs}
@@ -137,7 +148,9 @@ def _has_masks(agent: Agent, policy: Policy) -> bool:
             "this checkpoint does not say whether its env gives action masks: resume it for one "
             "update, and export that"
         )
-    check_names(config, file_of(agent) or "", own=PARTS, trust=is_trusted(agent))
+    check_names(
+        config, file_of(agent) or "", own=[*PARTS, "eval_env", "search"], trust=is_trusted(agent)
+    )
     one = {"vec": "serial", "num_envs": 1, "env_batch_size": None, "timeout": None}
     with make_envs(config.updated(one)) as envs:
         return envs.reset(seed=0).action_mask is not None

@@ -1,22 +1,24 @@
-"""The state that a fed policy hands to its user, in `Agent.act` and in an exported file.
+"""The state that a fed policy hands to its user, in an Agent and in an exported file.
 
 It has the core's state, flat; the previous action; and a last column that is 1 once the episode has
 begun. So a state of zeros starts an episode.
 """
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from vecenv.errors import InputError
 from vecenv.train.model.policy import Decision, Policy
-from vecenv.train.model.segments import Inputs
-from vecenv.validation import as_numbers
+from vecenv.train.model.segments import Flags, Inputs
+from vecenv.validation import as_numbers, describe
 
-WRONG_STATE = "state must be None, or what the last call of act returned"
+WRONG_STATE = (
+    "state must be None, or what the last call of act or act_batch returned for these rows"
+)
 
 
 def state_sizes(policy: Policy) -> list[int]:
@@ -27,37 +29,43 @@ def state_sizes(policy: Policy) -> list[int]:
 
 def joined_state(core_state: Tensor, decision: Decision) -> Tensor:
     """In float32, which holds every choice exactly."""
-    parts = (core_state.flatten(1), decision.discrete, decision.continuous, [[1]])
+    begun = np.ones((len(core_state), 1), np.float32)
+    parts = (core_state.flatten(1), decision.discrete, decision.continuous, begun)
     tensors = (torch.as_tensor(part, device=core_state.device) for part in parts)
     return torch.cat([part.float() for part in tensors], 1)
 
 
-def split_state(policy: Policy, state: Any, reward: Any) -> tuple[Tensor | None, Inputs]:
-    """The core's state and the fed inputs, from the arguments of `Agent.act`."""
+def split_state(
+    policy: Policy, state: Any, first: Flags, reward: Any
+) -> tuple[Tensor, Flags, Inputs]:
+    """The core's state, the rows that begin an episode, and the fed inputs."""
     assert policy.feed
-    sizes = state_sizes(policy)
+    sizes, rows = state_sizes(policy), len(first)
     if state is None:
-        state = torch.zeros(1, sum(sizes))
-    elif getattr(state, "shape", None) != (1, sum(sizes)):
+        state = torch.zeros(rows, sum(sizes))
+    elif getattr(state, "shape", None) != (rows, sum(sizes)):
         raise InputError(WRONG_STATE)
-    core_state, *rest = torch.as_tensor(state).split(sizes, 1)
-    discrete, continuous, begun = (part.float().numpy(force=True) for part in rest)
+    state = torch.as_tensor(state)
+    fed = state[:, sizes[0] :].float().numpy(force=True)
+    discrete, continuous, begun = fed[:, : sizes[1]], fed[:, sizes[1] : -1], fed[:, -1]
     if not np.all((discrete >= 0) & (discrete < policy.actions.choices)):
         raise InputError(WRONG_STATE)
-    is_first = not begun.item()
-    paid = _checked(reward) if "reward" in policy.feed.names and not is_first else 0.0
-    fed = policy.feed.read(discrete, continuous, np.array([paid]), np.array([is_first]))
+    first = first | (begun == 0)
+    needs_reward = "reward" in policy.feed.names and not first.all()
+    paid = _checked(reward, first) if needs_reward else np.zeros(rows)
     initial = policy.initial_state(1)
-    return None if is_first else core_state.reshape(initial.shape).to(initial), fed
+    core_state = state[:, : sizes[0]].reshape(rows, *initial.shape[1:]).to(initial)
+    return core_state, first, policy.feed.read(discrete, continuous, paid, first)
 
 
-def _checked(reward: Any) -> float:
+def _checked(reward: Any, first: Flags) -> NDArray[np.float64]:
     if reward is None:
         raise InputError(
-            "this agent was trained with --feed reward, so after an episode's first step act needs "
+            "this agent was trained with --feed reward, so after an episode's first step it needs "
             "reward=, which is what the env paid for the previous action"
         )
-    numbers = as_numbers(reward, "reward")
-    if numbers.size != 1 or not math.isfinite(numbers.item()):
-        raise InputError(f"reward must be one finite number, got {reward!r}")
-    return float(numbers.item())
+    numbers = as_numbers(reward, "reward").astype(np.float64).ravel()
+    if len(numbers) != len(first) or not np.isfinite(numbers[~first]).all():
+        each = " for each row" if len(first) > 1 else ""
+        raise InputError(f"reward must be one finite number{each}, got {describe(reward)}")
+    return numbers

@@ -1,5 +1,7 @@
 """What an exported file computes: Agent.act, in torch alone."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -13,7 +15,7 @@ from vecenv.train.inference.onnx_names import unique_names
 from vecenv.train.inference.raw_policy import bounds_differ
 from vecenv.train.model.cores.own import OwnCore
 from vecenv.train.model.decoding import BoxLeaf, DiscreteLeaf
-from vecenv.train.model.features import Feature, Ids, Vector, leaf_key
+from vecenv.train.model.features import STRUCTURE, Feature, Ids, Vector, Words, item_of, leaf_key
 from vecenv.train.model.feed import MOST_FED_REWARD, Feed
 from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.runtime.transfer import torch_dtype
@@ -27,22 +29,21 @@ class ExportedPolicy(nn.Module):
     def __init__(self, policy: Policy, has_masks: bool) -> None:
         super().__init__()
         self.policy, self.has_masks = policy, has_masks
-        if policy.features.layout.varies:
+        features = policy.features
+        self.parts: list[Feature] = list(map(item_of, features.for_actor(features.parts)))
+        has_own_encoder = policy.description.has_own_encoder
+        if any(x.kind == STRUCTURE for x in self.parts) or (
+            has_own_encoder and features.layout.varies
+        ):
             raise InputError("a Sequence, Graph or OneOf observation cannot be exported")
-        self.keys = [leaf_key(part.leaf) for part in policy.features.parts]
-        for part in policy.features.parts:
-            if isinstance(part.leaf, TextLeaf):
-                raise InputError(
-                    f"{part.leaf.name} is a string, which an ONNX graph cannot hash. Train "
-                    f"without it: --drop-keys {part.leaf.key}"
-                )
+        self.keys = [leaf_key(part.leaf) for part in self.parts]
         if bounds_differ(list(policy.slots)) and not policy.joint_bounds:
             raise InputError("the agents' actions have different bounds, and a graph has only one")
         self.decoders = policy.decoder([]).leaves
         actions = [".".join(["action", *map(str, x.leaf.path)]) for x in self.decoders]
         self.outputs = [*unique_names(actions, (), "action."), "next_state"]
         # A mask in the observation, in any dtype, is one input for both purposes.
-        sizes = {leaf_key(x.leaf): np.prod(x.leaf.shape) for x in policy.features.parts}
+        sizes = {leaf_key(x.leaf): np.prod(x.leaf.shape) for x in self.parts}
         self.mask_in_obs = has_masks and sizes.get(masks.KEY) == policy.actions.num_logits
         # An observation may itself be called "state", or "action" in the env's own words.
         self.takes_reward = "reward" in policy.description.config.feed
@@ -50,14 +51,14 @@ class ExportedPolicy(nn.Module):
         if has_masks and not self.mask_in_obs:
             reserved.append(masks.KEY)
         self.names = unique_names(self.keys, reserved, "obs.")
+        # It comes last, and gives way to a key of that name, as files once had no such output.
+        if policy.actions.num_discrete:
+            self.outputs += unique_names(["probabilities"], [*self.names, *self.outputs], "action_")
         self.core_shape, self.state_sizes = policy.initial_state(1).shape[1:], state_sizes(policy)
 
     def examples(self) -> dict[str, Tensor]:
         rows, policy = _EXAMPLE_ROWS, self.policy
-        inputs = {
-            name: torch.from_numpy(np.zeros((rows, *part.leaf.shape), part.leaf.dtype))
-            for name, part in zip(self.names, policy.features.parts, strict=True)
-        }
+        inputs = dict(zip(self.names, map(_example, self.parts), strict=True))
         if self.has_masks and not self.mask_in_obs:
             inputs[masks.KEY] = torch.ones(rows, policy.actions.num_logits, dtype=torch.bool)
         if self.takes_reward:
@@ -71,7 +72,8 @@ class ExportedPolicy(nn.Module):
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         policy, state, mask = self.policy, inputs[-1], None
-        read = list(map(_read, policy.features.parts, inputs))
+        observed = map(_read, self.parts, inputs)
+        read: list[Any] = [None if x else next(observed) for x in policy.features.is_privileged]
         if self.has_masks:
             mask = inputs[self.keys.index(masks.KEY) if self.mask_in_obs else len(self.keys)]
             mask = mask.reshape(mask.shape[0], policy.actions.num_logits).bool()
@@ -80,15 +82,23 @@ class ExportedPolicy(nn.Module):
             decision, state = self._act_fed(policy.feed, read, state, mask, reward)
         elif isinstance(policy.core, OwnCore):
             # Its initial state need not be zeros, so a last column says that the episode has begun.
-            decision = policy.act(read, state[:, :-1], state[:, -1] == 0, mask, None)
+            decision = self._act(read, state[:, :-1], state[:, -1] == 0, mask)
             state = torch.cat([decision.next_state, torch.ones_like(state[:, -1:])], 1)
         elif policy.core.remembers:
-            decision = policy.act(read, state, None, mask, None)
+            decision = self._act(read, state, None, mask)
             state = decision.next_state
         else:  # without memory, the file still has a state: one unused column
-            decision = policy.act(read, policy.initial_state(1), None, mask, None)
+            decision = self._act(read, policy.initial_state(1), None, mask)
             state = state * 0
-        return *(_decode(decoder, decision) for decoder in self.decoders), state
+        actions = (_decode(decoder, decision) for decoder in self.decoders)
+        return *actions, state, *([decision.probabilities] if policy.actions.num_discrete else [])
+
+    def _act(
+        self, inputs: list[Tensor], state: Tensor, first: Tensor | None, mask: Tensor | None
+    ) -> Decision:
+        return self.policy.act(
+            inputs, state, first, mask, None, with_probabilities=True, with_privileged=False
+        )
 
     def _act_fed(
         self,
@@ -113,15 +123,25 @@ class ExportedPolicy(nn.Module):
         after = []
         if policy.core.remembers:
             core_state = core_state.unflatten(1, self.core_shape)
-            decision = policy.act(inputs, core_state, begun[:, 0] == 0, mask, None)
+            decision = self._act(inputs, core_state, begun[:, 0] == 0, mask)
             after.append(decision.next_state.flatten(1))
         else:
-            decision = policy.act(inputs, policy.initial_state(1), None, mask, None)
+            decision = self._act(inputs, policy.initial_state(1), None, mask)
         if policy.actions.num_discrete:
             after.append(decision.discrete.float())
         if policy.actions.num_continuous:
             after.append(decision.continuous)
         return decision, torch.cat([*after, torch.ones_like(begun)], 1)
+
+
+def _example(feature: Feature) -> Tensor:
+    """A graph cannot hash a string, so it takes its words' ids, or for an own encoder its bytes."""
+    leaf = feature.leaf
+    if isinstance(feature, Words):
+        return torch.zeros(_EXAMPLE_ROWS, feature.size, dtype=torch.int64)
+    if isinstance(leaf, TextLeaf):
+        return torch.zeros(_EXAMPLE_ROWS, leaf.nbytes, dtype=torch.uint8)
+    return torch.from_numpy(np.zeros((_EXAMPLE_ROWS, *leaf.shape), leaf.dtype))
 
 
 def _read_reward(reward: Tensor, unit: float) -> Tensor:

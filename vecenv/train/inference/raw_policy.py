@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from vecenv.errors import InputError, suggest
 from vecenv.rows import masks
-from vecenv.rows.dropping import Dotted, declares
+from vecenv.rows.dropping import undeclared_paths
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import difference, mask_size
 from vecenv.train.inference.fed_state import WRONG_STATE, joined_state, split_state
@@ -26,17 +27,18 @@ class RawPolicy:
     def __init__(self, policy: Policy, team: str | None) -> None:
         self.policy, self.team, config = policy, team, policy.description.config
         # A compiled network runs one pass at a time, so threads that act at once need one each.
-        self.idle_networks: list[Network] = []
+        self.idle_networks: dict[int, list[Network]] = {}  # by their number of threads
         if not why_not_compiled(policy):
             flat_weights(policy)  # now, or two threads could each make their own
         self.has_warned = False  # of a missing mask
-        space, actions = policy.features.layout.space, policy.actions.layout
-        readings = (path for key in config.drop_keys for path in Dotted(key).readings(space))
-        dropped = [path for path in readings if not declares(space, path)]
+        space, actions = policy.features.actor_space, policy.actions.layout
+        dropped = [*undeclared_paths(config.drop_keys, space), *policy.features.critic_paths]
+        dropped = list(dict.fromkeys(dropped))
         self.layout = Layout(space, "observation", config.text_bytes, dropped, config.max_items)
         self.decoders = {slot.name: policy.decoder([slot]) for slot in policy.slots}
         self.decode = policy.decoder([])
-        self.features = policy.features.for_layout(self.layout)
+        self.features = policy.features.for_layout(self.layout, with_critic_keys=False)
+        self.actions_differ = _actions_differ(list(policy.slots))
         self.obs_codec, self.action_codec = self.layout.codec(), actions.codec()
         self.mask_size = mask_size(actions.space)
         self.mask_codec = masks.mask_codec(actions.space, self.mask_size)
@@ -65,14 +67,15 @@ class RawPolicy:
         self.obs_codec.pack(obs, row, 0)
         if action_mask is None and self.mask_in_obs and isinstance(obs, Mapping):
             action_mask = obs.get(masks.KEY)
-        if action_mask is None and not self.has_warned and _learnt_with_masks(policy):
-            self._warn_of_missing_mask()
+        if action_mask is None:
+            self.warn_if_mask_is_needed("act")
         mask_row = self._mask_row(action_mask, slot, candidates, sampling=generator is not None)
         inputs = self.features(row, np.ones(1, np.bool_))
+        first = np.array([state is None])
         if policy.feed:
-            state, fed = split_state(policy, state, reward)
+            state, first, fed = split_state(policy, state, first, reward)
             inputs = [*inputs, *fed]
-        decision = self._decide(inputs, state, mask_row, generator)
+        decision = self.decide(inputs, state, first, mask_row, generator)
         actions = policy.actions.layout
         decode = self.decoders[slot.name] if slot else self.decode
         batch = decode(decision.discrete, decision.continuous)
@@ -85,31 +88,43 @@ class RawPolicy:
         state = torch.as_tensor(decision.next_state, device=policy.device)
         return action, joined_state(state, decision) if policy.feed else state
 
-    def _decide(
-        self, inputs: Inputs, state: Any, mask: Flags | None, generator: torch.Generator | None
+    def decide(
+        self,
+        inputs: Inputs,
+        state: Any,
+        first: Flags,
+        mask: Flags | None,
+        generator: torch.Generator | None,
+        threads: int = 1,
+        with_probabilities: bool = False,
     ) -> Decision:
+        """`state` is the core's, as a user may hold it, or None."""
+        idle = self.idle_networks.setdefault(threads, [])
         try:
-            network = self.idle_networks.pop()
+            network = idle.pop()
         except IndexError:
             # An agent's generator is copied and pickled with it, so none of it is drawn ahead.
-            network = network_for_acting(self.policy, draws_ahead=False)
-        initial, first = network.initial_state(1), np.array([state is None])
+            network = network_for_acting(self.policy, threads, draws_ahead=False)
         if state is None:
-            state = initial
-        elif getattr(state, "shape", None) != initial.shape:
+            state = network.initial_state(len(first))
+        elif getattr(state, "shape", None) != (len(first), *self.one_state.shape[1:]):
             raise InputError(WRONG_STATE)
-        elif isinstance(initial, np.ndarray):
-            state = (
-                torch.as_tensor(state, device="cpu").numpy(force=True).astype(initial.dtype, "C")
-            )
-        decision = network.act(inputs, state, first, mask, generator)
-        self.idle_networks.append(network)
+        elif self.one_state.is_cpu:
+            state = torch.as_tensor(state).to(self.one_state).contiguous().numpy(force=True)
+        decision = network.act(inputs, state, first, mask, generator, with_probabilities)
+        idle.append(network)
         return decision
 
-    def _warn_of_missing_mask(self) -> None:
+    @cached_property
+    def one_state(self) -> torch.Tensor:
+        return self.policy.initial_state(1)
+
+    def warn_if_mask_is_needed(self, method: str) -> None:
+        if self.has_warned or not _learnt_with_masks(self.policy):
+            return
         who = f"the team {self.team!r}" if self.team else "this agent"
         warnings.warn(
-            f"{who} was trained with action masks, but act got none, so it may choose illegal "
+            f"{who} was trained with action masks, but {method} got none, so it may choose illegal "
             "actions. Pass action_mask=info['action_mask'] or action_mask=env.action_masks(), "
             "or leave the mask in the observation if the env puts it there",
             stacklevel=5,  # above this are RawPolicy.act, Agent.act and its no_grad

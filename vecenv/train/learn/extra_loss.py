@@ -93,7 +93,7 @@ class ExtraLoss:
         )
         outputs: list[Any] = [None if x is None else x.unflatten(0, shape) for x in flat]
         minibatch = Minibatch(
-            self.description.features.layout.nest(self.description.without_feed(batch).inputs),
+            self.description.features.layout.nest(batch.inputs),
             *(batch.discrete, batch.continuous, batch.log_probs, batch.rewards, batch.dones),
             *(batch.first, batch.live, advantages, returns),
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from vecenv import _C
 from vecenv.config.settings import Config
+from vecenv.train.learn.caution import Caution
 from vecenv.train.learn.extra_loss import ExtraLoss
 from vecenv.train.learn.loss import PPOLoss
 from vecenv.train.learn.targets import Statistics, Targets, estimate_targets
@@ -40,6 +41,7 @@ class Learner:
         self.network, self.config, self.ranks = network, config, ranks
         self.minibatch_size, self.extra_loss = minibatch_size, extra_loss
         self.seed, self.updates = seed, 0
+        self.caution: Caution | None = None  # after cloning
         network.start_learning(PPOLoss(config, extra_loss), ranks)
 
     def update(self, segments: Segments[Any], learning_rate: float) -> dict[str, float]:
@@ -64,6 +66,8 @@ class Learner:
         _C.standardise_advantages(network.threads, advantages, mean, deviation)
 
         samples = Samples(segments, advantages, returns)
+        if self.caution:
+            learning_rate *= self.caution.scale
         sums = network.take_steps(samples, minibatches, shares, learning_rate, config.max_grad_norm)
         network.end_update(segments)
         means: dict[str, float] = {}
@@ -71,6 +75,9 @@ class Learner:
             for name, total in terms.items():
                 means[name] = means.get(name, 0) + total / len(shares)
         means["explained_variance"] = 1 - variance / max(return_variance, 1e-10 * min_std**2)
+        if self.caution:
+            means["learning_rate_scale"] = self.caution.scale
+            self.caution.follow(means["approx_kl"])
         return means
 
     def _with_other_ranks(
@@ -126,11 +133,19 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         """What resuming needs, beside the policy."""
-        extra = {"extra_loss": self.extra_loss.module.state_dict()} if self.extra_loss else {}
-        return {"optimizer": self.network.optimizer_state(), **extra}
+        state: dict[str, Any] = {"optimizer": self.network.optimizer_state()}
+        if self.extra_loss:
+            state["extra_loss"] = self.extra_loss.module.state_dict()
+        if self.caution:
+            state["caution"] = self.caution.scale
+        return state
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """A run may gain or lose its extra loss. That module's weights then start afresh."""
+        if (scale := saved.get("caution")) is not None:
+            if not 0 < scale <= 1:
+                raise ValueError("its 'caution' is damaged")
+            self.caution = Caution(scale)
         own = len(list(self.network.policy.parameters()))
         state, (group,) = saved["optimizer"]["state"], saved["optimizer"]["param_groups"]
         if self.extra_loss and saved.get("extra_loss"):

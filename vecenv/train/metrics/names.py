@@ -24,4 +24,4 @@ METRICS = frozenset(
     )
 )
 # These came after release 2, so a user's own metric may have such a name, and then replaces ours.
-BOOKKEEPING = frozenset((*SampleCounts._fields, "dropped_share", "ranks"))
+BOOKKEEPING = frozenset((*SampleCounts._fields, "dropped_share", "ranks", "learning_rate_scale"))

@@ -12,14 +12,13 @@ from torch import Tensor
 from vecenv import _C
 from vecenv.machine import usable_memory
 from vecenv.train.model.cores.lru import spectrum
-from vecenv.train.model.description import FedInput, LeafEncoder, Table, image_axes
-from vecenv.train.model.encoders import ImageEncoder, SpaceEncoder, pixel_scale
+from vecenv.train.model.description import Description, FedInput, LeafEncoder, Table, image_axes
+from vecenv.train.model.encoders import ImageEncoder, pixel_scale
 from vecenv.train.model.features import Ids, Vector, Words, needs_cast
 from vecenv.train.model.heads import LOG_STD_BOUNDS, Noise, Randomness
 from vecenv.train.model.network import (
     ADAM_BETAS,
     ADAM_EPSILON,
-    LOSS_TERMS,
     Loss,
     LossNotFiniteError,
     Network,
@@ -36,21 +35,26 @@ _NOISE_AHEAD = 4096  # a call of torch costs as much as drawing a thousand numbe
 
 def why_not_compiled(policy: Policy) -> str | None:
     """None if this policy runs in C."""
-    description, config = policy.description, policy.description.config
+    if (dtype := policy.hidden.weight.dtype) != torch.float32:
+        return f"the weights are {dtype}"
+    return why_never_compiled(policy.description, policy.device)
+
+
+def why_never_compiled(description: Description, device: torch.device) -> str | None:
+    """The reasons that are known before the policy is built."""
+    config = description.config
     if not config.compiled:
         return "--no-compiled was given"
     if config.extra_loss:
         return "there is an extra loss"
-    if policy.device.type != "cpu":
-        return f"the device is {policy.device.type}"
+    if device.type != "cpu":
+        return f"the device is {device.type}"
     if description.has_own_encoder:
         return "the encoder is your own"
-    if policy.features.layout.varies:
+    if description.features.varies:
         return "the observations vary in size"
     if not description.core:
         return "the core is your own"
-    if (dtype := policy.hidden.weight.dtype) != torch.float32:
-        return f"the weights are {dtype}"
     if description.num_weights * _BYTES_PER_PARAMETER > usable_memory():
         return "its extra copies of the weights would not fit in memory"
     return None
@@ -86,17 +90,20 @@ class CompiledNetwork(Network):
         self.instruction_set = instruction_set or _C.instruction_sets()[0]
         # These take no memory until learning starts.
         self.flat_gradient, self.adam_mean, self.adam_square = (_flat(policy) for _ in range(3))
-        assert isinstance(policy.encoder, SpaceEncoder)
         # By the index of the input: the centred images, and C's copies of their means.
         self.means = {
             index: (part, np.empty(part.axes, np.float32))
-            for index, part in enumerate(policy.encoder.parts)
+            for index, part in policy.leaf_encoders()
             if isinstance(part, ImageEncoder) and part.centred
         }
         # The inputs that C reads only after they are turned into float32.
         self.cast = [k for k, part in enumerate(policy.features.parts) if needs_cast(part)]
         leaves = (
-            _for_c(encoder, self.means[k][1] if k in self.means else None)
+            _for_c(
+                encoder,
+                self.means[k][1] if k in self.means else None,
+                policy.features.is_privileged[k],
+            )
             for k, encoder in enumerate(description.encoders)
         )
         self.kernel = _C.Network(
@@ -135,6 +142,7 @@ class CompiledNetwork(Network):
         first: Flags,
         action_mask: Flags | None,
         randomness: Randomness,
+        with_probabilities: bool = False,
     ) -> Decision:
         """From a generator it draws the same numbers as torch, and so the same actions."""
         self.pack_if_stale()
@@ -146,7 +154,9 @@ class CompiledNetwork(Network):
             normal = self.normal.draw(len(state), randomness)
             uniform = self.uniform.draw(len(state), randomness)
         observed = (self._readable(inputs), state, first, action_mask)
-        return Decision(*self.kernel.act(*observed, uniform, normal, self.act_threads))
+        return Decision(
+            *self.kernel.act(*observed, uniform, normal, self.act_threads, with_probabilities)
+        )
 
     def start_learning(self, loss: Loss, ranks: Ranks) -> None:
         """Adam is in C too. A torch optimiser would import as much again as torch itself."""
@@ -184,7 +194,7 @@ class CompiledNetwork(Network):
             self._note_steps(len(shares), learning_rate)
         if not math.isfinite(norm):
             raise LossNotFiniteError
-        return dict(zip(LOSS_TERMS, terms, strict=True))
+        return dict(zip(self.loss.terms, terms, strict=True))
 
     def load_minibatches(self, samples: Samples, minibatches: Minibatches) -> list[Any]:
         arrays = self._arrays_of(samples, minibatches)
@@ -196,7 +206,7 @@ class CompiledNetwork(Network):
             return {}  # the last gradient stays, but `step` gives it a share of 0
         arrays, members = minibatch
         terms, self.norm = self.kernel.gradient(arrays, members, self.loss.coefficients)
-        return dict(zip(LOSS_TERMS, terms, strict=True))
+        return dict(zip(self.loss.terms, terms, strict=True))
 
     def step(self, share: float, learning_rate: float, max_norm: float) -> float:
         if self.ranks.count > 1:
@@ -283,7 +293,7 @@ def by_name(policy: Policy, flat: Floats) -> dict[str, Tensor]:
     return views
 
 
-def _for_c(encoder: LeafEncoder, mean: Floats | None) -> "_C._Part":
+def _for_c(encoder: LeafEncoder, mean: Floats | None, is_privileged: bool) -> "_C._Part":
     feature, layers = encoder.feature, encoder.convolutions
     counts = tuple(encoder.table.counts.tolist()) if encoder.table else ()
     if isinstance(feature, Vector | Ids | Words):
@@ -292,16 +302,17 @@ def _for_c(encoder: LeafEncoder, mean: Floats | None) -> "_C._Part":
         entries = math.prod(feature.leaf.shape)
         item_bytes = 1 if feature.leaf.dtype == np.uint8 else 4
     if encoder.kind not in ("image", "board"):
-        return encoder.kind, entries, item_bytes, counts, ()
+        return encoder.kind, entries, item_bytes, counts, (), is_privileged
     border = layers[0].padding if layers else 0
     sizes = tuple((layer.outputs, layer.kernel, layer.stride) for layer in layers)
     image = (image_axes(feature), border, pixel_scale(feature), mean, sizes)
-    return "image", entries, item_bytes, counts, image
+    return "image", entries, item_bytes, counts, image, is_privileged
 
 
 def _fed_for_c(fed: FedInput) -> "_C._Part":
     counts = tuple(fed.layer.counts.tolist()) if isinstance(fed.layer, Table) else ()
-    return "category" if counts else "vector", fed.size, np.dtype(fed.dtype).itemsize, counts, ()
+    kind = "category" if counts else "vector"
+    return kind, fed.size, np.dtype(fed.dtype).itemsize, counts, (), False
 
 
 class _TorchNumbers:

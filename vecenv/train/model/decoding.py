@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from vecenv.errors import InputError
 from vecenv.rows.layout import Layout
 from vecenv.rows.nodes import Leaf
 from vecenv.rows.spaces import Space, discrete_range
@@ -49,6 +50,18 @@ class ActionDecoder:
             return self.leaves[0](discrete, continuous)
         return self.layout.nest(decode(discrete, continuous) for decode in self.leaves)
 
+    def invert(
+        self, actions: Sequence[NDArray[Any]]
+    ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """The policy's actions for the env's, which are given as an array for each leaf."""
+        rows = len(actions[0])
+        discrete, continuous = [np.zeros((rows, 0), np.int64)], [np.zeros((rows, 0))]
+        for part, values in zip(self.leaves, actions, strict=True):
+            (continuous if isinstance(part, BoxLeaf) else discrete).append(
+                part.invert(values).reshape(rows, -1)
+            )
+        return np.hstack(discrete), np.hstack(continuous).astype(np.float32)
+
     def policy_bounds(self) -> Floats:
         """The lows and the highs of the continuous actions, in the policy's units, as (2, D)."""
         bounds = [np.zeros((2, 0))]
@@ -68,6 +81,14 @@ class DiscreteLeaf:
     def __call__(self, discrete: NDArray[np.int64], _: NDArray[np.float32]) -> NDArray[Any]:
         values = discrete[:, self.columns].reshape(len(discrete), *self.leaf.shape)
         return np.asarray(values + self.low if self.shifted else values, self.leaf.dtype)
+
+    def invert(self, values: NDArray[Any]) -> NDArray[Any]:
+        low, high = discrete_range(self.leaf.space) or (0, 0)
+        if (wrong := (values < low) | (values > high)).any():
+            raise InputError(
+                f"{self.leaf.name} holds {values[wrong][0]}, outside {self.leaf.space}"
+            )
+        return values.astype(np.int64) - self.low
 
 
 class BoxLeaf:
@@ -99,6 +120,13 @@ class BoxLeaf:
         return np.asarray(
             values if self.leaf.dtype.kind == "f" else values.round(), self.leaf.dtype
         )
+
+    def invert(self, values: NDArray[Any]) -> NDArray[Any]:
+        """A value past a bound counts as that bound, as most envs take it."""
+        if not np.isfinite(values).all():
+            raise InputError(f"{self.leaf.name} holds {values[~np.isfinite(values)][0]}")
+        offsets: Floats = values.clip(self.low[0], self.high[0]) - self.centre[0]
+        return offsets / np.where(self.radius[0], self.radius[0], 1)
 
 
 def _span(low: Floats, high: Floats, dtype: np.dtype[Any]) -> tuple[Floats, Floats]:

@@ -23,13 +23,13 @@ from vecenv.train.model.features import (
     MAX_CATEGORIES,
     VOCABULARY,
     Feature,
-    Features,
     Ids,
     Vector,
     Words,
     axes_of,
     item_of,
 )
+from vecenv.train.model.reader import CentralSpaces, Features
 from vecenv.train.model.segments import Segments
 
 Shapes = dict[str, tuple[int, ...]]  # by the parameters' names
@@ -240,12 +240,19 @@ class Description:
     """It serves one policy, which takes over the normalisers in `features`."""
 
     def __init__(
-        self, config: Config, observations: Layout, actions: Layout, own_encoder: bool = False
+        self,
+        config: Config,
+        observations: Layout,
+        actions: Layout,
+        own_encoder: bool = False,
+        central: CentralSpaces | None = None,
     ) -> None:
         self.config, self.has_own_encoder = config, own_encoder
+        self.central = dict(central or {})
         self.has_own_modules = own_encoder or config.has_own_core
         self.width = width = config.hidden_size
-        self.features = Features.choose(observations, config, own_encoder)
+        self.features = Features.choose(observations, config, own_encoder, self.central)
+        self.has_privileged = any(self.features.is_privileged)
         self.encoders = [_leaf_encoder(item_of(part), width) for part in self.features.parts]
         self.has_images = any(encoder.kind == "image" for encoder in self.encoders)
         self.layers = config.lstm_layers
@@ -264,8 +271,8 @@ class Description:
         leaves' encoders are also saved under other names.
         """
         shapes: Shapes = {}
-        for index, encoder in enumerate(self.encoders):
-            shapes |= encoder.shapes(f"encoder.parts.{index}")
+        for encoder, name in zip(self.encoders, self.encoder_names(), strict=True):
+            shapes |= encoder.shapes(name)
         for index, fed in enumerate(self.fed):
             shapes |= fed.shapes(f"feed.parts.{index}")
         if self.core:
@@ -273,19 +280,29 @@ class Description:
                 for name, shape in self.core.layer_shapes(self.width).items():
                     shapes[f"core.{self.core.cells}.{layer}.{name}"] = shape
         shapes |= self.hidden.shapes("hidden")
+        if self.has_privileged:
+            shapes["privileged.weight"] = (self.width, self.width)
         shapes |= self.actor.shapes("actor.out") | self.critic.shapes("critic.out")
         return shapes | {"actor.log_std": (self.actions.num_continuous,)}
+
+    def encoder_names(self) -> list[str]:
+        """The name of each leaf's module. The privileged leaves have an encoder to themselves."""
+        flags = self.features.is_privileged
+        return [
+            f"{'privileged_' if hidden else ''}encoder.parts.{flags[:index].count(hidden)}"
+            for index, hidden in enumerate(flags)
+        ]
 
     def blank_inputs(self, rows: int) -> list[NDArray[Any]]:
         """The observation's inputs and then the fed ones, in the right shapes and dtypes."""
         fed: list[NDArray[Any]] = [np.zeros((rows, x.size), x.dtype) for x in self.fed]
         return [*self.features.blank(rows), *fed]
 
-    def without_feed(self, segments: Segments[Any]) -> Segments[Any]:
-        """The same arrays, but of the inputs only the observation's."""
-        if not self.fed:
+    def as_observed(self, segments: Segments[Any]) -> Segments[Any]:
+        """The same arrays, but of the inputs only the observation's that the actor reads."""
+        if not (self.fed or self.has_privileged):
             return segments
-        return replace(segments, inputs=segments.inputs[: -len(self.fed)])
+        return replace(segments, inputs=self.features.for_actor(segments.inputs))
 
     @property
     def num_weights(self) -> int:
@@ -304,6 +321,5 @@ class Description:
         """For passes over this many samples. A user's own module is taken to be a large one."""
         if self.has_images or self.has_own_modules:
             return True
-        return (
-            self.num_weights + self.convolution_work
-        ) * samples > _WORK_PER_CORE * usable_cores()
+        work = (self.num_weights + self.convolution_work) * samples
+        return work > _WORK_PER_CORE * usable_cores()

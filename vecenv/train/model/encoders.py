@@ -12,8 +12,10 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from vecenv.errors import InputError
+from vecenv.rows.layout import Layout
 from vecenv.train.model.description import LeafEncoder, Table, image_axes, image_shape
-from vecenv.train.model.features import Feature, Features, Ids
+from vecenv.train.model.features import Feature, Ids
+from vecenv.train.model.reader import Features
 
 _CONTRAST = 4  # centred pixels differ by much less than 1
 _MOST_DISTINCT = 0.75  # past this share of the samples, encoding each only once saves little
@@ -142,17 +144,21 @@ class SpaceEncoder(nn.Module):
 
 
 class OwnEncoder(nn.Module):
-    """A user's module, given raw observations nested like the space."""
+    """A user's module, given raw observations nested like the space, less the critic's keys."""
 
     def __init__(self, module: nn.Module, features: Features, size: int) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
             raise InputError(f"encoder must be an nn.Module instance, got {module!r}")
         self.module = module.cpu()
-        self.layout = features.layout
+        whole = features.layout
+        self.layout = Layout(
+            features.actor_space, whole.role, whole.text_bytes, (), whole.max_items
+        )
         self.width = 0
         with torch.no_grad():
-            self.width = self._encode(list(map(torch.from_numpy, features.blank(2)))).shape[1]
+            blank = features.for_actor(features.blank(2))
+            self.width = self._encode(list(map(torch.from_numpy, blank))).shape[1]
         self.out = linear(self.width, size)
 
     def _encode(self, inputs: Sequence[Tensor]) -> Tensor:

@@ -1,14 +1,12 @@
-"""From rows of observations to the network's inputs: one array for each leaf of the space.
+"""From the values of one leaf of the observation to one of the network's inputs.
 
 The collector stores these inputs rather than the rows. An update thus sees exactly what the policy
 saw, however far the running statistics have moved since, and images stay uint8.
 """
 
-import copy
 import functools
 import math
 import zlib
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -19,16 +17,12 @@ from numpy.typing import NDArray
 from torch import nn
 
 from vecenv import _C
-from vecenv.config.settings import Config
-from vecenv.errors import InputError, ObservationError, suggest
-from vecenv.rows.layout import Layout
+from vecenv.errors import ObservationError
 from vecenv.rows.nodes import Leaf, TextLeaf
 from vecenv.rows.spaces import discrete_range
-from vecenv.rows.variable import presence, structure_of
 from vecenv.train.model.segments import Flags, Indices
 
 MIN_IMAGE_SIDE = 32
-MIN_BOARD_SIDE = 5
 MAX_GRID_IDS = 256
 MAX_CATEGORIES = 1 << 20
 VOCABULARY = 2048
@@ -37,7 +31,7 @@ STRUCTURE = "structure"  # the kind of a length, an index or a Graph's links, wh
 LARGEST_NUMBER = 2.0**400  # past this, a variance could overflow; normalize.c refuses it too
 CONSTANT_BELOW = 1e-14  # a variance that is no more than the rounding of a float32 near 1
 _GRIDS = ("grid", "grid-chw", "grid-stack")
-_BOARDS = ("board-chw", "board-hwc")
+BOARDS = ("board-chw", "board-hwc")
 
 Array = TypeVar("Array", NDArray[Any], torch.Tensor)
 
@@ -167,13 +161,13 @@ def with_channels_last(frames: Array, channels_first: bool) -> Array:
         return joined.swapaxes(1, 2).swapaxes(2, 3)
     if frames.ndim == 4:
         return frames
-    if _has_stack_last(frames.shape[1:]):
+    if has_stack_last(frames.shape[1:]):
         return frames.reshape(*frames.shape[:3], frames.shape[3] * frames.shape[4])
     _, stack, height, width, channels = frames.shape
     return frames.swapaxes(1, 2).swapaxes(2, 3).reshape(rows, height, width, stack * channels)
 
 
-def _has_stack_last(shape: tuple[int, ...]) -> bool:
+def has_stack_last(shape: tuple[int, ...]) -> bool:
     """Such as (84, 84, 3, 4), whose first two axes are the plane."""
     return len(shape) == 4 and min(shape[:2]) >= MIN_IMAGE_SIDE > max(shape[2:])
 
@@ -184,7 +178,7 @@ def axes_of(shape: tuple[int, ...], channels_first: bool) -> tuple[int, int, int
         return 1, shape[0], shape[1], 1
     if channels_first:
         return math.prod(shape[:-2]), shape[-2], shape[-1], 1
-    if len(shape) == 3 or _has_stack_last(shape):
+    if len(shape) == 3 or has_stack_last(shape):
         return 1, shape[0], shape[1], math.prod(shape[2:])
     return shape[0], shape[1], shape[2], shape[3]
 
@@ -194,7 +188,7 @@ class Ids(Feature):
 
     def __init__(self, leaf: Leaf, kind: str) -> None:
         super().__init__(leaf, kind)
-        self.low, high = _id_range(leaf)
+        self.low, high = id_range(leaf)
         self.shape, self.is_grid = leaf.shape, kind != "category"
         self.size = math.prod(leaf.shape)
         self.is_rearranged = kind in ("grid-chw", "grid-stack", "board-chw") or (
@@ -284,11 +278,11 @@ def needs_cast(feature: Feature) -> bool:
     return is_raw and feature.leaf.dtype not in (np.uint8, np.float32)
 
 
-def _one_item(leaf: Leaf) -> Leaf:
+def one_item(leaf: Leaf) -> Leaf:
     return replace(leaf, shape=leaf.shape[len(leaf.outer) :], outer=())
 
 
-def _id_range(leaf: Leaf) -> tuple[Any, Any]:
+def id_range(leaf: Leaf) -> tuple[Any, Any]:
     if isinstance(leaf.space, spaces.Box):
         # Clipped, so that an unbounded integer Box counts as many ids and does not overflow.
         bounds = (leaf.space.low, leaf.space.high)
@@ -299,156 +293,17 @@ def _id_range(leaf: Leaf) -> tuple[Any, Any]:
     return found
 
 
-def _holds_cell_ids(leaf: Leaf) -> bool:
+def holds_cell_ids(leaf: Leaf) -> bool:
     if leaf.dtype.kind == "f" or not leaf.nbytes:
         return False
-    low, high = _id_range(leaf)
+    low, high = id_range(leaf)
     return bool(np.max(high - low) < MAX_GRID_IDS)
-
-
-def _fitting_kinds(leaf: Leaf) -> list[str]:
-    """The kinds that can read this leaf, the likeliest first."""
-    if isinstance(leaf, TextLeaf):
-        return ["text"]
-    is_stack = len(leaf.shape) == 4  # of frames with three axes, which are read as one would be
-    frame = leaf.shape[1:] if is_stack else leaf.shape
-    if _has_stack_last(leaf.shape):
-        frame = (*leaf.shape[:2], 1)
-    ids = []
-    if leaf.dtype.kind != "f" and leaf.nbytes:
-        low, high = _id_range(leaf)
-        if len(frame) >= 2 and _holds_cell_ids(leaf):
-            if is_stack:
-                ids += [*_ordered(frame, "grid-chw", "grid-stack"), "grid"]
-            else:
-                ids += _ordered(frame, "grid-chw", "grid") if len(frame) == 3 else ["grid"]
-        if (high - low + 1).sum(dtype=np.float64) <= MAX_CATEGORIES:
-            ids.append("category")
-    boards = _ordered(frame, *_BOARDS) if len(frame) in (2, 3) and leaf.nbytes else []
-    if len(frame) == 2:
-        boards = boards[:1]  # there are no channels to order
-    if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
-        return [*ids, *boards, "vector"]
-    if not isinstance(leaf.space, spaces.Box) or not boards:
-        return ["vector", *boards, *ids]
-    images = _ordered(frame, "image-chw", "image-hwc")
-    large = min(frame[1:] if images[0] == "image-chw" else frame[:2]) >= MIN_IMAGE_SIDE
-    # Pixels fill their dtype's range. A smaller range means ids, however large the grid.
-    if "grid" in ids and (not large or leaf.space.high.max() < 255):
-        return [*ids, *boards, *images, "vector"]
-    return [*images, *boards, *ids, "vector"] if large else ["vector", *boards, *images, *ids]
-
-
-def _ordered(frame: tuple[int, ...], channels_first: str, channels_last: str) -> list[str]:
-    """The likelier first. The two axes of space are usually equal, or at least alike in size."""
-    if len(frame) != 3:
-        return [channels_last, channels_first]
-    first, middle, last = frame
-    if middle in (first, last):
-        leading = first != middle
-    elif min(first, last) <= 4:
-        leading = first < last
-    else:
-        leading = abs(math.log(first / middle)) > abs(math.log(last / middle))
-    return [channels_first, channels_last] if leading else [channels_last, channels_first]
-
-
-def _suits_a_board(leaf: Leaf) -> bool:
-    """Whether it is planes of 0s and 1s. There convolutions learn sooner than a grid does.
-
-    Where cells hold ids, as in MiniGrid, they do not: see docs/reference/benchmarks.md.
-    """
-    boards = [kind for kind in _fitting_kinds(leaf) if kind in _BOARDS]
-    if not boards or len(leaf.shape) < 3 or not _holds_cell_ids(leaf):
-        return False
-    low, high = _id_range(leaf)
-    _, rows, columns, _ = axes_of(leaf.shape, channels_first=boards[0] == "board-chw")
-    return bool(np.max(high - low) <= 1) and MIN_BOARD_SIDE <= min(rows, columns) < MIN_IMAGE_SIDE
-
-
-def keys_of_planes(layout: Layout, config: Config) -> list[str]:
-    """Those for which `convolve_boards` decides between a board and a grid."""
-    keys = (leaf_key(leaf) for leaf in layout.leaves if _suits_a_board(_one_item(leaf)))
-    return [key for key in keys if key not in config.encoders]
-
-
-def choose_kinds(layout: Layout, config: Config) -> dict[str, str]:
-    """How each leaf is read, by its key."""
-    structure = structure_of(layout.root)
-    fitting = {
-        leaf_key(leaf): [STRUCTURE] if leaf.path in structure else _fitting_kinds(_one_item(leaf))
-        for leaf in layout.leaves
-    }
-    if len(fitting) != len(layout.leaves):
-        raise InputError(f"two observation keys read the same when joined by dots: {list(fitting)}")
-    chosen = {key: kinds[0] for key, kinds in fitting.items()}
-    boards = keys_of_planes(layout, config) if config.convolve_boards else []
-    for key, kind in (dict.fromkeys(boards, "board") | config.encoders).items():
-        if key not in fitting:
-            raise InputError(
-                f"encoders: no key {key!r} among {list(fitting)}.{suggest(key, fitting)}"
-            )
-        if kind in ("board", "image"):  # with its channels where they are likelier to be
-            kind = next((x for x in fitting[key] if x.startswith(kind)), kind)
-        if kind not in fitting[key]:
-            raise InputError(
-                f"encoders: {key!r} can be read as one of {fitting[key]}, not {kind!r}"
-            )
-        chosen[key] = kind
-    return chosen
 
 
 _CLASSES = {"vector": Vector, "category": Ids, "text": Words} | dict.fromkeys(_GRIDS, Ids)
 
 
-def _feature(leaf: Leaf, kind: str) -> Feature:
-    if kind in _BOARDS and _holds_cell_ids(leaf):
+def build_feature(leaf: Leaf, kind: str) -> Feature:
+    if kind in BOARDS and holds_cell_ids(leaf):
         return Ids(leaf, kind)
     return _CLASSES.get(kind, Feature)(leaf, kind)
-
-
-class Features:
-    def __init__(self, layout: Layout, kinds: Mapping[str, str]) -> None:
-        self.layout = layout
-        self.kinds = dict(kinds)
-        self.parts: list[Feature] = []
-        for leaf in layout.leaves:
-            part = _feature(_one_item(leaf), kinds[leaf_key(leaf)])
-            self.parts.append(Items(leaf, part) if layout.varies else part)
-        self.source, self.sources = layout, layout.leaves
-        vectors = (part for part in map(item_of, self.parts) if isinstance(part, Vector))
-        self.normalizers = [vector.normalizer for vector in vectors]
-        self.all_ids = all(isinstance(part, Ids | Words) for part in self.parts)
-
-    @classmethod
-    def choose(cls, layout: Layout, config: Config, own_encoder: bool) -> "Features":
-        if own_encoder:
-            return cls(layout, dict.fromkeys(map(leaf_key, layout.leaves), "own"))
-        return cls(layout, choose_kinds(layout, config))
-
-    def for_layout(self, layout: Layout) -> "Features":
-        """These features, read from rows of an equal space, in any order and with any max_items."""
-        places = {leaf.path: leaf for leaf in layout.leaves}
-        features = copy.copy(self)
-        features.source = layout
-        features.sources = [places[part.leaf.path] for part in self.parts]
-        return features
-
-    def __call__(
-        self, obs: NDArray[Any], live: Flags, ids: Indices | None = None
-    ) -> list[NDArray[Any]]:
-        """New arrays for a batch of rows. Given their `ids`, the normalisers learn from them."""
-        if self.layout.varies:
-            root = self.source.root
-            present = dict(presence(root, root.view(obs), live))
-            pairs = zip(self.parts, self.sources, strict=True)
-            return [part(leaf.view(obs), present[leaf.path], ids) for part, leaf in pairs]
-        if not self.layout.packed:
-            return [self.parts[0](obs, live, ids)]
-        pairs = zip(self.parts, self.sources, strict=True)
-        return [part(leaf.view(obs), live, ids) for part, leaf in pairs]
-
-    def blank(self, rows: int) -> list[NDArray[Any]]:
-        """Inputs of the right shapes and dtypes."""
-        obs = np.zeros((rows, *self.source.shape), self.source.dtype)
-        return self(obs, np.zeros(rows, np.bool_))

@@ -83,6 +83,7 @@ class Distribution(NamedTuple):
 
 class ActionHead(nn.Module):
     columns: Tensor  # (K, most choices): each choice's logit, or the one after the last
+    unpadded: Tensor  # each logit's place among those
 
     def __init__(self, actions: Actions, layer: Dense) -> None:
         super().__init__()
@@ -93,11 +94,18 @@ class ActionHead(nn.Module):
         exists = torch.arange(max(actions.choices, default=0)) < counts[:, None]
         columns = (exists.flatten().cumsum(0) - 1).view_as(exists).where(exists, self.num_logits)
         self.register_buffer("columns", columns, persistent=False)
+        self.register_buffer("unpadded", exists.flatten().nonzero()[:, 0], persistent=False)
 
     def bound_log_std(self) -> None:
         """While no reward tells actions apart, the entropy bonus would raise it without end."""
         if self.num_continuous:
             self.log_std.data.clamp_(*LOG_STD_BOUNDS)
+
+    def probabilities(self, distribution: Distribution) -> Tensor:
+        """Of every choice, side by side as in an action mask."""
+        if distribution.log_probs is None:
+            return distribution.mean[:, :0]
+        return distribution.log_probs.flatten(1).index_select(1, self.unpadded).exp()
 
     def forward(self, hidden: Tensor, action_mask: Tensor | None) -> Distribution:
         logits, mean = self.out(hidden).split([self.num_logits, self.num_continuous], 1)

@@ -16,7 +16,7 @@ from vecenv import _C
 from vecenv.errors import NotFiniteError
 from vecenv.train.model import startup
 from vecenv.train.model.cores.own import OwnCore
-from vecenv.train.model.encoders import OwnEncoder, SpaceEncoder
+from vecenv.train.model.encoders import OwnEncoder
 from vecenv.train.model.heads import Randomness
 from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.model.segments import Flags, Inputs, Minibatches, Samples, Segments
@@ -34,9 +34,10 @@ class LossNotFiniteError(NotFiniteError):
 
 
 class Loss(Protocol):
-    """learn/loss.py has PPO's. The torch form calls it, and the compiled form has it in C."""
+    """learn/loss.py has both. The torch form calls one, and the compiled form has them in C."""
 
-    coefficients: tuple[float, float, float]  # clip_coef, vf_coef and ent_coef
+    coefficients: tuple[float, float, float, bool]  # see _C.pyi
+    terms: Sequence[str]  # the names of the five that it always gives
     module: nn.Module  # holds any weights that the loss itself learns
 
     def __call__(
@@ -66,6 +67,7 @@ class Network(ABC):
         first: Flags,
         action_mask: Flags | None,
         randomness: Randomness,
+        with_probabilities: bool = False,
     ) -> Decision:
         """`Policy.act`, from NumPy arrays and to them. Call it without gradients."""
 
@@ -100,11 +102,10 @@ class Network(ABC):
 
     def begin_update(self, segments: Segments[Any]) -> None:
         policy = self.policy
-        if self.value_scale.is_untrained and isinstance(policy.encoder, SpaceEncoder):
-            segments = policy.description.without_feed(segments)
-            startup.follow_images(policy.encoder, segments, self.ranks)
+        if self.value_scale.is_untrained:
+            startup.follow_images(policy, segments, self.ranks)
             if policy.description.config.scale_rare_ids:
-                startup.scale_rare_ids(policy.encoder, segments, self.ranks)
+                startup.scale_rare_ids(policy, segments, self.ranks)
             policy.mark_changed()
 
     def rescale_values(self, mean: float, variance: float, min_std: float) -> float:
@@ -138,7 +139,7 @@ class Network(ABC):
         for names_in_step, norm, share in zip(terms, norms, shares, strict=True):
             for name in names_in_step:
                 value = float(next(values))
-                if name not in LOSS_TERMS and not math.isfinite(value):
+                if name not in self.loss.terms and not math.isfinite(value):
                     raise NotFiniteError(f"training stopped: extra_loss's {name!r} is not finite")
                 sums[name] = sums.get(name, 0) + share * value
             if not math.isfinite(norm):
@@ -156,6 +157,10 @@ class Network(ABC):
         The terms, like the result of `step`, may be tensors, so that nothing waits for a GPU.
         """
 
+    def measure(self, minibatch: Any) -> dict[str, Any]:
+        """The loss's terms, for samples that are not learnt from."""
+        return self.gradient(minibatch)
+
     @abstractmethod
     def step(self, share: float, learning_rate: float, max_norm: float) -> Any:
         """Add up the ranks' gradients, weighting this rank's by `share`, and take Adam's step.
@@ -167,9 +172,7 @@ class Network(ABC):
         policy = self.policy
         policy.actor.bound_log_std()
         # The mean image moves only between updates, so that each sees what acting saw.
-        if isinstance(policy.encoder, SpaceEncoder):
-            observed = policy.description.without_feed(segments)
-            startup.follow_images(policy.encoder, observed, self.ranks)
+        startup.follow_images(policy, segments, self.ranks)
         copy_buffers(self.ranks, self.own_modules)
         policy.mark_changed()
 

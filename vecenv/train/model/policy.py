@@ -1,10 +1,13 @@
 """The network's weights and its definition, in torch: an encoder, a core, and two heads.
 
+The critic may have privileged inputs. Their encoding joins its hidden layer, after the core, so
+neither an action nor the recurrent state can depend on them.
+
 Recurrent state is passed in and out, so one policy serves any number of rows. The policy clears it
 wherever `first` is set.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,11 +18,11 @@ from torch import Tensor, nn
 
 from vecenv.config.formats import RUN_FORMAT
 from vecenv.errors import InputError
-from vecenv.rows.spaces import Space, difference
+from vecenv.rows.spaces import Space, difference, select
 from vecenv.rows.spec import SpaceSpec
 from vecenv.train.model.cores.own import OwnCore
 from vecenv.train.model.decoding import ActionDecoder
-from vecenv.train.model.description import Description
+from vecenv.train.model.description import Description, LeafEncoder
 from vecenv.train.model.encoders import (
     OwnEncoder,
     SpaceEncoder,
@@ -27,7 +30,7 @@ from vecenv.train.model.encoders import (
     with_repeats,
     without_repeats,
 )
-from vecenv.train.model.features import CONSTANT_BELOW
+from vecenv.train.model.features import CONSTANT_BELOW, STRUCTURE
 from vecenv.train.model.feed import Feed
 from vecenv.train.model.heads import ActionHead, Distribution, Randomness, ValueHead
 from vecenv.train.model.parts import Parts
@@ -43,6 +46,7 @@ class Decision:
     log_probs: Any
     values: Any
     next_state: Any
+    probabilities: Any = None  # (rows, choices), if they were asked for
 
 
 class Forward(NamedTuple):
@@ -102,12 +106,10 @@ class Policy(nn.Module):
 
         self.encoder: nn.Module
         if description.has_own_encoder:
-            module = parts.build_encoder(config, self.features.layout.space)
+            module = parts.build_encoder(config, self.features.actor_space)
             self.encoder = OwnEncoder(module, self.features, width)
-        elif self.features.layout.varies:
-            self.encoder = PoolingEncoder(description)
         else:
-            self.encoder = SpaceEncoder(description.encoders, config.center_images)
+            self.encoder = self._built_in_encoder(self.features.for_actor(description.encoders))
         self.feed = Feed(description) if description.fed else None
         if description.core:
             self.core = description.core.build(width, description.layers, config.forget_bias)
@@ -117,6 +119,26 @@ class Policy(nn.Module):
         self.actor = ActionHead(self.actions, description.actor)
         self.critic = ValueHead(description.critic)
         self.normalizers = nn.ModuleList(self.features.normalizers)
+        if description.has_privileged:
+            leaves = self.features.for_critic(description.encoders)
+            self.privileged_encoder = self._built_in_encoder(leaves)
+            self.privileged = linear(width, width, gain=1.0)
+            self.privileged.register_parameter("bias", None)  # `hidden` has one
+
+    def _built_in_encoder(self, leaves: Sequence[LeafEncoder]) -> nn.Module:
+        if any(leaf.kind == STRUCTURE for leaf in leaves):
+            roots = [features.layout.root for features in (self.features, *self.features.central)]
+            return PoolingEncoder(roots, leaves, self.description.width)
+        return SpaceEncoder(leaves, self.description.config.center_images)
+
+    def leaf_encoders(self) -> Iterator[tuple[int, nn.Module]]:
+        """The parts of each SpaceEncoder, with the index of the input that each reads."""
+        indices = range(len(self.features.parts))
+        if isinstance(self.encoder, SpaceEncoder):
+            yield from zip(self.features.for_actor(indices), self.encoder.parts, strict=True)
+        if self.description.has_privileged and isinstance(self.privileged_encoder, SpaceEncoder):
+            parts = self.privileged_encoder.parts
+            yield from zip(self.features.for_critic(indices), parts, strict=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's parameters are no views of the original's flat array."""
@@ -160,9 +182,12 @@ class Policy(nn.Module):
     def num_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 
-    def require_spaces(self, spec: SpaceSpec) -> None:
+    def require_spaces(self, spec: SpaceSpec, with_critic_keys: bool = True) -> None:
         """Refuse an env other than the kind that this was trained on."""
-        differs = difference(self.features.layout.space, spec.observation_space, "observation")
+        ours, theirs = self.features.layout.space, spec.observation_space
+        if not with_critic_keys and (paths := self.features.critic_paths):
+            ours, theirs = self.features.actor_space, select(theirs, "observation", paths)
+        differs = difference(ours, theirs, "observation")
         if differs := differs or difference(self.actions.layout.space, spec.action_space, "action"):
             raise InputError(f"the checkpoint and the env have different spaces: {differs}")
 
@@ -180,16 +205,23 @@ class Policy(nn.Module):
         first: Tensor | None,
         action_mask: Tensor | None,
         randomness: Randomness,
+        with_probabilities: bool = False,
+        with_privileged: bool = True,
     ) -> Decision:
         """One time step for some rows. Without randomness it takes the likeliest actions.
 
-        Training, evaluation, Agent and an exported graph all act by this definition.
+        Training, evaluation, Agent and an exported graph all act by this definition. Without
+        `with_privileged`, those inputs are not read, and the values mean nothing.
         """
         x = self._encode(inputs)
+        privileged = self._encode_privileged(inputs) if with_privileged else None
         memory, next_state = self.core.step(x, state, first)
-        distribution, values, _, _ = self._heads(x, memory, action_mask)
+        distribution, values, _, _ = self._heads(x, memory, privileged, action_mask)
         action = distribution.sample(randomness)
-        return Decision(*action, distribution.log_prob(action), values, next_state)
+        decision = Decision(*action, distribution.log_prob(action), values, next_state)
+        if with_probabilities:
+            decision.probabilities = self.actor.probabilities(distribution)
+        return decision
 
     def forward(
         self,
@@ -209,16 +241,27 @@ class Policy(nn.Module):
             inputs, places = without_repeats(inputs)
         x = with_repeats(self._encode(inputs), places)
         memory = self.core(x, state, first, first_on_cpu) if self.core.remembers else x
-        return self._heads(x, memory, None if action_mask is None else action_mask.flatten(0, 1))
+        if (privileged := self._encode_privileged(inputs)) is not None:
+            privileged = with_repeats(privileged, places)
+        masks = None if action_mask is None else action_mask.flatten(0, 1)
+        return self._heads(x, memory, privileged, masks)
 
     def _encode(self, inputs: Sequence[Tensor]) -> Tensor:
-        if not self.feed:
-            return torch.relu(self.encoder(inputs))
-        leaves = len(self.features.parts)
-        return torch.relu(self.encoder(inputs[:leaves]) + self.feed(inputs[leaves:]))
+        x = self.encoder(self.features.for_actor(inputs))
+        return torch.relu(x + self.feed(inputs[len(self.features.parts) :]) if self.feed else x)
 
-    def _heads(self, x: Tensor, memory: Tensor, action_mask: Tensor | None) -> Forward:
+    def _encode_privileged(self, inputs: Sequence[Tensor]) -> Tensor | None:
+        if not self.description.has_privileged:
+            return None
+        return torch.relu(self.privileged_encoder(self.features.for_critic(inputs)))
+
+    def _heads(
+        self, x: Tensor, memory: Tensor, privileged: Tensor | None, action_mask: Tensor | None
+    ) -> Forward:
         # A residual connection: the heads get the encoder's output plus the core's.
         hidden = x + memory if self.core.remembers else x
-        actor, critic = torch.relu(self.hidden(hidden)).chunk(2, 1)
+        sums = self.hidden(hidden)
+        actor, critic = torch.relu(sums).chunk(2, 1)
+        if privileged is not None:
+            critic = torch.relu(sums.chunk(2, 1)[1] + self.privileged(privileged))
         return Forward(self.actor(actor, action_mask), self.critic(critic), x, hidden)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vecenv.rows.nodes import Branch, Leaf
 from vecenv.rows.spaces import Path
 from vecenv.rows.variable import GraphNode, OneOfNode, SequenceNode
-from vecenv.train.model.description import Description, LeafEncoder
+from vecenv.train.model.description import LeafEncoder
 from vecenv.train.model.encoders import build_encoder, linear
 
 Inputs = Mapping[Path, Tensor]
@@ -20,11 +20,14 @@ Leaves = Mapping[Path, LeafEncoder]
 
 
 class PoolingEncoder(nn.Module):
-    def __init__(self, description: Description) -> None:
+    def __init__(
+        self, roots: Sequence[Leaf | Branch], leaves: Sequence[LeafEncoder], width: int
+    ) -> None:
+        """Of all that lies under `roots`, it encodes only `leaves`."""
         super().__init__()
-        by_path = {layers.feature.leaf.path: layers for layers in description.encoders}
+        by_path = {layers.feature.leaf.path: layers for layers in leaves}
         self.paths = list(by_path)
-        self.root = _Sum(description.features.layout.root, by_path, description.width)
+        self.root = _Sum(Branch("", (), False, dict(enumerate(roots)), ()), by_path, width)
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         by_path = dict(zip(self.paths, inputs, strict=True))
@@ -54,6 +57,8 @@ class _Sum(nn.Module):
 
 
 def _parts(node: Leaf | Branch, leaves: Leaves, size: int) -> list[nn.Module]:
+    if not any(path[: len(node.path)] == node.path for path in leaves):
+        return []
     if isinstance(node, Leaf):
         return [_Leaf(leaves[node.path])]
     if isinstance(node, SequenceNode):

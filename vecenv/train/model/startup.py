@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from vecenv.train.model.encoders import Embedded, ImageEncoder, SpaceEncoder, TextEncoder
+from vecenv.train.model.encoders import Embedded, ImageEncoder, TextEncoder
+from vecenv.train.model.policy import Policy
 from vecenv.train.model.reward_scale import OUTLIER, RewardSizes
 from vecenv.train.model.segments import Segments
 from vecenv.train.ranks.base import Ranks
@@ -38,9 +39,9 @@ def first_value(
     return reward / count / ending if ending > 1e-5 else 0.0
 
 
-def follow_images(encoder: SpaceEncoder, segments: Segments[Any], ranks: Ranks) -> None:
+def follow_images(policy: Policy, segments: Segments[Any], ranks: Ranks) -> None:
     """Move each mean image towards the mean of a few evenly spaced samples."""
-    for part, inputs in zip(encoder.parts, segments.inputs, strict=True):
+    for index, part in policy.leaf_encoders():
         if not (isinstance(part, ImageEncoder) and part.centred):
             continue
         places = np.flatnonzero(segments.live)
@@ -48,7 +49,7 @@ def follow_images(encoder: SpaceEncoder, segments: Segments[Any], ranks: Ranks) 
         chosen = np.linspace(0, sum(counts) - 1, _MEAN_SAMPLES, dtype=int)
         chosen -= sum(counts[: ranks.rank])
         places = places[chosen[(chosen >= 0) & (chosen < len(places))]]
-        images, own = upload(part.mean.device, inputs, places)
+        images, own = upload(part.mean.device, segments.inputs[index], places)
         total = part.pixels(images.flatten(0, 1).index_select(0, own)).sum(0).flatten()
         ranks.sum(total)
         part.batches += 1
@@ -56,15 +57,15 @@ def follow_images(encoder: SpaceEncoder, segments: Segments[Any], ranks: Ranks) 
 
 
 @torch.no_grad()
-def scale_rare_ids(encoder: SpaceEncoder, segments: Segments[Any], ranks: Ranks) -> None:
+def scale_rare_ids(policy: Policy, segments: Segments[Any], ranks: Ranks) -> None:
     """Give one rare cell as much effect as all the cells with a common id have together.
 
     Otherwise one key among 48 cells of wall and floor barely changes the encoder's output.
     """
-    device, places = next(encoder.parameters()).device, np.flatnonzero(segments.live)
+    device, places = policy.device, np.flatnonzero(segments.live)
     samples = sum(ranks.gather(len(places)))
     chosen, *inputs = upload(device, places, *segments.inputs)
-    for part, ids in zip(encoder.parts, inputs, strict=True):
+    for index, part in policy.leaf_encoders():
         if isinstance(part, TextEncoder):
             table, offsets, gain = part.words.weight, chosen.new_zeros(1), _WORD_GAIN
         elif isinstance(part, nn.Sequential) and isinstance(cells := part[0], Embedded):
@@ -73,7 +74,7 @@ def scale_rare_ids(encoder: SpaceEncoder, segments: Segments[Any], ranks: Ranks)
             table, offsets, gain = part.cells.table, part.cells.offsets, _CELL_GAIN
         else:
             continue
-        groups = ids.flatten(0, 1).index_select(0, chosen).reshape(-1, len(offsets))
+        groups = inputs[index].flatten(0, 1).index_select(0, chosen).reshape(-1, len(offsets))
         rows = (groups + offsets).flatten()
         counts = rows.new_zeros(len(table)).index_add_(0, rows, torch.ones_like(rows)).float()
         ranks.sum(counts)

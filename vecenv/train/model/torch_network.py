@@ -1,5 +1,7 @@
 """The Network that runs a policy's own torch modules, on any device."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 
 from vecenv.train.model.heads import Randomness
 from vecenv.train.model.network import ADAM_BETAS, ADAM_EPSILON, Loss, Network
-from vecenv.train.model.policy import Decision
+from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.model.segments import Flags, Inputs, Minibatches, Samples
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.ranks.sums import sum_gradients
@@ -29,15 +31,17 @@ class TorchNetwork(Network):
         first: Flags,
         action_mask: Flags | None,
         randomness: Randomness,
+        with_probabilities: bool = False,
     ) -> Decision:
         arrays = (state, first if first.any() else None, action_mask, *inputs)
         state, starts, mask, *parts = upload(self.policy.device, *arrays)
-        x = self.policy.act(parts, state, starts, mask, randomness)
+        x = self.policy.act(parts, state, starts, mask, randomness, with_probabilities)
         discrete, continuous, log_probs, values = download(
             x.discrete, x.continuous, x.log_probs, x.values
         )
         next_state = x.next_state.numpy() if x.next_state.is_cpu else x.next_state
-        return Decision(discrete, continuous, log_probs, values, next_state)
+        probabilities = download(x.probabilities)[0] if with_probabilities else None
+        return Decision(discrete, continuous, log_probs, values, next_state, probabilities)
 
     def start_learning(self, loss: Loss, ranks: Ranks) -> None:
         super().start_learning(loss, ranks)
@@ -61,12 +65,20 @@ class TorchNetwork(Network):
         self.optimizer.zero_grad()
         if minibatch is None:
             return {}
+        loss, terms = self._loss_of(minibatch)
+        loss.backward()
+        return dict(zip(terms, torch.stack(list(terms.values())).detach(), strict=True))
+
+    @torch.no_grad()
+    def measure(self, minibatch: _Minibatch) -> dict[str, Tensor]:
+        with _in_eval_mode(self.policy):
+            return self._loss_of(minibatch)[1]
+
+    def _loss_of(self, minibatch: _Minibatch) -> tuple[Tensor, dict[str, Tensor]]:
         (segments, advantages, returns), chosen, first_on_cpu = minibatch
         segments = segments.map(torch.index_select, 0, chosen)
         samples = Samples(segments, advantages[chosen], returns[chosen])
-        loss, terms = self.loss(self.policy, samples, first_on_cpu)
-        loss.backward()
-        return dict(zip(terms, torch.stack(list(terms.values())).detach(), strict=True))
+        return self.loss(self.policy, samples, first_on_cpu)
 
     def step(self, share: float, learning_rate: float, max_norm: float) -> Tensor:
         sum_gradients(self.ranks, self.parameters, share)
@@ -102,12 +114,18 @@ class EvalModeNetwork(TorchNetwork):
     """It acts without dropout or batch statistics, even on a policy that is in training."""
 
     def act(self, *arguments: Any) -> Decision:
-        own = self.policy.training and self.policy.description.has_own_modules
-        in_training = [module for module in self.policy.modules() if module.training] if own else []
-        try:
-            for module in in_training:
-                module.training = False
+        with _in_eval_mode(self.policy):
             return super().act(*arguments)
-        finally:
-            for module in in_training:
-                module.training = True
+
+
+@contextlib.contextmanager
+def _in_eval_mode(policy: Policy) -> Iterator[None]:
+    own = policy.training and policy.description.has_own_modules
+    in_training = [module for module in policy.modules() if module.training] if own else []
+    try:
+        for module in in_training:
+            module.training = False
+        yield
+    finally:
+        for module in in_training:
+            module.training = True

@@ -28,6 +28,9 @@ _NOT_SHOWN = METRICS | BOOKKEEPING
 class Display:
     """Shows nothing; the others build on it."""
 
+    def say(self, line: str) -> None:
+        """Before `start`."""
+
     def start(self, summary: list[str]) -> None: ...
 
     def show(self, run: Run) -> None: ...
@@ -50,6 +53,9 @@ class PlainDisplay(Display):
         self.best_name: str | None = None
         self.drawn_at = -self.interval
         self.stale = False
+
+    def say(self, line: str) -> None:
+        print(line, flush=True)
 
     def start(self, summary: list[str]) -> None:
         print(*summary, sep="\n", flush=True)
@@ -111,7 +117,8 @@ class PlainDisplay(Display):
         print(f"  evaluate it:  {evaluate}")
         if self.best_name:
             print(f"  its best:     {folder / self.best_name}")
-        print(f"  see it learn: {folder / 'curve.png'}", flush=True)
+        if self.config.total_timesteps:
+            print(f"  see it learn: {folder / 'curve.png'}", flush=True)
 
     def finish_at_once(self, folder: Path, step: int) -> None:
         print(

@@ -36,14 +36,16 @@ def start_envs(config: Config, factory: Any, may_move: bool) -> tuple[Config, Ve
     return config, envs
 
 
-def _as_configured(config: Config, factory: Any) -> VecEnv:
-    return make_envs(config, factory, meanwhile=import_trainer)
+def _as_configured(config: Config, factory: Any, **overrides: Any) -> VecEnv:
+    return make_envs(
+        config, factory, meanwhile=import_trainer, with_states=config.central_critic, **overrides
+    )
 
 
 def _on_one_worker(config: Config, factory: Any) -> VecEnv | None:
     """None for a list of envs that cannot share a worker, such as those of two ports."""
     try:
-        return make_envs(config, factory, num_workers=1, meanwhile=import_trainer)
+        return _as_configured(config, factory, num_workers=1)
     except InputError:
         if isinstance(factory, list | tuple) or env_list(config.env):
             return None

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from vecenv.config.launch import make_envs
+from vecenv.config.launch import env_factory, make_envs
+from vecenv.config.names import env_list, is_unnamed
 from vecenv.config.settings import Config
 from vecenv.engine.vec_env import engine_of
 from vecenv.errors import InputError
+from vecenv.native import has_port
 from vecenv.train.evaluation.evaluate import (
     default_opponent,
     equal_shares,
@@ -38,6 +40,7 @@ class Evaluator:
     """Every evaluation has the same seeds, so that their returns compare. Rank 0 plays them."""
 
     def __init__(self, config: Config, env: Any, saver: Saver, ranks: Ranks) -> None:
+        """`env` is the factory of the eval_env, or else of the run's env, if it has no name."""
         assert config.eval_every
         self.every, self.total, self.saver = config.eval_every, config.total_timesteps, saver
         self.last_step, self.ranks = saver.step, ranks
@@ -46,14 +49,26 @@ class Evaluator:
         saver.best_name = self.best_name
         if ranks.rank:
             return
-        own = {"native": config.native, "vec": config.vec}
+        if env is None and is_unnamed(config.eval_env):
+            raise InputError(
+                f"the run's eval_env was {config.eval_env}, which cannot be imported: give it again"
+            )
+        own: dict[str, Any] = {"native": config.native, "vec": config.vec}
         agent = Agent(config, saver.policies)
-        self.config = eval_config(agent, config.eval_episodes, env, own)
+        if config.eval_env is not None:
+            own["native"] = config.native and _all_have_ports(config, config.eval_env, env)
+        self.config = eval_config(agent, config.eval_episodes, env or config.eval_env, own)
         with _global_generators_kept():
             self.envs = make_envs(self.config, env, copy=False)
-        opponent = default_opponent(config)
-        self.seats = matches(engine_of(self.envs).spec, opponent, None) if opponent else []
-        entries = listed_envs(config, env)
+        spec, opponent = engine_of(self.envs).spec, default_opponent(config)
+        try:
+            for policy, group in zip(saver.policies, spec.groups, strict=True):
+                policy.require_spaces(group.spec, with_critic_keys=False)
+            self.seats = matches(spec, opponent, None) if opponent else []
+        except InputError as error:
+            self.envs.close()
+            raise InputError(f"cannot evaluate in eval_env={config.eval_env!r}: {error}") from None
+        entries = listed_envs(self.config, env)
         self.episodes = equal_shares(config.eval_episodes, entries, self.envs, self.seats)
 
     def __call__(self, run: Run) -> None:
@@ -84,6 +99,13 @@ class Evaluator:
             self.envs.close()
 
 
+def _all_have_ports(config: Config, name: str, factory: Any) -> bool:
+    """A native run evaluates natively only if it can."""
+    if factory is not None:
+        return False
+    return all(has_port(env_factory(config.updated({"env": x}))) for x in env_list(name) or [name])
+
+
 def _best_so_far(saver: Saver, config: Config) -> tuple[str, float]:
     """The file for the best agent, and the return to beat.
 
@@ -112,7 +134,9 @@ def _return_in(file: Path, config: Config, evaluated: set[float | None]) -> floa
         saved = checkpoint.load(file)
     except InputError:
         return None
-    same_run = (saved.config.seed, saved.config.init_from) == (config.seed, config.init_from)
+    same_run = all(
+        getattr(saved.config, x) == getattr(config, x) for x in ("seed", "init_from", "eval_env")
+    )
     score: float | None = saved.training.get("eval_return")
     return score if same_run and score in evaluated else None
 

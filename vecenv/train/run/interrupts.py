@@ -57,6 +57,11 @@ class Interrupts:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
+def is_stopping() -> bool:
+    """Whether a run in this process has had a signal."""
+    return any(interrupts.waiting or interrupts.raised for interrupts in _active)
+
+
 def _is_unclaimed(number: int) -> bool:
     """`signal.getsignal` would miss a handler that was set from C, as `faulthandler`'s is."""
     handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))

@@ -130,8 +130,11 @@ class WandbLog:
         id_file = folder / "wandb-id.txt"  # so that a resumed run continues the same one there
         earlier_id = id_file.read_text().strip() if id_file.exists() else None
         run_id = _variable("RUN_ID")
-        if run_id and folder.with_name("sweep.toml").exists():
-            run_id += f"-{folder.name}"  # each trial is a run of its own
+        is_one_of_many = (
+            folder.with_name("sweep.toml").exists() or folder.name == f"seed-{config.seed}"
+        )
+        if run_id and is_one_of_many:
+            run_id += f"-{folder.name}"  # each trial, or each seed, is a run of its own
         run_id = run_id or earlier_id or secrets.token_hex(8)
         goes_back = _variable("RESUME_FROM") or _variable("FORK_FROM")  # these exclude `resume`
         try:

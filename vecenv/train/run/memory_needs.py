@@ -9,6 +9,7 @@ import torch
 
 from vecenv.train.collect.exploration import VISITS_BYTES
 from vecenv.train.learn.shape import BatchShape
+from vecenv.train.model.compiled_network import why_never_compiled
 from vecenv.train.model.description import Description, LeafEncoder, image_shape
 from vecenv.train.model.features import STRUCTURE, needs_cast
 from vecenv.train.model.segments import Segments
@@ -68,10 +69,7 @@ def _needs(
     activations = inputs + 4 * (encoding + 2 * actions.num_outputs + (3 + 6 * layers) * width)
     batch, minibatch = shape.segments * length, shape.minibatch
     stored = f"batches of {batch:,} samples (lower batch_size, segment_length or num_envs)"
-    in_torch = (
-        config.extra_loss or description.has_own_modules or description.features.layout.varies
-    )
-    in_c = config.compiled and device.type == "cpu" and not in_torch
+    in_c = not why_never_compiled(description, device)
     as_floats = sum(4 * math.prod(part.leaf.shape) for part in parts if in_c and needs_cast(part))
     needs = {
         stored: segments * (length * sample + 8 * layers * width) + batch * as_floats,

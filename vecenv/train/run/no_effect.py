@@ -6,7 +6,8 @@ from gymnasium import spaces
 
 from vecenv.config.no_effect import Reason
 from vecenv.rows.nodes import TextLeaf
-from vecenv.train.model.features import MIN_BOARD_SIDE, MIN_IMAGE_SIDE, keys_of_planes
+from vecenv.train.model.features import MIN_IMAGE_SIDE
+from vecenv.train.model.kinds import MIN_BOARD_SIDE, keys_of_planes
 from vecenv.train.run.session import Session
 
 
@@ -16,11 +17,12 @@ def reasons_of(session: Session, has_saved_weights: bool) -> Iterator[Reason]:
     if has_saved_weights:
         yield "forget_bias", "the weights come from a checkpoint"
     if not any(trainer.network.value_scale.is_untrained for trainer in session.trainers):
-        for name in ("value_init", "scale_rare_ids"):
+        for name in ("value_init", "scale_rare_ids") if has_saved_weights else ():
             yield name, "it applies at a network's first update, and this one is already trained"
     if session.resumed:
-        yield "init_from", "a resumed run keeps its own weights"
-    if 2 * session.progress.step >= config.total_timesteps:
+        for name in ("init_from", "demos", "clone_epochs"):
+            yield name, "a resumed run keeps its own weights"
+    if 2 * session.progress.step >= config.total_timesteps > 0:
         for name in ("exploration_bonus", "episodic_bonus"):
             yield name, "the bonus ends halfway to total_timesteps, and the run is past that"
 

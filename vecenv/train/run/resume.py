@@ -12,8 +12,7 @@ from vecenv.config.trust import check_names
 from vecenv.config.workers import backend_for
 from vecenv.errors import InputError
 from vecenv.presets.hyperparameters import PRESETS
-from vecenv.rows.layout import Layout
-from vecenv.train.model.features import keys_of_planes
+from vecenv.train.model.kinds import keys_of_planes
 from vecenv.train.saving import checkpoint
 from vecenv.train.saving.checkpoint import Checkpoint
 from vecenv.train.saving.folder import CHECKPOINT_NAME
@@ -21,7 +20,7 @@ from vecenv.train.saving.folder import CHECKPOINT_NAME
 # The saved weights depend on these, and on the parts, which a user may name in another way.
 _NETWORK = (
     *("hidden_size", "lstm_layers", "feed", "encoders", "convolve_boards", "center_images"),
-    *("drop_keys", "text_bytes", "teams"),
+    *("drop_keys", "text_bytes", "teams", "critic_keys", "central_critic"),
 )
 
 
@@ -45,6 +44,10 @@ def to_start_from(
     """With no `env`, every setting starts as the old run's. Otherwise only its network's do."""
     saved = checkpoint.load(settings["init_from"])
     old = asdict(saved.config) | backend_for(vars(saved.config), settings)
+    # Its weights already hold what it cloned, and a run that only cloned has no steps to repeat.
+    old |= {"demos": None, "clone_epochs": None}
+    if not old["total_timesteps"]:
+        del old["total_timesteps"]
     if "env" in settings:
         old = {name: old[name] for name in (*_NETWORK, *NETWORK_PARTS)}
     settings = _with_saved_names(settings, saved)
@@ -87,9 +90,7 @@ def _with_saved_names(settings: Mapping[str, Any], saved: Checkpoint) -> dict[st
 
 def _has_planes(saved: Checkpoint) -> bool:
     config = saved.config
-    sizes = config.text_bytes, (), config.max_items
-    layouts = (Layout(x.observation_space, "observation", *sizes) for x in saved.policies)
-    return any(keys_of_planes(layout, config) for layout in layouts)
+    return any(keys_of_planes(x.observations(config), config) for x in saved.policies)
 
 
 def _differences(config: Config, saved: Checkpoint) -> list[str]:

@@ -13,7 +13,7 @@ from vecenv.errors import InputError
 from vecenv.train.collect.self_play import Opponents
 from vecenv.train.learn.ppo import Learner
 from vecenv.train.metrics.progress import Progress
-from vecenv.train.model.features import keys_of_planes
+from vecenv.train.model.kinds import keys_of_planes
 from vecenv.train.run.callbacks import Run, state_of
 from vecenv.train.run.exact_resume import CollectorState
 from vecenv.train.saving import checkpoint

@@ -27,13 +27,14 @@ from vecenv.train.run import exact_resume
 from vecenv.train.run.callbacks import Run, state_of
 from vecenv.train.run.display import Display
 from vecenv.train.run.evaluator import Evaluator
+from vecenv.train.run.imitation import Imitation
 from vecenv.train.run.interrupts import Interrupts
 from vecenv.train.run.loggers import Logger, MetricsLog, NoLog, TensorBoardLog, WandbLog
 from vecenv.train.run.loop import updates
 from vecenv.train.run.port_faults import watching_ports
 from vecenv.train.run.saver import Saver
 from vecenv.train.run.totals import Totals
-from vecenv.train.run.trainer import PolicyTrainer
+from vecenv.train.run.trainer import PolicyTrainer, check_critic_keys
 from vecenv.train.runtime.device import pick_device
 from vecenv.train.runtime.isolation import torch_threads
 from vecenv.train.runtime.seeds import derived_seed, training_seed
@@ -57,19 +58,23 @@ class Session:
         saved: checkpoint.Checkpoint | None = None,
         resume: bool = False,
         ranks: Ranks = ALONE,
+        say: Callable[[str], None] = print,
     ) -> None:
-        """Without `resume`, only the network comes from `saved`."""
+        """Without `resume`, only the network comes from `saved`, and any demos are cloned now."""
         self.config = config
         self.envs, self.ranks = envs, ranks
         self.resumed = resume
         engine, parts = engine_of(envs), parts or Parts()
         if config.self_play:
             require_two_players(engine.spec)
+        check_critic_keys(config.critic_keys, engine.spec)
         warn_of_running_statistics(envs)
         resumed = saved if resume else None
         self.progress = resumed.progress() if resumed else Progress()
         groups = engine.spec.groups
-        self.trainers = [PolicyTrainer(config, engine, group, parts, ranks) for group in groups]
+        self.trainers = [
+            PolicyTrainer(config, engine, group, parts, ranks, saved) for group in groups
+        ]
         device = self._choose_device()
         self.notes = [trainer.note for trainer in self.trainers]
         why_not_exact = exact_resume.why_not_exact(envs, device)
@@ -88,8 +93,11 @@ class Session:
                 seed, env_seed = int(restored.state["seed"]), None
         else:
             seed, env_seed = self._new_seeds()
+        self.imitation = None
+        if config.demos is not None and not resume:
+            self.imitation = Imitation(config, [x.description for x in self.trainers], ranks, say)
         for trainer in self.trainers:
-            trainer.build(device, saved, resume, seed)
+            trainer.build(device, saved, resume, seed, self.imitation)
         in_torch = [trainer for trainer in self.trainers if trainer.why_not_compiled]
         self.uses_torch = bool(in_torch)
         self.act_threads = max((trainer.act_threads for trainer in in_torch), default=1)
@@ -162,17 +170,17 @@ class Session:
         folder: Path,
         log_file: IO[bytes] | None,
         display: Display,
-        env: Any,
+        eval_factory: Any,
         callback: Hook | None,
         on_update: Callable[[Metrics], object] | None,
     ) -> None:
-        """Train to the end, in a folder that is locked. `env` is as for `make_envs`.
+        """Train to the end, in a folder that is locked. `eval_factory` is as for Evaluator.
 
         A resumed run changes no checkpoint, log or config until it has made an update. Only rank 0
         has the `log_file`, and writes anything.
         """
         config, ranks, collector, progress = self.config, self.ranks, self.collector, self.progress
-        if progress.step >= config.total_timesteps:
+        if self.resumed and progress.step >= config.total_timesteps:
             display.finish_at_once(shown(folder), self.progress.step)
             return
         with contextlib.ExitStack() as stack:
@@ -185,7 +193,7 @@ class Session:
             # These may add to the metrics, so they come before the logs.
             steering: list[Hook] = []
             if config.eval_every:
-                evaluator = Evaluator(config, env, saver, ranks)
+                evaluator = Evaluator(config, eval_factory, saver, ranks)
                 steering.append(stack.enter_context(closing(evaluator)))
             if config.target_return is not None:
                 steering.append(self._stop_at_target)
@@ -201,6 +209,8 @@ class Session:
                 stack.enter_context(watching_ports(interrupts, collector))
             if not self.resumed:
                 saver.save_first()
+            if self.imitation:
+                self.imitation.write_log(folder)
             if config.tensorboard and log_file:
                 loggers.append(stack.enter_context(closing(TensorBoardLog(folder, saver.step))))
             stack.enter_context(torch_threads(self.act_threads))

@@ -14,8 +14,12 @@ from vecenv.engine.core import Engine
 from vecenv.errors import InputError, suggest
 from vecenv.machine import usable_cores
 from vecenv.presets.preprocessing import ENDING_INFOS
+from vecenv.rows import masks
+from vecenv.rows.dropping import declared_paths
+from vecenv.rows.spaces import children
 from vecenv.rows.spec import EnvKind, Group, SpaceSpec, Team
 from vecenv.train.collect.actor import Actor
+from vecenv.train.collect.central import CentralInputs, central_spaces
 from vecenv.train.collect.exploration import Exploration
 from vecenv.train.collect.gpu import DeviceActor, DeviceStorage
 from vecenv.train.collect.lag import LagLimit
@@ -23,6 +27,7 @@ from vecenv.train.collect.noise import RowNoise
 from vecenv.train.collect.storage import LockstepStorage, Storage
 from vecenv.train.collect.transitions import TransitionWriter
 from vecenv.train.collect.turns import OpenSteps
+from vecenv.train.learn.caution import Caution
 from vecenv.train.learn.extra_loss import ExtraLoss
 from vecenv.train.learn.ppo import Learner
 from vecenv.train.learn.shape import batch_shape
@@ -39,8 +44,9 @@ from vecenv.train.model.torch_network import TorchNetwork
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.ranks.job import require_same, threads_were_capped
 from vecenv.train.ranks.sums import copy_state
+from vecenv.train.run.imitation import Imitation
 from vecenv.train.run.memory_needs import require_room_to_train
-from vecenv.train.runtime.isolation import initialising, program_threads
+from vecenv.train.runtime.isolation import initialising, program_threads, torch_threads
 from vecenv.train.runtime.seeds import derived_seed
 from vecenv.train.runtime.transfer import download
 from vecenv.train.saving.checkpoint import Checkpoint
@@ -52,21 +58,40 @@ class PolicyTrainer:
     """Until `build` it knows only its sizes, from which the session chooses a device."""
 
     def __init__(
-        self, config: Config, engine: Engine, group: Group, parts: Parts, ranks: Ranks
+        self,
+        config: Config,
+        engine: Engine,
+        group: Group,
+        parts: Parts,
+        ranks: Ranks,
+        saved: Checkpoint | None,
     ) -> None:
         self.engine, self.spec, self.ranks = engine, group.spec, ranks
         self.team = group if isinstance(group, Team) else None
+        central, self.central_inputs = {}, None
+        if config.central_critic:
+            central = central_spaces(
+                engine.spec, group, saved.policy_of(self.team).central if saved else None
+            )
+            self.central_inputs = CentralInputs(engine.spec, group, central, config)
         if self.team:
             config, parts = _for_team(config, engine.spec, self.team), parts.for_a_team()
         self.config, self.parts = config, parts
         self.rows = engine.plan.num_envs * self.spec.agents_per_env
         self.learning_rows = ranks.count * self.rows // (2 if config.self_play else 1)
         own_encoder = parts.has_encoder(config)
-        self.description = Description(config, self.spec.obs, self.spec.actions, own_encoder)
+        self.description = Description(
+            config, self.spec.obs, self.spec.actions, own_encoder, central
+        )
         self.shape, self.note = batch_shape(config, self.rows)
 
     def build(
-        self, device: torch.device, saved: Checkpoint | None, resume: bool, seed: int
+        self,
+        device: torch.device,
+        saved: Checkpoint | None,
+        resume: bool,
+        seed: int,
+        imitation: Imitation | None = None,
     ) -> None:
         """`seed` is for sampling and minibatches. Without `resume`, `saved` gives only weights."""
         config, ranks = self.config, self.ranks
@@ -87,9 +112,12 @@ class PolicyTrainer:
         self.why_not_compiled = why_not_compiled(policy)
         require_same(ranks, {"the path": "torch" if self.why_not_compiled else "compiled"})
         self.act_threads, self.update_threads = self._thread_counts()
-        self.network: Network = TorchNetwork(policy)
-        if not self.why_not_compiled:
-            self.network = CompiledNetwork(policy, self.update_threads, self.act_threads)
+        team_name = self.team.name if self.team else None
+        self.has_cloned = imitation is not None and imitation.is_for(team_name)
+        if imitation and self.has_cloned:
+            with torch_threads(self.update_threads if self.why_not_compiled else 1):
+                imitation.teach(self._new_network(), team_name)
+        self.network = self._new_network()
         minibatch = self.shape.minibatch
         self.learner = Learner(
             self.network, config, minibatch, derived_seed(seed), extra_loss, ranks
@@ -97,9 +125,16 @@ class PolicyTrainer:
         if saved and resume:
             with saved.resuming():
                 self.learner.load_state_dict(saved.learner_state(self.team))
+        elif self.has_cloned or (saved and not saved.config.total_timesteps):  # which only cloned
+            self.learner.caution = Caution()
         self.writer = self._writer(seed)
         self.storage = self.writer.storage
         self.exploration = Exploration(config, self.rows, self.network.threads)
+
+    def _new_network(self) -> Network:
+        if self.why_not_compiled:
+            return TorchNetwork(self.policy)
+        return CompiledNetwork(self.policy, self.update_threads, self.act_threads)
 
     def _new_policy(self) -> Policy:
         with initialising(self.config.seed, self.description.has_own_modules):
@@ -135,6 +170,7 @@ class PolicyTrainer:
             storage = DeviceStorage(self.policy, *sizes)
             generator = torch.Generator(self.policy.device).manual_seed(seed)
             actor = DeviceActor(self.network, self.spec, generator, storage)
+        actor.give_critic_its_inputs(self.central_inputs)
         if is_pool:
             storage.lag_limit = LagLimit(config.max_lag, self.spec, rows)
         only_some_act = self.team or config.self_play or self.spec.kind is EnvKind.TURN_BASED
@@ -159,7 +195,7 @@ class PolicyTrainer:
         description = self.policy.description
         if description.has_images:
             return most, most
-        if description.has_own_modules or description.features.layout.varies:
+        if description.has_own_modules or description.features.varies:
             return 1, most
         # A small update gains little from a second thread, and is far slower if that core is busy.
         work = (self.policy.num_parameters + description.convolution_work) * self.shape.minibatch
@@ -177,7 +213,7 @@ class PolicyTrainer:
             self.policy.feed.reward_unit.add(segments.rewards[segments.live], self.ranks)
         if clip:
             segments.rewards.clip(-clip, clip, out=segments.rewards)
-        self.exploration.add_bonus(self.description.without_feed(segments), done)
+        self.exploration.add_bonus(self.description.as_observed(segments), done)
         return segments
 
     def finish_collecting(self, taken: Segments[Any] | None) -> SampleCounts:
@@ -216,8 +252,8 @@ class PolicyTrainer:
         config, policy = self.config, self.policy
         minibatch = self.shape.minibatch * self.ranks.count
         batch = self.shape.segments * config.segment_length * self.ranks.count
-        parts = (part for part in map(item_of, policy.features.parts) if part.kind != STRUCTURE)
-        reading = ", ".join(map(_reading, parts))
+        features = policy.features
+        reading = _reading(features.for_actor(features.parts))
         if config.feed:
             reading += f", and the previous {' and '.join(config.feed)}"
         memory = f"{config.core.upper()} {config.lstm_layers} x {config.hidden_size}"
@@ -231,6 +267,11 @@ class PolicyTrainer:
             path = f"compiled for {self.network.instruction_set}, on {threads}"
         lines = [
             f"policy: {reading}; {memory}; {policy.num_parameters:,} parameters on {policy.device}",
+            *(
+                [f"critic: also {_reading(own)}"]
+                if (own := features.for_critic(features.parts))
+                else []
+            ),
             f"network: {path}",
             f"update: {batch:,} samples in minibatches of {minibatch:,}",
         ]
@@ -240,7 +281,11 @@ class PolicyTrainer:
         return [f"team {self.team.name}: {agents}", *(f"  {line}" for line in lines)]
 
 
-def _reading(feature: Feature) -> str:
+def _reading(parts: list[Feature]) -> str:
+    return ", ".join(_read_as(part) for part in map(item_of, parts) if part.kind != STRUCTURE)
+
+
+def _read_as(feature: Feature) -> str:
     """A board's axes are a guess, which a user should be able to check."""
     text = f"{leaf_key(feature.leaf)} as {feature.kind}"
     if feature.kind.startswith("board"):
@@ -252,9 +297,36 @@ def _reading(feature: Feature) -> str:
 def _for_team(config: Config, spec: SpaceSpec, team: Team) -> Config:
     """With a seed of its own, and only the `encoders` of the keys that it has."""
     keys = {x.name: [leaf_key(leaf) for leaf in x.spec.obs.leaves] for x in spec.teams}
+
+    def is_central(key: str) -> bool:
+        return config.central_critic and key.startswith("central.")
+
     known = [key for own in keys.values() for key in own]
     for key in config.encoders:
-        if key not in known:
+        if key not in known and not is_central(key):
             raise InputError(f"encoders: no key {key!r} among {keys}.{suggest(key, known)}")
-    encoders = {key: kind for key, kind in config.encoders.items() if key in keys[team.name]}
+    encoders = {
+        key: kind
+        for key, kind in config.encoders.items()
+        if key in keys[team.name] or is_central(key)
+    }
     return config.updated({"encoders": encoders, "seed": derived_seed(config.seed, team.slots[0])})
+
+
+def check_critic_keys(keys: tuple[str, ...], spec: SpaceSpec) -> None:
+    """With teams, a key need only be some team's."""
+    layouts = [group.spec.obs for group in spec.groups]
+    known = list(dict.fromkeys(leaf.key for x in layouts for leaf in x.leaves if leaf.key))
+    for key in keys:
+        if not any(declared_paths([key], layout.space) for layout in layouts):
+            has_keys = any(children(layout.space) for layout in layouts)
+            remedy = f"Its keys are {known}" if has_keys else "Make it a Dict, in a wrapper"
+            raise InputError(
+                f"critic_keys: the observation has no key {key!r}.{suggest(key, known)} {remedy}"
+            )
+    for group in spec.groups if keys else ():
+        layout, paths = group.spec.obs, declared_paths(keys, group.spec.obs.space)
+        if (masks.KEY,) in paths and masks.mask_in_observation(layout.space, group.spec.mask_size):
+            raise InputError(f"critic_keys cannot have {masks.KEY!r}, which the actor must obey")
+        if all(any(leaf.path[: len(x)] == x for x in paths) for leaf in layout.leaves):
+            raise InputError(f"critic_keys={list(keys)} leaves the actor nothing to observe")

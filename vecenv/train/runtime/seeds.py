@@ -5,7 +5,7 @@ seed there, the runs with seeds 1 and 2 would have all but one of their envs in 
 takes consecutive seeds from a starting point of its own:
 
     below 2**29       left to users, as in `evaluate(seed=2)`
-    2**29 to 2**30    the evaluations that runs choose for themselves
+    2**29 to 2**30    the evaluations and recordings that runs choose for themselves
     2**30 to 2**31    training: each rank, and each resume, takes the next unused ones
 
 Larger seeds would make this easier, but many envs take only an int32.
@@ -28,6 +28,11 @@ def evaluation_seed(run_seed: int, run_format: int) -> int:
     if run_format < 5:
         return (run_seed + 2_000_000) % 2**32
     return _in_range_from(2**29, run_seed, 0)
+
+
+def recording_seed(run_seed: int) -> int:
+    """Far from the run's evaluations, or a clone would be evaluated on the levels that it saw."""
+    return _in_range_from(2**29, run_seed, 2**27)
 
 
 def derived_seed(*numbers: int) -> int:

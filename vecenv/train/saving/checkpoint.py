@@ -22,6 +22,7 @@ from vecenv.train.metrics.progress import Progress
 from vecenv.train.model.description import Description
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import MaskUse, Origin, Policy, Slot
+from vecenv.train.model.reader import OWN
 from vecenv.train.runtime.isolation import initialising
 from vecenv.train.runtime.memory_check import memory_of, require_memory
 from vecenv.train.runtime.seeds import derived_seed
@@ -57,6 +58,7 @@ def _encoded(policy: Policy) -> dict[str, Any]:
     return {
         "observation_space": encode_space(policy.features.layout.space),
         "action_space": encode_space(policy.actions.layout.space),
+        "central": {name: encode_space(x) for name, x in policy.description.central.items()},
         "slots": [[name, *map(encode_space, own)] for name, *own in policy.slots],
         "joint_bounds": policy.joint_bounds,
         "has_masks": policy.mask_use.has_masks,
@@ -71,6 +73,7 @@ def _encoded(policy: Policy) -> dict[str, Any]:
 class SavedPolicy:
     observation_space: Space
     action_space: Space
+    central: dict[str, Space]  # what a central critic reads
     slots: list[Slot]
     joint_bounds: bool
     has_masks: bool | None
@@ -84,12 +87,18 @@ class SavedPolicy:
         values = {field.name: saved[field.name] for field in fields(cls)}
         for name in ("observation_space", "action_space"):
             values[name] = decode_space(values[name])
+        values["central"] = {name: decode_space(x) for name, x in values["central"].items()}
         values["slots"] = [Slot(x, *map(decode_space, own)) for x, *own in values["slots"]]
         for name in ("joint_bounds", "has_masks", "masks_only_pad", "encoders", "origin"):
             values[name] = _converted(name, values[name], cls.__annotations__[name])
         if not isinstance(values["weights"], dict):
             raise TypeError("its 'weights' are no table of tensors")
         return cls(**values)
+
+    def observations(self, config: Config) -> Layout:
+        return Layout(
+            self.observation_space, "observation", config.text_bytes, (), config.max_items
+        )
 
 
 def _converted(name: str, value: Any, kind: Any) -> Any:
@@ -157,8 +166,11 @@ class Checkpoint:
     def learner_state(self, team: Team | None) -> dict[str, Any]:
         return self.training["teams"][team.name] if team else self.training
 
+    def policy_of(self, team: Team | None) -> SavedPolicy:
+        return self.policies[self.config.teams.index(team.name) if team else 0]
+
     def policy_to_train(self, config: Config, parts: Parts, team: Team | None) -> Policy:
-        saved = self.policies[self.config.teams.index(team.name) if team else 0]
+        saved = self.policy_of(team)
         seed, built_in_format, _ = saved.origin
         if team and built_in_format < 5 and seed == self.config.seed:
             # Format 4 built a team's modules from the team's own seed, but saved only the run's.
@@ -173,7 +185,7 @@ class Checkpoint:
                 f"{self.path} holds a network of the kind {self.architecture!r}, which this vecenv "
                 "does not know: upgrade vecenv"
             )
-        own = "own" in saved.encoders.values()
+        own = OWN in saved.encoders.values()
         if own != parts.has_encoder(config):
             raise InputError(
                 f"{self.path} was trained with your own encoder: load it from Python, with encoder="
@@ -181,10 +193,10 @@ class Checkpoint:
                 else f"{self.path} was not trained with an encoder of your own: leave encoder= out"
             )
         config = config.updated({"encoders": saved.encoders})
-        sizes = config.text_bytes, (), config.max_items
-        observations = Layout(saved.observation_space, "observation", *sizes)
+        observations = saved.observations(config)
         actions = Layout(saved.action_space, "action", config.text_bytes)
-        description, origin = Description(config, observations, actions, own), saved.origin
+        description = Description(config, observations, actions, own, saved.central)
+        origin = saved.origin
         needs = {description.size_settings: _COPIES_TO_LOAD * 4 * description.num_weights}
         if observations.varies:
             needs[f"an observation with max_items={config.max_items:,}"] = observations.nbytes

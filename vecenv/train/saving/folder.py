@@ -17,11 +17,16 @@ LOG_NAME, CHECKPOINT_NAME = "metrics.jsonl", "checkpoint.pt"
 _locked_files: set[IO[bytes]] = set()
 
 
-def new_folder(env: str, wanted: Path | None, start: Path) -> Path:
+class FolderInUseError(InputError):
+    """Another process holds its lock."""
+
+
+def new_folder(env: str, wanted: Path | None, start: Path, may_be_in_use: bool = False) -> Path:
     """A folder for a new run: the one `wanted`, or one under `start` named for the env and time."""
     try:
         if wanted is not None:
-            require_unused(wanted)
+            if not may_be_in_use:
+                require_unused(wanted)
             wanted.mkdir(parents=True, exist_ok=True)
             return wanted
         stem = re.sub(r"[^\w-]+", "-", env).strip("-")[:60] + time.strftime("-%Y%m%d-%H%M%S")
@@ -67,7 +72,7 @@ def locked(path: Path) -> Iterator[IO[bytes]]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(
+            raise FolderInUseError(
                 f"{shown(path.parent)} is in use by a run that is still going"
             ) from None
         except OSError:

@@ -61,6 +61,12 @@ def _from_format_7(contents: dict[str, Any]) -> None:
     """Format 7 lacked feed and convolve_boards. Loading adds any setting that a file lacks."""
 
 
+def _from_format_8(contents: dict[str, Any]) -> None:
+    """Format 8 had no central critic, and lacked the settings of format 9."""
+    for policy in contents["teams"].values() if contents["config"].get("teams") else [contents]:
+        policy["central"] = {}
+
+
 def _sum_episodes(progress: dict[str, Any]) -> None:
     """Each of format 4's games, or lone episodes, becomes an update of its own."""
     returns, lengths = progress.pop("returns"), progress.pop("lengths")
@@ -85,4 +91,5 @@ MIGRATIONS = {
     5: _from_format_5,
     6: _from_format_6,
     7: _from_format_7,
+    8: _from_format_8,
 }

@@ -1,0 +1,182 @@
+"""Reads a Minari dataset as data. It downloads nothing, and builds no env that it names."""
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from vecenv.errors import InputError, ObservationError
+from vecenv.machine import usable_memory
+from vecenv.rows import masks
+from vecenv.rows.arrays import pack_rows, part_at
+from vecenv.rows.dropping import declared_paths
+from vecenv.rows.layout import Layout
+from vecenv.rows.spaces import Space, children, difference, is_text, select
+from vecenv.train.inference.raw_policy import bounds_differ
+from vecenv.train.learn.cloning import Demonstrations
+from vecenv.train.model.policy import Policy
+from vecenv.train.runtime.memory_check import require_memory
+
+TEAM_KEY = "vecenv_team"  # in the metadata of a dataset that holds one team's episodes
+_COPIES = 4  # of each step: as it is read, as rows, as inputs, and in sequences
+
+
+def require_minari(what: str) -> None:
+    if not all(map(importlib.util.find_spec, ("minari", "h5py"))):
+        raise InputError(f'{what} needs a package: pip install "minari[hdf5]"')
+
+
+def datasets_folder() -> Path:
+    """Where Minari keeps datasets by their ids. Its own function would make the folder."""
+    return Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
+
+
+def find_data(name: str) -> Path:
+    """The folder with the metadata of a dataset's folder, or of a local dataset's id."""
+    for folder in (Path(name) / "data", Path(name), datasets_folder() / name / "data"):
+        if os.path.isfile(folder / "metadata.json"):
+            return folder
+    raise InputError(
+        f"demos: {name!r} is neither a Minari dataset's folder nor the id of one in "
+        f"{datasets_folder()}. vecenv downloads nothing: for a published one, run `minari download`"
+    )
+
+
+class Dataset:
+    def __init__(self, name: str) -> None:
+        require_minari("--demos")
+        from minari.dataset.minari_storage import MinariStorage
+
+        self.name, data = name, find_data(name)
+        with self._reading():
+            metadata = MinariStorage.read_raw_metadata(data)
+            if not {"observation_space", "action_space"} <= metadata.keys():
+                raise InputError("it states no spaces, and only building its env would tell them")
+            self.storage: Any = MinariStorage.read(data)
+            self.episodes, self.steps = (
+                int(metadata["total_episodes"]),
+                int(metadata["total_steps"]),
+            )
+        self.team = metadata.get(TEAM_KEY)
+
+    @contextlib.contextmanager
+    def _reading(self, where: str = "") -> Iterator[None]:
+        """A damaged file can raise anything, from Minari, HDF5, Arrow or NumPy."""
+        try:
+            yield
+        except Exception as error:
+            cause = error if isinstance(error, InputError | ImportError) else repr(error)
+            raise InputError(f"cannot use {where}the demos {self.name}: {cause}") from error
+
+    def mismatch(
+        self, observation_space: Space, action_space: Space, unread: tuple[str, ...]
+    ) -> str | None:
+        """How an env's spaces differ from the dataset's, but for the keys that need not be read."""
+        with self._reading():
+            ours, theirs = (
+                _without(x, unread) for x in (self.storage.observation_space, observation_space)
+            )
+        differs = difference(_any_text(ours), _any_text(theirs), "observation")
+        return differs or difference(self.storage.action_space, action_space, "action")
+
+    def read(self, policy: Policy) -> Demonstrations:
+        """For a policy whose spaces have no `mismatch`."""
+        features, config = policy.features, policy.description.config
+        if bounds_differ(list(policy.slots)):
+            raise InputError(
+                "demos: the agents' actions have different bounds, and a dataset does not say "
+                "whose each episode is. Train them apart with teams"
+            )
+        layout, actions = features.layout, policy.actions.layout
+        has_critic_keys = not self.mismatch(layout.space, actions.space, config.drop_keys)
+        if not has_critic_keys:
+            layout = Layout(features.actor_space, layout.role, config.text_bytes)
+        needed = (
+            _COPIES * self.steps * (layout.nbytes + actions.nbytes + policy.actions.num_logits + 64)
+        )
+        what = f"the {self.steps:,} steps of {self.name} (use fewer episodes)"
+        require_memory("cloning", {what: needed}, usable_memory())
+
+        episodes, reader = [], self.storage.get_episodes(range(self.episodes))
+        with contextlib.closing(reader):
+            for number in range(self.episodes):
+                with self._reading(f"episode {number} of "):
+                    if len((episode := next(reader))["rewards"]):
+                        episodes.append(_steps_of(episode, policy, layout, has_critic_keys))
+        if not episodes:
+            raise InputError(f"the demos {self.name} hold no steps")
+        obs, discrete, continuous, legal, rewards, terminated = zip(*episodes, strict=True)
+        all_legal = np.concatenate(legal)
+        return Demonstrations(
+            layout=layout,
+            has_critic_keys=has_critic_keys,
+            obs=np.concatenate(obs),
+            discrete=np.concatenate(discrete),
+            continuous=np.concatenate(continuous),
+            action_mask=None if all_legal.all() else all_legal,
+            rewards=np.concatenate(rewards),
+            lengths=np.array([len(x) for x in rewards]),
+            terminated=np.array(terminated),
+        )
+
+
+def _without(space: Space, keys: tuple[str, ...]) -> Space:
+    return select(space, "observation", declared_paths(keys, space))
+
+
+def _any_text(space: Space) -> Space:
+    """Minari can hold a mission only as Text. A string that is too long is refused when read."""
+    if (parts := children(space)) is None:
+        return spaces.Text(1) if is_text(space) else space
+    inner: Any = {key: _any_text(part) for key, part in parts.items()}
+    return (
+        spaces.Dict(list(inner.items()))
+        if isinstance(space, spaces.Dict)
+        else spaces.Tuple(inner.values())
+    )
+
+
+def _steps_of(
+    episode: dict[str, Any], policy: Policy, layout: Layout, has_critic_keys: bool
+) -> tuple[Any, ...]:
+    rewards = np.asarray(episode["rewards"], np.float64).reshape(-1)
+    steps, actions = len(rewards), policy.actions.layout
+    obs, taken = pack_rows(layout, episode["observations"]), pack_rows(actions, episode["actions"])
+    if len(obs) != steps + 1 or len(taken) != steps:
+        raise InputError(
+            f"it has {steps} rewards, so it needs as many actions and one more observation, but "
+            f"has {len(taken)} and {len(obs)}"
+        )
+    if not np.isfinite(rewards).all():
+        raise InputError("a reward is not finite")
+    try:
+        policy.features.for_layout(layout, has_critic_keys)(obs[:-1], np.ones(steps, np.bool_))
+    except ObservationError as error:
+        raise InputError(f"at step {error.row}, {error}") from None
+    discrete, continuous = policy.decoder([]).invert(actions.flatten(actions.unpack(taken)))
+    legal = _legal_actions(episode, policy, discrete)
+    return obs[:-1], discrete, continuous, legal, rewards, bool(episode["terminations"][-1])
+
+
+def _legal_actions(
+    episode: dict[str, Any], policy: Policy, discrete: NDArray[np.int64]
+) -> NDArray[np.bool_]:
+    """From the observations or the infos, as the engine would take them. With neither, all."""
+    steps, actions = len(discrete), policy.actions
+    sources = (part_at(episode.get(name), (masks.KEY,)) for name in ("observations", "infos"))
+    for given in sources:
+        if isinstance(given, np.ndarray) and given.size == (steps + 1) * actions.num_logits > 0:
+            legal = given[:-1].reshape(steps, -1).astype(np.bool_)
+            legal |= ~legal.any(1, keepdims=True)  # an agent with no legal action takes any
+            counts = np.array(actions.choices)
+            allowed = np.take_along_axis(legal, discrete + counts.cumsum() - counts, 1).all(1)
+            if not allowed.all():
+                raise InputError(f"at step {allowed.argmin()}, its action_mask forbids its action")
+            return legal
+    return np.ones((steps, actions.num_logits), np.bool_)
