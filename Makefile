@@ -27,7 +27,7 @@ test:
 
 # Every part runs, whether or not an earlier one missed a target.
 bench: $(PEERS)/.installed $(JAX)/.installed
-	@status=0; for part in throughput scaling breakdown native jit dropins vector learners cores memory pixels training commands; do \
+	@status=0; for part in throughput scaling breakdown native jit dropins vector learners cores memory pixels study training commands; do \
 		$(PEERS)/bin/python -m bench.$$part || status=1; \
 	done; $(PEERS)/bin/python tests/loopback.py $(PEERS)/bin/python -m bench.ranks && exit $$status
 
@@ -54,7 +54,7 @@ ray: $(VENV)/.dev $(VENV)/.compiled
 
 KERNEL_TESTS := tests/train/collect/test_storage.py tests/train/learn/test_targets.py \
 	tests/train/model/test_normalize.py tests/train/model/test_compiled_twin.py \
-	tests/train/model/test_compiled_images.py \
+	tests/train/model/test_compiled_images.py tests/train/model/test_compiled_extras.py \
 	tests/train/collect/test_compiled_collector.py tests/train/collect/test_noise.py \
 	tests/train/collect/test_exploration.py tests/train/learn/test_minibatches.py
 C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/native \
@@ -156,7 +156,7 @@ $(VENV)/.dev: pyproject.toml
 
 $(PEERS)/.installed: pyproject.toml bench/requirements.txt $(C_SOURCES)
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/pip install $(TORCH) -e ".[atari,box2d,jit,memory,minatar,multiagent]" -r bench/requirements.txt
+	$(PEERS)/bin/pip install $(TORCH) -e ".[atari,box2d,demos,jit,memory,minatar,multiagent,sweep]" -r bench/requirements.txt
 	$(call install_pufferlib,$(PEERS))
 	$(PEERS)/bin/python -m bench.build_pufferlib
 	touch $@

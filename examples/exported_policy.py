@@ -6,10 +6,19 @@ python examples/exported_policy.py pole.onnx
 """
 
 import sys
+import zlib
 
 import gymnasium
 import numpy as np
 import onnxruntime
+
+
+def word_ids(text: str, width: int) -> np.ndarray:
+    """What a file takes for a string, such as a mission. `width` is that input's."""
+    words = text.encode().replace(b",", b" ,").split(maxsplit=width - 1)
+    ids = [1 + zlib.crc32(word) % 2047 for word in words]
+    return np.array(ids + [0] * (width - len(ids)), np.int64)
+
 
 if __name__ == "__main__":
     session = onnxruntime.InferenceSession(sys.argv[1])

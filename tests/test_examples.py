@@ -63,3 +63,8 @@ def test_the_exported_policy_needs_neither_vecenv_nor_torch():
     code, out, err = finish(script(source))
     assert code == 0, err
     assert int(out.split()[1]) > 300
+
+
+def test_dqn_learns():
+    returns = list(map(int, re.findall(r"return (\d+)", run(ROOT / "examples/dqn.py"))))
+    assert returns[0] < 100 < 150 < max(returns)

@@ -14,7 +14,7 @@ from tests.processes import ROOT, finish, script
 # Each folder, or module, may import only from itself and from those before it.
 TRAINER = [
     *("runtime", "ranks", "model", "metrics", "collect", "learn", "saving", "inference"),
-    *("evaluation", "run", "experiments"),
+    *("evaluation", "demos", "run", "experiments"),
 ]
 LAYERS = [
     *("_C", "errors", "validation", "machine", "lazy"),

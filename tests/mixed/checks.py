@@ -4,9 +4,11 @@ import math
 from collections import Counter
 from statistics import fmean, stdev
 
+import minari
 import pytest
 
 from tests.mixed.envs import PLAYERS
+from tests.mixed.ledger import step_id
 
 BONUS_AT_MOST = 0.1  # with the sizes in the table; rewards differ by quarters
 NEVER_AN_OUTLIER = 25  # a hundred of the smallest rewards; the critic may tame larger ones
@@ -209,3 +211,19 @@ def check_logged_evaluation(draw, expected, line):
         **{f"eval_{name}": x for name, x in _info_metrics(draw, expected["infos"]).items()},
     }
     assert_close(line, metrics, f"update {line['update']}")
+
+
+def check_dataset(draw, history, folder, episodes):
+    """Minari reads back whole episodes of the ledger, with each step's own reward."""
+    moves = {move.id: move for move in history.moves}
+    played = {x.last_move.id: x for game in history.games for x in game.episodes if x.last_move}
+    dataset = minari.MinariDataset(f"{folder}/data")
+    assert len(dataset) == episodes
+    for episode in dataset:
+        obs = episode.observations
+        steps = [moves[step_id(x)] for x in (obs["a"] if isinstance(obs, dict) else obs)[:-1]]
+        assert episode.rewards.tolist() == pytest.approx([step.reward for step in steps])
+        assert (episode.terminations | episode.truncations).tolist() == [x.done for x in steps]
+        assert episode.terminations[-1] == steps[-1].terminated
+        assert steps[-1].id not in played or played[steps[-1].id].length == len(steps)
+        assert not draw.teams or PLAYERS[steps[0].slot].startswith(draw.teams[0])

@@ -19,6 +19,7 @@ from vecenv.rows.spec import EnvKind
 
 EXEMPT_SETTINGS = {
     "preset": "It wraps a family's own envs, which keep no ledger, and sets what is drawn here.",
+    "search": "Only a sweep reads it, and each trial is a run with other settings.",
     "wandb": "It may start only inside tests/loopback.py, and it only copies the log.",
 }
 EXEMPT_ENV_KINDS = {}
@@ -127,7 +128,7 @@ def _env_kwargs(d):
     always = {"observations": d.observations, "actions": d.actions, "masks": d.masks or ""}
     own = {name: vars(d)[name] for name in ("agents", "autoreset", "deaths", "rare_mover")}
     if d.is_game:
-        own["unequal"] = bool(d.unequal)
+        own |= {"unequal": bool(d.unequal), "has_state": d.has_state}
     given = {name: value for name, value in own.items() if value is not None}
     return always | given | {"lengths": lengths, "truncation": d.truncation}
 
@@ -136,6 +137,19 @@ def _encoders(d):
     if d.encoders == "as a board":
         return {"obs" if d.observations == "grid" else "seen.board": "board"}
     return {"obs": "vector"} if d.observations == "grid" else {"seen.kind": "vector"}
+
+
+def _critic_keys(d):
+    keys = {"nested": ("seen.kind", "stack"), "text": ("mission",), "sequence": ("items",)}
+    return (
+        (keys | {"graph": ("map",), "one_of": ("tool",)})[d.observations] if d.critic_keys else ()
+    )
+
+
+def _can_be_cloned(d):
+    """Minari has no spaces that vary in size, and an episode does not say whose bounds it has."""
+    has_unequal_bounds = d.unequal and d.actions == "box" and not d.teams
+    return d.observations not in VARIABLE and not has_unequal_bounds
 
 
 _STATISTICS = "gymnasium.wrappers:RecordEpisodeStatistics"
@@ -170,6 +184,7 @@ TABLE = {
     "self_play": Row(chance(0.5), lambda d: d.is_game and d.agents == 2),
     "teams": Row([(), ("red", "blue")], lambda d: d.is_game and not d.self_play),
     "unequal": Row([False, True], _can_be_unequal),
+    "has_state": Row([False, True], lambda d: d.kind in ("parallel", "turn_based")),
     "env": follows(lambda d: KINDS[d.kind].env(d)),
     "native": follows(lambda d: d.kind == "native"),
     "env_kwargs": follows(_env_kwargs),
@@ -205,6 +220,8 @@ TABLE = {
     ),
     "target_return": Row({None: 10, -1e6: 1, 1e6: 1}),
     "init_from": Row({None: 4, "neighbour": 1}),  # the folder of the run with the next seed
+    "demos": Row({None: 5, "recorded": 1}, _can_be_cloned),  # that run's episodes
+    "clone_epochs": Row([2], lambda d: d.demos),
     "export": Row(chance(0.02)),
     "device": Row(["cpu", "auto"]),
     "compiled": Row(chance(0.85)),
@@ -212,6 +229,9 @@ TABLE = {
     "eval_every": Row({None: 4, "twice": 1}, setting=lambda d: d.steps // 2),
     "eval_episodes": Row(
         [1, 5], lambda d: d.eval_every, setting=lambda d: d.episodes(d.eval_episodes)
+    ),
+    "eval_env": Row(
+        [None, f"{envs.__name__}:generous"], lambda d: d.eval_every and d.kind == "gymnasium"
     ),
     "log_infos": Row(
         [(), ("stats.coins",), ("stats.coins", "sometimes")],
@@ -229,6 +249,8 @@ TABLE = {
         [0.0, 2.0], lambda d: d.core == "lstm" and d.lstm_layers and not d.init_from
     ),
     "feed": Row({(): 3, ("action",): 1, ("reward",): 1, ("action", "reward"): 2}),
+    "critic_keys": Row({(): 1, "some": 2}, lambda d: d.observations in DICTS, setting=_critic_keys),
+    "central_critic": Row(chance(0.3), lambda d: d.is_game or d.kind == "batched"),
     "encoder": Row({None: 9, f"{_PARTS}:encoder": 1}, lambda d: d.observations == "vector"),
     "encoders": Row(
         [None, "as a vector", "as a board"],
@@ -315,7 +337,7 @@ class Draw:
 
     @property
     def can_export(self):
-        return self.observations not in ("text", *VARIABLE)
+        return self.observations not in VARIABLE or bool(self.critic_keys)
 
     @property
     def envs(self):
@@ -393,6 +415,18 @@ SITUATIONS = {
     "feed after a restart": lambda d: d.feed and d.max_restarts and _outlasts_the_crash(d),
     "fed rewards on several ranks": lambda d: "reward" in d.feed and d.ranks > 1,
     "feed across turns": lambda d: len(d.feed) == 2 and d.kind == "turn_based",
+    "an export of words": lambda d: d.export and d.observations == "text" and not d.critic_keys,
+    "an export without the critic's keys": lambda d: d.export and d.critic_keys,
+    "the critic's keys in the compiled collector": lambda d: (
+        d.critic_keys and _is_on_compiled_path(d) and d.kind == "gymnasium"
+    ),
+    "a critic of the state after a restart": lambda d: (
+        d.central_critic and d.has_state and d.max_restarts and _outlasts_the_crash(d)
+    ),
+    "a central critic of teams": lambda d: d.central_critic and d.teams,
+    "an exact resume of a central critic": lambda d: d.central_critic and d.resumes_exactly,
+    "cloning on several ranks": lambda d: d.demos and d.ranks > 1,
+    "cloning with masks and turns": lambda d: d.demos and d.masks and d.kind == "turn_based",
     "an export of a team": lambda d: d.export and d.teams and d.can_export,
 } | {
     f"self-play in a {kind} game": lambda d, kind=kind: d.self_play and d.kind == kind

@@ -3,6 +3,8 @@
 Each has its `ledger` set before its first reset. Each raises if it gets an illegal action.
 """
 
+from unittest.mock import Mock
+
 import gymnasium
 import numpy as np
 import pettingzoo
@@ -173,8 +175,10 @@ def _write_row(arrays, row, value):
 class _Game:
     """What PettingZoo's two kinds of env share. With `unequal`, blue_0 has larger spaces."""
 
-    def __init__(self, agents, unequal, deaths, **kwargs):
-        self.metadata, self.deaths = {}, deaths
+    ledger = Mock()  # for the env that a central critic builds only to try its state
+
+    def __init__(self, agents, unequal, deaths, has_state, **kwargs):
+        self.metadata, self.deaths, self.has_state = {}, deaths, has_state
         self.possible_agents = list(PLAYERS[:agents])
         self.players = {
             name: Agent(slot, extra=int(unequal and name == "blue_0"), **kwargs)
@@ -186,6 +190,11 @@ class _Game:
 
     def action_space(self, agent):
         return self.players[agent].action_space
+
+    def state(self):
+        if not self.has_state:
+            raise NotImplementedError
+        return np.array([self.steps_left, len(self.agents)])
 
     def begin(self, seed):
         if seed is not None:

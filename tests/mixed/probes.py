@@ -19,6 +19,7 @@ from tests.mixed.envs import Twin
 from tests.mixed.ledger import Ledger, Play, step_id
 from vecenv import InputError, VecEnv
 from vecenv.engine.vec_env import engine_of
+from vecenv.train import train
 from vecenv.train.learn import ppo
 from vecenv.train.learn.loss import PPOLoss
 from vecenv.train.model import features
@@ -90,11 +91,16 @@ class Probes:
             seen.training.updates.append(len(seen.training.batches))
 
         try:
-            return seen, start.train(**arguments, on_update=on_update, quiet=True)
+            return seen, train(**arguments, on_update=on_update, quiet=True)
         except BaseException:
             if ranks is not ALONE:
                 ranks.barrier.abort()
             raise
+
+    def record(self, function, *args, **kwargs):
+        """Returns the Play of a recording."""
+        (play,), _ = self.evaluate(function, *args, **kwargs)
+        return play
 
     def _join_job(self, *args, **kwargs):
         return contextlib.nullcontext(self.thread.seen.ranks)

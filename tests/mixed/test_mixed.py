@@ -17,12 +17,14 @@ import pytest
 import torch
 
 from tests.mixed import checks, draws
+from tests.mixed.batched import check_act_batch
 from tests.mixed.exported import check_export
 from tests.mixed.probes import Probes
 from vecenv.cli.arguments import parse
 from vecenv.config.settings import Config
 from vecenv.rows.spec import EnvKind
 from vecenv.train import evaluate, load_agent
+from vecenv.train.demos.recording import record
 
 
 def pytest_generate_tests(metafunc):
@@ -92,7 +94,9 @@ class Trial:
     def run(self):
         draw, settings = self.draw, self.draw.settings()
         other = {"seed": draw.seed ^ 1, "total_timesteps": 1, "init_from": None}
-        self.train("neighbour", **settings | other)
+        self.train("neighbour", **settings | other | {"demos": None, "clone_epochs": None})
+        if draw.demos:
+            self.record()
         self.train("run", **settings)
         self.repeat()
 
@@ -102,6 +106,7 @@ class Trial:
         self.evaluate("the evaluations of run", agent)
         self.evaluate("an evaluation with a given seed", agent, seed=draw.seed)
         check_export(draw, agent)
+        check_act_batch(draw, agent)
 
         for (one, own), (another, others) in itertools.combinations(self.seeds.items(), 2):
             assert not own & others, f"{one} and {another} share env seeds"
@@ -136,6 +141,14 @@ class Trial:
             episodes = draw.episodes(draw.eval_episodes)
             expected = self._expected(f"the evaluations of {folder}", own, episodes)
             checks.check_logged_evaluation(draw, expected, line)
+
+    def record(self):
+        draw, team = self.draw, self.draw.teams[0] if self.draw.teams else None
+        arguments = {"env": self.unnamed.get("env"), "team": team, "settings": {"vec": "serial"}}
+        play = self.probes.record(record, load_agent("neighbour"), Path("recorded"), 5, **arguments)
+        history = play.history()
+        self.seeds["the recording"] = set(history.seeds)
+        checks.check_dataset(draw, history, "recorded", episodes=5)
 
     def repeat(self):
         """From config.toml, as `--config` reads it, and with the compiled collector if it fits.

@@ -61,6 +61,7 @@ GAMES = {
         "tests.releases.envs:Screen",
         {"encoders": {"obs": "image-chw"}, "hidden_size": 4, "learning_rate": 0.002},
     ),
+    "central-critic": ("tests.games:Unlike", {"teams": ["cat", "mouse"], "central_critic": True}),
     "own-generator": ("tests.releases.envs:Shifted", {"encoder": "tests.releases.envs:Projection"}),
 }
 

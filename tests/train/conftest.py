@@ -58,7 +58,7 @@ def session(request):
         config = configure(
             SMALL | {"env": "unnamed", "compiled": request.param == "compiled"} | settings
         )
-        engines.append(make_envs(config, env))
+        engines.append(make_envs(config, env, with_states=config.central_critic))
         return HandDrivenRun(Session(config, engines[-1]))
 
     yield build

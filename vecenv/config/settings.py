@@ -125,7 +125,7 @@ class Config:
         None, "A Minari dataset's folder or local id, which a new run learns to imitate before PPO."
     )
     clone_epochs: Annotated[Count, at_most(100_000)] | None = setting(
-        None, "Passes over the demos; None is about 3,000 gradient steps, and 10 to 500 passes."
+        None, "Passes over the demos; None is about 3,000 gradient steps, and 10 to 1,000 passes."
     )
     device: Device = setting(
         "auto", "Where the network runs; auto takes CUDA for a network that is faster there."

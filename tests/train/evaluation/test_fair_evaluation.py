@@ -177,3 +177,14 @@ def test_only_statistics_that_still_change_are_found():
     assert normalizing_wrappers(frozen) == []
     sb3 = VecNormalize(DummyVecEnv([cartpole]), norm_reward=False)
     assert normalizing_wrappers(sb3) == [("VecNormalize", "observations")]
+
+
+def test_evaluations_during_training_play_the_eval_env(fit):
+    def short():
+        return gymnasium.make("CartPole-v1", max_episode_steps=3)
+
+    settings = {"eval_every": 48, "eval_episodes": 2, "native": True}
+    _, log = fit("CartPole-v1", eval_env=short, **settings)
+    assert log[-1]["eval_return"] == 3 < log[-1]["episode_return"]
+    with pytest.raises(vecenv.InputError, match=r"eval_env='Acrobot-v1'.*different spaces"):
+        fit("CartPole-v1", eval_env="Acrobot-v1", **settings)

@@ -38,11 +38,11 @@ def runs():
 def test_two_settings_with_three_seeds_are_two_lines_with_bands_and_a_table(capsys):
     main(["--mode", "compare", "--runs", "runs", "runs/a1", "--output", "out.png"])
     _, first, second, _ = (line.split() for line in capsys.readouterr().out.splitlines())
-    assert first == ["gamma=0.9", "3", "1,000", "20", "10", "10", "30", "10"]
-    assert second == ["gamma=0.5", "3", "800", "56", "8", "48", "64", "9"]
-    pixels, heights = np.asarray(Image.open("out.png"))[:330].astype(float), []
-    for colour in map(np.array, map(ImageColor.getrgb, ("#1f77b4", "#e8740c"))):
-        band = 255 + (colour - 255) * 0x38 / 255
+    assert first == ["gamma=0.9", "3", "1,000", "20", "10", "to", "30", "10", "10", "30", "10"]
+    assert second == ["gamma=0.5", "3", "800", "56", "48", "to", "64", "8", "48", "64", "9"]
+    pixels, heights = np.asarray(Image.open("out.png").convert("RGB"))[:450].astype(float), []
+    for colour in map(np.array, map(ImageColor.getrgb, ("#0072b2", "#d55e00"))):
+        band = 255 + (colour - 255) * 0.18
         assert (np.abs(pixels - band).max(-1) < 3).sum() > 5000
         heights.append(np.nonzero(np.abs(pixels - colour).max(-1) < 30)[0].mean())
     assert heights[0] > heights[1]  # the second is the better, and so nearer the top
@@ -82,7 +82,7 @@ def test_any_metric_and_release_1s_runs_can_be_compared(capsys):
     [
         ("", "needs --runs"),
         ("--runs nowhere", "nowhere is no run's folder"),
-        ("--runs runs --output x.pdf", "must be a .png"),
+        ("--runs runs --output x.gif", "must be a .png"),
         ("--runs runs --metric eval_retrun", "'eval_return'"),
         ("--runs runs --gamma 0.5", "--gamma has no effect"),
         ("--runs damaged", "metrics.jsonl is damaged"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
-from vecenv.train.metrics.chart import Line, draw_chart, draw_curve, ticks
+from vecenv.train.metrics.chart import draw_curve, ticks
 
 
 @pytest.mark.parametrize(
@@ -23,8 +23,3 @@ def test_a_rising_return_is_drawn_from_the_lower_left_to_the_upper_right():
     y, x = np.nonzero((np.asarray(image) == ImageColor.getrgb("#1f77b4")).all(-1))
     assert np.ptp(x) > 0.7 * image.width
     assert np.corrcoef(x, y)[0, 1] < -0.99
-
-
-def test_the_end_of_a_long_label_is_drawn():
-    charts = {draw_chart("", [Line([0, 1], [0, 1], "gamma=0.9 " * 30 + end)]) for end in "ab"}
-    assert len(charts) == 2

@@ -18,7 +18,6 @@ from vecenv.train.learn import ppo
 from vecenv.train.learn.loss import PPOLoss
 from vecenv.train.model.compiled_network import CompiledNetwork, by_name
 from vecenv.train.model.features import VOCABULARY, Ids, Vector, Words
-from vecenv.train.model.network import LOSS_TERMS
 from vecenv.train.model.policy import Policy
 from vecenv.train.model.segments import Minibatches, Samples, Segments
 from vecenv.train.model.torch_network import TorchNetwork
@@ -133,9 +132,9 @@ def first_step(s):
     return inputs, s.state, first, mask
 
 
-def compiled_gradient(network, case, chosen):
+def compiled_gradient(network, case, chosen, loss=None):
     """The terms of the loss, and the gradient's norm."""
-    network.loss = PPOLoss(case.config)
+    network.loss = loss or PPOLoss(case.config)
     (minibatch,) = network.load_minibatches(Samples(*case[2:]), Minibatches(chosen[None]))
     return list(network.gradient(minibatch).values()), network.norm
 
@@ -156,29 +155,31 @@ def assert_acts_as_torch(case, instruction_set, seed):
     """Without a seed, both take the likeliest actions."""
     policy, (inputs, state, first, mask) = case.policy, first_step(case.segments)
     mine, its = (None if seed is None else torch.Generator().manual_seed(seed) for _ in range(2))
-    actual = compiled_copy(policy, instruction_set).act(inputs, state, first, mask, mine)
+    actual = compiled_copy(policy, instruction_set).act(inputs, state, first, mask, mine, True)
     with torch.no_grad():
-        expected = TorchNetwork(policy).act(inputs, state, first, mask, its)
+        expected = TorchNetwork(policy).act(inputs, state, first, mask, its, True)
     assert np.array_equal(actual.discrete, expected.discrete)
     for got, wanted in zip(astuple(actual), astuple(expected), strict=True):
         assert_close(got, wanted, 5e-6 * _slack(policy))
 
 
-def assert_gradient_is_torchs(case, instruction_set, seed):
+def assert_gradient_is_torchs(case, instruction_set, seed, objective=None):
     config, policy, segments, advantages, returns = case
+    objective = objective or PPOLoss(config)
     chosen = np.random.default_rng(seed).permutation(len(returns))[1:]
     network = compiled_copy(policy, instruction_set)
     compiled_gradient(network, case, np.arange(len(returns)))  # which must leave nothing behind
-    terms, norm = compiled_gradient(network, case, chosen)
+    terms, norm = compiled_gradient(network, case, chosen, objective)
 
     minibatch = segments.map(lambda array: torch.from_numpy(array[chosen]))
     targets = (torch.from_numpy(array[chosen]) for array in (advantages, returns))
-    loss, expected = PPOLoss(config)(policy, Samples(minibatch, *targets))
-    assert terms == pytest.approx([expected[n].item() for n in LOSS_TERMS], 2e-5, 2e-6)
+    loss, expected = objective(policy, Samples(minibatch, *targets))
+    assert terms == pytest.approx([expected[n].item() for n in objective.terms], 2e-5, 2e-6)
     loss.backward()
     gradients = by_name(policy, network.flat_gradient)
     for name, parameter in policy.named_parameters():
-        assert_close(gradients[name], parameter.grad, 3e-5 * _slack(policy))
+        if parameter.numel():
+            assert_close(gradients[name], parameter.grad, 3e-5 * _slack(policy))
     assert norm == pytest.approx(np.linalg.norm(network.flat_gradient.astype(float)), 1e-6)
 
 
@@ -203,7 +204,7 @@ def everything(case, instruction_set, threads):
     network = compiled_copy(case.policy, instruction_set, threads)
     learner = ppo.Learner(network, case.config, case.returns.size, 0)
     metrics = learner.update(case.segments, 1e-3)
-    decision = network.act(*first_step(case.segments), torch.Generator().manual_seed(0))
+    decision = network.act(*first_step(case.segments), torch.Generator().manual_seed(0), True)
     return metrics, [x.tobytes() for x in (network.policy.flat_weights, *astuple(decision))]
 
 

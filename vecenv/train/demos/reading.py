@@ -19,12 +19,12 @@ from vecenv.rows.dropping import declared_paths
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import Space, children, difference, is_text, select
 from vecenv.train.inference.raw_policy import bounds_differ
-from vecenv.train.learn.cloning import Demonstrations
+from vecenv.train.learn.demonstrations import Demonstrations
 from vecenv.train.model.policy import Policy
 from vecenv.train.runtime.memory_check import require_memory
 
 TEAM_KEY = "vecenv_team"  # in the metadata of a dataset that holds one team's episodes
-_COPIES = 4  # of each step: as it is read, as rows, as inputs, and in sequences
+_COPIES = 3  # of each step: as it is read, as rows, and as the network's inputs
 
 
 def require_minari(what: str) -> None:

@@ -45,7 +45,7 @@ def record(
     folder: Path,
     episodes: int,
     *,
-    env: str | None = None,
+    env: Any = None,
     deterministic: bool = False,
     team: str | None = None,
     settings: dict[str, Any] | None = None,
@@ -55,18 +55,19 @@ def record(
     episodes, group = require_int("episodes", episodes), policy_index(agent, team)
     trained, settings = parts_of(agent)[0], settings or {}
     config = checked_eval_config(agent, episodes, env, settings, trust)
+    factory = None if isinstance(env, str) else env
     own = {"seed": recording_seed(trained.seed)}
     if config.native and not env_list(config.env):
         own["num_envs"] = min(episodes, _NATIVE_ENVS)
     config = config.updated(own | settings)
-    with _in_place_of(folder) as partial, make_envs(config, copy=False) as envs:
+    with _in_place_of(folder) as partial, make_envs(config, factory, copy=False) as envs:
         spec = engine_of(envs).spec.groups[group].spec
         with contextlib.closing(DatasetWriter(partial, spec)) as writer, torch_threads(1):
             returns = []
             for episode in _play(agent, envs, config.seed, deterministic, group, episodes):
                 writer.add(episode)
                 returns.append(episode.rewards.sum())
-            writer.finish(folder, _about(config, group))
+            writer.finish(folder, _about(config, group, is_named=factory is None))
     return Recorded(writer.episodes, writer.steps, fmean(returns))
 
 
@@ -88,13 +89,14 @@ def _in_place_of(folder: Path) -> Iterator[Path]:
         shutil.rmtree(scratch)
 
 
-def _about(config: Config, group: int) -> dict[str, Any]:
+def _about(config: Config, group: int, is_named: bool) -> dict[str, Any]:
     """More metadata. Minari can rebuild only a registered env with its own observations."""
     about = {"algorithm_name": "vecenv PPO", "description": f"Episodes of {config.env}"}
     if config.teams:
         about[TEAM_KEY] = config.teams[group]
-    factory = env_factory(config.updated({"native": False}))
-    if isinstance(factory, Registered) and not (config.drop_keys or env_list(config.env)):
+    if not is_named or config.drop_keys or env_list(config.env):
+        return about
+    if isinstance(factory := env_factory(config), Registered):
         spec = copy.deepcopy(factory.spec)
         spec.kwargs |= config.env_kwargs
         spec.max_episode_steps = spec.kwargs.pop("max_episode_steps", spec.max_episode_steps)

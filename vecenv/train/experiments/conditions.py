@@ -11,7 +11,7 @@ from typing import Any
 
 from vecenv.config.names import PARTS, is_unnamed
 from vecenv.config.settings import Config, configure, read_toml
-from vecenv.train.saving.history import UNKNOWN, as_text, number, read_events
+from vecenv.train.saving.history import UNKNOWN, Event, as_text, number, read_events, write_events
 
 Log = Sequence[dict[str, Any]]
 
@@ -22,6 +22,8 @@ _ONLY_RECORDING = ("checkpoint_seconds", "tensorboard", "wandb", "log_infos", "s
 _IN_A_SCRIPT = re.compile(r"<\w+(\.[A-Z]\w*)* in (.+\.py|__main__|<stdin>)>")
 # Where agents come and go, the seed alone moves the steps in an update, but by less than this.
 _SAME_SIZE = 1.4
+_NAMED = ("env", "eval_env", *PARTS)
+_CALL = "call"
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def read_conditions(folder: Path, log: Log) -> Conditions:
     if config.needs_whole_segments:  # the setting then changes nothing
         known["whole_segments"] = as_text(False)
     del known["convolve_boards"]  # where it changed the network, an event says so
-    names = [(name, settings[name]) for name in ("env", *PARTS)]
+    names = [(name, settings[name]) for name in _NAMED]
     doubts = []
 
     for event in read_events(folder):
@@ -59,10 +61,11 @@ def read_conditions(folder: Path, log: Log) -> Conditions:
             doubts.append(_branched(event.step))
         elif event.kind == "resume" and _matters(event.name, config):
             known[f"{event.name} until step {event.step:,}"] = event.value
-            names += [(event.name, event.value)] if event.name in ("env", *PARTS) else []
+            names += [(event.name, event.value)] if event.name in _NAMED else []
         elif event.kind != "resume":
             known[f"{event.kind} {event.name}"] = event.value
-    doubts += [_unnamed(setting, name) for setting, name in names if _is_ambiguous(name)]
+    if f"seeds {_CALL}" not in known:
+        doubts += [_unnamed(setting, name) for setting, name in names if _is_ambiguous(name)]
 
     updates = [line.get("update", at + 1) for at, line in enumerate(log)]
     if updates[0] != 1:
@@ -76,6 +79,14 @@ def read_conditions(folder: Path, log: Log) -> Conditions:
     size = statistics.median(sizes[:10])  # before learning changes how long agents live
     equal = len(sizes) > 1 and len(set(sizes)) == 1
     return Conditions(config.seed, known, doubts, len(logged) == len(log), size, equal)
+
+
+def note_one_call(folder: Path, token: str) -> None:
+    """Runs with the same token got the same objects, even where those are lambdas or instances."""
+    config = configure(read_toml(folder / "config.toml"))
+    if any(_is_ambiguous(getattr(config, name)) for name in _NAMED):
+        others = [event for event in read_events(folder) if event.kind != "seeds"]
+        write_events(folder, [*others, Event(0, "seeds", _CALL, token)])
 
 
 def _matters(setting: str, config: Config) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import secrets
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.machine import usable_cores
 from vecenv.train.experiments.comparison import compare
+from vecenv.train.experiments.conditions import note_one_call
 from vecenv.train.experiments.jobs import side_by_side
 from vecenv.train.experiments.outputs import write_comparison
 from vecenv.train.experiments.tables import as_text, printable
@@ -49,7 +51,9 @@ def run_seeds(
     if not quiet:
         listed = ", ".join(map(str, seeds))
         print(f"seeds {listed}: {min(jobs, len(seeds))} at a time, in {shown(folder)}", flush=True)
-    run = functools.partial(_run, settings, [*asked], wants_results, quiet, arguments)
+    run = functools.partial(
+        _run, settings, [*asked], wants_results, quiet, arguments, secrets.token_hex(4)
+    )
     may_resume = resume or resume_or_start
     functions = {
         f"seed {x}": functools.partial(run, x, folder / f"seed-{x}", may_resume) for x in seeds
@@ -111,6 +115,7 @@ def _run(
     wants_result: bool,
     quiet: bool,
     arguments: dict[str, Any],
+    token: str,
     seed: int,
     folder: Path,
     may_resume: bool,
@@ -127,6 +132,7 @@ def _run(
         quiet=True,
         **arguments,
     )
+    note_one_call(folder, token)
     if not quiet:
         print(f"seed {seed}: finished{_with_return(result.recent_return)}", flush=True)
     return result if wants_result else None

@@ -81,7 +81,9 @@ class BatchPolicy:
                 f"the agents {[slot.name for slot in policy.slots]} have different actions, so "
                 f"act_batch needs a row for each, env after env, but got {count} rows"
             )
-        first = np.full(count, state is None) if first is None else _flags(first, count)
+        first = np.zeros(count, np.bool_) if first is None else _flags(first, count)
+        if state is None:
+            first[:] = True
         if action_mask is None and raw.mask_in_obs:
             nested = obs if isinstance(obs, Mapping) else features.source.unpack(rows)
             action_mask = part_at(nested, (masks.KEY,))

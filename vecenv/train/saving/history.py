@@ -30,10 +30,12 @@ class Event(msgspec.Struct, frozen=True):
     callback: the first value that a callback gave to the envs' attribute or method `name`.
     init_from: a digest of the weights that the run started from.
     encoder: the kind of board that `convolve_boards` made of the observation's key `name`.
+    seeds: a token of the call of `train` that made this run and others, if its settings cannot show
+        that they differ only in their seeds.
     """
 
     step: int
-    kind: Literal["resume", "callback", "init_from", "encoder"]
+    kind: Literal["resume", "callback", "init_from", "encoder", "seeds"]
     name: str
     value: str
 
