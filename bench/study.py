@@ -100,7 +100,7 @@ def central_critic(report: Report, args: Namespace) -> None:
 
 
 def acting(report: Report, args: Namespace) -> None:
-    """Beside `act_seconds` of a run on the same native envs, which counts storing the samples too."""
+    """Beside `act_seconds` of a run on the same native envs, which also stores the samples."""
     shapes = {
         "CartPole, no memory, width 64": ("CartPole-v1", {"lstm_layers": 0, "hidden_size": 64}),
         "CartPole, LSTM, width 128": ("CartPole-v1", {}),
