@@ -218,7 +218,7 @@ def check_dataset(draw, history, folder, episodes):
     moves = {move.id: move for move in history.moves}
     played = {x.last_move.id: x for game in history.games for x in game.episodes if x.last_move}
     dataset = minari.MinariDataset(f"{folder}/data")
-    assert len(dataset) == episodes
+    assert len(dataset) >= episodes if draw.is_game else len(dataset) == episodes
     for episode in dataset:
         obs = episode.observations
         steps = [moves[step_id(x)] for x in (obs["a"] if isinstance(obs, dict) else obs)[:-1]]

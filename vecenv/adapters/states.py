@@ -29,6 +29,10 @@ def state_space_of(factory: Callable[[], Any]) -> Space | None:
         return spaces.Box(-np.inf, np.inf, as_numbers(state, "state()").shape, np.float32)
     except NotImplementedError:  # as PettingZoo's base classes raise
         return None
+    except AttributeError as error:
+        if error.name == "metadata":  # from which they word that error
+            return None
+        raise
     finally:
         if hasattr(env, "close"):
             env.close()

@@ -35,6 +35,7 @@ DISTRIBUTIONS = (
     *("opencv-python-headless", "imageio-ffmpeg", "onnx", "onnxscript", "wandb"),
     *("matplotlib", "minari", "h5py"),
 )
+ONLY_IN_TRAINING = ("eval_env", "extra_loss", "search")  # an agent builds nothing that they name
 _WRITE_FILES = ("RecordVideo", "RecordVideoV0", "Monitor")  # wherever their arguments say
 _ACT_WHEN_IMPORTED = {"antigravity", "this"}
 _WRAPPER_CLASSES = {"Wrapper", "VectorWrapper", "VectorEnvWrapper"}  # Gymnasium's base classes

@@ -213,3 +213,25 @@ def test_both_paths_clone_alike(fit):
         for compiled in (True, False)
     )
     torch.testing.assert_close(*(cloning_log(run.run_dir) for run in runs), rtol=1e-3, atol=1e-4)
+
+
+def test_a_game_is_recorded_whole_and_its_pure_clone_expects_masks(fit):
+    fit("tictactoe", native=True, run_dir="run")
+    main(["--mode", "record", "--checkpoint", "run", "--episodes", "20", "--output", "demos"])
+    marks = [x.observations["observation"][0].sum() for x in minari.MinariDataset("demos/data")]
+    assert sorted(marks) == [0] * 10 + [1] * 10
+    result, _ = fit("tictactoe", native=True, demos="demos", clone_epochs=1, total_timesteps=0)
+    assert torch.load(result.run_dir / "checkpoint.pt")["has_masks"]
+    history = (result.run_dir / "history.json").read_text()
+    fit(None, run_dir=result.run_dir, resume=True, total_timesteps=8)
+    assert '"demos-' in history == (result.run_dir / "history.json").read_text()
+
+
+def test_a_wrong_eval_env_does_not_lose_the_clone(fit):
+    settings = {"demos": demonstrate(Aim, 2), "clone_epochs": 1, "eval_every": 50}
+    with pytest.raises(InputError, match="the run and the env have different spaces"):
+        fit(Aim, run_dir="run", eval_env="CartPole-v1", **settings)
+    assert (
+        "eval_return"
+        in fit(Aim, run_dir="run", resume=True, eval_env=None, total_timesteps=8)[1][-1]
+    )

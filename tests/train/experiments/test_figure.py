@@ -13,6 +13,7 @@ from scipy import stats
 from tests.train.experiments.test_compare import write_run
 from vecenv.cli import main
 from vecenv.train.experiments.comparison import compare
+from vecenv.train.saving.history import Event, write_events
 
 ENVS, CORES = ("cartpole", "pendulum", "doorkey"), ("lstm", "gru")
 
@@ -83,3 +84,32 @@ def test_every_format_is_written_and_a_name_stays_text_in_each(capsys):
     assert {"=1+$\\frac{$<b>&?", "_hidden$x$", "all runs (2 seeds)"} <= texts
     assert Path("out.pdf").read_bytes().startswith(b"%PDF")
     assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_method_names_every_difference_within_its_env():
+    for env, core in itertools.product(ENVS[:2], CORES):
+        rate = 0.1 if (env, core) == ("cartpole", "gru") else 0.001
+        write_run(f"{env}-{core}", 1, env=env, core=core, learning_rate=rate)
+    found = compare([Path("runs")], "recent_return")
+    assert found.groups[0].label == "env=cartpole core=gru learning_rate=0.1"
+    assert not found.aggregates
+
+
+def test_a_dataset_for_each_env_is_one_method_and_other_data_is_no_seed():
+    for number, (env, data) in enumerate(itertools.product(ENVS[:2], (None, "a", "a"))):
+        evaluations = {"eval_every": 100 + number}  # which do not change recent_return
+        write_run(str(number), 1, env=env, seed=number, demos=data and f"{number}/a", **evaluations)
+        if data:
+            write_events(Path("runs", str(number)), [Event(0, "demos", "data", f"a-{env}")])
+    assert list(compare([Path("runs")], "recent_return").aggregates) == ["demos=None", "demos=yes"]
+    write_events(Path("runs/1"), [Event(0, "demos", "data", "a-again")])
+    assert len(compare([Path("runs")], "recent_return").groups) == 5
+
+
+def test_a_sweeps_trials_and_a_run_with_no_update_are_left_out():
+    for name in ("run", "sweep/trial-0", "clone"):
+        write_run(name, 1)
+    Path("runs/clone/metrics.jsonl").write_text("")
+    found = compare([Path("runs")], "recent_return")
+    assert [Path(x).name for group in found.groups for x in group.runs] == ["run"]
+    assert found.notes == ["runs/clone is left out, as it has made no update"]

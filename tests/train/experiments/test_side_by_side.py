@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 import tomllib
 from pathlib import Path
@@ -19,6 +20,7 @@ from vecenv import InputError
 from vecenv.cli import main
 from vecenv.config.settings import Config
 from vecenv.train import train
+from vecenv.train.experiments.jobs import first_line, side_by_side
 
 TINY = "--vec serial --num-envs 4 --hidden-size 4 --segment-length 8 --device cpu"
 
@@ -62,7 +64,7 @@ def test_a_search_draws_any_setting_from_its_range():
 
 def test_choices_are_each_tried_once_and_a_misfit_does_not_end_the_search(capsys):
     sweep({"preset": [None, "mujoco"], "batch_size": [32, 33]}, "--trials", "4")
-    assert capsys.readouterr().out.count("refused: batch_size=33") == 2
+    assert capsys.readouterr().out.count("failed: batch_size=33") == 2
     configs = map(config_of, (file.parent for file in Path("s").glob("*/config.toml")))
     assert {(x.get("preset"), x["vf_coef"]) for x in configs} == {(None, 0.5), ("mujoco", 2)}
 
@@ -188,3 +190,40 @@ def test_one_command_starts_a_run_resumes_it_and_then_does_nothing(fit):
     assert [line["update"] for line in log] == [1, 2, 3]
     assert requeued() == log
     assert "resume_or_start" not in Path("run/config.toml").read_text()
+
+
+@pytest.mark.slow
+def test_a_seed_that_had_not_started_gets_the_settings_of_the_others():
+    train("Acrobot-v1", seed=1, run_dir="r/seed-1", total_timesteps=64, quiet=True, **SMALL)
+    main(["--resume", "r", "--seeds", "1", "2"])
+    assert config_of("r/seed-2") == config_of("r/seed-1") | {"seed": 2}
+
+
+def test_a_folder_of_seeds_takes_no_run_or_sweep_of_its_own(fit, capsys):
+    fit("CartPole-v1", run_dir="r/seed-1")
+    for flags in ("", "--resume-or-start", "--mode sweep --resume-or-start"):
+        with pytest.raises(SystemExit):
+            main(f"--env cartpole {TINY} --run-dir r {flags}".split())
+        assert "give --seeds again" in capsys.readouterr().err
+
+
+def test_a_requeued_run_that_had_reached_its_target_does_nothing(fit):
+    settings = {"target_return": 1, "total_timesteps": 10_000, "resume_or_start": True}
+    first, second = (fit("CartPole-v1", run_dir="run", **settings)[1] for _ in range(2))
+    assert first == second
+
+
+def test_a_search_passes_an_env_that_raises_but_stops_if_nothing_works(capsys):
+    sweep({"env_kwargs": [{"wrong": 1}, {}]}, "--trials", "2")
+    assert "failed: env 0 raised in construction" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        sweep({"batch_size": {"low": 1, "high": 7}}, "--run-dir", "hopeless")
+    assert capsys.readouterr().out.count("failed: batch_size") == 4
+
+
+def test_a_job_that_exits_or_raises_is_reported():
+    functions = {"exits": sys.exit, "raises": lambda: 1 / 0, "returns": lambda: 3}
+    outcomes = dict(side_by_side(functions, jobs=3))
+    assert str(outcomes["exits"].error) == "the process of exits exited with code 0"
+    assert first_line(outcomes["raises"].error) == "ZeroDivisionError('division by zero')"
+    assert outcomes["returns"] == (3, None)

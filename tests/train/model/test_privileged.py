@@ -59,7 +59,11 @@ def own_encoder(space):
 @pytest.mark.parametrize("items", [False, True])
 @pytest.mark.parametrize("encoder", [None, f"{__name__}:own_encoder"])
 def test_an_agent_plays_the_same_where_the_keys_are_missing(fit, items, encoder):
-    result, _ = fit(partial(Windy, items=items), critic_keys=["secret"], encoder=encoder)
+    result, _ = fit(
+        partial(Windy, items=items),
+        critic_keys=["secret"] if items else ["secret.wind", "secret.kind"],
+        encoder=encoder,
+    )
     agent = load_agent(result.run_dir)
     with_keys, without = (
         evaluate(agent, partial(Windy, hidden, items), episodes=40) for hidden in (True, False)
@@ -97,7 +101,7 @@ def test_a_resume_cannot_show_the_actor_the_keys(fit):
 class Clock(pettingzoo.ParallelEnv):
     """Each sees 10 * its number + the time. "b_0" dies at time 1, and time is up at 3."""
 
-    metadata, possible_agents = {}, ["a_0", "b_0", "a_1"]
+    possible_agents = ["a_0", "b_0", "a_1"]
 
     def observation_space(self, agent):
         return Box(0, 99, (1,))

@@ -1,10 +1,7 @@
 """Reads a Minari dataset as data. It downloads nothing, and builds no env that it names."""
 
 import contextlib
-import importlib.util
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +15,7 @@ from vecenv.rows.arrays import pack_rows, part_at
 from vecenv.rows.dropping import declared_paths
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import Space, children, difference, is_text, select
+from vecenv.train.demos.finding import find_data
 from vecenv.train.inference.raw_policy import bounds_differ
 from vecenv.train.learn.demonstrations import Demonstrations
 from vecenv.train.model.policy import Policy
@@ -27,30 +25,8 @@ TEAM_KEY = "vecenv_team"  # in the metadata of a dataset that holds one team's e
 _COPIES = 3  # of each step: as it is read, as rows, and as the network's inputs
 
 
-def require_minari(what: str) -> None:
-    if not all(map(importlib.util.find_spec, ("minari", "h5py"))):
-        raise InputError(f'{what} needs a package: pip install "minari[hdf5]"')
-
-
-def datasets_folder() -> Path:
-    """Where Minari keeps datasets by their ids. Its own function would make the folder."""
-    return Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
-
-
-def find_data(name: str) -> Path:
-    """The folder with the metadata of a dataset's folder, or of a local dataset's id."""
-    for folder in (Path(name) / "data", Path(name), datasets_folder() / name / "data"):
-        if os.path.isfile(folder / "metadata.json"):
-            return folder
-    raise InputError(
-        f"demos: {name!r} is neither a Minari dataset's folder nor the id of one in "
-        f"{datasets_folder()}. vecenv downloads nothing: for a published one, run `minari download`"
-    )
-
-
 class Dataset:
     def __init__(self, name: str) -> None:
-        require_minari("--demos")
         from minari.dataset.minari_storage import MinariStorage
 
         self.name, data = name, find_data(name)
@@ -79,10 +55,10 @@ class Dataset:
     ) -> str | None:
         """How an env's spaces differ from the dataset's, but for the keys that need not be read."""
         with self._reading():
-            ours, theirs = (
+            stored, wanted = (
                 _without(x, unread) for x in (self.storage.observation_space, observation_space)
             )
-        differs = difference(_any_text(ours), _any_text(theirs), "observation")
+        differs = difference(_any_text(stored), _any_text(wanted), "observation")
         return differs or difference(self.storage.action_space, action_space, "action")
 
     def read(self, policy: Policy) -> Demonstrations:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from vecenv.config.names import env_list
 from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
+from vecenv.machine import usable_memory
 from vecenv.rows.arrays import pack_rows
 from vecenv.rows.batch import Batch
 from vecenv.rows.spec import SpaceSpec
@@ -28,10 +30,12 @@ from vecenv.train.evaluation.matches import moves
 from vecenv.train.evaluation.quotas import MAX_EPISODE_STEPS, endless, shares_of
 from vecenv.train.inference.agent import Agent, parts_of, policy_index
 from vecenv.train.runtime.isolation import torch_threads
+from vecenv.train.runtime.memory_check import require_memory
 from vecenv.train.runtime.seeds import recording_seed
 from vecenv.validation import require_int
 
 _NATIVE_ENVS = 256  # with fewer, Python's work for each batch outweighs the envs' and the agent's
+_MOST_EXTRA = 10  # episodes of each agent past a quota, while a game goes on
 
 
 class Recorded(NamedTuple):
@@ -108,41 +112,70 @@ def _about(config: Config, group: int, is_named: bool) -> dict[str, Any]:
 def _play(
     agent: Agent, envs: VecEnv, seed: int, greedy: bool, group: int, episodes: int
 ) -> Iterator[Episode]:
-    """Each row's first few, or in a game each env's, so that short episodes are not favoured."""
-    spec = engine_of(envs).spec.groups[group].spec
-    rows = envs.num_envs * spec.agents_per_env
-    sharing = spec.agents_per_env if spec.agents else 1  # the rows that have one quota
-    remaining, open_episodes = shares_of(episodes, rows // sharing), _OpenEpisodes(spec, rows)
+    whole = engine_of(envs).spec
+    spec = whole.groups[group].spec
+    quota, open_episodes = _Quota(spec, envs.num_envs, episodes), _OpenEpisodes(spec, envs.num_envs)
     waited, patience = 0, MAX_EPISODE_STEPS * envs.num_agents / envs.agents_per_batch
-    for _, shares, actions in moves(agent, envs, seed, greedy):
-        batch, waited = shares[group], waited + 1
-        for row, episode in open_episodes.add_outcomes(batch):
-            if remaining[row // sharing]:
-                remaining[row // sharing] -= 1
-                waited = 0
-                yield episode
-        if not remaining.any():
+    for batch, shares, actions in moves(agent, envs, seed, greedy):
+        share, waited = shares[group], waited + 1
+        for row, episode in open_episodes.add_outcomes(share):
+            quota.count(row)
+            waited = 0
+            yield episode
+        if batch.game_over is not None:
+            quota.end_games(batch.ids[batch.game_over] // whole.agents_per_env)
+        if not quota.is_open.any() or (waited > patience and quota.remaining.max() <= 0):
             return
         if waited > patience:
             raise endless()
-        wanted = batch.acting & (remaining[batch.ids // sharing] > 0)
-        open_episodes.add_actions(batch, wanted, pack_rows(spec.actions, actions[group]))
+        is_wanted = quota.is_open[share.ids // quota.size]
+        open_episodes.forget(share.ids[~is_wanted])
+        rows = pack_rows(spec.actions, actions[group])
+        open_episodes.add_actions(share, share.acting & is_wanted, rows)
+
+
+class _Quota:
+    """Each row's first few episodes, or each env's first few games. So short ones gain nothing."""
+
+    def __init__(self, spec: SpaceSpec, num_envs: int, episodes: int) -> None:
+        self.in_games = bool(spec.agents)
+        self.size = size = spec.agents_per_env if self.in_games else 1  # the rows that share one
+        self.remaining = size * shares_of(
+            math.ceil(episodes / size), num_envs * spec.agents_per_env // size
+        )
+        self.is_open = self.remaining > 0
+
+    def count(self, row: int) -> None:
+        """A game is recorded whole, unless its agents keep returning."""
+        index = row // self.size
+        self.remaining[index] -= 1
+        if self.remaining[index] <= (-_MOST_EXTRA * self.size if self.in_games else 0):
+            self.is_open[index] = False
+
+    def end_games(self, envs: NDArray[np.int64]) -> None:
+        self.is_open[envs] &= self.remaining[envs] > 0
 
 
 class _OpenEpisodes:
     """Each row's episode so far. With turns, a step's reward is all that came before the next."""
 
-    def __init__(self, spec: SpaceSpec, rows: int) -> None:
+    def __init__(self, spec: SpaceSpec, num_envs: int) -> None:
+        rows = num_envs * spec.agents_per_env
         self.lengths, self.has_masks = np.zeros(rows, np.int64), False
         self.obs = np.zeros((rows, 2, *spec.obs.shape), spec.obs.dtype)
         self.actions = np.zeros((rows, 2, *spec.actions.shape), spec.actions.dtype)
         self.masks = np.zeros((rows, 2, spec.mask_size), np.bool_)
         self.rewards = np.zeros((rows, 2))
 
+    def forget(self, ids: NDArray[np.int64]) -> None:
+        self.lengths[ids] = 0
+
     def add_actions(self, batch: Batch, wanted: NDArray[np.bool_], actions: NDArray[Any]) -> None:
         ids = batch.ids[wanted]
         steps = self.lengths[ids]
         if steps.max(initial=0) + 2 > self.rewards.shape[1]:  # this step, and a final observation
+            what = f"episodes of {steps.max():,} steps in {len(self.obs):,} rows (lower num_envs)"
+            require_memory("recording", {what: 3 * self.obs.nbytes}, usable_memory())
             self.obs, self.actions = _doubled(self.obs), _doubled(self.actions)
             self.masks, self.rewards = _doubled(self.masks), _doubled(self.rewards)
         self.obs[ids, steps], self.actions[ids, steps] = batch.obs[wanted], actions[wanted]

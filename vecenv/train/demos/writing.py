@@ -21,7 +21,7 @@ from vecenv.rows import masks
 from vecenv.rows.layout import Layout
 from vecenv.rows.nodes import Branch, Leaf, TextLeaf
 from vecenv.rows.spec import SpaceSpec
-from vecenv.train.demos.reading import datasets_folder
+from vecenv.train.demos.finding import datasets_folder
 
 
 class Episode(NamedTuple):

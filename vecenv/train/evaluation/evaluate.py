@@ -17,7 +17,7 @@ from vecenv.config.launch import FOUND_INFOS, make_envs
 from vecenv.config.names import PARTS, env_list
 from vecenv.config.no_effect import warn_of_no_effect
 from vecenv.config.settings import EVALUATION_SETTINGS, Config
-from vecenv.config.trust import check_names
+from vecenv.config.trust import ONLY_IN_TRAINING, check_names
 from vecenv.config.workers import asks_for_workers, backend_for
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
@@ -305,7 +305,7 @@ def checked_eval_config(
     """`eval_config`, once its checkpoint is seen to name only what it may."""
     config = eval_config(agent, episodes, env, settings)
     if file := file_of(agent):
-        own = [*settings, *PARTS, "eval_env", "search", *([] if env is None else ["env"])]
+        own = [*settings, *PARTS, *ONLY_IN_TRAINING, *([] if env is None else ["env"])]
         check_names(config, file, own, trust=trust or is_trusted(agent))
     return config
 

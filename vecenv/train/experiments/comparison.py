@@ -8,7 +8,7 @@ import math
 import os
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ from vecenv.train.saving.history import logged_updates, mean_return, number
 
 _POINTS = 200
 _ONLY_METHOD = "all runs"
-_DEEPEST = 3  # levels of folders in which runs are looked for
+_RUNS = ("*", "*/seed-[0-9]*", "*/*/seed-[0-9]*")  # where runs are looked for in a folder
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,16 @@ class Comparison:
 
 def compare(paths: Sequence[Path], metric: str) -> Comparison:
     folders = list(dict.fromkeys(x.resolve() for path in paths for x in _runs_in(path)))
-    alike: dict[frozenset[tuple[str, str]], list[_Curve]] = {}
+    notes = []
+    # Such as a run that only cloned. If all are so, reading them says that.
+    if (empty := [x for x in folders if not (x / LOG_NAME).stat().st_size]) != folders:
+        notes += [f"{shown(folder)} is left out, as it has made no update" for folder in empty]
+        folders = [folder for folder in folders if folder not in empty]
+    alike: dict[object, list[_Curve]] = {}
     for curve in (_read(folder, metric) for folder in folders):
-        alike.setdefault(frozenset(curve.conditions.known.items()), []).append(curve)
-    groups, notes = [], []
+        key = frozenset(curve.conditions.known.items()), curve.conditions.call
+        alike.setdefault(key, []).append(curve)
+    groups = []
     for curves in alike.values():
         parts, reasons = _split(curves)
         groups += parts
@@ -148,18 +154,13 @@ def _by_update_size(curves: list[_Curve]) -> list[list[_Curve]]:
 
 
 def _runs_in(path: Path) -> list[Path]:
-    """A run's folder, or one that holds runs, perhaps in folders of their own as --seeds makes."""
-    found = _runs_under(path, _DEEPEST)
+    """A run's folder; or the runs in a folder, with those of --seeds in the folders below it."""
+    if (path / LOG_NAME).is_file():
+        return [path]
+    found = {log.parent for pattern in _RUNS for log in path.glob(f"{pattern}/{LOG_NAME}")}
     if not found:
         raise InputError(f"{path} is no run's folder, and holds none: there is no {LOG_NAME}")
     return sorted(found)
-
-
-def _runs_under(path: Path, levels: int) -> list[Path]:
-    if (path / LOG_NAME).is_file():
-        return [path]
-    inner = [x for x in path.glob("*") if x.is_dir()] if levels else []
-    return [run for folder in inner for run in _runs_under(folder, levels - 1)]
 
 
 def _read(folder: Path, metric: str) -> _Curve:
@@ -172,10 +173,14 @@ def _read(folder: Path, metric: str) -> _Curve:
             values.append(value)
     if not steps:
         names = sorted({name for line in log for name in line})
-        hint = "" if metric in names else f"{suggest(metric, names)} It has: {', '.join(names)}"
+        hint = (
+            ""
+            if metric in names or not names
+            else f"{suggest(metric, names)} It has: {', '.join(names)}"
+        )
         raise InputError(f"{folder} has logged no number for {metric!r}.{hint}")
     seconds = max(number(line, "seconds") or 0.0 for line in log)
-    return _Curve(folder, read_conditions(folder, log), steps, values, seconds)
+    return _Curve(folder, read_conditions(folder, log, metric), steps, values, seconds)
 
 
 def _labels(groups: list[list[_Curve]]) -> list[str]:
@@ -192,17 +197,27 @@ def _labels(groups: list[list[_Curve]]) -> list[str]:
 
 
 def _methods(groups: list[list[_Curve]]) -> list[str]:
-    """By the conditions that differ within every env, or if that is too few, within any."""
-    conditions = [curves[0].conditions for curves in groups]
+    """How each differs from the others of its env, or if it is alone, how other envs' differ."""
+    conditions = _with_lone_demos_unnamed([curves[0].conditions for curves in groups])
     envs = [each.known["env"] for each in conditions]
-    by_env = [[x for x in conditions if x.known["env"] == env] for env in dict.fromkeys(envs)]
-    differing = [_differing(own) for own in by_env if len(own) > 1]
-    in_any = list(dict.fromkeys(name for names in differing for name in names))
-    for names in ([name for name in in_any if all(name in x for x in differing)], in_any):
-        methods = [_described(each, names) or _ONLY_METHOD for each in conditions]
-        if len(set(keys := list(zip(envs, methods, strict=True)))) == len(keys):
-            break
-    return _with_folders(methods, keys, groups)
+    differing = {env: _differing([x for x in conditions if x.known["env"] == env]) for env in envs}
+    in_any = list(dict.fromkeys(name for names in differing.values() for name in names))
+    methods = [
+        _described(x, differing[x.known["env"]] or in_any) or _ONLY_METHOD for x in conditions
+    ]
+    return _with_folders(methods, list(zip(envs, methods, strict=True)), groups)
+
+
+def _with_lone_demos_unnamed(conditions: list[Conditions]) -> list[Conditions]:
+    """Each env needs a dataset of its own. Where it has just one, the method is to have demos."""
+    cloned = {(x.known["env"], x.known["demos"]) for x in conditions if x.known["demos"] != "None"}
+    lone = {pair for pair in cloned if sum(env == pair[0] for env, _ in cloned) == 1}
+    return [
+        replace(x, known=x.known | {"demos": "yes"})
+        if (x.known["env"], x.known["demos"]) in lone
+        else x
+        for x in conditions
+    ]
 
 
 def _with_folders(

@@ -23,7 +23,6 @@ _IN_A_SCRIPT = re.compile(r"<\w+(\.[A-Z]\w*)* in (.+\.py|__main__|<stdin>)>")
 # Where agents come and go, the seed alone moves the steps in an update, but by less than this.
 _SAME_SIZE = 1.4
 _NAMED = ("env", "eval_env", *PARTS)
-_CALL = "call"
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Conditions:
     ranks_were_logged: bool
     update_size: float  # the typical number of steps in an update, which grows with the ranks
     updates_are_equal: bool
+    call: str | None  # the token of `note_one_call`
 
     def may_have_other_ranks(self, other: "Conditions") -> bool:
         """Release 2 did not log the number of ranks, so only the updates' size can show it."""
@@ -44,27 +44,34 @@ class Conditions:
         return large > small * (1 if exact else _SAME_SIZE)
 
 
-def read_conditions(folder: Path, log: Log) -> Conditions:
+def read_conditions(folder: Path, log: Log, metric: str) -> Conditions:
     config = configure(read_toml(folder / "config.toml"))
     settings = asdict(config)
-    known = {k: as_text(v) for k, v in settings.items() if k not in ("seed", *_ONLY_RECORDING)}
+    ignored = {*_ONLY_RECORDING}
+    if config.target_return is None and not metric.startswith("eval_"):
+        ignored |= {"eval_every", "eval_episodes", "eval_env"}
+    known = {k: as_text(v) for k, v in settings.items() if k not in ("seed", *ignored)}
     if not config.has_own_core and not config.lstm_layers:
         known["core"] = "none"
     if config.needs_whole_segments:  # the setting then changes nothing
         known["whole_segments"] = as_text(False)
     del known["convolve_boards"]  # where it changed the network, an event says so
-    names = [(name, settings[name]) for name in _NAMED]
-    doubts = []
+    names = [(name, settings[name]) for name in _NAMED if name not in ignored]
+    doubts, call = [], None
 
     for event in read_events(folder):
         if event.kind == "resume" and event.value == UNKNOWN:
             doubts.append(_branched(event.step))
-        elif event.kind == "resume" and _matters(event.name, config):
+        elif event.kind == "resume" and event.name not in ignored and _matters(event.name, config):
             known[f"{event.name} until step {event.step:,}"] = event.value
             names += [(event.name, event.value)] if event.name in _NAMED else []
+        elif event.kind == "demos":  # the data, by whatever path it was named
+            known["demos"] = event.value
+        elif event.kind == "seeds":
+            call = event.value
         elif event.kind != "resume":
             known[f"{event.kind} {event.name}"] = event.value
-    if f"seeds {_CALL}" not in known:
+    if call is None:
         doubts += [_unnamed(setting, name) for setting, name in names if _is_ambiguous(name)]
 
     updates = [line.get("update", at + 1) for at, line in enumerate(log)]
@@ -78,7 +85,7 @@ def read_conditions(folder: Path, log: Log) -> Conditions:
     sizes = [after - before for before, after in itertools.pairwise(steps)]
     size = statistics.median(sizes[:10])  # before learning changes how long agents live
     equal = len(sizes) > 1 and len(set(sizes)) == 1
-    return Conditions(config.seed, known, doubts, len(logged) == len(log), size, equal)
+    return Conditions(config.seed, known, doubts, len(logged) == len(log), size, equal, call)
 
 
 def note_one_call(folder: Path, token: str) -> None:
@@ -86,14 +93,14 @@ def note_one_call(folder: Path, token: str) -> None:
     config = configure(read_toml(folder / "config.toml"))
     if any(_is_ambiguous(getattr(config, name)) for name in _NAMED):
         others = [event for event in read_events(folder) if event.kind != "seeds"]
-        write_events(folder, [*others, Event(0, "seeds", _CALL, token)])
+        write_events(folder, [*others, Event(0, "seeds", "call", token)])
 
 
 def _matters(setting: str, config: Config) -> bool:
     """Whether changing it at a resume makes a run differ from one that had it from the start."""
     if setting == "total_timesteps":  # only schedules depend on it
         return bool(config.anneal_lr or config.exploration_bonus or config.episodic_bonus)
-    return setting not in (*_ONLY_RECORDING, "convolve_boards")
+    return setting != "convolve_boards"
 
 
 def _is_ambiguous(name: str | None) -> bool:

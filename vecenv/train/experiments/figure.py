@@ -108,7 +108,7 @@ def _draw_aggregates(axes: Axes, comparison: Comparison, styles: Styles) -> None
                 row, size, 0.5, x.normalized_iqm_low, color=styles[method]["color"], alpha=0.35
             )
         axes.plot([x.normalized_iqm] * 2, [row - 0.25, row + 0.25], linewidth=2, **styles[method])
-    names = [_wrapped(method, 1.2, most_lines=2) for method in comparison.aggregates]
+    names = [_wrapped(method, 1.7, most_lines=2) for method in comparison.aggregates]
     axes.set_yticks(range(len(names)), names)
     axes.set(xlim=(-0.03, 1.03), ylim=(len(names) - 0.4, -0.6), xlabel="normalised final score")
     axes.set_title(f"Interquartile mean of {len(comparison.envs)} envs")

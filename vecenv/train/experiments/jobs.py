@@ -23,6 +23,7 @@ from vecenv.backends.shipping import Shipper, install_registry
 from vecenv.errors import InputError, VecEnvError, WorkerError
 from vecenv.machine import sharing_cores
 from vecenv.rows.pickling import dumps
+from vecenv.train.experiments.tables import printable
 from vecenv.train.run.interrupts import Interrupts, is_stopping
 
 _POLL_SECONDS = 0.02
@@ -32,6 +33,10 @@ _SIGNAL_SECONDS = 0.5  # for a signal that was sent to all the processes, to rea
 class Outcome(NamedTuple):
     value: Any = None
     error: BaseException | None = None
+
+
+def first_line(error: BaseException) -> str:
+    return printable(str(error).partition("\n")[0])
 
 
 def side_by_side(
@@ -76,11 +81,11 @@ class _Job:
     def outcome(self, name: str) -> Outcome:
         self.ask_to_stop()
         with self.file:
-            if self.process.returncode:
+            self.file.seek(0)
+            if self.process.returncode or not (pickled := self.file.read()):
                 reason = exit_reason(self.process.returncode)
                 return Outcome(error=WorkerError(f"the process of {name} {reason}", None))
-            self.file.seek(0)
-            outcome: Outcome = pickle.loads(self.file.read())
+            outcome: Outcome = pickle.loads(pickled)
             return outcome
 
 
@@ -106,9 +111,9 @@ def main(descriptor: int) -> None:
     threading.Thread(target=_stop_with_parent, args=[pipe], daemon=True).start()
     try:
         with open(descriptor, "r+b") as file:
-            outcome = _work(*pickle.load(file))
-            file.seek(0)
-            file.write(outcome)
+            work = pickle.load(file)
+            file.truncate(file.seek(0))
+            file.write(_work(*work))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 
@@ -130,8 +135,9 @@ def _work(
             return dumps(Outcome(pickle.loads(function)()))
     except (VecEnvError, OSError) as error:
         return dumps(Outcome(error=error))
-    except Exception:  # the user's own, which may not survive pickling
-        return dumps(Outcome(error=WorkerError(traceback.format_exc().rstrip(), None)))
+    except Exception as error:  # the user's own, which may not survive pickling
+        message = f"{error!r}\n\n{traceback.format_exc().rstrip()}"
+        return dumps(Outcome(error=WorkerError(message, None)))
 
 
 def _stop_with_parent(pipe: int) -> None:

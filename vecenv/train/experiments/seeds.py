@@ -10,17 +10,25 @@ from typing import Any
 
 from vecenv.config.fields import require_utf8
 from vecenv.config.names import name_of_env, split_parts
-from vecenv.config.settings import Config
+from vecenv.config.settings import Config, configure, read_toml
+from vecenv.config.trust import check_names
 from vecenv.errors import InputError
 from vecenv.machine import usable_cores
 from vecenv.train.experiments.comparison import compare
 from vecenv.train.experiments.conditions import note_one_call
-from vecenv.train.experiments.jobs import side_by_side
+from vecenv.train.experiments.jobs import first_line, side_by_side
 from vecenv.train.experiments.outputs import write_comparison
 from vecenv.train.experiments.tables import as_text, printable
 from vecenv.train.ranks.job import has_many_ranks
 from vecenv.train.run.start import Result, start_run
-from vecenv.train.saving.folder import CHECKPOINT_NAME, LOG_NAME, new_folder, require_unused, shown
+from vecenv.train.saving.folder import (
+    CHECKPOINT_NAME,
+    LOG_NAME,
+    holds_seeds,
+    new_folder,
+    require_unused,
+    shown,
+)
 from vecenv.train.saving.history import mean_return
 from vecenv.validation import require_int
 
@@ -50,11 +58,19 @@ def run_seeds(
     folder = _folder(settings, seeds, run_dir, resume, resume_or_start)
     if not quiet:
         listed = ", ".join(map(str, seeds))
-        print(f"seeds {listed}: {min(jobs, len(seeds))} at a time, in {shown(folder)}", flush=True)
-    run = functools.partial(
-        _run, settings, [*asked], wants_results, quiet, arguments, secrets.token_hex(4)
-    )
+        print(f"seeds {listed}: {min(jobs, len(seeds))} at a time, in {shown(folder)}")
+        print(
+            "If they are stopped, each saves. To go on, give --resume that folder, and --seeds",
+            flush=True,
+        )
     may_resume = resume or resume_or_start
+    if may_resume and not all((folder / f"seed-{x}" / CHECKPOINT_NAME).exists() for x in seeds):
+        unstarted = _settings_of_others(folder, settings, arguments["trust"]) | dict(settings)
+    else:
+        unstarted = dict(settings)
+    run = functools.partial(
+        _run, settings, unstarted, [*asked], wants_results, quiet, arguments, secrets.token_hex(4)
+    )
     functions = {
         f"seed {x}": functools.partial(run, x, folder / f"seed-{x}", may_resume) for x in seeds
     }
@@ -63,9 +79,7 @@ def run_seeds(
         for name, outcome in ended:
             outcomes[name] = outcome
             if outcome.error and not quiet:
-                print(
-                    f"{name}: failed: {printable(str(outcome.error).splitlines()[0])}", flush=True
-                )
+                print(f"{name}: failed: {first_line(outcome.error)}", flush=True)
     for name in functions:
         if error := outcomes[name].error:
             error.add_note(f"That was {name}. Resume {shown(folder)} to finish any that failed")
@@ -102,15 +116,28 @@ def _folder(
         return new_folder(f"{env}-seeds", None, Path.cwd())
     require_utf8("run_dir", run_dir)
     folder = Path.cwd() / run_dir
-    if resume and not resume_or_start and not any(folder.glob(f"seed-*/{CHECKPOINT_NAME}")):
+    if resume and not resume_or_start and not holds_seeds(folder):
         raise InputError(f"{shown(folder)} holds no runs of seeds to resume")
     for seed in () if resume or resume_or_start else seeds:
         require_unused(folder / f"seed-{seed}")
-    return new_folder(env, folder, Path.cwd())
+    require_unused(folder, for_seeds=True)
+    return new_folder(env, folder, Path.cwd(), may_be_in_use=True)
+
+
+def _settings_of_others(folder: Path, given: Collection[str], trust: bool) -> dict[str, Any]:
+    """A seed that had yet to start must get those of the seeds that had, and not the defaults."""
+    if not (file := min(folder.glob("seed-*/config.toml"), default=None)):
+        if holds_seeds(folder) and "env" not in given:
+            raise InputError(f"{shown(folder)} has no config.toml yet: give its settings again")
+        return {}
+    settings = read_toml(file)
+    check_names(configure(settings), shown(file), own=given, trust=trust)
+    return settings
 
 
 def _run(
     settings: Mapping[str, Any],
+    unstarted: Mapping[str, Any],
     asked: Collection[str],
     wants_result: bool,
     quiet: bool,
@@ -120,7 +147,9 @@ def _run(
     folder: Path,
     may_resume: bool,
 ) -> Result | None:
-    """In the seed's own process."""
+    """In the seed's own process. `unstarted` are the settings if it has no checkpoint."""
+    if not (folder / CHECKPOINT_NAME).exists():
+        settings = unstarted
     if not quiet:
         arguments = arguments | {"on_update": _reporting(seed, arguments.get("on_update"))}
     result = start_run(

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import sys
 import time
 import warnings
 from collections.abc import Collection
@@ -18,8 +19,8 @@ from vecenv.config.no_effect import without_effect
 from vecenv.config.search import Range, search_space
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.config.trust import check_names
-from vecenv.errors import InputError, NotFiniteError
-from vecenv.train.experiments.jobs import side_by_side
+from vecenv.errors import InputError, NotFiniteError, WorkerError
+from vecenv.train.experiments.jobs import first_line, side_by_side
 from vecenv.train.experiments.study import (
     JOURNAL_NAME,
     Claimed,
@@ -49,6 +50,7 @@ _USUAL_SPACE = {
     "update_epochs": Range(1, 8),
 }
 _REPORTS = 10  # chances to prune, evenly spaced through a trial
+_MOST_FIRST_FAILURES = 4  # after which a process that has run no trial takes the fault for its own
 _WAIT_SECONDS = 0.1  # between looks at the trials that other processes are running
 
 
@@ -199,16 +201,19 @@ def _run_jobs(job: _Sweep, study: Study, jobs: int) -> None:
             if error and not running and study.trials_done < job.trials:
                 raise error
             if error:
-                warnings.warn(f"{name} failed: {str(error).splitlines()[0]}", stacklevel=1)
+                warnings.warn(f"{name} failed: {first_line(error)}", stacklevel=1)
 
 
 def _run_trials(job: _Sweep) -> None:
     """It waits for the trials of other processes too, so as to take over any that is cut short."""
-    study = job.open_study()
+    study, failures = job.open_study(), list[bool]()
     while study.trials_done < job.trials:
         with study.next_trial(job.space, job.trials) as claimed:
             if claimed:
-                _run_trial(job, study, claimed)
+                # Values from `search` may not fit each other, or the env. The usual ones always do.
+                is_hopeless = len(failures) >= _MOST_FIRST_FAILURES and all(failures)
+                may_fail = bool(job.base.search) and not is_hopeless
+                failures.append(_run_trial(job, study, claimed, may_fail))
                 _write_best(job, study)
             else:
                 time.sleep(_WAIT_SECONDS)
@@ -224,29 +229,25 @@ def _write_best(job: _Sweep, study: Study) -> bool:
         return True
 
 
-def _run_trial(job: _Sweep, study: Study, claimed: Claimed) -> None:
-    trial, values = claimed
+def _run_trial(job: _Sweep, study: Study, claimed: Claimed, may_fail: bool) -> bool:
+    """Returns whether it failed. Without `may_fail` it raises, and the trial can be resumed."""
+    (trial, values), score, failed = claimed, None, False
     try:
         score = _train(job, study, trial, job.config_with(values))
-    except (optuna.TrialPruned, NotFiniteError, InputError) as reason:
-        # Searched values may not fit each other, or the env. The usual ones always do.
-        if isinstance(reason, FolderInUseError) or (
-            isinstance(reason, InputError) and not job.base.search
-        ):
-            raise
-        study.optuna.tell(trial, state=TrialState.PRUNED)
-        outcome = f"refused: {reason}" if isinstance(reason, InputError) else f"pruned {reason}"
-    else:
-        study.optuna.tell(trial, score)
         outcome = f"return {score:.3f}"
-    shown_values = (
+    except (optuna.TrialPruned, NotFiniteError) as reason:
+        outcome = f"pruned {reason}"
+    except (InputError, WorkerError) as error:
+        if isinstance(error, FolderInUseError) or not may_fail:
+            raise
+        outcome, failed = f"failed: {first_line(error)}", True
+    study.optuna.tell(trial, score, TrialState.PRUNED if score is None else TrialState.COMPLETE)
+    listed = " ".join(
         f"{name}={x:.3g}" if isinstance(x, float) else f"{name}={x}" for name, x in values.items()
     )
-    print(
-        printable(f"trial {trial.number}: {outcome} ({' '.join(shown_values)})") + "\n",
-        end="",
-        flush=True,
-    )
+    sys.stdout.write(printable(f"trial {trial.number}: {outcome} ({listed})") + "\n")
+    sys.stdout.flush()  # as one write, so that the jobs' lines do not mix
+    return failed
 
 
 def _train(job: _Sweep, study: Study, trial: optuna.Trial, config: Config) -> float:

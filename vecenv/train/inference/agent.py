@@ -14,7 +14,7 @@ from torch import nn
 from vecenv.backends.worker import stream_of_calling_env
 from vecenv.config.names import split_parts
 from vecenv.config.settings import Config
-from vecenv.config.trust import check_names
+from vecenv.config.trust import ONLY_IN_TRAINING, check_names
 from vecenv.errors import InputError, suggest
 from vecenv.train.inference.batch_policy import BatchPolicy, Decisions
 from vecenv.train.inference.raw_policy import RawPolicy
@@ -281,7 +281,7 @@ def load_agent(
     if max_items is not None:
         config = config.updated({"max_items": max_items})
     # These are not built here. `evaluate` checks those that it needs.
-    not_built = ["env", "eval_env", "env_kwargs", "wrappers", "extra_loss", "search"]
+    not_built = ["env", "env_kwargs", "wrappers", *ONLY_IN_TRAINING]
     check_names(config, saved.path, own=[*given, *not_built], trust=trust)
     parts = Parts(**objects)
     policies = [

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from vecenv.config.launch import make_envs
 from vecenv.config.names import PARTS, is_unnamed
-from vecenv.config.trust import check_names
+from vecenv.config.trust import ONLY_IN_TRAINING, check_names
 from vecenv.errors import InputError
 from vecenv.train.inference.agent import Agent, file_of, is_trusted, parts_of, policy_index
 from vecenv.train.inference.onnx_graph import ExportedPolicy
@@ -149,7 +149,7 @@ def _has_masks(agent: Agent, policy: Policy) -> bool:
             "update, and export that"
         )
     check_names(
-        config, file_of(agent) or "", own=[*PARTS, "eval_env", "search"], trust=is_trusted(agent)
+        config, file_of(agent) or "", own=[*PARTS, *ONLY_IN_TRAINING], trust=is_trusted(agent)
     )
     one = {"vec": "serial", "num_envs": 1, "env_batch_size": None, "timeout": None}
     with make_envs(config.updated(one)) as envs:

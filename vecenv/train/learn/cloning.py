@@ -14,7 +14,7 @@ from vecenv.train.learn.demonstrations import Demonstrations, Steps
 from vecenv.train.learn.loss import CloningLoss
 from vecenv.train.model.heads import LOG_STD_BOUNDS
 from vecenv.train.model.network import LossNotFiniteError, Network
-from vecenv.train.model.policy import MaskUse, Policy
+from vecenv.train.model.policy import Policy
 from vecenv.train.model.segments import Indices, Minibatches, Samples
 from vecenv.train.ranks.base import ALONE
 
@@ -67,8 +67,6 @@ def clone(
         report(epoch, epochs)
     if best_weights:
         policy.load_weights(best_weights)
-    if demos.action_mask is not None:
-        policy.mask_use = MaskUse(True, only_padding=False)
     return log
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from vecenv.config.settings import Config
 from vecenv.train.learn.extra_loss import ExtraLoss
 from vecenv.train.model.heads import Action
-from vecenv.train.model.network import LOSS_TERMS
+from vecenv.train.model.network import LOSS_TERMS, Coefficients
 from vecenv.train.model.policy import Policy
 from vecenv.train.model.segments import Samples
 
@@ -17,7 +17,7 @@ class PPOLoss:
     terms: Sequence[str] = LOSS_TERMS
 
     def __init__(self, config: Config, extra: ExtraLoss | None = None) -> None:
-        self.coefficients = (config.clip_coef, config.vf_coef, config.ent_coef, False)
+        self.coefficients = Coefficients(config.clip_coef, config.vf_coef, config.ent_coef)
         self.extra = extra
         self.module = extra.module if extra else nn.Module()
 
@@ -52,7 +52,7 @@ class CloningLoss:
     terms: Sequence[str] = ("loss", "value_loss", "entropy", "action_error", "accuracy")
 
     def __init__(self, vf_coef: float) -> None:
-        self.vf_coef, self.coefficients = vf_coef, (0.0, vf_coef, 0.0, True)
+        self.coefficients = Coefficients(clip_coef=0.0, vf_coef=vf_coef, ent_coef=0.0, clones=True)
         self.module = nn.Module()
 
     def __call__(
@@ -72,7 +72,7 @@ class CloningLoss:
             "accuracy": (likeliest.discrete == action.discrete).all(1).float(),
         }
         terms = _means(by_sample, batch.live.flatten())
-        return terms["loss"] + self.vf_coef * terms["value_loss"], terms
+        return terms["loss"] + self.coefficients.vf_coef * terms["value_loss"], terms
 
 
 def _means(by_sample: dict[str, Tensor], live: Tensor) -> dict[str, Tensor]:

@@ -289,8 +289,8 @@ class Description:
         """The name of each leaf's module. The privileged leaves have an encoder to themselves."""
         flags = self.features.is_privileged
         return [
-            f"{'privileged_' if hidden else ''}encoder.parts.{flags[:index].count(hidden)}"
-            for index, hidden in enumerate(flags)
+            f"{'privileged_' if flag else ''}encoder.parts.{flags[:index].count(flag)}"
+            for index, flag in enumerate(flags)
         ]
 
     def blank_inputs(self, rows: int) -> list[NDArray[Any]]:

@@ -7,7 +7,7 @@ through here, which is how a compiled network knows when its packed copies are s
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -33,10 +33,19 @@ class LossNotFiniteError(NotFiniteError):
     """The caller may know why."""
 
 
+class Coefficients(NamedTuple):
+    """All that the compiled form needs to know of a loss."""
+
+    clip_coef: float
+    vf_coef: float
+    ent_coef: float
+    clones: bool = False  # it is cloning's loss, and not PPO's
+
+
 class Loss(Protocol):
     """learn/loss.py has both. The torch form calls one, and the compiled form has them in C."""
 
-    coefficients: tuple[float, float, float, bool]  # see _C.pyi
+    coefficients: Coefficients
     terms: Sequence[str]  # the names of the five that it always gives
     module: nn.Module  # holds any weights that the loss itself learns
 

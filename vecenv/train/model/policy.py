@@ -120,7 +120,7 @@ class Policy(nn.Module):
         self.critic = ValueHead(description.critic)
         self.normalizers = nn.ModuleList(self.features.normalizers)
         if description.has_privileged:
-            leaves = self.features.for_critic(description.encoders)
+            leaves = self.features.only_for_critic(description.encoders)
             self.privileged_encoder = self._built_in_encoder(leaves)
             self.privileged = linear(width, width, gain=1.0)
             self.privileged.register_parameter("bias", None)  # `hidden` has one
@@ -138,7 +138,7 @@ class Policy(nn.Module):
             yield from zip(self.features.for_actor(indices), self.encoder.parts, strict=True)
         if self.description.has_privileged and isinstance(self.privileged_encoder, SpaceEncoder):
             parts = self.privileged_encoder.parts
-            yield from zip(self.features.for_critic(indices), parts, strict=True)
+            yield from zip(self.features.only_for_critic(indices), parts, strict=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's parameters are no views of the original's flat array."""
@@ -182,14 +182,16 @@ class Policy(nn.Module):
     def num_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 
-    def require_spaces(self, spec: SpaceSpec, with_critic_keys: bool = True) -> None:
+    def require_spaces(
+        self, spec: SpaceSpec, with_critic_keys: bool = True, name: str = "the checkpoint"
+    ) -> None:
         """Refuse an env other than the kind that this was trained on."""
         ours, theirs = self.features.layout.space, spec.observation_space
         if not with_critic_keys and (paths := self.features.critic_paths):
             ours, theirs = self.features.actor_space, select(theirs, "observation", paths)
         differs = difference(ours, theirs, "observation")
         if differs := differs or difference(self.actions.layout.space, spec.action_space, "action"):
-            raise InputError(f"the checkpoint and the env have different spaces: {differs}")
+            raise InputError(f"{name} and the env have different spaces: {differs}")
 
     def decoder(self, slots: Sequence[Slot]) -> ActionDecoder:
         own = [slot.action_space for slot in slots]
@@ -253,7 +255,7 @@ class Policy(nn.Module):
     def _encode_privileged(self, inputs: Sequence[Tensor]) -> Tensor | None:
         if not self.description.has_privileged:
             return None
-        return torch.relu(self.privileged_encoder(self.features.for_critic(inputs)))
+        return torch.relu(self.privileged_encoder(self.features.only_for_critic(inputs)))
 
     def _heads(
         self, x: Tensor, memory: Tensor, privileged: Tensor | None, action_mask: Tensor | None

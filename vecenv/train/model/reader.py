@@ -14,7 +14,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from vecenv.config.settings import Config
-from vecenv.rows.dropping import declared_paths
+from vecenv.rows.dropping import declared_paths, declares
 from vecenv.rows.layout import Layout
 from vecenv.rows.nodes import Leaf
 from vecenv.rows.spaces import Path, Space, select
@@ -59,7 +59,7 @@ class Features:
             part = build_feature(one_item(leaf), kinds[leaf_key(leaf)])
             self.parts.append(Items(leaf, part) if layout.varies else part)
         self.parts += [part for features in self.central for part in features.parts]
-        self.is_privileged = [_is_under(leaf, critic_paths) for leaf in layout.leaves]
+        self.is_privileged = [is_under(leaf, critic_paths) for leaf in layout.leaves]
         self.is_privileged += [True for own in central for _ in own.leaves]
         self.varies = any(own.varies for own in (layout, *central))
         vectors = (part for part in map(item_of, self.parts) if isinstance(part, Vector))
@@ -73,11 +73,11 @@ class Features:
     def choose(
         cls, layout: Layout, config: Config, own_encoder: bool, central: CentralSpaces
     ) -> "Features":
-        paths = declared_paths(config.critic_keys, layout.space)
+        paths = _outermost(declared_paths(config.critic_keys, layout.space), layout)
         layouts = central_layouts(central, config)
         if not own_encoder:
             return cls(layout, choose_kinds([layout, *layouts], config), paths, layouts)
-        own = {leaf_key(leaf): OWN for leaf in layout.leaves if not _is_under(leaf, paths)}
+        own = {leaf_key(leaf): OWN for leaf in layout.leaves if not is_under(leaf, paths)}
         if not (paths or layouts):
             return cls(layout, own)
         others = {key: kind for key, kind in config.encoders.items() if key not in own}
@@ -92,11 +92,17 @@ class Features:
 
     def for_actor(self, items: Sequence[Any]) -> list[Any]:
         """Of a list that has an entry for each part, those that the actor reads."""
-        return [x for x, hidden in zip(items, self.is_privileged, strict=False) if not hidden]
+        return [
+            x
+            for x, is_privileged in zip(items, self.is_privileged, strict=False)
+            if not is_privileged
+        ]
 
-    def for_critic(self, items: Sequence[Any]) -> list[Any]:
+    def only_for_critic(self, items: Sequence[Any]) -> list[Any]:
         """Likewise, those that only the critic reads."""
-        return [x for x, hidden in zip(items, self.is_privileged, strict=False) if hidden]
+        return [
+            x for x, is_privileged in zip(items, self.is_privileged, strict=False) if is_privileged
+        ]
 
     def for_layout(
         self, layout: Layout, with_critic_keys: bool = True, central: Sequence[Layout] = ()
@@ -109,8 +115,8 @@ class Features:
         features = copy.copy(self)
         features.source = layout
         features.sources = [
-            places[leaf.path] if with_critic_keys or not hidden else None
-            for leaf, hidden in zip(self.layout.leaves, self.is_privileged, strict=False)
+            places[leaf.path] if with_critic_keys or not is_privileged else None
+            for leaf, is_privileged in zip(self.layout.leaves, self.is_privileged, strict=False)
         ]
         if central:
             features.central = list(map(Features.for_layout, self.central, central))
@@ -159,5 +165,19 @@ class Features:
         return [example for features in own for example in features.blank(1)]
 
 
-def _is_under(leaf: Leaf, paths: Sequence[Path]) -> bool:
+def _outermost(paths: list[Path], layout: Layout) -> list[Path]:
+    """A Dict of which the actor would read nothing is the critic's as a whole."""
+    kept = [leaf.path for leaf in layout.leaves if not is_under(leaf, paths)]
+
+    def widened(path: Path) -> Path:
+        for outer in (path[:depth] for depth in range(1, len(path))):
+            is_key = declares(layout.space, outer)
+            if is_key and not any(own[: len(outer)] == outer for own in kept):
+                return outer
+        return path
+
+    return list(dict.fromkeys(map(widened, paths)))
+
+
+def is_under(leaf: Leaf, paths: Sequence[Path]) -> bool:
     return any(leaf.path[: len(path)] == path for path in paths)

@@ -121,6 +121,9 @@ class PlainDisplay(Display):
             print(f"  see it learn: {folder / 'curve.png'}", flush=True)
 
     def finish_at_once(self, folder: Path, step: int) -> None:
+        if step < self.config.total_timesteps:
+            print(f"{folder} has reached its target_return, so nothing was trained", flush=True)
+            return
         print(
             f"{folder} is at step {step:,} of {self.config.total_timesteps:,}, so nothing was "
             "trained or changed. To go on, raise --total-timesteps",

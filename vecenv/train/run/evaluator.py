@@ -63,7 +63,7 @@ class Evaluator:
         spec, opponent = engine_of(self.envs).spec, default_opponent(config)
         try:
             for policy, group in zip(saver.policies, spec.groups, strict=True):
-                policy.require_spaces(group.spec, with_critic_keys=False)
+                policy.require_spaces(group.spec, with_critic_keys=False, name="the run")
             self.seats = matches(spec, opponent, None) if opponent else []
         except InputError as error:
             self.envs.close()
@@ -121,8 +121,8 @@ def _best_so_far(saver: Saver, config: Config) -> tuple[str, float]:
         file = folder / f"best-{count}.pt"
     if count > 1:
         warnings.warn(
-            f"{shown(folder / 'best.pt')} does not come from this run's evaluations, so it is left "
-            f"as it is. eval_every keeps its best agent in {file.name}",
+            f"{shown(folder / 'best.pt')} does not come from this run's evaluations in this env, "
+            f"so it is left as it is. eval_every keeps its best agent in {file.name}",
             stacklevel=2,
         )
     return file.name, best

@@ -1,5 +1,6 @@
 """--demos: which policies clone the dataset, on which rank, and what a user is told of it."""
 
+import hashlib
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,11 +11,13 @@ from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.train.demos.reading import Dataset
 from vecenv.train.learn.cloning import Epoch, best_epoch, clone
+from vecenv.train.learn.demonstrations import Demonstrations
 from vecenv.train.model.description import Description
 from vecenv.train.model.network import Network
 from vecenv.train.ranks.base import Ranks
 from vecenv.train.ranks.sums import copy_state
 from vecenv.train.saving.folder import write_atomically
+from vecenv.train.saving.history import Event
 
 _REPORT_SECONDS = 5.0
 
@@ -35,6 +38,7 @@ class Imitation:
         self.dataset = None if ranks.rank else Dataset(config.demos)
         self.teams = ranks.broadcast(self.dataset and _teams(self.dataset, config, descriptions))
         self.log: list[dict[str, object]] = []
+        self.events: list[Event] = []  # for the run's history
 
     def is_for(self, team: str | None) -> bool:
         return team in (self.teams or ())
@@ -45,14 +49,16 @@ class Imitation:
         if self.dataset:
             demos, whose = self.dataset.read(policy), f" for the team {team}" if team else ""
             self.say(
-                f"cloning {self.dataset.name}{whose}: {len(demos.lengths):,} episodes of "
-                f"{len(demos.rewards):,} steps in all"
+                f"cloning {self.dataset.name}{whose}: {len(demos.rewards):,} steps in "
+                f"{len(demos.lengths):,} episode{'s' if len(demos.lengths) > 1 else ''}"
             )
+            self.events = [
+                Event(0, "demos", "data", f"{Path(self.dataset.name).name}-{_digest(demos)}")
+            ]
             epochs = clone(network, demos, self._report)
             self.say(f"cloned: kept {_described(best_epoch(epochs), len(epochs))}")
             self.log += [({"team": team} if team else {}) | epoch for epoch in epochs]
         copy_state(self.ranks, policy)
-        policy.mask_use = self.ranks.broadcast(policy.mask_use)
         policy.mark_changed()
 
     def _report(self, epoch: Epoch, epochs: int) -> None:
@@ -85,6 +91,14 @@ def _teams(
             + "; ".join(map(str, reasons))
         )
     return [name for name, mismatch in mismatches.items() if not mismatch]
+
+
+def _digest(demos: Demonstrations) -> str:
+    """A folder may hold another recording for the next run."""
+    digest = hashlib.sha256()
+    for array in (demos.obs, demos.discrete, demos.continuous, demos.rewards, demos.lengths):
+        digest.update(array.reshape(-1).data)
+    return digest.hexdigest()[:8]
 
 
 def _described(epoch: Epoch, epochs: int) -> str:

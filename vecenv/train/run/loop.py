@@ -80,7 +80,7 @@ def _loss_metrics(terms: Mapping[PolicyTrainer, Mapping[str, float]]) -> dict[st
     metrics: dict[str, float] = {}
     for own in terms.values():
         for name, value in own.items():
-            metrics[name] = metrics.get(name, 0) + value / len(terms)
+            metrics[name] = metrics.get(name, 0) + value / sum(name in x for x in terms.values())
     for trainer, own in terms.items():
         if trainer.team:
             metrics |= {f"{name}/{trainer.team.name}": value for name, value in own.items()}

@@ -46,6 +46,7 @@ class Saver:
         self.saved_at = -math.inf
         self.config_is_due = writes
         self.pid = os.getpid()
+        self.reached_target: float | None = None  # the target_return at which the run stopped
         self.best_name: str | None = None  # the file that eval_every keeps
         self.written_events = read_events(folder) if writes else []
         self.events = self._events_so_far() if writes else []
@@ -110,7 +111,7 @@ class Saver:
             training["snapshots"] = self.opponents.kept_weights()
         if self.collector_state and name != self.best_name:
             training |= self.collector_state.entries()
-        training |= {"progress": self.counters, **more}
+        training |= {"progress": self.counters, "reached_target": self.reached_target, **more}
         checkpoint.save(path, self.config, self.policies, training)
         return path
 
@@ -131,7 +132,10 @@ class Saver:
         if not self.step:
             init_from = self.config.init_from
             origin = [Event(0, "init_from", "weights", self._digest())] if init_from else []
-            return origin + self._default_boards()
+            # A run that has only cloned is resumed at step 0.
+            is_resumed = self.path.exists()
+            cloned = [x for x in self.written_events if x.kind == "demos" and is_resumed]
+            return origin + cloned + self._default_boards()
         kept = [event for event in self.written_events if event.step < self.step]
         try:
             before = checkpoint.load(self.path).config

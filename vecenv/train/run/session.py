@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,7 +21,7 @@ from vecenv.train.metrics.infos import InfoReader
 from vecenv.train.metrics.names import Metrics, SampleCounts
 from vecenv.train.metrics.progress import FEWEST_RECENT, Progress
 from vecenv.train.model.parts import Parts
-from vecenv.train.model.policy import Policy
+from vecenv.train.model.policy import MaskUse, Policy
 from vecenv.train.ranks.base import ALONE, Ranks
 from vecenv.train.ranks.job import require_same
 from vecenv.train.run import exact_resume
@@ -119,6 +120,8 @@ class Session:
             self.collector = CompiledCollector(envs, writers[0], *counting, env_seed)
         else:
             self.collector = Collector(envs, writers, self.opponents, *counting, env_seed)
+        if not (config.total_timesteps or resume):
+            self._look_for_masks()
         self.collector_state = None
         if not why_not_exact:
             self.collector_state = exact_resume.CollectorState(
@@ -128,6 +131,15 @@ class Session:
                 with resumed.resuming():
                     self.collector_state.load(restored)
         self.reached_target = False
+
+    def _look_for_masks(self) -> None:
+        """A run that only clones takes no step, but its agent must know whether to expect masks."""
+        has_masks = self.envs.recv().action_mask is not None
+        for trainer in self.trainers:
+            may_only_pad = trainer.writer.actor.own_choices is not None
+            trainer.policy.mask_use = MaskUse(
+                has_masks and trainer.spec.mask_size > 0, may_only_pad
+            )
 
     def _new_seeds(self) -> tuple[int, int]:
         """For the trainers, and for the envs. A resumed run gets ones that it has not yet used."""
@@ -180,7 +192,7 @@ class Session:
         has the `log_file`, and writes anything.
         """
         config, ranks, collector, progress = self.config, self.ranks, self.collector, self.progress
-        if self.resumed and progress.step >= config.total_timesteps:
+        if self.resumed and (progress.step >= config.total_timesteps or self.reached_target):
             display.finish_at_once(shown(folder), self.progress.step)
             return
         with contextlib.ExitStack() as stack:
@@ -190,13 +202,18 @@ class Session:
             saver = Saver(folder, config, learners, *resumable, writes=not ranks.rank)
             run = Run(self.envs, Agent(config, self.policies), saver.save_as, ranks.rank)
 
+            if self.imitation:  # at once, so that no wrong eval_env or logger can lose the clone
+                saver.events += self.imitation.events
+                saver.save_first()
+                self.imitation.write_log(folder)
+
             # These may add to the metrics, so they come before the logs.
             steering: list[Hook] = []
             if config.eval_every:
                 evaluator = Evaluator(config, eval_factory, saver, ranks)
                 steering.append(stack.enter_context(closing(evaluator)))
             if config.target_return is not None:
-                steering.append(self._stop_at_target)
+                steering.append(partial(self._stop_at_target, saver))
             if config.log_infos:
                 steering.append(self._check_infos)
             if callback:
@@ -207,10 +224,8 @@ class Session:
             interrupts = stack.enter_context(Interrupts())
             if engine_of(self.envs).is_native and config.vec == "serial":
                 stack.enter_context(watching_ports(interrupts, collector))
-            if not self.resumed:
+            if not (self.resumed or self.imitation):
                 saver.save_first()
-            if self.imitation:
-                self.imitation.write_log(folder)
             if config.tensorboard and log_file:
                 loggers.append(stack.enter_context(closing(TensorBoardLog(folder, saver.step))))
             stack.enter_context(torch_threads(self.act_threads))
@@ -271,14 +286,14 @@ class Session:
                 interrupts.release()
             self.infos.warn_of_missing()
 
-    def _stop_at_target(self, run: Run) -> None:
+    def _stop_at_target(self, saver: Saver, run: Run) -> None:
         """The first episodes to end are the shortest, so each agent must have had its turn."""
         config = self.config
         mean = run.metrics.get("eval_return" if config.eval_every else "recent_return")
         agents = self.envs.num_agents * self.ranks.count
         enough = self.progress.episodes >= max(FEWEST_RECENT, agents)
         if mean is not None and mean >= config.target_return and (enough or config.eval_every):
-            self.reached_target = True
+            self.reached_target, saver.reached_target = True, config.target_return
             run.stop()
 
     def _check_infos(self, _: Run) -> None:

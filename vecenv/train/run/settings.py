@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from vecenv.config.settings import MAX_FILE_BYTES, Config, chosen_by_someone, configure
 from vecenv.errors import InputError
+from vecenv.train.demos.finding import find_data, require_minari
 from vecenv.train.run.importing import import_trainer
 from vecenv.train.saving.folder import require_unused, shown
 
@@ -35,14 +36,18 @@ def resolve_config(
         from vecenv.train.run.resume import to_resume
 
         config, saved = to_resume(shown(folder), settings, objects, trust)
+        _require_loggers(config)
     else:
         config, saved = new_config(settings, objects, trust)
         if folder:
             require_unused(folder)
+    return config, saved
+
+
+def _require_loggers(config: Config) -> None:
     for name in _PACKAGES:
         if getattr(config, name) and not _is_installed(name):
             raise InputError(f"--{name} needs a package: pip install {name}")
-    return config, saved
 
 
 def new_config(
@@ -62,6 +67,10 @@ def new_config(
             f"env, env_kwargs and wrappers come to more than the {MAX_FILE_BYTES:,} bytes that "
             "config.toml may have: pass the large values in a factory"
         )
+    _require_loggers(config)
+    if config.demos is not None:
+        require_minari("--demos")
+        find_data(config.demos)
     return config, saved
 
 

@@ -29,6 +29,7 @@ from vecenv.train.run.settings import newly_asked, on_a_present_device, resolve_
 from vecenv.train.saving.folder import (
     CHECKPOINT_NAME,
     LOG_NAME,
+    holds_seeds,
     locked,
     new_folder,
     require_unused,
@@ -127,6 +128,8 @@ def start_run(
 
         display = Display() if quiet or ranks.rank else choose_display(config, _films(envs))
         session = Session(config, envs, Parts(**objects), saved, resume, ranks, display.say)
+        if resume_or_start and resume and config.target_return is not None:
+            session.reached_target = saved.training.get("reached_target") == config.target_return
         if factory is None and not config.native and has_port(env_factory(config)):
             session.notes.append("this env has a faster C port that plays the same: add --native")
         if not ranks.rank:
@@ -159,7 +162,7 @@ def start_run(
 def _folder_to_resume(wanted: Path | None) -> Path:
     if wanted is None:
         raise InputError("resuming needs the run's folder: --resume FOLDER, or run_dir=")
-    if not (wanted / CHECKPOINT_NAME).exists() and any(wanted.glob(f"seed-*/{CHECKPOINT_NAME}")):
+    if not (wanted / CHECKPOINT_NAME).exists() and holds_seeds(wanted):
         raise InputError(f"{shown(wanted)} holds the runs of several seeds: give --seeds again")
     import_trainer()
     from vecenv.train.saving import checkpoint

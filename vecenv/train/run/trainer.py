@@ -38,6 +38,7 @@ from vecenv.train.model.features import STRUCTURE, Feature, item_of, leaf_key
 from vecenv.train.model.network import LossNotFiniteError, Network
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import MaskUse, Policy, slots_of
+from vecenv.train.model.reader import is_under
 from vecenv.train.model.reward_scale import Lull
 from vecenv.train.model.segments import Segments
 from vecenv.train.model.torch_network import TorchNetwork
@@ -269,7 +270,7 @@ class PolicyTrainer:
             f"policy: {reading}; {memory}; {policy.num_parameters:,} parameters on {policy.device}",
             *(
                 [f"critic: also {_reading(own)}"]
-                if (own := features.for_critic(features.parts))
+                if (own := features.only_for_critic(features.parts))
                 else []
             ),
             f"network: {path}",
@@ -328,5 +329,5 @@ def check_critic_keys(keys: tuple[str, ...], spec: SpaceSpec) -> None:
         layout, paths = group.spec.obs, declared_paths(keys, group.spec.obs.space)
         if (masks.KEY,) in paths and masks.mask_in_observation(layout.space, group.spec.mask_size):
             raise InputError(f"critic_keys cannot have {masks.KEY!r}, which the actor must obey")
-        if all(any(leaf.path[: len(x)] == x for x in paths) for leaf in layout.leaves):
+        if all(is_under(leaf, paths) for leaf in layout.leaves):
             raise InputError(f"critic_keys={list(keys)} leaves the actor nothing to observe")

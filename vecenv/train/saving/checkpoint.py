@@ -26,7 +26,7 @@ from vecenv.train.model.reader import OWN
 from vecenv.train.runtime.isolation import initialising
 from vecenv.train.runtime.memory_check import memory_of, require_memory
 from vecenv.train.runtime.seeds import derived_seed
-from vecenv.train.saving.folder import CHECKPOINT_NAME, write_atomically
+from vecenv.train.saving.folder import CHECKPOINT_NAME, holds_seeds, write_atomically
 from vecenv.train.saving.migrations import MIGRATIONS
 from vecenv.train.saving.spaces import decode_space, encode_space
 
@@ -218,7 +218,8 @@ def find(path: str | os.PathLike[str]) -> Path:
     """A checkpoint file, or the one in a run folder."""
     file = Path(path) / CHECKPOINT_NAME if Path(path).is_dir() else Path(path)
     if not file.is_file():
-        raise InputError(f"there is no checkpoint at {file}")
+        seeds = ". Choose one of its seed-N folders" if holds_seeds(Path(path)) else ""
+        raise InputError(f"there is no checkpoint at {file}{seeds}")
     return file
 
 

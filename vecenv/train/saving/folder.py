@@ -43,14 +43,25 @@ def new_folder(env: str, wanted: Path | None, start: Path, may_be_in_use: bool =
     return path
 
 
-def require_unused(folder: Path) -> None:
+def holds_seeds(folder: Path) -> bool:
+    return any(folder.glob(f"seed-*/{CHECKPOINT_NAME}"))
+
+
+def require_unused(folder: Path, for_seeds: bool = False) -> None:
     """An empty log is only the lock of a run that never saved."""
+    if (folder / "sweep.toml").exists():
+        raise InputError(
+            f"{shown(folder)} already holds a sweep. Continue it with --mode sweep --resume, or "
+            "choose another folder"
+        )
+    if holds_seeds(folder) and not for_seeds:
+        raise InputError(f"{shown(folder)} holds the runs of several seeds: give --seeds again")
     log = folder / LOG_NAME
-    names = ("config.toml", CHECKPOINT_NAME, "sweep.toml")
+    names = ("config.toml", CHECKPOINT_NAME)
     if any((folder / name).exists() for name in names) or (log.exists() and log.stat().st_size):
         raise InputError(
-            f"{shown(folder)} already holds a run. Continue it with --resume, or choose another "
-            "folder"
+            f"{shown(folder)} already holds a run. Continue it with --resume"
+            f"{' and without --seeds' if for_seeds else ''}, or choose another folder"
         )
 
 

@@ -29,13 +29,14 @@ class Event(msgspec.Struct, frozen=True):
     resume: the value that the setting `name` had until a resume changed it.
     callback: the first value that a callback gave to the envs' attribute or method `name`.
     init_from: a digest of the weights that the run started from.
+    demos: the name and a digest of the dataset that it cloned.
     encoder: the kind of board that `convolve_boards` made of the observation's key `name`.
     seeds: a token of the call of `train` that made this run and others, if its settings cannot show
         that they differ only in their seeds.
     """
 
     step: int
-    kind: Literal["resume", "callback", "init_from", "encoder", "seeds"]
+    kind: Literal["resume", "callback", "init_from", "encoder", "seeds", "demos"]
     name: str
     value: str
 
