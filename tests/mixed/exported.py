@@ -20,7 +20,7 @@ def check_export(draw, agent):
         with pytest.raises(InputError, match="cannot be exported"):
             export(agent, "agent.onnx", team=team)
     elif draw.export:
-        export(agent, "agent.onnx", team=team)
+        export(agent, "agent.onnx", team=team, probabilities=draw.actions != "box")
         session = onnxruntime.InferenceSession("agent.onnx")
         names = PLAYERS[: draw.agents] if draw.is_game else [None]
         for name in names:

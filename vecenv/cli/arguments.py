@@ -68,6 +68,7 @@ class Options:
         ".svg, .csv and .json files of a comparison.",
     )
     team: str | None = setting(None, "The team whose policy, or whose episodes, to write.")
+    probabilities: bool = setting(False, "Give the file an output of each choice's probability.")
     json: bool = setting(False, "Print the result as JSON.")
     trials: int = setting(20, "How many trials, in all.")
     seconds: float = setting(20.0, "The time to spend.")
@@ -90,6 +91,7 @@ MODES_OF = {
     "json": ("eval", "check", "autotune", "compare"),
     **dict.fromkeys(("seconds", "max_memory_mb"), ("autotune",)),
     "trials": ("sweep",),
+    "probabilities": ("export",),
     "checkpoint": ("eval", "export", "record"),
     **dict.fromkeys(("episodes", "deterministic"), ("eval", "record")),
     **dict.fromkeys(("render", "video", "gif", "opponent", "seat"), ("eval",)),

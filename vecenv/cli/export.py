@@ -16,5 +16,5 @@ def run(command: Command, settings: dict[str, Any]) -> None:
         raise InputError("--mode export needs --checkpoint PATH and --output FILE.onnx")
     file = one_output(command, "FILE.onnx")
     agent = load_agent(command.checkpoint, **parts, trust=command.trust)
-    names = export(agent, file, team=command.team)
+    names = export(agent, file, team=command.team, probabilities=command.probabilities)
     print(f"saved {file}: {', '.join(names['inputs'])} -> {', '.join(names['outputs'])}")

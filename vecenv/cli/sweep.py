@@ -7,6 +7,7 @@ from typing import Any
 from vecenv.cli.arguments import Command
 from vecenv.errors import InputError
 from vecenv.train.ranks.job import has_many_ranks
+from vecenv.train.run.importing import import_trainer
 from vecenv.validation import require_int
 
 
@@ -21,6 +22,8 @@ def run(command: Command, settings: dict[str, Any]) -> None:
 
     trials, asked = require_int("trials", command.trials), settings.keys() - command.repeated
     jobs = 1 if command.jobs is None else require_int("jobs", command.jobs)
+    if jobs == 1:
+        import_trainer()  # to say that torch is missing before a folder is made
     best = sweep(
         settings,
         asked,

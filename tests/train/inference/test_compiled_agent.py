@@ -125,7 +125,7 @@ def test_threads_that_take_turns_share_one_network(fit):
     for _ in range(3):
         with ThreadPoolExecutor(1) as thread:
             thread.submit(play, agent).result()
-    assert len(agent._raw[0].idle_networks) == 1
+    assert len(agent._raw[0].idle_networks[1]) == 1
 
 
 def test_the_live_agent_acts_and_evaluates_in_eval_mode(fit):

@@ -1,6 +1,8 @@
 """An agent that leaves: as an ONNX file, a pickle or a copy."""
 
 import copy
+import importlib.metadata
+import json
 import pickle
 from functools import partial
 from pathlib import Path
@@ -14,6 +16,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import vecenv
+from examples.exported_policy import word_ids
 from tests.envs import OneLegal
 from tests.processes import ROOT
 from tests.train import parts
@@ -213,9 +216,9 @@ def test_an_agent_of_release_1_is_exported_with_its_mask(capsys):
 
 
 def test_what_cannot_be_exported_is_refused_with_a_remedy(fit):
-    agent = fit("MiniGrid-Empty-5x5-v0")[0].agent
-    with pytest.raises(vecenv.InputError, match="--drop-keys mission"):
-        export(agent, "agent.onnx")
+    agent = fit("Pendulum-v1")[0].agent
+    with pytest.raises(vecenv.InputError, match="only discrete actions have probabilities"):
+        export(agent, "agent.onnx", probabilities=True)
     with pytest.raises(vecenv.InputError, match="a folder that exists"):
         export(agent, "no/agent.onnx")
     assert not Path("agent.onnx").exists()
@@ -278,3 +281,24 @@ def test_a_branch_in_a_users_module_is_refused_or_warned_of(fit, capfd):
     assert len(capfd.readouterr().err.splitlines()) < 5
     with pytest.warns(UserWarning, match="treats a lone row apart"):
         export(on_one_row, "agent.onnx")
+
+
+def test_a_file_reads_a_mission_gives_probabilities_and_says_what_it_is_for(fit):
+    level, wrapper = "MiniGrid-GoToDoor-5x5-v0", "gymnasium.wrappers:RecordEpisodeStatistics"
+    agent = fit(level, wrappers=[wrapper], critic_keys=["direction"], learning_rate=0.05)[0].agent
+    names = export(agent, "agent.onnx", probabilities=True)
+    assert names["inputs"] == ["image", "mission", "state"]
+    session = onnxruntime.InferenceSession("agent.onnx")
+    width, state_shape = session.get_inputs()[1].shape[1], session.get_inputs()[2].shape[1:]
+    missions = ["go to the red door", "go to the blue door, then é " + "far " * 50]
+    image = np.stack([gymnasium.make(level).reset(seed=0)[0]["image"]] * 2)
+    words, state = [word_ids(x, width) for x in missions], np.zeros((2, *state_shape), np.float32)
+    (found,) = session.run(["probabilities"], {"image": image, "mission": words, "state": state})
+    expected = agent.act_batch({"image": image, "mission": missions}).probabilities
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert np.abs(found[0] - found[1]).max() > 1e-3
+    about = session.get_modelmeta().custom_metadata_map
+    assert (about["env"], json.loads(about["wrappers"])) == (level, [wrapper])
+    assert json.loads(about["observation_space"])["keys"] == ["image", "mission"]
+    assert json.loads(about["action_space"])["n"] == 7
+    assert about["vecenv_version"] == importlib.metadata.version("vecenv")

@@ -112,7 +112,7 @@ def test_a_callback_logs_saves_and_stops_and_changes_nothing_else(fit, capsys):
     assert all(text in out for text in ("network: compiled", "twice 128", "continue it"))
     plain, metrics = fit("cartpole", anneal_lr=False, total_timesteps=64)
     assert same(weights("run"), weights(plain.run_dir))
-    assert metrics[0].keys() == METRICS | BOOKKEEPING
+    assert metrics[0].keys() == METRICS | BOOKKEEPING - {"learning_rate_scale"}
 
 
 @pytest.mark.parametrize(

@@ -27,16 +27,19 @@ from vecenv.train.saving.folder import write_atomically
 
 
 def export(
-    agent: Agent, path: str | os.PathLike[str], *, team: str | None = None
+    agent: Agent,
+    path: str | os.PathLike[str],
+    *,
+    team: str | None = None,
+    probabilities: bool = False,
 ) -> dict[str, list[str]]:
     """Write the agent as an ONNX file that needs neither vecenv nor torch.
 
     Its inputs are each observation key by name ("obs" for a lone array), raw and with any number
     of rows; "action_mask" if the env gave masks; "reward" if the agent is fed rewards; and "state",
     which is zeros where an episode begins. Its outputs are the likeliest "action" ("action.KEY" for
-    each part of a Dict or Tuple), "next_state", and with discrete actions the "probabilities" of
-    their choices. Nested keys are joined by dots. An observation key whose name is taken gets
-    "obs." in front, so the key "state" is the input "obs.state".
+    each part of a Dict or Tuple) and "next_state". Nested keys are joined by dots. An observation
+    key whose name is taken gets "obs." in front, so the key "state" is the input "obs.state".
 
     A string's input is the int64 ids of its words, and the run's `critic_keys` have no input. The
     file's metadata says how to make those ids, and records the env, its wrappers and its spaces.
@@ -54,6 +57,8 @@ def export(
         agent: From `train` or `load_agent`.
         path: The file to write.
         team: Whose policy to write, if it was trained with `teams`.
+        probabilities: Add a last output of that name, with each discrete choice's, laid out like
+            an action mask.
 
     Returns:
         The names of the "inputs" and of the "outputs".
@@ -67,7 +72,9 @@ def export(
         raise InputError(f"cannot save {path}: it must name a file in a folder that exists")
     (config, policies), index = parts_of(agent), policy_index(agent, team)
     policy = policies[index]
-    graph = ExportedPolicy(copy.deepcopy(policy).cpu().eval(), _has_masks(agent, policy))
+    graph = ExportedPolicy(
+        copy.deepcopy(policy).cpu().eval(), _has_masks(agent, policy), probabilities
+    )
     examples = graph.examples()
     try:
         with _quietly(), _len_as_first_axis(graph), torch.no_grad():
@@ -95,7 +102,6 @@ def export(
         _warn_if_one_row_differs(graph.policy)
     for node in model.graph.node:
         del node.metadata_props[:]  # tracebacks, with this machine's paths
-    model.producer_name = "vecenv"
     for key, value in metadata_of(
         config, policy, config.teams[index] if config.teams else None
     ).items():

@@ -42,10 +42,10 @@ def split_state(
     assert policy.feed
     sizes, rows = state_sizes(policy), len(first)
     if state is None:
-        state = torch.zeros(rows, sum(sizes))
+        state = torch.zeros(rows, sum(sizes), device="cpu")
     elif getattr(state, "shape", None) != (rows, sum(sizes)):
         raise InputError(WRONG_STATE)
-    state = torch.as_tensor(state)
+    state = state if isinstance(state, Tensor) else torch.from_numpy(np.asarray(state))
     fed = state[:, sizes[0] :].float().numpy(force=True)
     discrete, continuous, begun = fed[:, : sizes[1]], fed[:, sizes[1] : -1], fed[:, -1]
     if not np.all((discrete >= 0) & (discrete < policy.actions.choices)):

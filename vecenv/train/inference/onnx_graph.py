@@ -26,9 +26,11 @@ _EXAMPLE_ROWS = 3
 class ExportedPolicy(nn.Module):
     """It reads the features, lets the policy act, and decodes the likeliest action."""
 
-    def __init__(self, policy: Policy, has_masks: bool) -> None:
+    def __init__(self, policy: Policy, has_masks: bool, with_probabilities: bool) -> None:
         super().__init__()
-        self.policy, self.has_masks = policy, has_masks
+        self.policy, self.has_masks, self.with_probabilities = policy, has_masks, with_probabilities
+        if with_probabilities and not policy.actions.num_discrete:
+            raise InputError("only discrete actions have probabilities, and this agent has none")
         features = policy.features
         self.parts: list[Feature] = list(map(item_of, features.for_actor(features.parts)))
         has_own_encoder = policy.description.has_own_encoder
@@ -42,6 +44,7 @@ class ExportedPolicy(nn.Module):
         self.decoders = policy.decoder([]).leaves
         actions = [".".join(["action", *map(str, x.leaf.path)]) for x in self.decoders]
         self.outputs = [*unique_names(actions, (), "action."), "next_state"]
+        self.outputs += ["probabilities"] if with_probabilities else []
         # A mask in the observation, in any dtype, is one input for both purposes.
         sizes = {leaf_key(x.leaf): np.prod(x.leaf.shape) for x in self.parts}
         self.mask_in_obs = has_masks and sizes.get(masks.KEY) == policy.actions.num_logits
@@ -51,9 +54,6 @@ class ExportedPolicy(nn.Module):
         if has_masks and not self.mask_in_obs:
             reserved.append(masks.KEY)
         self.names = unique_names(self.keys, reserved, "obs.")
-        # It comes last, and gives way to a key of that name, as files once had no such output.
-        if policy.actions.num_discrete:
-            self.outputs += unique_names(["probabilities"], [*self.names, *self.outputs], "action_")
         self.core_shape, self.state_sizes = policy.initial_state(1).shape[1:], state_sizes(policy)
 
     def examples(self) -> dict[str, Tensor]:
@@ -91,13 +91,13 @@ class ExportedPolicy(nn.Module):
             decision = self._act(read, policy.initial_state(1), None, mask)
             state = state * 0
         actions = (_decode(decoder, decision) for decoder in self.decoders)
-        return *actions, state, *([decision.probabilities] if policy.actions.num_discrete else [])
+        return *actions, state, *([decision.probabilities] if self.with_probabilities else [])
 
     def _act(
         self, inputs: list[Tensor], state: Tensor, first: Tensor | None, mask: Tensor | None
     ) -> Decision:
         return self.policy.act(
-            inputs, state, first, mask, None, with_probabilities=True, with_privileged=False
+            inputs, state, first, mask, None, self.with_probabilities, with_privileged=False
         )
 
     def _act_fed(

@@ -26,9 +26,7 @@ def metadata_of(config: Config, policy: Policy, team: str | None) -> dict[str, s
         "action_space": encode_space(policy.actions.layout.space),
     }
     metadata = {"vecenv_version": importlib.metadata.version("vecenv"), "env": config.env}
-    metadata |= {
-        name: json.dumps(_plain(value), ensure_ascii=False) for name, value in entries.items()
-    }
+    metadata |= {name: json.dumps(_plain(value)) for name, value in entries.items()}
     if any(isinstance(item_of(x), Words) for x in policy.features.for_actor(policy.features.parts)):
         metadata["words"] = _WORDS
     return metadata

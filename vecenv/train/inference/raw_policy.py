@@ -110,7 +110,8 @@ class RawPolicy:
         elif getattr(state, "shape", None) != (len(first), *self.one_state.shape[1:]):
             raise InputError(WRONG_STATE)
         elif self.one_state.is_cpu:
-            state = torch.as_tensor(state).to(self.one_state).contiguous().numpy(force=True)
+            state = torch.as_tensor(state, dtype=self.one_state.dtype, device="cpu")
+            state = np.ascontiguousarray(state.numpy(force=True))
         decision = network.act(inputs, state, first, mask, generator, with_probabilities)
         idle.append(network)
         return decision
