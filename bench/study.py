@@ -81,7 +81,7 @@ def critic_keys(report: Report, args: Namespace) -> None:
     common = {"total_timesteps": 200_000, "num_envs": 64, "hidden_size": 64, "lstm_layers": 0}
     testing = {"env_kwargs": {"spread": 0.0}}
     blind, seeing = (
-        _scores(name, Tolls, args.folder, testing, **common, **{name: ["hidden"]})
+        _scores(name, "bench.study:Tolls", args.folder, testing, **common, **{name: ["hidden"]})
         for name in ("drop_keys", "critic_keys")
     )
     report.aim("critic_keys: gain in return", seeing[0] - blind[0])

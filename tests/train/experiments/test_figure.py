@@ -42,7 +42,8 @@ def test_the_intervals_and_the_interquartile_mean_are_scipys(scores):
         assert group.scores == pytest.approx(own)
         expected = interval([own], np.mean)
         assert (group.low, group.high) == pytest.approx(expected, abs=0.03 * np.ptp(expected))
-    lows, highs = (f(scores, axis=(1, 2), keepdims=True) for f in (np.min, np.max))
+    logged = np.concatenate([scores / 10, scores], 2)  # each run's first value, and its last
+    lows, highs = (f(logged, axis=(1, 2), keepdims=True) for f in (np.min, np.max))
     assert list(found.aggregates) == ["core=lstm", "core=gru"]
     for core, aggregate in enumerate(found.aggregates.values()):
         for own, figures in (

@@ -146,19 +146,19 @@ def what_the_critic_reads(session, monkeypatch, env, **settings):
     return seen
 
 
-def test_a_central_critic_reads_its_own_agent_first_and_the_last_step_of_a_game(
+def test_a_central_critic_reads_the_other_agents_in_a_circle_and_the_last_step_of_a_game(
     session, monkeypatch
 ):
     seen = what_the_critic_reads(session, monkeypatch, Clock)
-    start = {(10, 10, 20, 30, 1, 1, 1), (20, 20, 30, 10, 1, 1, 1), (30, 30, 10, 20, 1, 1, 1)}
-    first = {(10 + t, 10 + t, 0, 30 + t, 1, 0, 1) for t in (1, 2, 3)}
-    last = {(30 + t, 30 + t, 10 + t, 0, 1, 1, 0) for t in (1, 2, 3)}
+    start = {(10, 20, 30, 1, 1), (20, 30, 10, 1, 1), (30, 10, 20, 1, 1)}
+    first = {(10 + t, 0, 30 + t, 0, 1) for t in (1, 2, 3)}
+    last = {(30 + t, 10 + t, 0, 1, 0) for t in (1, 2, 3)}
     assert seen == start | first | last
 
 
 def test_a_teams_central_critic_reads_the_other_team_last(session, monkeypatch):
     seen = what_the_critic_reads(session, monkeypatch, Clock, teams=["a", "b"])
-    assert {(10, 10, 30, 20, 1, 1, 1), (30, 30, 10, 20, 1, 1, 1), (33, 33, 13, 0, 1, 1, 0)} < seen
+    assert {(10, 30, 20, 1, 1), (30, 10, 20, 1, 1), (33, 13, 0, 1, 0)} < seen
 
 
 def test_a_central_critic_reads_the_state_as_it_was_before_the_reset(session, monkeypatch):
@@ -170,7 +170,7 @@ def test_a_central_critic_reads_the_state_as_it_was_before_the_reset(session, mo
 def test_a_resumed_central_critic_reads_what_it_did(fit):
     result, _ = fit(Clock, central_critic=True)
     agent = fit(ClockWithState, resume=True, run_dir=result.run_dir, total_timesteps=200)[0].agent
-    assert list(parts_of(agent)[1][0].description.central) == ["0", "1", "2", "present"]
+    assert list(parts_of(agent)[1][0].description.central) == ["1", "2", "present"]
     result, _ = fit(ClockWithState, central_critic=True, vec="multiprocessing", num_workers=2)
     assert evaluate(result.agent, Clock, episodes=3, vec="serial").returns == [1, 3, 3]
     with pytest.raises(InputError, match=r"reads the env's state\(\), but this env gives none"):

@@ -3,9 +3,10 @@
 It is one of two sets of inputs, which have these names:
 
     state, slot          the env's `state()`, and which of its agents the row is
-    0, 1, ..., present   each agent's observation, and which agents have one
+    1, 2, ..., present   each other agent's observation, and which of them have one
 
-The observations start with the row's own. Its team's follow in a circle, and then all the others.
+The row's teammates come first, in a circle from the row's own slot, and then all the others. Its
+own observation is left out, so that the critic goes on reading that through the shared layers.
 """
 
 from typing import Any
@@ -49,15 +50,15 @@ def central_spaces(spec: SpaceSpec, group: Group, saved: CentralSpaces | None) -
         )
     else:
         own = {slot: x.spec.observation_space for x in spec.groups for slot in x.slots}
-        found = {str(place): own[slot] for place, slot in enumerate(_orders(spec, group)[0])}
-        found["present"] = spaces.MultiBinary(count)
+        found = {str(place): own[slot] for place, slot in enumerate(_orders(spec, group)[0, 1:], 1)}
+        found["present"] = spaces.MultiBinary(count - 1)
     if saved and (differs := difference(spaces.Dict({**saved}), spaces.Dict(found), "its input")):
         raise InputError(f"the checkpoint's central critic does not fit this env: {differs}")
     return found
 
 
 def _orders(spec: SpaceSpec, group: Group) -> Indices:
-    """For each agent of the group, all the env's slots in the order in which it reads them."""
+    """For each agent of the group, its own slot, and then the others in the order it reads them."""
     others = [slot for slot in range(spec.agents_per_env) if slot not in group.slots]
     return np.array([[*np.roll(group.slots, -place), *others] for place in range(len(group.slots))])
 
@@ -86,7 +87,7 @@ class CentralInputs:
             slots = self.orders[members, :1].astype(np.int64).view(np.uint8)
             return [(self._states(final)[envs], always), (slots, always)]
         obs, present = self._observations(final)
-        others = envs[:, None] * self.count + self.orders[members]  # as places in the whole batch
+        others = envs[:, None] * self.count + self.orders[members, 1:]  # their places in the batch
         present = present[others]
         each = [
             (obs[others[:, place], : layout.nbytes], present[:, place])

@@ -55,6 +55,8 @@ class Group:
     scores: list[float]  # each run's, at `step`
     low: float | None  # the 95% interval of `mean`; None for one run
     high: float | None
+    env_min: float  # the lowest value that any run in this env has logged, at any step
+    env_max: float
 
 
 class MeanCurve(NamedTuple):
@@ -66,7 +68,7 @@ class MeanCurve(NamedTuple):
 class Aggregate(NamedTuple):
     """The interquartile mean of a method's scores in all the envs, with its 95% interval.
 
-    A normalised score is 0 for the lowest of all the runs in its env, and 1 for the highest.
+    A normalised score is 0 at its group's `env_min`, and 1 at `env_max`.
     """
 
     iqm: float
@@ -114,7 +116,7 @@ def compare(paths: Sequence[Path], metric: str) -> Comparison:
             )
     groups.sort(key=lambda curves: folders.index(curves[0].folder))
     names = zip(_labels(groups), _methods(groups), groups, strict=True)
-    summaries, mean_curves = zip(*(_summarise(*own) for own in names), strict=True)
+    summaries, mean_curves = zip(*(_summarise(*own, groups) for own in names), strict=True)
     envs = list(dict.fromkeys(group.env for group in summaries))
     aggregates = _aggregates(summaries, envs, notes) if len(envs) > 1 else {}
     return Comparison(metric, envs, list(summaries), list(mean_curves), aggregates, notes)
@@ -242,7 +244,11 @@ def _described(conditions: Conditions, names: list[str]) -> str:
     return " ".join(f"{name}={known[name]}" for name in names if name in known)
 
 
-def _summarise(label: str, method: str, curves: list[_Curve]) -> tuple[Group, MeanCurve]:
+def _summarise(
+    label: str, method: str, curves: list[_Curve], groups: list[list[_Curve]]
+) -> tuple[Group, MeanCurve]:
+    env = curves[0].conditions.known["env"]
+    of_env = [curve for other in groups for curve in other if curve.conditions.known["env"] == env]
     end = min(curve.steps[-1] for curve in curves)
     steps = np.linspace(min(end, max(curve.steps[0] for curve in curves)), end, _POINTS)
     values = np.array([np.interp(steps, curve.steps, curve.values) for curve in curves])
@@ -258,11 +264,13 @@ def _summarise(label: str, method: str, curves: list[_Curve]) -> tuple[Group, Me
         min=min(last),
         max=max(last),
         seconds=statistics.fmean(curve.seconds for curve in curves),
-        env=curves[0].conditions.known["env"],
+        env=env,
         method=method,
         scores=last,
         low=low,
         high=high,
+        env_min=min(min(curve.values) for curve in of_env),
+        env_max=max(max(curve.values) for curve in of_env),
     )
     return group, MeanCurve(steps, values.mean(0), interval)
 
@@ -273,9 +281,6 @@ def _ends(interval: Numbers | None) -> tuple[float | None, float | None]:
 
 def _aggregates(groups: Sequence[Group], envs: list[str], notes: list[str]) -> dict[str, Aggregate]:
     """Of each method that has runs in every env. It adds to `notes`."""
-    by_env = {
-        env: [x for group in groups if group.env == env for x in group.scores] for env in envs
-    }
     aggregates = {}
     for method in dict.fromkeys(group.method for group in groups):
         own = {group.env: np.array(group.scores) for group in groups if group.method == method}
@@ -286,17 +291,17 @@ def _aggregates(groups: Sequence[Group], envs: list[str], notes: list[str]) -> d
             notes.append(
                 f"{method} has more seeds in some envs, which so count for more in its IQM"
             )
-        normalised = [_normalised(scores, by_env[env]) for env, scores in own.items()]
+        normalised = [_normalised(group) for group in groups if group.method == method]
         aggregates[method] = Aggregate(
             *_with_interval([*own.values()]), *_with_interval(normalised)
         )
     return aggregates
 
 
-def _normalised(scores: Numbers, of_all_runs: list[float]) -> Numbers:
-    """Where all the runs score the same, each is as good as the best."""
-    low, high = min(of_all_runs), max(of_all_runs)
-    return (scores - low) / (high - low) if high > low else np.ones_like(scores)
+def _normalised(group: Group) -> Numbers:
+    """Where every value is the same, each is as good as the best."""
+    scores, span = np.array(group.scores), group.env_max - group.env_min
+    return (scores - group.env_min) / span if span else np.ones_like(scores)
 
 
 def _with_interval(by_env: list[Numbers]) -> tuple[float, float | None, float | None]:

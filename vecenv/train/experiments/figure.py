@@ -20,6 +20,7 @@ _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
+    "axes.axisbelow": True,
     "grid.color": "0.92",
     "text.parse_math": False,  # a name may hold dollar signs
     # Text stays text in these, and a figure of the same runs is the same file.

@@ -122,7 +122,8 @@ class Policy(nn.Module):
         if description.has_privileged:
             leaves = self.features.only_for_critic(description.encoders)
             self.privileged_encoder = self._built_in_encoder(leaves)
-            self.privileged = linear(width, width, gain=1.0)
+            # From zero, so that inputs which tell the critic nothing new add no noise to it.
+            self.privileged = linear(width, width, gain=0.0)
             self.privileged.register_parameter("bias", None)  # `hidden` has one
 
     def _built_in_encoder(self, leaves: Sequence[LeafEncoder]) -> nn.Module:
