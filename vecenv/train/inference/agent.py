@@ -75,7 +75,6 @@ class Agent:
         twin.__setstate__(self._generator.get_state())
         return twin
 
-    @torch.no_grad()
     def act(
         self,
         obs: Any,
@@ -120,7 +119,6 @@ class Agent:
         policy = self._raw[policy_index(self, team)]
         return policy.act(obs, state, action_mask, generator, agent, reward)
 
-    @torch.no_grad()
     def act_batch(
         self,
         obs: Any,

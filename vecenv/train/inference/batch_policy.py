@@ -101,7 +101,8 @@ class BatchPolicy:
         decision = raw.decide(
             inputs, state, first, mask, generator, self.threads, with_probabilities=True
         )
-        state = torch.as_tensor(decision.next_state, device=raw.one_state.device)
+        state = decision.next_state
+        state = torch.from_numpy(state) if isinstance(state, np.ndarray) else state
         knows_values = has_critic_keys and not policy.features.central
         return Decisions(
             self.decode(decision.discrete, decision.continuous),

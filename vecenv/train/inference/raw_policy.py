@@ -110,7 +110,8 @@ class RawPolicy:
         elif getattr(state, "shape", None) != (len(first), *self.one_state.shape[1:]):
             raise InputError(WRONG_STATE)
         elif self.one_state.is_cpu:
-            state = torch.as_tensor(state, dtype=self.one_state.dtype, device="cpu")
+            if not isinstance(state, torch.Tensor) or state.dtype != self.one_state.dtype:
+                state = torch.as_tensor(state, dtype=self.one_state.dtype, device="cpu")
             state = np.ascontiguousarray(state.numpy(force=True))
         decision = network.act(inputs, state, first, mask, generator, with_probabilities)
         idle.append(network)
@@ -128,7 +129,7 @@ class RawPolicy:
             f"{who} was trained with action masks, but {method} got none, so it may choose illegal "
             "actions. Pass action_mask=info['action_mask'] or action_mask=env.action_masks(), "
             "or leave the mask in the observation if the env puts it there",
-            stacklevel=5,  # above this are RawPolicy.act, Agent.act and its no_grad
+            stacklevel=4,  # the line that called the Agent
         )
         self.has_warned = True
 

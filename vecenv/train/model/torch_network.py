@@ -111,8 +111,9 @@ def _as_segments_of_one_step(samples: Samples) -> Samples:
 
 
 class EvalModeNetwork(TorchNetwork):
-    """It acts without dropout or batch statistics, even on a policy that is in training."""
+    """It acts without gradients, dropout or batch statistics, even on a policy in training."""
 
+    @torch.no_grad()
     def act(self, *arguments: Any) -> Decision:
         with _in_eval_mode(self.policy):
             return super().act(*arguments)
