@@ -190,9 +190,9 @@ def cloning(report: Report, args: Namespace) -> None:
 
 def jobs(report: Report, args: Namespace) -> None:
     """Whole commands. Every trial runs to its end, as its seed is all that is searched."""
-    for title, flags in {"cartpole": "--env cartpole", "native": "--env cartpole --native"}.items():
+    for flags in ("--env minigrid --vec serial", "--env cartpole", "--env cartpole --native"):
         ratios = [_search(flags, 2, args) / _search(flags, 1, args) for _ in range(args.repeats)]
-        report.aim(f"{title}: the time of two jobs over that of one", median(ratios), at_most=0.6)
+        report.aim(f"{flags}: the time of two jobs over that of one", median(ratios), at_most=0.6)
 
 
 def _search(flags: str, count: int, args: Namespace) -> float:

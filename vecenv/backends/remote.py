@@ -116,8 +116,6 @@ class RemoteWorker(Worker):
         # Ray sets this to a debugger of its own, which would wait for a connection.
         if os.environ.get("PYTHONBREAKPOINT", "").partition(".")[0] in ("", "ray"):
             sys.breakpointhook = _refuse_breakpoint
-        # Importing an env's package registers again what the parent has sent.
-        warnings.filterwarnings("ignore", message=".*Overriding environment")
         self.current_env[0] = 0
         built, self.inherited = shipping.unpack_factories(factories)
         shipping.install_registry(registry)

@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -98,6 +99,8 @@ def unpack_factories(packed: bytes) -> tuple[Sequence[Callable[[], Any]], dict[i
 
 
 def install_registry(packed: Sequence[bytes]) -> None:
+    # Importing an env's package registers again what the parent has sent.
+    warnings.filterwarnings("ignore", message=".*Overriding environment")
     for entry in packed:
         with contextlib.suppress(Exception):
             spec = pickle.loads(entry)

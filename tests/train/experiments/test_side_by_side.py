@@ -1,5 +1,6 @@
 """--search, --jobs, --seeds and --resume-or-start."""
 
+import importlib
 import json
 import os
 import signal
@@ -221,9 +222,14 @@ def test_a_search_passes_an_env_that_raises_but_stops_if_nothing_works(capsys):
     assert capsys.readouterr().out.count("failed: batch_size") == 4
 
 
-def test_a_job_that_exits_or_raises_is_reported():
-    functions = {"exits": sys.exit, "raises": lambda: 1 / 0, "returns": lambda: 3}
+def test_a_job_that_exits_or_raises_is_reported(capfd):
+    def imports_again():
+        return importlib.import_module("minigrid") and 3
+
+    imports_again()
+    functions = {"exits": sys.exit, "raises": lambda: 1 / 0, "returns": imports_again}
     outcomes = dict(side_by_side(functions, jobs=3))
     assert str(outcomes["exits"].error) == "the process of exits exited with code 0"
     assert first_line(outcomes["raises"].error) == "ZeroDivisionError('division by zero')"
     assert outcomes["returns"] == (3, None)
+    assert "Overriding" not in capfd.readouterr().err
