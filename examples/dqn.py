@@ -14,7 +14,7 @@ from torch import nn
 
 import vecenv
 
-NUM_ENVS, STEPS = 32, 4000  # each step is one of every env, and one gradient step
+NUM_ENVS, STEPS = 32, 3000  # each step is one of every env, and one gradient step
 CAPACITY, BATCH_SIZE = 50_000, 128
 GAMMA, LEARNING_RATE, TARGET_EVERY = 0.99, 2e-3, 10
 

@@ -125,6 +125,7 @@ def test_snapshots_are_frozen_saved_and_resumed(fit):
     assert len(kept) == KEPT_SNAPSHOTS and not kept[0]["actor.out.bias"].any()
 
 
+@pytest.mark.slow
 def test_self_play_learns_tic_tac_toe_from_both_seats(fit, capsys):
     sizes = {"num_envs": 64, "hidden_size": 64, "segment_length": 4, "learning_rate": 3e-3}
     _, log = fit("tictactoe", run_dir="run", total_timesteps=20_000, eval_every=10**6, **sizes)
@@ -143,6 +144,7 @@ def test_self_play_learns_tic_tac_toe_from_both_seats(fit, capsys):
     assert "as player_2: won" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_openspiel_game_trains_through_shimmy(fit):
     game = partial(openspiel, "tic_tac_toe")
     settings = {"num_envs": 32, "segment_length": 4, "learning_rate": 0.005, "lstm_layers": 0}

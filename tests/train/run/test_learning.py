@@ -95,6 +95,7 @@ def test_a_board_is_learnt_alike_with_its_channels_first_or_last(fit, compiled):
     assert evaluate(load_agent(result.run_dir), first, deterministic=True).mean_return >= 0.95
 
 
+@pytest.mark.slow
 def test_the_defaults_reach_acrobots_goal():
     settings = {"native": True, "vec": "serial", "total_timesteps": 120_000, "quiet": True}
     assert train("Acrobot-v1", **settings).recent_return > -130
