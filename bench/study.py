@@ -57,8 +57,8 @@ def _train(env: Any, folder: Path, **settings: Any) -> Result:
     return train(env, run_dir=tempfile.mkdtemp(dir=folder), quiet=True, **settings)
 
 
-def _log(result: Result) -> list[dict[str, Any]]:
-    return list(map(json.loads, (result.run_dir / "metrics.jsonl").read_text().splitlines()))
+def _log(folder: Path) -> list[dict[str, Any]]:
+    return list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
 
 
 def _scores(
@@ -69,7 +69,7 @@ def _scores(
     for seed in SEEDS:
         result = _train(env, folder, seed=seed, **settings)
         returns.append(evaluate(result.agent, episodes=2000, **testing).mean_return)
-        log = _log(result)
+        log = _log(result.run_dir)
         explained.append(fmean(x["explained_variance"] for x in log[-len(log) // 10 :]))
     error = stdev(returns) / len(returns) ** 0.5
     print(f"{title}: return {fmean(returns):.2f} ± {error:.2f}; explained {fmean(explained):.2f}")
@@ -117,7 +117,7 @@ def acting(report: Report, args: Namespace) -> None:
 def _acting_ratio(env: str, rows: int, settings: dict[str, Any], args: Namespace) -> float:
     sizes = {"num_envs": rows, "segment_length": 8, "minibatch_size": 1024, "update_epochs": 1}
     result = _train(env, args.folder, native=True, total_timesteps=130_000, **sizes, **settings)
-    trainer = 8 * rows / median(line["act_seconds"] for line in _log(result)[1:])
+    trainer = 8 * rows / median(line["act_seconds"] for line in _log(result.run_dir)[1:])
     name, dropped = ("MiniGrid-LavaGapS7-v0", ["mission"]) if env == "minigrid" else (env, [])
     with vecenv.make(name, rows, native=True, backend="serial", drop_keys=dropped) as envs:
         batch, state, times = envs.reset(seed=1), None, []
@@ -181,7 +181,7 @@ def cloning(report: Report, args: Namespace) -> None:
             clone = _train(env, args.folder, **settings, seed=seed, demos=demos, total_timesteps=0)
             clones.append(evaluate(clone.agent, episodes=300).mean_return)
             more = {"total_timesteps": 100_000, "eval_every": 4000, "eval_episodes": 50}
-            log = _log(train(run_dir=clone.run_dir, resume=True, quiet=True, **more))
+            log = _log(train(run_dir=clone.run_dir, resume=True, quiet=True, **more).run_dir)
             lowest.append(min(line["eval_return"] for line in log if "eval_return" in line))
         print(f"{title}: random {low:.4g}, teacher {high:.4g}, clones {clones}, lowest {lowest}")
         report.aim(f"{title}: the clone", (min(clones) - low) / (high - low), at_least=0.9)
@@ -189,21 +189,26 @@ def cloning(report: Report, args: Namespace) -> None:
 
 
 def jobs(report: Report, args: Namespace) -> None:
-    """Whole commands. Every trial runs to its end, as its seed is all that is searched."""
-    for flags in ("--env minigrid --vec serial", "--env cartpole", "--env cartpole --native"):
+    """Whole commands. Their order decides which trials stop early, so times are per step."""
+    for flags in (
+        "--env minigrid --vec serial --total-timesteps 60000",
+        "--env cartpole --total-timesteps 100000",
+        "--env cartpole --native",
+    ):
         ratios = [_search(flags, 2, args) / _search(flags, 1, args) for _ in range(args.repeats)]
         report.aim(f"{flags}: the time of two jobs over that of one", median(ratios), at_most=0.6)
 
 
 def _search(flags: str, count: int, args: Namespace) -> float:
-    command = [sys.executable, "-m", "vecenv", "--mode", "sweep", *flags.split(), "--trials", "4"]
-    command += ["--search", '{"seed": [1, 2, 3, 4]}', "--jobs", str(count)]
+    folder = Path(tempfile.mkdtemp(dir=args.folder))
+    command = [sys.executable, "-m", "vecenv", "--mode", "sweep", *flags.split(), "--trials", "8"]
+    command += ["--search", '{"learning_rate": {"low": 1e-3, "high": 5e-3}}', "--jobs", str(count)]
     started = time.perf_counter()
-    subprocess.run(
-        [*command, "--run-dir", tempfile.mkdtemp(dir=args.folder)], check=True, capture_output=True
-    )
-    print(f"{flags}, {count} at once: {time.perf_counter() - started:.1f} s", flush=True)
-    return time.perf_counter() - started
+    subprocess.run([*command, "--run-dir", folder], check=True, capture_output=True)
+    seconds = time.perf_counter() - started
+    steps = sum(_log(trial)[-1]["step"] for trial in folder.glob("trial-*"))
+    print(f"{flags}, {count} at once: {steps:,} steps in {seconds:.1f} s", flush=True)
+    return seconds / steps
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ A job holds one end of a pipe whose other end only its parent has. That closes w
 the jobs to stop, and also when it is killed. The job then stops as on SIGTERM, with a checkpoint.
 """
 
+import atexit
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -105,6 +107,7 @@ def _stop_all(running: dict[str, _Job]) -> None:
 
 def main(descriptor: int) -> None:
     """What a job's process runs."""
+    atexit.register(gc.freeze)  # or the exit spends a third of a second scanning torch's objects
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or an env that reads its input would wait
     os.set_inheritable(descriptor, False)
