@@ -12,7 +12,7 @@ from vecenv.train.learn.loss import CloningLoss
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
 
 
-def random_case(seed):
+def random_case(seed, **settings):
     """From seed 8 on the observations repeat. Seed 7 has an image."""
     rng = np.random.default_rng(seed)
     kinds = [seed % 4 or 2 * (seed >= 8), *rng.integers(seed >= 8, 4, size=3)]
@@ -21,7 +21,9 @@ def random_case(seed):
         leaves[0] = Box(0, 255, (33, 34, 2), np.uint8)
     space = Dict(dict(zip("abcd", leaves, strict=True)))
     shape = (6, 5) if seed == 7 else None
-    return twins.case_of(space, seed, rng, shape, seed >= 8, critic_keys=("a", "c")[: 1 + seed % 2])
+    return twins.case_of(
+        space, seed, rng, shape, seed >= 8, critic_keys=("a", "c")[: 1 + seed % 2], **settings
+    )
 
 
 @twins.each_instruction_set
@@ -34,8 +36,8 @@ def test_the_compiled_network_equals_torchs(seed, instruction_set):
 @pytest.mark.parametrize("seed", [1, 2, 7, 9])
 @pytest.mark.parametrize("form", [twins.compiled_copy, twins.TorchNetwork])
 @torch.no_grad()
-def test_a_privileged_input_changes_the_value_and_no_bit_of_an_action_or_the_state(seed, form):
-    _, policy, segments, *_ = random_case(seed)
+def test_a_privileged_input_changes_the_value_but_neither_an_action_nor_the_state(seed, form):
+    _, policy, segments, *_ = random_case(seed, hidden_size=16)
     network, (inputs, *rest) = form(policy), twins.first_step(segments)
     changed = [x[::-1].copy() if k in (0, 2)[: 1 + seed % 2] else x for k, x in enumerate(inputs)]
     one, other = (
