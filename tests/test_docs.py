@@ -12,6 +12,7 @@ from vecenv.config.settings import read_toml
 
 TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+LONG = ("fast.md", "customising.md", "games.md")
 
 
 def blocks(page, language):
@@ -31,7 +32,12 @@ def test_the_tutorial_runs_from_its_first_file_to_its_last_line():
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python") and p != TUTORIAL], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page.name in LONG), id=page.name)
+        for page in PAGES
+        if blocks(page, "python") and page != TUTORIAL
+    ],
 )
 def test_python_examples_run(page):
     examples = blocks(page, "python")

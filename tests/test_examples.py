@@ -34,6 +34,7 @@ def test_the_curriculum_reaches_its_last_level():
     assert metrics()[-1]["level"] == 6
 
 
+@pytest.mark.slow
 def test_the_attention_core():
     run("-m", "examples.attention_core")
     assert metrics()[-1]["recent_return"] >= 0.9

@@ -116,7 +116,7 @@ def random_run(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 24))]
+    "seed", [*range(11), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(11, 24))]
 )
 def test_no_bit_of_native_envs_segments_depends_on_the_collector_or_its_threads(start, seed):
     env, settings = random_run(seed)

@@ -120,6 +120,7 @@ def test_a_step_that_a_restart_loses_is_counted(fit):
     assert (log[0]["dropped_lost"], log[0]["samples"], log[0]["dropped_share"]) == (1, 7, 1 / 8)
 
 
+@pytest.mark.slow
 def test_self_play_learns_a_game_of_300_moves_whose_last_move_alone_counts(fit):
     sizes = {"num_envs": 8, "segment_length": 32, "lstm_layers": 0, "total_timesteps": 40_000}
     result, _ = fit(LongGame, self_play=True, learning_rate=3e-3, gamma=0.9, **sizes)

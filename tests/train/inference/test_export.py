@@ -119,6 +119,7 @@ def test_onnxruntime_takes_the_agents_own_actions(fit, spaces, settings):
     assert str(ROOT).encode() not in Path("agent.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_stacked_frames_are_read_as_the_agent_reads_them(fit):
     stacks = Dict(
         last=Box(0, 255, (4, 36, 36, 3), np.uint8),
@@ -148,6 +149,7 @@ def test_a_feature_that_was_constant_and_then_moves_is_ignored_alike(fit):
     assert assert_plays_alike(agent, "agent.onnx", partial(Noise, moving, STEERING), rows=2) > 2
 
 
+@pytest.mark.slow
 def test_any_observation_key_names_an_input(fit):
     operators = ["view", "stack", "linear", "linear_1", "relu", "cat", "val_0", "inputs_0", "Add"]
     weights = ["policy.actor.out.weight", "policy.hidden.bias", "_policy.hidden.bias"]

@@ -156,7 +156,7 @@ def test_planes_that_were_read_as_a_grid_still_are(fit):
 def test_convolve_boards_tells_runs_apart_only_where_it_has_an_effect(fit, high, groups):
     env = partial(Sampler, spaces.Box(0, high, (6, 7, 2), np.uint8), spaces.Discrete(2))
     old, new = fit(env, convolve_boards=False)[0].run_dir, fit(env)[0].run_dir
-    known = [read_conditions(folder, [{"step": 1}]).known for folder in (old, new)]
+    known = [read_conditions(folder, [{"step": 1}], "recent_return").known for folder in (old, new)]
     assert len({str(x) for x in known}) == groups
     refusal = pytest.raises(InputError, match="convolve_boards is True there, and False here")
     with refusal if groups == 2 else contextlib.nullcontext():

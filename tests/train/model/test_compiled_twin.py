@@ -103,7 +103,10 @@ def test_steps_in_one_call_equal_steps_one_by_one(seed):
     assert found[0] == found[1]
 
 
-@pytest.mark.parametrize("seed", [*range(8), 25, 27, 30])
+@pytest.mark.parametrize(
+    "seed",
+    [1, 3, 4, 5, 7, 25, 27, 30, *(pytest.param(x, marks=pytest.mark.slow) for x in (0, 2, 6))],
+)
 def test_no_bit_depends_on_the_threads_or_on_the_width_of_fused_vectors(seed):
     assert_no_bit_depends_on_the_machine(random_case(seed, (150, 9), hidden_size=50))
 

@@ -16,6 +16,7 @@ from vecenv.train.collect.collector import Collector
 SMALL = {"num_envs": 6, "segment_length": 8, "hidden_size": 16, "total_timesteps": 2400}
 GRID = {"env": "MiniGrid-Empty-Random-5x5-v0", "native": True}
 FEED = ["action", "reward"]
+LONG = ("workers", "torch", "self-play")  # the mixed test also resumes such runs
 CASES = {
     "lockstep": {"env": "CartPole-v1", "native": True, "core": "gru"},
     "a warm-up that ends with the batch": {
@@ -65,7 +66,9 @@ def stop_at(*updates):
     return lambda run: run.stop() if run.metrics["update"] in updates else None
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, marks=[pytest.mark.slow] * (x in LONG)) for x in CASES]
+)
 def test_a_run_that_is_stopped_many_times_ends_as_an_unbroken_one(case, capsys):
     settings, stops = SMALL | CASES[case], (7,) if case == "workers" else (1, 2, 7, 13, 14, 19)
     train(run_dir="whole", quiet=True, **settings)

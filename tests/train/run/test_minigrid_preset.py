@@ -54,6 +54,7 @@ def test_a_misspelt_id_gets_a_suggestion():
         train("MiniGrid-Unlok-v0", **PRESET)
 
 
+@pytest.mark.slow
 def test_it_learns_to_read_the_mission_and_plays_the_original():
     result = train("MiniGrid-GoToDoor-5x5-v0", total_timesteps=800_000, quiet=True, **PRESET)
     # There are four doors, so an agent that does not read gets at most a quarter.
