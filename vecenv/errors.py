@@ -128,3 +128,8 @@ def suggest(word: object, known: Iterable[object]) -> str:
     close = difflib.get_close_matches(typed, names, n=3)
     close = close or [name for name in names if len(typed) > 2 and typed in name][:3]
     return f" Did you mean {' or '.join(repr(names[name]) for name in close)}?" if close else ""
+
+
+def printable(value: object) -> str:
+    """Its text, without the control characters that a terminal would obey."""
+    return "".join(c if c.isprintable() else "?" for c in str(value))

@@ -4,10 +4,10 @@ import sys
 from typing import Any
 
 from vecenv.cli.arguments import Command, require_no_settings
-from vecenv.errors import InputError
+from vecenv.errors import InputError, printable
 from vecenv.train.experiments.comparison import compare
 from vecenv.train.experiments.outputs import require_writable, write_comparison
-from vecenv.train.experiments.tables import as_json, as_text, printable
+from vecenv.train.experiments.tables import as_json, as_text
 
 
 def run(command: Command, settings: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ The first source that an env has is used: an `action_masks()` method, the observ
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,12 @@ def mask_in_observation(observation_space: Space, choices: int) -> bool:
     if not isinstance(observation_space, spaces.Dict) or KEY not in observation_space.spaces:
         return False
     return _entries(observation_space[KEY]) == choices > 0
+
+
+def own_choices(action_spaces: Iterable[Space], size: int) -> NDArray[np.bool_] | None:
+    """For each agent, which of `size` choices are no padding. None if all have equally many."""
+    counts = [mask_size(space) for space in action_spaces]
+    return np.arange(size) < np.array(counts)[:, None] if len(set(counts)) > 1 else None
 
 
 def _entries(space: Space) -> int:

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 
 from vecenv.errors import ObservationError
+from vecenv.rows import masks
 from vecenv.rows.batch import Batch
-from vecenv.rows.spaces import mask_size
 from vecenv.rows.spec import SpaceSpec
 from vecenv.train.collect.central import CentralInputs
 from vecenv.train.collect.noise import RowNoise
@@ -61,10 +61,7 @@ class Actor:
         feed, actions = network.policy.feed, network.policy.actions
         self.previous = PreviousSteps(feed, actions, rows) if feed else None
         self.unmoved = np.ones(rows, np.bool_)  # the row has yet to act in its episode
-        # Where the agents' Discretes are unequal: for each slot, the choices that are no padding.
-        self.own_choices: Flags | None = None
-        if len(set(counts := [mask_size(own) for _, own in spec.unpadded])) > 1:
-            self.own_choices = np.arange(spec.mask_size) < np.array(counts)[:, None]
+        self.own_choices = masks.own_choices((own for _, own in spec.unpadded), spec.mask_size)
 
     def give_critic_its_inputs(self, central: CentralInputs | None) -> None:
         layouts, self.central = central.layouts if central else (), central

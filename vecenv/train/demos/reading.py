@@ -72,7 +72,7 @@ class Dataset:
         layout, actions = features.layout, policy.actions.layout
         has_critic_keys = not self.mismatch(layout.space, actions.space, config.drop_keys)
         if not has_critic_keys:
-            layout = Layout(features.actor_space, layout.role, config.text_bytes)
+            layout = features.actor_layout()
         needed = (
             _COPIES * self.steps * (layout.nbytes + actions.nbytes + policy.actions.num_logits + 64)
         )

@@ -115,7 +115,8 @@ def compare(paths: Sequence[Path], metric: str) -> Comparison:
                 "first change is recorded. If their callbacks differ, compare them separately"
             )
     groups.sort(key=lambda curves: folders.index(curves[0].folder))
-    names = zip(_labels(groups), _methods(groups), groups, strict=True)
+    methods = _methods(groups)
+    names = zip(_labels(groups, methods), methods, groups, strict=True)
     summaries, mean_curves = zip(*(_summarise(*own, groups) for own in names), strict=True)
     envs = list(dict.fromkeys(group.env for group in summaries))
     aggregates = _aggregates(summaries, envs, notes) if len(envs) > 1 else {}
@@ -185,7 +186,7 @@ def _read(folder: Path, metric: str) -> _Curve:
     return _Curve(folder, read_conditions(folder, log, metric), steps, values, seconds)
 
 
-def _labels(groups: list[list[_Curve]]) -> list[str]:
+def _labels(groups: list[list[_Curve]], methods: list[str]) -> list[str]:
     """The conditions in which the groups differ, and their folders where that is not enough."""
     conditions = [curves[0].conditions for curves in groups]
     envs = [each.known["env"] for each in conditions]
@@ -194,8 +195,8 @@ def _labels(groups: list[list[_Curve]]) -> list[str]:
         labels = [_described(each, names) or envs[0] for each in conditions]
         return _with_folders(labels, labels, groups)
     # The named task of each env explains most of what differs between them.
-    methods = zip(envs, _methods(groups), strict=True)
-    return [env if envs.count(env) == 1 else f"env={env} {method}" for env, method in methods]
+    pairs = zip(envs, methods, strict=True)
+    return [env if envs.count(env) == 1 else f"env={env} {method}" for env, method in pairs]
 
 
 def _methods(groups: list[list[_Curve]]) -> list[str]:

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from vecenv.errors import printable
 from vecenv.train.experiments.comparison import Comparison
-from vecenv.train.experiments.tables import printable
 
 _STYLE = {
     "font.size": 9,

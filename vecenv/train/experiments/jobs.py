@@ -22,10 +22,9 @@ from typing import Any, NamedTuple
 from vecenv.backends.inheritance import Inheritance
 from vecenv.backends.process.spawn import Launcher, exit_reason
 from vecenv.backends.shipping import Shipper, install_registry
-from vecenv.errors import InputError, VecEnvError, WorkerError
+from vecenv.errors import InputError, VecEnvError, WorkerError, printable
 from vecenv.machine import sharing_cores
 from vecenv.rows.pickling import dumps
-from vecenv.train.experiments.tables import printable
 from vecenv.train.run.interrupts import Interrupts, is_stopping
 
 _POLL_SECONDS = 0.02

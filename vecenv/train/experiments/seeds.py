@@ -12,13 +12,13 @@ from vecenv.config.fields import require_utf8
 from vecenv.config.names import name_of_env, split_parts
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.config.trust import check_names
-from vecenv.errors import InputError
+from vecenv.errors import InputError, printable
 from vecenv.machine import usable_cores
 from vecenv.train.experiments.comparison import compare
 from vecenv.train.experiments.conditions import note_one_call
 from vecenv.train.experiments.jobs import first_line, side_by_side
 from vecenv.train.experiments.outputs import write_comparison
-from vecenv.train.experiments.tables import as_text, printable
+from vecenv.train.experiments.tables import as_text
 from vecenv.train.ranks.job import has_many_ranks
 from vecenv.train.run.start import Result, start_run
 from vecenv.train.saving.folder import (

@@ -19,7 +19,7 @@ from vecenv.config.no_effect import without_effect
 from vecenv.config.search import Range, search_space
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.config.trust import check_names
-from vecenv.errors import InputError, NotFiniteError, WorkerError
+from vecenv.errors import InputError, NotFiniteError, WorkerError, printable
 from vecenv.train.experiments.jobs import first_line, side_by_side
 from vecenv.train.experiments.study import (
     JOURNAL_NAME,
@@ -30,7 +30,6 @@ from vecenv.train.experiments.study import (
     combinations,
     values_of,
 )
-from vecenv.train.experiments.tables import printable
 from vecenv.train.run.settings import new_config, on_a_present_device
 from vecenv.train.run.start import start_run
 from vecenv.train.saving.folder import (

@@ -6,13 +6,10 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from vecenv.errors import printable
 from vecenv.train.experiments.comparison import Aggregate, Comparison
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else "?" for c in text)
 
 
 def as_text(comparison: Comparison) -> str:

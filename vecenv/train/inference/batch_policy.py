@@ -13,8 +13,6 @@ from vecenv.errors import InputError, ObservationError
 from vecenv.machine import usable_cores
 from vecenv.rows import masks
 from vecenv.rows.arrays import pack_rows, part_at
-from vecenv.rows.layout import Layout
-from vecenv.rows.spaces import mask_size
 from vecenv.train.inference.fed_state import joined_state, split_state
 from vecenv.train.inference.raw_policy import RawPolicy
 from vecenv.train.model.reader import Features
@@ -55,11 +53,8 @@ class BatchPolicy:
     def __init__(self, raw: RawPolicy) -> None:
         self.raw, self.policy = raw, raw.policy
         self.decode = self.policy.decoder(self.policy.slots)
-        counts = [mask_size(slot.action_space) for slot in self.policy.slots]
-        # Where the agents' Discretes are unequal: for each slot, the choices that are no padding.
-        self.own_choices: Flags | None = None
-        if len(set(counts)) > 1:
-            self.own_choices = np.arange(raw.mask_size) < np.array(counts)[:, None]
+        action_spaces = (slot.action_space for slot in self.policy.slots)
+        self.own_choices = masks.own_choices(action_spaces, raw.mask_size)
 
     def act(
         self,
@@ -152,11 +147,8 @@ class BatchPolicy:
 
     @cached_property
     def _actor_features(self) -> Features:
-        features, config = self.policy.features, self.policy.description.config
-        layout = Layout(
-            features.actor_space, "observation", config.text_bytes, (), config.max_items
-        )
-        return features.for_layout(layout, with_critic_keys=False)
+        features = self.policy.features
+        return features.for_layout(features.actor_layout(), with_critic_keys=False)
 
     def _without_padding(self, obs: Any) -> Any:
         """`vecenv.make` pads a team's observations with zeros, to the largest team's size."""

@@ -74,7 +74,7 @@ class ExtraLoss:
     def __init__(self, function: Callable[[Minibatch, Outputs], Any], policy: Policy) -> None:
         if not callable(function):
             raise InputError(f"extra_loss must be a function or a module, got {function!r}")
-        self.function, self.description = function, policy.description
+        self.function, self.layout = function, policy.features.layout
         self.module = function.to(policy.device) if isinstance(function, nn.Module) else nn.Module()
 
     def load(self, weights: dict[str, Any]) -> None:
@@ -93,7 +93,7 @@ class ExtraLoss:
         )
         outputs: list[Any] = [None if x is None else x.unflatten(0, shape) for x in flat]
         minibatch = Minibatch(
-            self.description.features.layout.nest(batch.inputs),
+            self.layout.nest(batch.inputs),
             *(batch.discrete, batch.continuous, batch.log_probs, batch.rewards, batch.dones),
             *(batch.first, batch.live, advantages, returns),
         )

@@ -12,7 +12,6 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from vecenv.errors import InputError
-from vecenv.rows.layout import Layout
 from vecenv.train.model.description import LeafEncoder, Table, image_axes, image_shape
 from vecenv.train.model.features import Feature, Ids
 from vecenv.train.model.reader import Features
@@ -151,10 +150,7 @@ class OwnEncoder(nn.Module):
         if not isinstance(module, nn.Module):
             raise InputError(f"encoder must be an nn.Module instance, got {module!r}")
         self.module = module.cpu()
-        whole = features.layout
-        self.layout = Layout(
-            features.actor_space, whole.role, whole.text_bytes, (), whole.max_items
-        )
+        self.layout = features.actor_layout()
         self.width = 0
         with torch.no_grad():
             blank = features.for_actor(features.blank(2))

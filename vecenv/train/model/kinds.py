@@ -15,7 +15,6 @@ from vecenv.rows.variable import structure_of
 from vecenv.train.model.features import (
     BOARDS,
     MAX_CATEGORIES,
-    MAX_GRID_IDS,
     MIN_IMAGE_SIDE,
     STRUCTURE,
     axes_of,
@@ -40,7 +39,7 @@ def _fitting_kinds(leaf: Leaf) -> list[str]:
     ids = []
     if leaf.dtype.kind != "f" and leaf.nbytes:
         low, high = id_range(leaf)
-        if len(frame) >= 2 and np.max(high - low) < MAX_GRID_IDS:
+        if len(frame) >= 2 and holds_cell_ids(leaf):
             if is_stack:
                 ids += [*_ordered(frame, "grid-chw", "grid-stack"), "grid"]
             else:

@@ -90,6 +90,11 @@ class Features:
         space = self.layout.space
         return select(space, "observation", self.critic_paths) if self.critic_paths else space
 
+    def actor_layout(self) -> Layout:
+        """For rows that hold only `actor_space`."""
+        whole = self.layout
+        return Layout(self.actor_space, whole.role, whole.text_bytes, (), whole.max_items)
+
     def for_actor(self, items: Sequence[Any]) -> list[Any]:
         """Of a list that has an entry for each part, those that the actor reads."""
         return [

@@ -17,6 +17,7 @@ from rich.text import Text
 
 from vecenv.config.names import NETWORK_PARTS, PARTS, is_unnamed
 from vecenv.config.settings import Config
+from vecenv.errors import printable
 from vecenv.train.metrics.names import BOOKKEEPING, METRICS, Metrics
 from vecenv.train.run.callbacks import Run, state_of
 from vecenv.train.saving.history import number
@@ -95,7 +96,7 @@ class PlainDisplay(Display):
         } | self.other_figures()
 
     def other_figures(self) -> dict[str, str]:
-        values = {_printable(name): number(self.others, name) for name in self.others}
+        values = {printable(name): number(self.others, name) for name in self.others}
         return {name: f"{value:.4g}" for name, value in values.items() if value is not None}
 
     def draw(self, figures: dict[str, str]) -> None:
@@ -190,16 +191,12 @@ def _amount(metrics: Metrics, name: str) -> float:
 def _figure(metrics: Metrics, name: str, form: str) -> str:
     if (value := number(metrics, name)) is not None:
         return format(value, form)
-    return "none yet" if metrics.get(name) is None else _printable(metrics[name])
+    return "none yet" if metrics.get(name) is None else printable(metrics[name])
 
 
 def _is_shown(name: str) -> bool:
     """Beside the usual figures. A team's own loss terms are only logged."""
     return str(name).partition("/")[0] not in _NOT_SHOWN
-
-
-def _printable(name: object) -> str:
-    return "".join(c if c.isprintable() else "?" for c in str(name))
 
 
 def _table(title: str, names: tuple[str, ...], figures: dict[str, str]) -> Table:
