@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
+from pettingzoo import AECEnv
 
 from tests.games import Table
 from vecenv import InputError
@@ -197,6 +198,46 @@ def test_the_unit_is_the_mean_size_of_the_raw_rewards_each_counted_once(session)
         assert run.policy.feed.reward_unit.moments == pytest.approx(
             [np.mean(rewards), len(rewards)]
         )
+
+
+class Cancelling(AECEnv):
+    """Each round pays every player 1, 2 and -3, and every fifth round 1 more."""
+
+    metadata, possible_agents = {}, ["a", "b", "c"]
+
+    def __init__(self, scale):
+        self.scale = scale
+
+    def observation_space(self, agent):
+        return spaces.Discrete(2)
+
+    action_space = observation_space
+
+    def observe(self, agent):
+        return 0
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.moves = [*self.possible_agents], "a", 0
+        self.rewards, self._cumulative_rewards, self.terminations, self.truncations = (
+            dict.fromkeys(self.agents, value) for value in (0.0, 0.0, False, False)
+        )
+        self.infos = {agent: {} for agent in self.agents}
+
+    def step(self, action):
+        self._cumulative_rewards[self.agent_selection] = 0
+        reward = (1, 2, -3)[self.moves % 3] + (self.moves % 15 == 0)
+        self.rewards = dict.fromkeys(self.agents, self.scale * reward)
+        self._accumulate_rewards()
+        self.moves += 1
+        self.agent_selection = self.agents[self.moves % 3]
+
+
+def test_rewards_that_cancel_between_turns_give_the_same_unit_at_any_scale(fit):
+    units = []
+    for scale in (1.0, 0.1):
+        agent = fit(Cancelling, env_kwargs={"scale": scale}, feed=["reward"])[0].agent
+        units.append(parts_of(agent)[1][0].feed.reward_unit.size / scale)
+    assert units == pytest.approx([1, 1])
 
 
 def test_an_outlier_barely_moves_the_unit_and_a_new_run_finds_its_own(fit):

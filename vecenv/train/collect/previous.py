@@ -3,6 +3,7 @@
 import numpy as np
 
 from vecenv.rows.batch import Batch
+from vecenv.train.collect.turns import plus_rewards
 from vecenv.train.model.description import Actions
 from vecenv.train.model.feed import Feed
 from vecenv.train.model.policy import Decision
@@ -21,12 +22,12 @@ class PreviousSteps:
     def read(self, batch: Batch, places: Indices | slice, first: Flags) -> Inputs:
         """The fed inputs of the rows at these places. It changes nothing."""
         ids = batch.ids[places]
-        rewards = self.rewards[ids] + batch.rewards[places]
+        rewards = plus_rewards(self.rewards[ids], batch.rewards[places])
         return self.feed.read(self.discrete[ids], self.continuous[ids], rewards, first)
 
     def add_rewards(self, batch: Batch) -> None:
         """Call this once for each batch, before `note_moves`."""
-        self.rewards[batch.ids] += batch.rewards
+        self.rewards[batch.ids] = plus_rewards(self.rewards[batch.ids], batch.rewards)
 
     def note_moves(self, ids: Indices, decision: Decision) -> None:
         self.discrete[ids], self.continuous[ids] = decision.discrete, decision.continuous

@@ -13,6 +13,15 @@ from vecenv.rows.batch import Batch
 from vecenv.train.collect.state import State, load_into, to_tensor
 from vecenv.train.model.segments import Flags, Indices
 
+_ROUNDING = 1e-12  # of a term: a sum that is no larger has cancelled
+
+
+def plus_rewards(sums: NDArray[np.float64], rewards: NDArray[np.float64]) -> NDArray[np.float64]:
+    """0.1 + 0.2 - 0.3 gives 0. Its rounding error would pass for a reward, and set their scale."""
+    total = sums + rewards
+    total[np.abs(total) < _ROUNDING * np.abs(rewards)] = 0
+    return total
+
 
 class OpenSteps:
     def __init__(self, rows: int, self_play: bool) -> None:
@@ -32,7 +41,7 @@ class OpenSteps:
 
         Returns which rows of the batch those are, the storage's rows for them, and their rewards.
         """
-        self.rewards[batch.ids] += batch.rewards
+        self.rewards[batch.ids] = plus_rewards(self.rewards[batch.ids], batch.rewards)
         closing = ending & self.is_open[batch.ids]
         ids = batch.ids[closing]
         self.is_open[ids] = False
