@@ -1,4 +1,5 @@
-/* A row's previous action and its reward, as inputs: the twin of model/feed.py. */
+/* A row's previous action and its reward, as inputs: the twin of model/feed.py. This collector has
+ * no turns, so there are no rewards to sum. */
 #include "collect.h"
 
 #define MOST_FED_REWARD 20

@@ -103,14 +103,13 @@ class Actor:
         if not len(places := rows.nonzero()[0]):
             return None
         ids, live = batch.ids[places], np.ones(len(places), np.bool_)
+        first = np.zeros_like(live)
         central = self.central.rows(places, final=True) if self.central else ()
         inputs = self._read(batch.final_obs[places], ids, live, central, learn=False)
         if self.previous:
-            inputs = [*inputs, *self.previous.read(batch, places, first=~live)]
+            inputs = [*inputs, *self.previous.read(batch, places, first)]
         state = self._state_of(ids)
-        return Turn(
-            places, ids, live, inputs, state, first=~live, action_mask=None, randomness=None
-        )
+        return Turn(places, ids, live, inputs, state, first, action_mask=None, randomness=None)
 
     def choices_of(self, ids: Indices) -> Flags:
         assert self.own_choices is not None

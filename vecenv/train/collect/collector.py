@@ -49,7 +49,8 @@ class Collector:
         self.normalizers = [x for writer in writers for x in writer.normalizers]
         self.is_warming_up = any(normalizer.is_blank for normalizer in self.normalizers)
         self.next_warm_up = 1
-        # All the running statistics that inputs are read with.
+        # All the running statistics that inputs are read with. The unit of rewards is copied with
+        # the normalisers, since it changes only after them, when the trainer takes the batch.
         feeds = filter(None, (writer.actor.network.policy.feed for writer in writers))
         self.moments = [normalizer.moments for normalizer in self.normalizers]
         self.moments += [feed.reward_unit.moments for feed in feeds]

@@ -149,7 +149,8 @@ class Agent:
             seed: Sample from this seed, and leave the agent's own random numbers as they are. The
                 same seed draws the same numbers, so give each step of a loop another.
             reward: (rows,), what the env paid for each row's previous action, as `Batch.rewards`
-                has. Only an agent that was trained with `feed` of "reward" needs it.
+                has. In a turn-based game, pass the sum of those since the row last acted. Only an
+                agent that was trained with `feed` of "reward" needs it.
             team: Whose policy acts, if it was trained with `teams`. Pass only that team's rows.
 
         Returns:

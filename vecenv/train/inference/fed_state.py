@@ -16,9 +16,15 @@ from vecenv.train.model.policy import Decision, Policy
 from vecenv.train.model.segments import Flags, Inputs
 from vecenv.validation import as_numbers, describe
 
-WRONG_STATE = (
+_WRONG_STATE = (
     "state must be None, or what the last call of act or act_batch returned for these rows"
 )
+
+
+def require_state_shape(state: Any, shape: tuple[int, ...]) -> None:
+    if getattr(state, "shape", None) != shape:
+        given = tuple(state.shape) if hasattr(state, "shape") else describe(state)
+        raise InputError(f"{_WRONG_STATE}: expected shape {shape}, got {given}")
 
 
 def state_sizes(policy: Policy) -> list[int]:
@@ -43,13 +49,12 @@ def split_state(
     sizes, rows = state_sizes(policy), len(first)
     if state is None:
         state = torch.zeros(rows, sum(sizes), device="cpu")
-    elif getattr(state, "shape", None) != (rows, sum(sizes)):
-        raise InputError(WRONG_STATE)
+    require_state_shape(state, (rows, sum(sizes)))
     state = state if isinstance(state, Tensor) else torch.from_numpy(np.asarray(state))
     fed = state[:, sizes[0] :].float().numpy(force=True)
     discrete, continuous, begun = fed[:, : sizes[1]], fed[:, sizes[1] : -1], fed[:, -1]
     if not np.all((discrete >= 0) & (discrete < policy.actions.choices)):
-        raise InputError(WRONG_STATE)
+        raise InputError(_WRONG_STATE)
     first = first | (begun == 0)
     needs_reward = "reward" in policy.feed.names and not first.all()
     paid = _checked(reward, first) if needs_reward else np.zeros(rows)

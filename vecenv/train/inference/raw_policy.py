@@ -15,7 +15,7 @@ from vecenv.rows import masks
 from vecenv.rows.dropping import undeclared_paths
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import difference, mask_size
-from vecenv.train.inference.fed_state import WRONG_STATE, joined_state, split_state
+from vecenv.train.inference.fed_state import joined_state, require_state_shape, split_state
 from vecenv.train.model.compiled_network import flat_weights, network_for_acting, why_not_compiled
 from vecenv.train.model.network import Network
 from vecenv.train.model.policy import Decision, Policy, Slot
@@ -107,15 +107,20 @@ class RawPolicy:
             network = network_for_acting(self.policy, threads, draws_ahead=False)
         if state is None:
             state = network.initial_state(len(first))
-        elif getattr(state, "shape", None) != (len(first), *self.one_state.shape[1:]):
-            raise InputError(WRONG_STATE)
-        elif self.one_state.is_cpu:
-            if not isinstance(state, torch.Tensor) or state.dtype != self.one_state.dtype:
-                state = torch.as_tensor(state, dtype=self.one_state.dtype, device="cpu")
-            state = np.ascontiguousarray(state.numpy(force=True))
+        else:
+            state = self._checked_state(state, len(first))
         decision = network.act(inputs, state, first, mask, generator, with_probabilities)
         idle.append(network)
         return decision
+
+    def _checked_state(self, state: Any, rows: int) -> Any:
+        """In the form that the network takes."""
+        require_state_shape(state, (rows, *self.one_state.shape[1:]))
+        if not self.one_state.is_cpu:
+            return state
+        if not isinstance(state, torch.Tensor) or state.dtype != self.one_state.dtype:
+            state = torch.as_tensor(state, dtype=self.one_state.dtype, device="cpu")
+        return np.ascontiguousarray(state.numpy(force=True))
 
     @cached_property
     def one_state(self) -> torch.Tensor:
