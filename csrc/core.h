@@ -127,6 +127,7 @@ PyObject *holds_addresses(PyObject *module, PyObject *words);
 PyObject *state_fields(PyObject *module, PyObject *args);
 PyObject *minigrid_tiles(PyObject *module, PyObject *args);
 PyObject *minigrid_levels(PyObject *module, PyObject *ignored);
+PyObject *babyai_levels(PyObject *module, PyObject *ignored);
 /* The port behind a handle from load_port or port_at, or NULL with an error set. */
 const vecenv_port *as_port(PyObject *handle);
 

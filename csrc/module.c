@@ -15,6 +15,7 @@ static PyMethodDef functions[] = {
     {"holds_addresses", holds_addresses, METH_O, NULL},
     {"state_fields", state_fields, METH_VARARGS, NULL},
     {"minigrid_levels", minigrid_levels, METH_NOARGS, NULL},
+    {"babyai_levels", babyai_levels, METH_NOARGS, NULL},
     {"minigrid_tiles", minigrid_tiles, METH_VARARGS, NULL},
     {"targets", compute_targets, METH_VARARGS, NULL},
     {"standardise_advantages", standardise_advantages, METH_VARARGS, NULL},

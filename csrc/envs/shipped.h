@@ -17,6 +17,7 @@ typedef struct {
 
 /* The name of the level that the parameter `level` chooses, or NULL past the last. */
 const char *minigrid_level_name(size_t level);
+const char *babyai_level_name(size_t level);
 /* The bytes of all the tiles of one size, or 0 if that size is out of range. */
 size_t minigrid_tiles_bytes(long size);
 /* Keep a copy for good, unless there is one. Call it with the GIL. False if memory is short. */

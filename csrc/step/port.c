@@ -143,10 +143,18 @@ PyObject *minigrid_tiles(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-PyObject *minigrid_levels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+static PyObject *level_names(const char *(*name_of)(size_t)) {
     PyObject *list = PyList_New(0);
-    for (size_t level = 0; list && minigrid_level_name(level); level++) {
-        append(&list, PyUnicode_FromString(minigrid_level_name(level)));
+    for (size_t level = 0; list && name_of(level); level++) {
+        append(&list, PyUnicode_FromString(name_of(level)));
     }
     return list;
+}
+
+PyObject *minigrid_levels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    return level_names(minigrid_level_name);
+}
+
+PyObject *babyai_levels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    return level_names(babyai_level_name);
 }

@@ -21,7 +21,9 @@ class EvalKeywords(TypedDict, total=False):
 
 
 class TrainKeywords(EvalKeywords, total=False):
-    preset: Literal["atari", "carracing", "minatar", "minigrid", "mujoco", "popgym"] | None
+    preset: (
+        Literal["atari", "babyai", "carracing", "minatar", "minigrid", "mujoco", "popgym"] | None
+    )
     drop_keys: Sequence[str]
     text_bytes: int
     total_timesteps: int
@@ -50,6 +52,7 @@ class TrainKeywords(EvalKeywords, total=False):
     central_critic: bool
     encoders: Mapping[str, str]
     convolve_boards: bool
+    condition_on_text: bool
     center_images: bool
     scale_rare_ids: bool
     extra_loss: str | Callable[..., Any] | None

@@ -59,6 +59,8 @@ def _reasons(config: Config) -> Iterator[Reason]:
             "whole_segments",
             "with memory or an extra_loss, segments are always whole",
         )
+    if config.encoder is not None:
+        yield "condition_on_text", "your own encoder reads the observations"
     if config.encoder is not None and not (config.critic_keys or config.central_critic):
         for name in ("encoders", "convolve_boards", "center_images", "scale_rare_ids"):
             yield name, "your own encoder reads the observations"

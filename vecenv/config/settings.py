@@ -70,9 +70,9 @@ class Config:
         "factories, which as a flag is JSON.",
         as_env,
     )
-    preset: Literal["atari", "carracing", "minatar", "minigrid", "mujoco", "popgym"] | None = (
-        setting(None, "Settings and preprocessing that suit any env of that suite.")
-    )
+    preset: (
+        Literal["atari", "babyai", "carracing", "minatar", "minigrid", "mujoco", "popgym"] | None
+    ) = setting(None, "Settings and preprocessing that suit any env of that suite.")
     wrappers: tuple[Entry, ...] = setting(
         (),
         "Applied to each env in order, after the preset's: module:Name, or a table of name and "
@@ -195,6 +195,9 @@ class Config:
     )
     convolve_boards: bool = setting(
         True, "Read planes of integer 0s and 1s, with a side of 5 to 31, as a board."
+    )
+    condition_on_text: bool = setting(
+        False, "A text in the observation chooses what the encoder of each grid looks for."
     )
     center_images: bool = setting(True, "Subtract the mean image before the convolutions.")
     scale_rare_ids: bool = setting(
@@ -345,6 +348,7 @@ _BEFORE_THEY_EXISTED = {
     "critic_keys": (),
     "central_critic": False,
     "search": {},
+    "condition_on_text": False,
 }
 _OPTIONAL = [field.name for field in fields(Config) if field_type(field).optional]
 _ALWAYS_SAVED = vars(Config()).keys() - _OPTIONAL - _BEFORE_THEY_EXISTED.keys()
@@ -352,6 +356,7 @@ _FIRST_STATED_FORMAT = 5
 # The settings that came after that.
 _ADDED_IN_FORMAT = {"whole_segments": 6, "feed": 8, "convolve_boards": 8}
 _ADDED_IN_FORMAT |= dict.fromkeys(("critic_keys", "central_critic", "search"), 9)
+_ADDED_IN_FORMAT |= {"condition_on_text": 10}
 _MOST_DELETED_LINES = 3
 
 

@@ -11,9 +11,9 @@ from vecenv.adapters.factories import Factory, Registered, Wrapped, resolve
 from vecenv.adapters.ports import PortEnv
 from vecenv.errors import InputError, suggest
 from vecenv.native import classic, games
+from vecenv.native.babyai import BabyAI
 from vecenv.native.base import Shipped
 from vecenv.native.minigrid import MiniGrid
-from vecenv.native.minigrid_levels import LEVELS
 
 _CLASSIC = "gymnasium.envs.classic_control"
 # By the name of the original's class, so that every id registered for it has the port.
@@ -23,7 +23,8 @@ _PORTS: dict[str, type[Shipped]] = {
     f"{_CLASSIC}.continuous_mountain_car:Continuous_MountainCarEnv": classic.MountainCarContinuous,
     f"{_CLASSIC}.mountain_car:MountainCarEnv": classic.MountainCar,
     f"{_CLASSIC}.pendulum:PendulumEnv": classic.Pendulum,
-    **dict.fromkeys(LEVELS, MiniGrid),
+    **dict.fromkeys(MiniGrid.levels, MiniGrid),
+    **dict.fromkeys(BabyAI.levels, BabyAI),
 }
 
 
@@ -71,9 +72,12 @@ def port_of(factory: Factory) -> Factory:
         raise InputError(f"the native port of {spec.id} {refusal}, or leave out --native")
     else:
         return functools.partial(port, factory, spec)
-    others = ", ".join(name for name in ported_ids() if not name.startswith("MiniGrid-"))
+    others = ", ".join(
+        name for name in ported_ids() if not name.startswith(("MiniGrid-", "BabyAI-"))
+    )
     raise InputError(
-        f"{problem} There are ports of {others}, each MiniGrid- id but WFC's, and the factories "
+        f"{problem} There are ports of {others}, each MiniGrid- id but WFC's, each BabyAI- id, "
+        "and the factories "
         f"{', '.join(games.PORTS)}"
     )
 

@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 
@@ -13,7 +13,7 @@ from vecenv.adapters.factories import Factory
 from vecenv.adapters.ports import instance_of
 from vecenv.errors import InputError
 from vecenv.native.base import Shipped, name_of
-from vecenv.native.minigrid_levels import LEVELS
+from vecenv.native.minigrid_levels import LEVELS, Level
 from vecenv.native.minigrid_tiles import load_tiles
 from vecenv.rows.nodes import Leaf
 
@@ -53,15 +53,16 @@ def _layers(env: Any) -> Iterator[Any]:
 
 
 @functools.cache
-def _level_number(name: str) -> int:
-    return _C.minigrid_levels().index(name)
+def installed_version() -> tuple[int, ...]:
+    """Of the minigrid package: its major and minor numbers."""
+    return tuple(map(int, importlib.metadata.version("minigrid").split(".")[:2]))
 
 
 @functools.cache
 def _warn_if_unchecked() -> None:
     """A new MiniGrid may change a level's rules, which the port would not follow."""
-    version = importlib.metadata.version("minigrid")
-    if tuple(map(int, version.split(".")[:2])) > _NEWEST_CHECKED:
+    if installed_version() > _NEWEST_CHECKED:
+        version = importlib.metadata.version("minigrid")
         warnings.warn(
             f"the native ports have not been checked against minigrid {version}. To see that a "
             "level's rules are still the same, run vecenv.check_port on its id",
@@ -71,17 +72,19 @@ def _warn_if_unchecked() -> None:
 
 class MiniGrid(Shipped):
     symbol, fields = "vecenv_minigrid", "vecenv_minigrid_fields"
+    levels: ClassVar[dict[str, Level]] = LEVELS  # by entry point
+    level_names: ClassVar[list[str]] = _C.minigrid_levels()
 
     def __init__(self, factory: Factory, spec: Any, /, **kwargs: Any) -> None:
         _warn_if_unchecked()
-        self._level = LEVELS[spec.entry_point]
+        self._level = self.levels[spec.entry_point]
         super().__init__(factory, spec, **kwargs)
         mission = longest_mission(self._original.observation_space["mission"])
         instance_of(self).choose_leaves = _leaf_chooser(mission)
 
     @classmethod
     def keywords_of(cls, spec: Any) -> tuple[str, ...]:
-        return (*LEVELS[spec.entry_point].keywords, *_COMMON)
+        return (*cls.levels[spec.entry_point].keywords, *_COMMON)
 
     @classmethod
     def refusal_of(cls, wrappers: Sequence[Any]) -> str | None:
@@ -103,7 +106,7 @@ class MiniGrid(Shipped):
     def _port_parameters(self, env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         original = env.unwrapped
         parameters = {
-            "level": _level_number(self._level.name),
+            "level": self.level_names.index(self._level.name),
             "width": original.width,
             "height": original.height,
             "max_steps": original.max_steps,

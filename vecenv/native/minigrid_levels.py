@@ -11,7 +11,7 @@ Parameters = dict[str, Any]
 
 
 class Level(NamedTuple):
-    name: str  # in csrc/envs/minigrid/
+    name: str  # in csrc/envs/minigrid/ or csrc/envs/babyai/
     keywords: tuple[str, ...] = ()  # beside those that all have
     parameters: Callable[[Any], Parameters] = lambda _: {}  # from the original
 
@@ -60,10 +60,10 @@ def _rooms(env: Any) -> Parameters:
     return {"room_size": env.room_size}
 
 
-def _key_corridor(env: Any) -> Parameters:
+def object_type(env: Any) -> Parameters:
     from minigrid.core.constants import OBJECT_TO_IDX
 
-    return _rooms(env) | {"object_type": OBJECT_TO_IDX.get(env.obj_type, 0)}
+    return {"object_type": OBJECT_TO_IDX.get(env.obj_type, 0)}
 
 
 def _maze(env: Any) -> Parameters:
@@ -104,7 +104,9 @@ _BY_CLASS = {
     "GoToDoorEnv": Level("GoToDoor", ("size",)),
     "GoToObjectEnv": Level("GoToObject", _OBJECTS, _checked_objects),
     "KeyCorridorEnv": Level(
-        "KeyCorridor", ("room_size", "num_rows", "num_cols", "obj_type"), _key_corridor
+        "KeyCorridor",
+        ("room_size", "num_rows", "num_cols", "obj_type"),
+        lambda env: _rooms(env) | object_type(env),
     ),
     "LavaGapEnv": Level("LavaGap", ("size", "obstacle_type"), _barrier),
     "LockedRoomEnv": Level("LockedRoom", ("size", _SEE_THROUGH)),

@@ -5,6 +5,8 @@ preprocessing.py has what a preset does to the env itself.
 
 from typing import Any
 
+from vecenv.native.babyai import LONGEST_MISSION
+
 NO_MEMORY = {"lstm_layers": 0, "ent_coef": 0.0}
 
 # A preset with whole_segments was tuned and scored with them.
@@ -23,6 +25,26 @@ PRESETS: dict[str, dict[str, Any]] = {
         "gamma": 0.99,
         "clip_coef": 0.15,
         "reward_clip": 1.0,
+    },
+    "babyai": {
+        "preset": "babyai",
+        "total_timesteps": 30_000_000,
+        "drop_keys": (),
+        "text_bytes": LONGEST_MISSION,
+        "condition_on_text": True,
+        "core": "gru",
+        "lstm_layers": 1,
+        "num_envs": 256,
+        "segment_length": 16,
+        "minibatch_size": 1024,
+        "update_epochs": 1,
+        "hidden_size": 64,
+        "learning_rate": 3e-3,
+        "gamma": 0.95,
+        "gae_lambda": 0.9,
+        "ent_coef": 0.01,
+        "value_init": "zero",
+        "min_return_std": 0.1,
     },
     "carracing": NO_MEMORY
     | {

@@ -54,9 +54,9 @@ int random_colour_except(vecenv_rng *rng, unsigned used) {
     return left[vecenv_integers(rng, 0, count)];
 }
 
-void shuffled_colours(vecenv_rng *rng, int colours[NUM_COLOURS]) {
+void different_colours(vecenv_rng *rng, int *colours, int count) {
     unsigned used = 0;
-    for (int k = 0; k < NUM_COLOURS; k++) {
+    for (int k = 0; k < count; k++) {
         colours[k] = random_colour_except(rng, used);
         used |= 1u << colours[k];
     }

@@ -54,7 +54,7 @@ static void locked_room(World *world, vecenv_rng *rng) {
     }
     int locked = vecenv_integers(rng, 0, ROOMS), with_key, colours[NUM_COLOURS];
     put_inside(world, rng, rooms[locked], A_GOAL);
-    shuffled_colours(rng, colours);
+    different_colours(rng, colours, NUM_COLOURS);
     for (int k = 0; k < ROOMS; k++) {
         put(world, k % 2 ? right : left, rooms[k].y + 3,
             door(colours[k], k == locked ? LOCKED : CLOSED));

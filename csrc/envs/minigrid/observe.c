@@ -95,10 +95,10 @@ static void write_grid(const World *world, uint8_t *restrict image) {
     memcpy(image + (world->agent.x * world->height + world->agent.y) * 3, agent, 3);
 }
 
-static void write_letters(const World *world, uint8_t *codes) {
+static void write_letters(const World *world, const char *mission, uint8_t *codes) {
     memset(codes, 0, (size_t)world->letters * LETTER_CODES);
-    for (int k = 0; k < world->letters && world->mission[k]; k++, codes += LETTER_CODES) {
-        const char c = world->mission[k];
+    for (int k = 0; k < world->letters && mission[k]; k++, codes += LETTER_CODES) {
+        const char c = mission[k];
         codes[c == ' ' ? 26 : c == ',' ? 27 : c - 'a'] = 1;
     }
 }
@@ -121,7 +121,7 @@ static void write_cells(const World *world, uint8_t *image) {
     }
 }
 
-void write_image(const World *world, uint8_t *image) {
+void write_image(const World *world, const char *mission, uint8_t *image) {
     if (world->tile_size) {
         uint8_t cells[MAX_SIDE * MAX_SIDE * 3];
         write_cells(world, cells);
@@ -129,9 +129,5 @@ void write_image(const World *world, uint8_t *image) {
     } else {
         write_cells(world, image);
     }
-    if (world->letters) write_letters(world, image + cell_bytes(world));
-}
-
-void write_mission(const World *world, char *text) {
-    strncpy(text, world->mission, world->mission_bytes); /* Python has checked that it fits */
+    if (world->letters) write_letters(world, mission, image + cell_bytes(world));
 }

@@ -17,7 +17,7 @@ static void one_door(World *world, vecenv_rng *rng) {
     RoomGrid grid;
     int colours[NUM_COLOURS];
     begin_room_grid(&grid, world, rng);
-    shuffled_colours(rng, colours);
+    different_colours(rng, colours, NUM_COLOURS);
     add_locked_door(&grid, (Point){0, 0}, EAST, colours[0]);
     add_key(&grid, (Point){0, 0}, colours[0]);
     add_wanted_object(&grid, (Point){1, 0}, object(BALL, BLUE));
@@ -39,7 +39,7 @@ static void quarters(World *world, vecenv_rng *rng, bool keys_last) {
     RoomGrid grid;
     int colours[NUM_COLOURS];
     begin_room_grid(&grid, world, rng);
-    shuffled_colours(rng, colours);
+    different_colours(rng, colours, NUM_COLOURS);
     for (int side = 0; side < world->keywords.count; side++) {
         Point room = towards(middle, side);
         int first = colours[(side + NUM_COLOURS - 1) % NUM_COLOURS], second = colours[side + 1];

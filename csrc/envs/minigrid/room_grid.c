@@ -1,12 +1,17 @@
 #include "room_grid.h"
 
-enum { CONNECT_TRIES = 5000 };
+/* The original's limits. BabyAI goes on drawing after one is reached, so they must be exact. */
+enum { PLACE_TRIES = 1001, CONNECT_TRIES = 5001 };
 
 static Room *room_at(RoomGrid *grid, Point room) {
     return &grid->rooms[room.y][room.x];
 }
 
-static Area area_of(const RoomGrid *grid, Point room) {
+static bool has_room(const RoomGrid *grid, Point room) {
+    return room.x >= 0 && room.x < grid->columns && room.y >= 0 && room.y < grid->rows;
+}
+
+Area area_of(const RoomGrid *grid, Point room) {
     int size = grid->world->keywords.room_size;
     return (Area){room.x * (size - 1), room.y * (size - 1), size, size};
 }
@@ -27,6 +32,7 @@ void begin_room_grid(RoomGrid *grid, World *world, vecenv_rng *rng) {
     int size = world->keywords.room_size, pitch = size - 1;
     grid->world = world;
     grid->rng = rng;
+    grid->start_again = NULL;
     grid->columns = (world->width - 1) / pitch;
     grid->rows = (world->height - 1) / pitch;
     for (int j = 0; j < grid->rows; j++) {
@@ -47,6 +53,17 @@ void begin_room_grid(RoomGrid *grid, World *world, vecenv_rng *rng) {
     world->agent = (Point){grid->columns / 2 * pitch + size / 2, grid->rows / 2 * pitch + size / 2};
 }
 
+Point random_room(RoomGrid *grid) {
+    Point room;
+    room.x = vecenv_integers(grid->rng, 0, grid->columns);
+    room.y = vecenv_integers(grid->rng, 0, grid->rows);
+    return room;
+}
+
+bool can_add_door(RoomGrid *grid, Point room, int side) {
+    return has_room(grid, towards(room, side)) && !owner_of(grid, room, side)->open[side % 2];
+}
+
 Point add_door(RoomGrid *grid, Point room, int side, Cell cell) {
     Room *owner = owner_of(grid, room, side);
     room_at(grid, room)->locked = cell.state == LOCKED;
@@ -55,32 +72,56 @@ Point add_door(RoomGrid *grid, Point room, int side, Cell cell) {
     return owner->door_places[side % 2];
 }
 
-void remove_south_wall(RoomGrid *grid, Point room) {
-    Area area = area_of(grid, room);
-    int y = area.y + area.height - 1;
-    fill(grid->world, area.x + 1, y, area.x + area.width - 2, y, NOTHING);
-    room_at(grid, room)->open[SOUTH] = true;
+Point find_door(RoomGrid *grid, Point room, int side) {
+    if (!has_room(grid, towards(room, side))) return NOWHERE;
+    const Point place = owner_of(grid, room, side)->door_places[side % 2];
+    return cell_at(grid->world, place)->type == DOOR ? place : NOWHERE;
 }
 
-static bool is_away_from_agent(const World *world, Point at) {
-    return distance(at, world->agent) >= 2;
+void remove_wall(RoomGrid *grid, Point room, int side) {
+    const Area area = area_of(grid, room);
+    const int right = area.x + area.width - 1, bottom = area.y + area.height - 1;
+    if (side == EAST) {
+        fill(grid->world, right, area.y + 1, right, bottom - 1, NOTHING);
+    } else {
+        fill(grid->world, area.x + 1, bottom, right - 1, bottom, NOTHING);
+    }
+    room_at(grid, room)->open[side] = true;
 }
 
-void add_object(RoomGrid *grid, Point room, Cell cell) {
-    place_where(grid->world, grid->rng, area_of(grid, room), cell, is_away_from_agent);
+static void give_up(RoomGrid *grid, const char *problem) {
+    if (grid->start_again) longjmp(*grid->start_again, 1);
+    grid->world->problem = problem;
+}
+
+/* An empty cell of the room, at least this far from the agent. */
+static Point free_place(RoomGrid *grid, Point room, int least_distance) {
+    World *world = grid->world;
+    const Area area = area_of(grid, room);
+    for (int tries = 0; tries < PLACE_TRIES && !world->problem; tries++) {
+        Point found;
+        const bool is_free = try_place(world, grid->rng, area, &found);
+        if (is_free && distance(found, world->agent) >= least_distance) return found;
+    }
+    give_up(grid, "the grid has no room for all of the level's objects: make it larger");
+    return (Point){1, 1};
+}
+
+Point add_object(RoomGrid *grid, Point room, Cell cell) {
+    const Point place = free_place(grid, room, 2);
+    *cell_at(grid->world, place) = cell;
+    return place;
 }
 
 void place_agent_in_room(RoomGrid *grid, Point room) {
     World *world = grid->world;
-    for (int tries = 0; tries < MAX_TRIES; tries++) {
-        place_agent(world, grid->rng, area_of(grid, room));
+    for (int tries = 0; tries < PLACE_TRIES; tries++) {
+        world->agent = NOWHERE;
+        world->agent = free_place(grid, room, 1);
+        world->direction = vecenv_integers(grid->rng, 0, 4);
         if (cell_at(world, front_of(world))->type <= WALL) return;
     }
-    world->problem = "wherever the agent stands in its room, it faces a door or an object";
-}
-
-static bool has_room(const RoomGrid *grid, Point room) {
-    return room.x >= 0 && room.x < grid->columns && room.y >= 0 && room.y < grid->rows;
+    give_up(grid, "wherever the agent stands in its room, it faces a door or an object");
 }
 
 /* Mark the rooms that can be reached from this one, and count those that were not marked yet. */
@@ -102,20 +143,22 @@ static bool is_connected(RoomGrid *grid) {
     return reach(grid, (Point){0, 0}, marks) == grid->columns * grid->rows;
 }
 
-void connect_all(RoomGrid *grid) {
+void connect_all_except(RoomGrid *grid, unsigned colours) {
     bool connected = is_connected(grid);
-    for (int tries = 0; tries < CONNECT_TRIES && !connected; tries++) {
-        Point room;
-        room.x = vecenv_integers(grid->rng, 0, grid->columns);
-        room.y = vecenv_integers(grid->rng, 0, grid->rows);
-        int side = vecenv_integers(grid->rng, 0, 4);
-        Point next = towards(room, side);
-        if (!has_room(grid, next) || owner_of(grid, room, side)->open[side % 2]) continue;
-        if (room_at(grid, room)->locked || room_at(grid, next)->locked) continue;
-        add_door(grid, room, side, door(random_colour(grid->rng), CLOSED));
+    for (int tries = 0; tries < CONNECT_TRIES; tries++) {
+        if (connected) return;
+        const Point room = random_room(grid);
+        const int side = vecenv_integers(grid->rng, 0, 4);
+        if (!can_add_door(grid, room, side)) continue;
+        if (room_at(grid, room)->locked || room_at(grid, towards(room, side))->locked) continue;
+        add_door(grid, room, side, door(random_colour_except(grid->rng, colours), CLOSED));
         connected = is_connected(grid);
     }
-    if (!connected) grid->world->problem = "the rooms could not all be connected";
+    give_up(grid, "the rooms could not all be connected");
+}
+
+void connect_all(RoomGrid *grid) {
+    connect_all_except(grid, 0);
 }
 
 void add_wanted_object(RoomGrid *grid, Point room, Cell cell) {

@@ -54,20 +54,27 @@ const Level BLOCKED_UNLOCK_PICKUP = {"BlockedUnlockPickup", 3, check_two_rooms,
 
 /* The second column is a corridor. The object is locked in on its right, and the key on its left.
  */
+Cell fill_key_corridor(RoomGrid *grid) {
+    vecenv_rng *rng = grid->rng;
+    for (int row = 0; row < grid->rows - 1; row++) remove_wall(grid, (Point){1, row}, SOUTH);
+    Point locked = {2, vecenv_integers(rng, 0, grid->rows)};
+    int colour = random_colour(rng);
+    add_door(grid, locked, WEST, door(colour, LOCKED));
+    Cell wanted = object(grid->world->keywords.object_type, random_colour(rng));
+    add_wanted_object(grid, locked, wanted);
+    add_object(grid, (Point){0, vecenv_integers(rng, 0, grid->rows)}, object(KEY, colour));
+    place_agent_in_room(grid, (Point){1, grid->rows / 2});
+    connect_all(grid);
+    return wanted;
+}
+
 static void key_corridor(World *world, vecenv_rng *rng) {
     RoomGrid grid;
     begin_room_grid(&grid, world, rng);
-    for (int row = 0; row < grid.rows - 1; row++) remove_south_wall(&grid, (Point){1, row});
-    Point locked = {2, vecenv_integers(rng, 0, grid.rows)};
-    int colour = random_colour(rng);
-    add_door(&grid, locked, WEST, door(colour, LOCKED));
-    add_wanted_object(&grid, locked, object(world->keywords.object_type, random_colour(rng)));
-    add_object(&grid, (Point){0, vecenv_integers(rng, 0, grid.rows)}, object(KEY, colour));
-    place_agent_in_room(&grid, (Point){1, grid.rows / 2});
-    connect_all(&grid);
+    fill_key_corridor(&grid);
 }
 
-static const char *check_key_corridor(const World *world) {
+const char *check_key_corridor(const World *world) {
     int type = world->keywords.object_type;
     if (type < KEY || type > BOX) return "obj_type must be key, ball or box";
     return check_room_grid(world, 3, 1);

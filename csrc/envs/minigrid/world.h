@@ -144,9 +144,7 @@ Outcome act(World *world, int action, vecenv_rng *rng);
 /* ---- observe.c ---- */
 
 size_t image_bytes(const World *world);
-void write_image(const World *world, uint8_t *image);
-/* As text, padded with zeros to `mission_bytes`. */
-void write_mission(const World *world, char *text);
+void write_image(const World *world, const char *mission, uint8_t *image);
 
 /* ---- pixels.c ---- */
 
@@ -169,7 +167,7 @@ void put_walls(World *world, Area area);
 
 int random_colour(vecenv_rng *rng);
 int random_colour_except(vecenv_rng *rng, unsigned used); /* a bit for each colour */
-void shuffled_colours(vecenv_rng *rng, int colours[NUM_COLOURS]);
+void different_colours(vecenv_rng *rng, int *colours, int count);
 Cell random_object(vecenv_rng *rng, int types); /* of the first `types` of key, ball and box */
 
 /* One try at a place in `area` that is empty and not the agent's. */

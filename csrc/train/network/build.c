@@ -96,7 +96,11 @@ static void add_part(Network *net, Arena *arena, Part *part) {
     Size inputs = part->entries;
     if (part->channels) {
         part->table = add_array(net, part->table_rows * part->table_width);
-        inputs = part->entries / part->channels * part->table_width;
+        inputs = part->entries / part->channels * CELL_WIDTH;
+    }
+    if (part->kind == INPUT_CONDITIONED) {
+        add_linear(net, arena, &part->filter, net->width, FILTER_INPUTS * CELL_WIDTH, 1);
+        net->has_conditioning = true;
     }
     if (part->kind == INPUT_IMAGE) {
         Image *image = &part->image;
@@ -147,6 +151,7 @@ static Size count_work(const Network *net) {
         switch (part->kind) {
         case INPUT_VECTOR:
         case INPUT_IMAGE: inputs += part->linear.inputs; break;
+        case INPUT_CONDITIONED: inputs += part->linear.inputs + part->filter.outputs; break;
         case INPUT_CATEGORY: inputs += 2 * part->entries; break;
         default: inputs += 2 * part->entries / part->channels;
         }
@@ -263,6 +268,13 @@ static void lay_out_workspace(const Network *net, Capacity size, Arena *arena, W
         } else if (part->kind == INPUT_IMAGE) {
             taken.inputs = take_matrix(arena, size.samples, part->linear.inputs);
             taken.image = take_image(&part->image, size, arena);
+        } else if (part->kind == INPUT_CONDITIONED) {
+            taken.inputs = take_matrix(arena, size.samples, part->linear.inputs);
+            taken.d_inputs = take_matrix(arena, size.chunk, part->linear.inputs);
+            taken.filters = take_matrix(arena, size.samples, part->filter.outputs);
+            taken.d_filters = take_matrix(arena, size.chunk, part->filter.outputs);
+            Size cells = part->entries / part->channels;
+            taken.rows = take(arena, size.samples * cells, sizeof(int32_t));
         } else if (part->kind == INPUT_CATEGORY) {
             taken.rows = take(arena, size.samples * part->entries, sizeof(int32_t));
         } else {
@@ -285,6 +297,10 @@ static void lay_out_workspace(const Network *net, Capacity size, Arena *arena, W
     if (net->has_privileged) {
         space->privileged = take_matrix(arena, size.samples, width);
         space->d_privileged = take_matrix(arena, size.samples, width);
+    }
+    if (net->has_conditioning) {
+        space->text = take_matrix(arena, size.samples, width);
+        space->d_text = take_matrix(arena, size.chunk, width);
     }
     space->trunk = take_matrix(arena, size.chunk, width);
     space->d_layer = take_matrix(arena, size.chunk, width);

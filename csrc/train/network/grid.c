@@ -25,16 +25,31 @@ typedef struct {
     int32_t *ends;            /* for each cell, where its entries end */
 } Strip;
 
+/* Of `count` words from `first` on, how many there are up to the last that any sample has. Those
+ * after it are all "no word", which adds nothing while its embedding is zero, as it is built. */
+static Size words_in_use(const Tile *tile, Size index, Size first, Size count) {
+    static const float zeros[CELL_WIDTH];
+    if (memcmp(tile->net->weights + tile->net->parts[index].table.flat, zeros, sizeof zeros)) return count;
+    uint16_t any[STRIP] = {0};
+    for (Size s = tile->start; s < tile->start + tile->count; s++) {
+        const uint16_t *words = (const uint16_t *)observation_of(tile, index, s) + first;
+        for (Size k = 0; k < count; k++) any[k] |= words[k];
+    }
+    while (count && !any[count - 1]) count--;
+    return count;
+}
+
 static Strip strip_at(const Tile *tile, Size index, Size first) {
     const Part *part = &tile->net->parts[index];
     const PartActivations *kept = &tile->space->parts[index];
     const Size cells = part->entries / part->channels, chunk = tile->start * cells;
+    const Size count = min_size(STRIP, cells - first);
     return (Strip){tile,
                    part,
                    tile->samples->inputs[index],
                    cells,
                    first,
-                   min_size(STRIP, cells - first),
+                   part->kind == INPUT_TEXT ? words_in_use(tile, index, first, count) : count,
                    kept->rows + chunk + first,
                    kept->owners + chunk + first * tile->count,
                    kept->ends + chunk + first};

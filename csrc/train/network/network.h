@@ -18,9 +18,10 @@
 #include <string.h>
 
 enum { MAX_LAYERS = 64, MAX_SHARDS = MAX_THREADS };
-enum { MAX_STATES = 2 }; /* the parts of a layer's state, such as an LSTM's h and c */
-enum { CELL_WIDTH = 8 }; /* of a grid cell's or a word's embedding */
-enum { STRIP = 64 };     /* the cells of a grid that are worked on together */
+enum { MAX_STATES = 2 };     /* the parts of a layer's state, such as an LSTM's h and c */
+enum { CELL_WIDTH = 8 };     /* of a grid cell's or a word's embedding */
+enum { FILTER_INPUTS = 16 }; /* the width of a conditioned grid's embedding, before its filter */
+enum { STRIP = 64 };         /* the cells of a grid that are worked on together */
 
 static inline Size padded(Size count) {
     return ceil_divide(count, LINE) * LINE;
@@ -48,7 +49,14 @@ typedef struct {
     float *padded_bias;
 } Linear;
 
-typedef enum { INPUT_VECTOR, INPUT_CATEGORY, INPUT_GRID, INPUT_TEXT, INPUT_IMAGE } InputKind;
+typedef enum {
+    INPUT_VECTOR,
+    INPUT_CATEGORY,
+    INPUT_GRID,
+    INPUT_TEXT,
+    INPUT_CONDITIONED,
+    INPUT_IMAGE
+} InputKind;
 
 /* The encoder of one leaf of the observation. */
 typedef struct {
@@ -59,6 +67,7 @@ typedef struct {
     int32_t *first_rows; /* of each channel */
     Place table;
     Linear linear;      /* all but a category */
+    Linear filter;      /* of a conditioned grid: from the text's encoding to a filter's weights */
     Image image;        /* of an image or a board */
     bool is_privileged; /* only the critic reads it */
 } Part;
@@ -108,8 +117,9 @@ typedef struct {
 } LayerActivations;
 
 typedef struct {
-    Matrix inputs; /* of the linear layer of a vector or an image */
-    int32_t *rows; /* what each sample looks up: in a category's table, or a grid's entries */
+    Matrix inputs; /* of the linear layer of a vector, an image or a conditioned grid */
+    Matrix filters, d_filters, d_inputs; /* of a conditioned grid; the gradients are a chunk's */
+    int32_t *rows; /* what each sample looks up: a category's rows, a grid's entries, or twins */
     int32_t *owners, *ends; /* see Strip in grid.c */
     ImageActivations image;
 } PartActivations;
@@ -136,6 +146,7 @@ typedef struct {
     LayerActivations *layers;
     Matrix encoded, d_trunk;
     Matrix privileged, d_privileged; /* like those two, for the parts that only the critic reads */
+    Matrix text, d_text;             /* what conditions the grids, and a chunk's gradient of it */
     Matrix embeddings, products;     /* of the entries of one strip in grid.c, or their gradients */
     /* A chunk each. `outputs` has the logits, which become log-probabilities, then the means. */
     Matrix trunk, d_layer, hidden, d_hidden, outputs, probabilities, d_outputs, value, d_value;
@@ -171,7 +182,7 @@ typedef struct {
     Place log_std;
     Place size; /* of all the parameters */
     Size work;  /* multiply-adds in one sample's forward pass */
-    bool shares_repeats, has_convolutions, has_privileged;
+    bool shares_repeats, has_convolutions, has_privileged, has_conditioning;
     void *copies;
     Slice *slices;
     Size num_slices;
@@ -288,7 +299,7 @@ void convolution_gradient(const Tile *tile, const Convolution *layer, Size sampl
                           float *d_y, float *d_filters);
 void add_filter_gradient(const Tile *tile, const Convolution *layer, const float *d_filters);
 
-/* ---- repeats.c, encoder.c, grid.c, image.c, core.c and heads.c: for the present chunk ---- */
+/* ---- From repeats.c, through the encoders and core.c, to heads.c: for the present chunk ---- */
 
 static inline const char *observation_of(const Tile *tile, Size part, Size sample) {
     const Size bytes = input_bytes(&tile->net->parts[part]);
@@ -304,7 +315,9 @@ void encoder_backward(const Tile *tile); /* from d_trunk and d_privileged */
 
 void grid_forward(const Tile *tile, Size part, Matrix sums); /* adds all but the bias */
 void grid_backward(const Tile *tile, Size part, Matrix d_sums);
-void image_forward(const Tile *tile, Size part, Matrix sums); /* likewise */
+void conditioned_forward(const Tile *tile, Size part, Matrix sums);    /* likewise */
+void conditioned_backward(const Tile *tile, Size part, Matrix d_sums); /* it adds to d_text */
+void image_forward(const Tile *tile, Size part, Matrix sums);          /* likewise */
 void image_backward(const Tile *tile, Size part, Matrix d_sums);
 
 void core_load_state(const Tile *tile);

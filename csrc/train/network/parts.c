@@ -16,10 +16,13 @@ int32_t *read_counts(PyObject *counts, Size *total) {
 
 static void read_table(const Network *net, PyObject *counts, Part *part) {
     const Size channels = part->channels, bytes = part->item_bytes;
-    part->table_width = part->kind == INPUT_CATEGORY ? net->width : CELL_WIDTH;
+    part->table_width = part->kind == INPUT_CONDITIONED ? FILTER_INPUTS : CELL_WIDTH;
+    if (part->kind == INPUT_CATEGORY) part->table_width = net->width;
     bool fits = (bytes == 1 || bytes == 2 || bytes == 4) && channels && part->entries &&
                 part->entries % channels == 0 &&
-                (part->kind != INPUT_CATEGORY || channels == part->entries);
+                (part->kind != INPUT_CATEGORY || channels == part->entries) &&
+                (part->kind != INPUT_TEXT || (channels == 1 && bytes == 2)) &&
+                (part->kind != INPUT_CONDITIONED || !part->is_privileged);
     if (!require(fits, "table")) return;
     part->first_rows = read_counts(counts, &part->table_rows);
     for (Size k = channels - 1, end = part->table_rows; !PyErr_Occurred() && k >= 0; k--) {
@@ -89,7 +92,8 @@ static void read_image(PyObject *details, Part *part) {
 }
 
 void read_part(const Network *net, PyObject *given, Part *part) {
-    static const char *const KINDS[] = {"vector", "category", "grid", "text", "image"};
+    static const char *const KINDS[] = {"vector", "category",    "grid",
+                                        "text",   "conditioned", "image"};
     const char *kind;
     PyObject *counts, *image;
     int is_privileged;

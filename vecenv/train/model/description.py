@@ -37,12 +37,15 @@ Shapes = dict[str, tuple[int, ...]]  # by the parameters' names
 _EMBEDDING_WIDTH = 8  # for a grid's cell and for a word
 _DQN_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel and stride
 _BOARD_CHANNELS = (16, 16)
+_CONDITIONED_WIDTH = 16  # for a cell that then passes through a filter
 _TABLE_NAMES = {
     "category": "table",
     "grid": "0.table",
     "text": "words.weight",
     "board": "cells.table",
+    "conditioned": "cells.table",
 }
+_DENSE_NAMES = {"vector": "", "grid": ".1", "text": ".out", "conditioned": ".out"}
 # Weights times samples in a minibatch, past which a GPU is faster than a core. With less work, a
 # GPU waits for the launches of its kernels. docs/guides/gpu.md has the measurements.
 _WORK_PER_CORE = 100_000_000
@@ -89,10 +92,11 @@ class LeafEncoder(NamedTuple):
     """The layers from one leaf of the observation to a vector of the network's width."""
 
     feature: Feature
-    kind: str  # vector, category, grid, text, image or board; any other has no layers
+    kind: str  # vector, category, grid, conditioned, text, image or board; others have no layers
     table: Table | None = None
     convolutions: tuple[Convolution, ...] = ()
     dense: Dense | None = None
+    filter: Dense | None = None  # of a conditioned grid: from the text to the weights of its filter
 
     @property
     def convolution_work(self) -> int:
@@ -111,10 +115,11 @@ class LeafEncoder(NamedTuple):
             shapes[f"{prefix}.{_TABLE_NAMES[self.kind]}"] = self.table.shape
         for index, convolution in enumerate(self.convolutions):
             shapes |= convolution.shapes(f"{prefix}.layers.{2 * index}")  # each has a ReLU after it
+        if self.filter:
+            shapes |= self.filter.shapes(f"{prefix}.filter")
         if self.dense:
             last_layer = f".layers.{2 * len(self.convolutions) + 1}"
-            name = {"vector": "", "grid": ".1", "text": ".out"}.get(self.kind, last_layer)
-            shapes |= self.dense.shapes(prefix + name)
+            shapes |= self.dense.shapes(prefix + _DENSE_NAMES.get(self.kind, last_layer))
         return shapes
 
 
@@ -136,6 +141,25 @@ def _leaf_encoder(feature: Feature, width: int) -> LeafEncoder:
     if feature.kind.startswith("image"):
         return _image_encoder(feature, width)
     return LeafEncoder(feature, feature.kind)
+
+
+def _with_conditioning(encoders: list[LeafEncoder], features: Features) -> list[LeafEncoder]:
+    """If the actor reads a text, each of its grids passes through a filter that the text gives."""
+    if features.varies or all(x.kind != "text" for x in features.for_actor(encoders)):
+        return encoders
+    return [
+        _conditioned(encoder) if encoder.kind == "grid" and not is_privileged else encoder
+        for encoder, is_privileged in zip(encoders, features.is_privileged, strict=True)
+    ]
+
+
+def _conditioned(grid: LeafEncoder) -> LeafEncoder:
+    assert grid.table and grid.dense
+    return grid._replace(
+        kind="conditioned",
+        table=Table(grid.table.counts, _CONDITIONED_WIDTH),
+        filter=Dense(grid.dense.outputs, _CONDITIONED_WIDTH * grid.table.width),
+    )
 
 
 def _cell_table(feature: Ids) -> Table:
@@ -254,6 +278,8 @@ class Description:
         self.features = Features.choose(observations, config, own_encoder, self.central)
         self.has_privileged = any(self.features.is_privileged)
         self.encoders = [_leaf_encoder(item_of(part), width) for part in self.features.parts]
+        if config.condition_on_text:
+            self.encoders = _with_conditioning(self.encoders, self.features)
         self.has_images = any(encoder.kind == "image" for encoder in self.encoders)
         self.layers = config.lstm_layers
         # None for a user's own. A network with no memory has an LSTM of no layers.

@@ -58,6 +58,27 @@ class TextEncoder(nn.Module):
         return self.out(self.words(hashes.long()).flatten(1))  # type: ignore[no-any-return]
 
 
+class ConditionedGrid(nn.Module):
+    """A grid whose cells pass through a 1x1 convolution. The text gives its weights.
+
+    So one channel can mean "what the instruction names", whether that is a red ball or a blue key.
+    """
+
+    def __init__(self, layers: LeafEncoder) -> None:
+        super().__init__()
+        assert layers.table and layers.filter and layers.dense
+        self.cells = Embedded(layers.table)
+        self.filter = linear(*layers.filter, gain=1.0)
+        nn.init.normal_(self.filter.bias, std=layers.table.width**-0.5)
+        self.out = linear(*layers.dense)
+
+    def forward(self, ids: Tensor, text: Tensor) -> Tensor:
+        width = self.cells.table.shape[1]
+        cells = self.cells(ids).unflatten(1, (-1, width))
+        weights = self.filter(text).unflatten(1, (width, -1))
+        return self.out(torch.relu(cells @ weights).flatten(1))  # type: ignore[no-any-return]
+
+
 def pixel_scale(feature: Feature) -> float:
     """What brings the numbers of an image or a board to at most 1, if its space bounds them."""
     if isinstance(feature, Ids) or not isinstance(space := feature.leaf.space, spaces.Box):
@@ -118,6 +139,8 @@ class ImageEncoder(nn.Module):
 def build_encoder(layers: LeafEncoder, center_images: bool) -> nn.Module:
     if layers.kind == "text":
         return TextEncoder(layers)
+    if layers.kind == "conditioned":
+        return ConditionedGrid(layers)
     if layers.kind in ("image", "board"):
         return ImageEncoder(layers, centred=center_images and layers.kind == "image")
     if layers.table:
@@ -138,7 +161,11 @@ class SpaceEncoder(nn.Module):
         self.parts = nn.ModuleList(build_encoder(layers, center_images) for layers in leaves)
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        first, *rest = [part(x) for part, x in zip(self.parts, inputs, strict=True)]
+        pairs = list(zip(self.parts, inputs, strict=True))
+        outputs = {part: part(x) for part, x in pairs if not isinstance(part, ConditionedGrid)}
+        texts = [output for part, output in outputs.items() if isinstance(part, TextEncoder)]
+        grids = [part(x, sum(texts)) for part, x in pairs if isinstance(part, ConditionedGrid)]
+        first, *rest = *outputs.values(), *grids
         return sum(rest, first)  # type: ignore[no-any-return]
 
 

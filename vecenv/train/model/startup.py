@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from vecenv.train.model.encoders import Embedded, ImageEncoder, TextEncoder
+from vecenv.train.model.encoders import ConditionedGrid, Embedded, ImageEncoder, TextEncoder
 from vecenv.train.model.policy import Policy
 from vecenv.train.model.reward_scale import OUTLIER, RewardSizes
 from vecenv.train.model.segments import Segments
@@ -70,7 +70,7 @@ def scale_rare_ids(policy: Policy, segments: Segments[Any], ranks: Ranks) -> Non
             table, offsets, gain = part.words.weight, chosen.new_zeros(1), _WORD_GAIN
         elif isinstance(part, nn.Sequential) and isinstance(cells := part[0], Embedded):
             table, offsets, gain = cells.table, cells.offsets, _CELL_GAIN
-        elif isinstance(part, ImageEncoder) and part.cells:
+        elif isinstance(part, ImageEncoder | ConditionedGrid) and part.cells:
             table, offsets, gain = part.cells.table, part.cells.offsets, _CELL_GAIN
         else:
             continue

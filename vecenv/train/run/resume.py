@@ -20,7 +20,7 @@ from vecenv.train.saving.folder import CHECKPOINT_NAME
 # The saved weights depend on these, and on the parts, which a user may name in another way.
 _NETWORK = (
     *("hidden_size", "lstm_layers", "feed", "encoders", "convolve_boards", "center_images"),
-    *("drop_keys", "text_bytes", "teams", "critic_keys", "central_critic"),
+    *("drop_keys", "text_bytes", "teams", "critic_keys", "central_critic", "condition_on_text"),
 )
 
 

@@ -67,6 +67,10 @@ def _from_format_8(contents: dict[str, Any]) -> None:
         policy["central"] = {}
 
 
+def _from_format_9(contents: dict[str, Any]) -> None:
+    """Format 9 lacked condition_on_text."""
+
+
 def _sum_episodes(progress: dict[str, Any]) -> None:
     """Each of format 4's games, or lone episodes, becomes an update of its own."""
     returns, lengths = progress.pop("returns"), progress.pop("lengths")
@@ -92,4 +96,5 @@ MIGRATIONS = {
     6: _from_format_6,
     7: _from_format_7,
     8: _from_format_8,
+    9: _from_format_9,
 }
