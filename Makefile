@@ -55,6 +55,7 @@ ray: $(VENV)/.dev $(VENV)/.compiled
 KERNEL_TESTS := tests/train/collect/test_storage.py tests/train/learn/test_targets.py \
 	tests/train/model/test_normalize.py tests/train/model/test_compiled_twin.py \
 	tests/train/model/test_compiled_images.py tests/train/model/test_compiled_extras.py \
+	tests/train/model/test_compiled_conditioning.py \
 	tests/train/collect/test_compiled_collector.py tests/train/collect/test_noise.py \
 	tests/train/collect/test_exploration.py tests/train/learn/test_minibatches.py
 C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/native \

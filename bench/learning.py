@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.learning_tables import Outcome, Results, met, number, popgym_table, tables
-from bench.learning_tasks import MINIGRID_TASKS, POPGYM_TASKS, TASKS, Task
+from bench.learning_tasks import BABYAI_TASKS, MINIGRID_TASKS, POPGYM_TASKS, TASKS, Task
 from bench.report import machine
 from vecenv.config.settings import Config, configure, read_toml
 from vecenv.machine import usable_cores
@@ -61,13 +61,15 @@ def run(task: Task, seed: int, folder: Path) -> Outcome:
     agent = train(run_dir=folder, resume=resume, quiet=True, **asdict(config)).agent
     cpu_seconds = None if resume else time.process_time() - started
     # Always on the Python env, whichever one it was trained on.
-    score = evaluate(agent, episodes=task.episodes, native=False).mean_return
+    played = evaluate(agent, episodes=task.episodes, native=False)
+    score = (
+        statistics.fmean(x > 0 for x in played.returns) if task.counts_wins else played.mean_return
+    )
     log = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     returns = ((m["step"], m["recent_return"]) for m in log)
     curve = [(step, mean) for step, mean in returns if mean is not None]
-    outcome = Outcome(
-        score, log[-1]["step"], log[-1]["seconds"], curve, best_return(log), cpu_seconds
-    )
+    steps, seconds, episodes = (log[-1][name] for name in ("step", "seconds", "episodes"))
+    outcome = Outcome(score, steps, seconds, curve, best_return(log), cpu_seconds, episodes)
     write_atomically(folder / "outcome.json", json.dumps(asdict(outcome)).encode())
     return outcome
 
@@ -136,6 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS), help=", ".join(TASKS))
     parser.add_argument("--minigrid", action="store_true", help="the tasks of --preset minigrid")
+    parser.add_argument("--babyai", action="store_true", help="those of --preset babyai")
     parser.add_argument("--popgym", action="store_true", help="those of --preset popgym, by core")
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
     parser.add_argument("--seeds", type=int, nargs="+", help="in place of each task's own")
@@ -144,9 +147,10 @@ def main() -> None:
         "--publish", action="store_true", help="put these tasks in docs/reference/learning.md"
     )
     args = parser.parse_args()
-    if args.minigrid or args.popgym:
+    if args.minigrid or args.babyai or args.popgym:
         args.tasks = [
             *(MINIGRID_TASKS if args.minigrid else ()),
+            *(BABYAI_TASKS if args.babyai else ()),
             *(POPGYM_TASKS if args.popgym else ()),
         ]
     if unknown := set(args.tasks) - set(TASKS):

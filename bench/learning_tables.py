@@ -21,6 +21,7 @@ class Outcome:
     curve: list[tuple[int, float]]  # the mean return of recent training episodes, by step
     best: float | None = None  # the best mean return during training
     cpu_seconds: float | None = None  # of training, unless it was interrupted
+    episodes: int | None = None  # of training
 
 
 Results = dict[str, list[Outcome]]
@@ -62,6 +63,7 @@ def _row(task: Task, outcomes: list[Outcome], targets: bool) -> list[str]:
     bounds = {"mean": task.mean, "median": task.median, "each": task.each, "each below": task.below}
     target = ", ".join(f"{name} {number(x)}" for name, x in bounds.items() if math.isfinite(x))
     steps = outcomes[0].steps
+    episodes = ", ".join(f"{x.episodes / 1e3:,.0f}k" for x in outcomes if x.episodes)
     return [
         _flags(task),
         f"{steps / 1e6:.2g}M" if steps >= 999_000 else f"{steps / 1e3:.0f}k",
@@ -69,6 +71,7 @@ def _row(task: Task, outcomes: list[Outcome], targets: bool) -> list[str]:
         ", ".join(number(outcome.score) for outcome in outcomes),
         ", ".join(f"{outcome.seconds:,.0f}" for outcome in outcomes),
         *([target + ("" if met(task, outcomes) else " (missed)")] if targets else []),
+        *([episodes] if task.counts_wins else []),
         *task.published.values(),
     ]
 
@@ -87,7 +90,8 @@ def tables(results: Results, targets: bool) -> str:
     for sources in dict.fromkeys(tuple(TASKS[name].published) for name in results):
         names = [name for name in results if tuple(TASKS[name].published) == sources]
         rows = [_row(TASKS[name], results[name], targets) for name in names]
-        parts.append(_markdown([*columns, *sources], rows))
+        episodes = ["episodes"] if TASKS[names[0]].counts_wins else []
+        parts.append(_markdown([*columns, *episodes, *sources], rows))
     return "\n".join(parts)
 
 

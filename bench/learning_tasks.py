@@ -39,6 +39,7 @@ class Task(NamedTuple):
     episodes: int = 100
     published: Mapping[str, str] = {}  # by source. Tasks with the same sources share a table
     drawn: bool = False
+    counts_wins: bool = False  # the score is the share of episodes with a return above 0
 
 
 _ONE, FIVE_SEEDS = range(202, 203), range(201, 206)
@@ -91,6 +92,28 @@ MINIGRID_TASKS = {
     "LockedRoom": _minigrid("LockedRoom", zoo="0 (10M)"),
     "MemoryS13": _minigrid("MemoryS13", 0.85),
     "MemoryS13-without-lstm": _minigrid("MemoryS13", **_NO_LSTM),
+}
+
+
+def _babyai(level: str, median: float, thousands: str) -> Task:
+    """`thousands` are the episodes that BabyAI 1.1's PPO takes to succeed in 99%."""
+    return Task(
+        f"BabyAI-{level}-v0",
+        {"preset": "babyai"} | _NATIVE,
+        median=median,
+        seeds=range(401, 404),
+        episodes=1000,
+        published={"BabyAI 1.1's episodes": f"{thousands}k"},
+        counts_wins=True,
+    )
+
+
+BABYAI_TASKS = {
+    "GoToRedBall": _babyai("GoToRedBall", 0.99, "179"),
+    "GoToLocal": _babyai("GoToLocal", 0.99, "437"),
+    "PickupLoc": _babyai("PickupLoc", 0.95, "710"),
+    "PutNextLocal": _babyai("PutNextLocal", 0.95, "1,009"),
+    "GoTo": _babyai("GoTo", -math.inf, "813"),
 }
 
 # Our target; then the paper's GRU, and the best of its 13 models (Morad et al., 2023, table 3).
@@ -166,6 +189,7 @@ TASKS = {
     "SpaceInvaders": _minatar("SpaceInvaders", 131),
     "Breakout-sticky": _minatar("Breakout", None),
     **MINIGRID_TASKS,
+    **BABYAI_TASKS,
     **POPGYM_TASKS,
     "minigrid": Task("minigrid", {}, each=0.90, seeds=FIVE_SEEDS),
     "minigrid-native": Task("minigrid", _NATIVE, each=0.90, seeds=FIVE_SEEDS),

@@ -13,6 +13,7 @@ from bench.report import Report, best, ratio
 from bench.workloads import WORKLOADS, Workload
 
 LEVELS = ("KeyCorridorS3R3", "MultiRoom-N6", "Dynamic-Obstacles-8x8")
+BABYAI_LEVELS = ("GoToLocal", "PutNextLocal", "BossLevel")
 
 
 def _race(report: Report, args: Namespace, work: Workload) -> None:
@@ -40,9 +41,16 @@ def levels(report: Report, args: Namespace) -> None:
         _race(report, args, Workload(name, envpool=(name, {})))
 
 
+def babyai(report: Report, args: Namespace) -> None:
+    for name in (f"BabyAI-{level}-v0" for level in BABYAI_LEVELS):
+        _race(report, args, Workload(name, envpool=(name, {})))
+
+
 def cartpole(report: Report, args: Namespace) -> None:
     _race(report, args, WORKLOADS["CartPole"])
 
 
 if __name__ == "__main__":
-    run_sections("native", options(__doc__, seconds=0.2, repeats=9), minigrid, levels, cartpole)
+    run_sections(
+        "native", options(__doc__, seconds=0.2, repeats=9), minigrid, levels, babyai, cartpole
+    )

@@ -21,6 +21,15 @@ def metrics():
     return [json.loads(line) for line in log.read_text().splitlines()]
 
 
+def test_the_bots_demonstrations_are_cloned(monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("minari").resolve()))
+    assert "60 episodes" in run(ROOT / "examples/babyai_demos.py", "--episodes", "60")
+    settings = {"preset": "babyai", "native": True, "total_timesteps": 0, "clone_epochs": 30}
+    result = train("BabyAI-GoToLocal-v0", demos="babyai/GoToLocal-v0", quiet=True, **settings)
+    last = json.loads((result.run_dir / "cloning.jsonl").read_text().splitlines()[-1])
+    assert last["accuracy"] > 0.8
+
+
 def test_the_batched_env():
     assert "arrivals" in run(ROOT / "examples/batched_env.py")
 

@@ -38,7 +38,9 @@ OBSERVATIONS = {
         stack=Tuple([MultiBinary(2), vector(1)]),
         view=vector(2),
     ),
-    "text": lambda extra: Dict(a=vector(4 + extra), mission=Sentence()),
+    "text": lambda extra: Dict(
+        a=vector(4 + extra), cells=Box(0, 3, (2, 3, 2), np.uint8), mission=Sentence()
+    ),
     "sequence": lambda extra: Dict(a=vector(4 + extra), items=spaces.Sequence(vector(2))),
     "graph": lambda extra: Dict(a=vector(4 + extra), map=spaces.Graph(vector(2), Discrete(3))),
     "one_of": lambda extra: Dict(a=vector(4 + extra), tool=spaces.OneOf([vector(2), Discrete(3)])),

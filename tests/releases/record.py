@@ -46,6 +46,10 @@ LATER_RUNS = {
             "wrappers": ["gymnasium.wrappers:RecordEpisodeStatistics"],
         },
     ),
+    "conditioned": (
+        "BabyAI-GoToLocal-v0",
+        {"hidden_size": 2, "condition_on_text": True, "text_bytes": 22},
+    ),
     "gru": ("Pendulum-v1", {"hidden_size": 5, "core": "gru", "lstm_layers": 2}),
     "fed-lru": ("Pendulum-v1", {"hidden_size": 5, "core": "lru", "feed": ["action", "reward"]}),
 }

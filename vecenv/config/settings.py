@@ -190,8 +190,9 @@ class Config:
     )
     encoders: dict[str, Any] = setting(
         {},
-        "Overrides how observation keys are read: vector, category, grid, grid-chw, board, "
-        "board-hwc, board-chw, image-hwc or image-chw. A lone array's key is obs. As a flag, JSON.",
+        "Overrides how observation keys are read: vector, category, grid, grid-chw, grid-stack, "
+        "board, board-hwc, board-chw, image, image-hwc or image-chw. A lone array's key is obs. "
+        "As a flag, JSON.",
     )
     convolve_boards: bool = setting(
         True, "Read planes of integer 0s and 1s, with a side of 5 to 31, as a board."

@@ -91,7 +91,9 @@ class MiniGrid(Shipped):
         # MiniGrid's versions differ in what the pixel wrapper draws after another view.
         views = [name for name in map(_wrapper_name, wrappers) if name in VIEW_WRAPPERS]
         if _PIXELS in views and len(views) > 1:
-            return f"needs {_PIXELS} to be the only view: put agent_view_size in env_kwargs"
+            resized = "ViewSizeWrapper" in views
+            advice = "put agent_view_size in env_kwargs" if resized else "remove the other"
+            return f"needs {_PIXELS} to be the only view: {advice}"
         for place, wrapper in enumerate(wrappers, 1):
             name = name_of(wrapper)
             if _wrapper_name(wrapper) in _ARRAYS and place < len(wrappers):

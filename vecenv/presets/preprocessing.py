@@ -53,16 +53,32 @@ def minatar_game(factory: Factory, /, **kwargs: Any) -> Any:
             "the minatar preset is for MinAtar's games, such as MinAtar/Breakout-v1, not "
             f"{type(game).__name__}"
         )
-    if kwargs.get("max_episode_steps") is None:
+    if kwargs.get("max_episode_steps") is None and not _has_time_limit(env):
         env = gymnasium.wrappers.TimeLimit(env, 2500 if game.game.env_name == "freeway" else 1000)
-    return _MinAtarFrames(env) if env.render_mode == "rgb_array" else env
+    return _MinAtar(env)
 
 
-class _MinAtarFrames(gymnasium.Wrapper):
-    """MinAtar draws a cell as one pixel of floats. A video needs bytes, and more of them."""
+def _has_time_limit(env: Any) -> bool:
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.wrappers.TimeLimit):
+            return True
+        env = env.env
+    return False
+
+
+class _MinAtar(gymnasium.Wrapper):
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """A sticky action could repeat the last episode's, and a seed would not fix the game."""
+        if seed is not None:
+            game: Any = self.env.unwrapped
+            game.game.last_action = 0
+        return self.env.reset(seed=seed, options=options)
 
     def render(self) -> Any:
+        """MinAtar draws a cell as one pixel of floats. A video needs bytes, and more of them."""
         colours: Any = self.env.render()
+        if self.render_mode != "rgb_array":
+            return colours
         return (255 * colours).astype(np.uint8).repeat(_CELL_PIXELS, 0).repeat(_CELL_PIXELS, 1)
 
 

@@ -5,12 +5,14 @@
 
 #include <string.h>
 
+enum { NUM_CELL_TYPES = AGENT }; /* a view shows every type below that one */
+
 /* By their side in pixels. A world holds only that side, so its snapshot suits any process. */
 static const uint8_t *tile_sets[MAX_TILE_SIZE + 1];
 
 size_t minigrid_tiles_bytes(long size) {
     if (size < 1 || size > MAX_TILE_SIZE) return 0;
-    return (size_t)2 * AGENT * NUM_COLOURS * NUM_DOOR_STATES * size * size * 3;
+    return (size_t)2 * NUM_CELL_TYPES * NUM_COLOURS * NUM_DOOR_STATES * size * size * 3;
 }
 
 bool keep_minigrid_tiles(long size, const uint8_t *tiles) {
@@ -30,7 +32,7 @@ static inline __attribute__((always_inline)) void draw(int view, size_t size, co
     for (int x = 0; x < view; x++) {
         for (int y = 0; y < view; y++, cells += 3) {
             const int has_agent = x == view / 2 && y == view - 1;
-            const int kind = (has_agent * AGENT + cells[0]) * NUM_COLOURS + cells[1];
+            const int kind = (has_agent * NUM_CELL_TYPES + cells[0]) * NUM_COLOURS + cells[1];
             const uint8_t *tile =
                 tile_sets[size] + (kind * NUM_DOOR_STATES + cells[2]) * size * tile_row;
             uint8_t *to = pixels + y * size * image_row + x * tile_row;

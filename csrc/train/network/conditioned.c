@@ -90,7 +90,8 @@ void conditioned_forward(const Tile *tile, Size index, Matrix sums) {
         find_twins(&grid);
         filter_cells(&grid, net->weights + part->table.flat);
     }
-    linear_forward(net, &part->linear, tile->count, from_row(kept->inputs, tile->start), sums, sums);
+    linear_forward(net, &part->linear, tile->count, from_row(kept->inputs, tile->start), sums,
+                   sums);
 }
 
 static void add_to(float *restrict sum, const float *restrict added, int count) {

@@ -29,7 +29,8 @@ typedef struct {
  * after it are all "no word", which adds nothing while its embedding is zero, as it is built. */
 static Size words_in_use(const Tile *tile, Size index, Size first, Size count) {
     static const float zeros[CELL_WIDTH];
-    if (memcmp(tile->net->weights + tile->net->parts[index].table.flat, zeros, sizeof zeros)) return count;
+    if (memcmp(tile->net->weights + tile->net->parts[index].table.flat, zeros, sizeof zeros))
+        return count;
     uint16_t any[STRIP] = {0};
     for (Size s = tile->start; s < tile->start + tile->count; s++) {
         const uint16_t *words = (const uint16_t *)observation_of(tile, index, s) + first;

@@ -147,6 +147,7 @@ static void group_backward(const Group *group, Matrix d_flat) {
         float *used = d_y;
         d_y = d_x, d_x = used;
     }
+    /* Only a board of ids gets here: its first layer passes the gradient on to the embeddings. */
     for (Size s = 0; s < group->count; s++) {
         const char *ids = observation_of(tile, group->index, group->start + s);
         float *d_cells = d_y + s * floats_of(image->first);

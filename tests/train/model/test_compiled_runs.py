@@ -56,6 +56,7 @@ def test_a_finished_run_leaves_no_helper_threads(fit, monkeypatch):
 @pytest.mark.parametrize("env", ["cartpole", "pendulum", "BabyAI-GoToLocal-v0", "Taxi"])
 def test_both_paths_draw_the_same_actions_and_log_the_same_metrics(fit, env):
     settings = {"env_kwargs": {"max_episode_steps": 5}, "update_epochs": 2, "learning_rate": 1e-3}
+    settings |= {"condition_on_text": True, "native": True} if "BabyAI" in env else {}
     in_c, in_torch = (untimed(fit(env, compiled=c, **settings)[1]) for c in (True, False))
     assert in_c == [pytest.approx(metrics, rel=1e-3, abs=1e-5) for metrics in in_torch]
 

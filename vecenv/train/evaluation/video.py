@@ -156,4 +156,6 @@ def _takes_mode(factory: Factory) -> bool:
 def _frame(pixels: Any) -> Image.Image:
     if not isinstance(pixels, np.ndarray) or pixels.ndim not in (2, 3):
         raise InputError(f"a film needs render() to return an image, got {describe(pixels)}")
+    if pixels.dtype.kind == "f" and pixels.max() <= 1:  # as Matplotlib takes colours
+        pixels = pixels * 255
     return Image.fromarray(pixels.astype(np.uint8))

@@ -112,6 +112,7 @@ class Network(ABC):
     def begin_update(self, segments: Segments[Any]) -> None:
         policy = self.policy
         if self.value_scale.is_untrained:
+            startup.warn_of_poor_scales(policy, segments)
             startup.follow_images(policy, segments, self.ranks)
             if policy.description.config.scale_rare_ids:
                 startup.scale_rare_ids(policy, segments, self.ranks)

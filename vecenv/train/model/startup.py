@@ -3,14 +3,17 @@
 Each function uses the samples of all the ranks, so that every rank's network stays the same.
 """
 
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import nn
 
 from vecenv.train.model.encoders import ConditionedGrid, Embedded, ImageEncoder, TextEncoder
+from vecenv.train.model.features import leaf_key
 from vecenv.train.model.policy import Policy
 from vecenv.train.model.reward_scale import OUTLIER, RewardSizes
 from vecenv.train.model.segments import Segments
@@ -21,6 +24,8 @@ _MEAN_SAMPLES = 64  # of each batch, for the mean image
 # With scale_rare_ids, an embedding is multiplied by one of these gains, and divided by how often an
 # observation holds its id. That count is taken to be at least _LEAST_COUNT.
 _CELL_GAIN, _WORD_GAIN, _LEAST_COUNT = 2.5, 1.0, 0.25
+# Convolutions learn little from a channel whose scaled numbers all stay below or reach past these.
+_FAINTEST, _BRIGHTEST = 0.02, 50.0
 
 
 def first_value(
@@ -54,6 +59,37 @@ def follow_images(policy: Policy, segments: Segments[Any], ranks: Ranks) -> None
         ranks.sum(total)
         part.batches += 1
         part.mean += (total.view_as(part.mean) / _MEAN_SAMPLES - part.mean) / part.batches
+
+
+def warn_of_poor_scales(policy: Policy, segments: Segments[Any]) -> None:
+    """An image or a board of numbers is divided by one bound, which may not suit what it holds."""
+    for index, part in policy.leaf_encoders():
+        leaf = policy.features.parts[index].leaf
+        if (
+            not isinstance(part, ImageEncoder)
+            or part.cells
+            or not isinstance(leaf.space, spaces.Box)
+        ):
+            continue
+        images = segments.inputs[index]
+        seen = max(float(images.max()), -float(images.min()))
+        bounds = np.abs([leaf.space.low, leaf.space.high], dtype=np.float64).max(0)
+        least_bound = bounds[bounds > 0].min(initial=np.inf)
+        if seen * part.scale > _BRIGHTEST:
+            problem = f"it reaches {seen:g}, and has no bound of at most 65,535 to be divided by"
+        elif least_bound * part.scale < _FAINTEST:
+            problem = (
+                f"all of it is divided by {1 / part.scale:g}, but a part ends at {least_bound:g}"
+            )
+        elif 0 < seen * part.scale < _FAINTEST:
+            problem = f"it is divided by {1 / part.scale:g}, but so far reaches only {seen:g}"
+        else:
+            continue
+        warnings.warn(
+            f"the convolutions may learn little from {leaf_key(leaf)!r}: {problem}. Bring each "
+            "channel to about 0 to 1 in a wrapper, or give the Box tight bounds",
+            stacklevel=1,
+        )
 
 
 @torch.no_grad()

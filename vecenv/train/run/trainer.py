@@ -287,9 +287,9 @@ def _reading(parts: list[Feature]) -> str:
 
 
 def _read_as(feature: Feature) -> str:
-    """A board's axes are a guess, which a user should be able to check."""
+    """The axes of a board or an image are a guess, which a user should be able to check."""
     text = f"{leaf_key(feature.leaf)} as {feature.kind}"
-    if feature.kind.startswith("board"):
+    if feature.kind.startswith(("board", "image")):
         channels, rows, columns = image_shape(feature)
         text += f" ({channels} channels of {rows} x {columns})"
     return text
