@@ -19,6 +19,7 @@ from vecenv.tools.random_actions import random_actions
 
 KINDS = [
     ("MiniGrid-Fetch-5x5-N2-v0", {"native": True}),
+    ("BabyAI-MiniBossLevel-v0", {"native": True, "env_kwargs": {"max_steps": 9}}),
     ("Pendulum-v1", {"native": True, "env_kwargs": {"max_episode_steps": 9}}),
     (TASKS["tag"].env, {"native": True}),
     (TASKS["tictactoe"].env, {"native": True}),
