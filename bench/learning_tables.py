@@ -53,6 +53,8 @@ def _flags(task: Task) -> str:
             notes = f", rewards times {wrapper['scale']:g}" if is_scale else f", in `{wrapper}`"
         elif name == "env_kwargs":
             words += ["--env-kwargs", json.dumps(value)]
+        elif value is False:
+            words.append("--no-" + name.replace("_", "-"))
         elif name != "total_timesteps":
             values = [] if value is True else value if isinstance(value, list) else [value]
             words += ["--" + name.replace("_", "-"), *map(str, values)]

@@ -95,11 +95,11 @@ MINIGRID_TASKS = {
 }
 
 
-def _babyai(level: str, median: float, thousands: str) -> Task:
+def _babyai(level: str, median: float, thousands: str, **settings: Any) -> Task:
     """`thousands` are the episodes that BabyAI 1.1's PPO takes to succeed in 99%."""
     return Task(
         f"BabyAI-{level}-v0",
-        {"preset": "babyai"} | _NATIVE,
+        {"preset": "babyai"} | _NATIVE | settings,
         median=median,
         seeds=range(401, 404),
         episodes=1000,
@@ -114,6 +114,9 @@ BABYAI_TASKS = {
     "PickupLoc": _babyai("PickupLoc", 0.95, "710"),
     "PutNextLocal": _babyai("PutNextLocal", 0.95, "1,009"),
     "GoTo": _babyai("GoTo", -math.inf, "813"),
+    "GoToLocal-unconditioned": _babyai(
+        "GoToLocal", -math.inf, "437", condition_on_text=False
+    )._replace(seeds=range(401, 402)),
 }
 
 # Our target; then the paper's GRU, and the best of its 13 models (Morad et al., 2023, table 3).

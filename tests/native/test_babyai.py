@@ -187,6 +187,7 @@ def test_the_longest_mission_is_as_long_as_is_stated():
         ("OpenDoorsOrderN2", {"num_doors": 5}, "from 2 to 4"),
         ("PutNextLocal", {"num_objs": 19}, "from 2 to 18"),
         ("BossLevel", {"num_rows": 1, "num_cols": 1}, "at least two rooms"),
+        ("BossLevel", {"action_kinds": "goto"}, "action_kinds must be a list"),
         ("BossLevel", {"action_kinds": []}, "1 to 9 kinds"),
         ("BossLevel", {"instr_kinds": ["or"]}, "instr_kinds takes action, and, seq, not 'or'"),
     ],

@@ -65,7 +65,9 @@ def _put_next(env: Any) -> Parameters:
 
 def _as_digits(env: Any, keyword: str, options: Sequence[str]) -> int:
     """A list of kinds as one number, which `draw_from` in synthetic.c reads."""
-    kinds = list(getattr(env, keyword))
+    kinds = getattr(env, keyword)
+    if not isinstance(kinds, list | tuple):
+        raise InputError(f"{keyword} must be a list, such as [{options[0]!r}], not {kinds!r}")
     if not 1 <= len(kinds) <= _MOST_KINDS:
         raise InputError(f"the native port's {keyword} takes 1 to {_MOST_KINDS} kinds")
     return sum(10**k * (_place_among(options, keyword, kind) + 1) for k, kind in enumerate(kinds))
@@ -74,7 +76,7 @@ def _as_digits(env: Any, keyword: str, options: Sequence[str]) -> int:
 def _synthetic(env: Any) -> Parameters:
     return {
         "count": env.num_dists,
-        "locked_room_chance": env.locked_room_prob,
+        "locked_room_prob": env.locked_room_prob,
         "locations": bool(env.locations),
         "unblocking": bool(env.unblocking),
         "implicit_unlock": bool(env.implicit_unlock),

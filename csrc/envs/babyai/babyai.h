@@ -62,7 +62,7 @@ typedef struct {
 #define AS_OPTION(name, value) int32_t name;
     LEVEL_PARAMETERS(AS_OPTION)
 #undef AS_OPTION
-    double locked_room_chance;
+    double locked_room_prob;
 } Options;
 
 enum { MAX_CELLS = sizeof((World *)0)->cells / sizeof(Cell) };

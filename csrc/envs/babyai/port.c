@@ -36,7 +36,8 @@ static const char *check_length(const Game *game) {
     const int length = (int)strlen(game->text);
     if (world->mission_bytes && length > world->mission_bytes) {
         return "the mission that was drawn does not fit its field. Pass a larger text_bytes (321 "
-               "fits every mission), or leave it out with drop_keys=['mission']";
+               "fits every mission), or leave it out with drop_keys=['mission']. A trained agent "
+               "keeps both settings, so either needs a new run";
     }
     if (world->letters && length > world->letters) {
         return "the mission that was drawn is longer than FlatObsWrapper's maxStrLen (321 fits "
@@ -53,7 +54,7 @@ static const char *reset(const vecenv_batch *batch, size_t env, const double *op
     world->is_built = false;
     if (!build_level(game, level_at(world->level), batch->rngs[env])) {
         return "no level could be drawn in 10,000 tries: the rooms are too small or too few for "
-               "the objects, or lack what the instruction needs";
+               "the objects, or the keywords are rarely or never satisfied";
     }
     const char *problem = check_length(game);
     if (problem) return problem;
@@ -74,7 +75,7 @@ static const char *init(void *state, const double *values) {
     const double *own = values + NUM_WORLD_PARAMETERS;
     const char *problem = read_whole_numbers(own, options, NUM_LEVEL_PARAMETERS * sizeof(int32_t));
     if (problem || (problem = init_world(world, values, num_levels))) return problem;
-    options->locked_room_chance = own[NUM_LEVEL_PARAMETERS];
+    options->locked_room_prob = own[NUM_LEVEL_PARAMETERS];
     world->keywords.room_size = options->room_size;
     world->keywords.object_type = options->object_type;
     if (options->count > MAX_DISTRACTORS) return "num_dists must be at most 120";
@@ -83,7 +84,7 @@ static const char *init(void *state, const double *values) {
     return level->check ? level->check(game) : NULL;
 }
 
-#define PARAMETERS(X) WORLD_PARAMETERS(X) LEVEL_PARAMETERS(X) X(locked_room_chance, 0)
+#define PARAMETERS(X) WORLD_PARAMETERS(X) LEVEL_PARAMETERS(X) X(locked_room_prob, 0)
 
 VECENV_EXPORT const vecenv_port vecenv_babyai = {
     .abi = VECENV_ABI,

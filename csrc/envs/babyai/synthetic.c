@@ -94,7 +94,7 @@ static void draw_instruction(Maze *maze) {
 
 static void synthetic(Builder *b) {
     Maze maze = {b, NOWHERE, ANY, false};
-    if (vecenv_uniform(b->rng, 0, 1) < b->options->locked_room_chance) lock_a_room(&maze);
+    if (vecenv_uniform(b->rng, 0, 1) < b->options->locked_room_prob) lock_a_room(&maze);
     connect_all(&b->grid);
     add_distractors(b, ANY_ROOM, b->options->count, false);
     add_agent_elsewhere(b, maze.locked_room);
@@ -108,7 +108,7 @@ static const char *check_synthetic(const Game *game) {
     if (!is_list(options->verbs, NUM_VERBS) || !is_list(options->forms, NUM_FORMS)) {
         return "action_kinds and instr_kinds must each have at least one kind";
     }
-    return options->locked_room_chance > 0 ? check_several_rooms(game) : NULL;
+    return options->locked_room_prob > 0 ? check_several_rooms(game) : NULL;
 }
 
 const BabyLevel SYNTHETIC_LEVELS[] = {{"LevelGen", 1, 1, synthetic, check_synthetic}, {0}};

@@ -72,7 +72,7 @@ INLINE void write_lit_cells(const World *world, int view, const int *across,
 
 /* The image is [across][ahead][3], with the agent at [view / 2][view - 1], facing towards 0. */
 INLINE void write_view(const World *world, int view, uint8_t *restrict image) {
-    if (view > MAX_SIDE) __builtin_unreachable(); /* port.c refuses it */
+    if (view > MAX_SIDE) __builtin_unreachable(); /* parameters.c refuses it */
     const int right = (world->direction + 1) & 3;
     int across[MAX_SIDE];
     for (int i = 0; i < view; i++) across[i] = offset_along(world, right, i - view / 2);

@@ -28,6 +28,7 @@ class Planes(gymnasium.Env):
     [
         ((1, 100), (1, 60), "divided by 100, but a part ends at 1\\."),
         (65535, 1, "divided by 65535, but so far reaches only 1\\."),
+        (1, 255, "reaches 255, past its Box's bound of 1"),
         (np.inf, 5000, "reaches 5000, and has no bound"),
     ],
 )

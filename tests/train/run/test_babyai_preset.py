@@ -29,3 +29,9 @@ def test_one_levels_agent_starts_another(fit):
     assert log[-1]["value_loss"] > 0
     with pytest.raises(InputError, match="condition_on_text is True there, and False here"):
         fit("BabyAI-GoToObj-v0", init_from=first.run_dir, condition_on_text=False, **PRESET)
+
+
+def test_starting_from_an_agent_that_ignores_missions_is_warned_of(fit):
+    first, _ = fit("minigrid", native=True, core="gru")
+    with pytest.warns(UserWarning, match="condition_on_text and drop_keys and text_bytes will not"):
+        fit("BabyAI-GoToObj-v0", init_from=first.run_dir, **PRESET)

@@ -30,7 +30,7 @@ from vecenv.train.metrics.infos import InfoReader
 from vecenv.train.runtime.isolation import torch_threads
 from vecenv.train.runtime.seeds import evaluation_seed
 from vecenv.train.saving.wrapper_check import warn_of_running_statistics
-from vecenv.validation import require_int
+from vecenv.validation import describe, require_int
 
 # A run's own way of splitting its envs need not fit another number of them.
 _UNPOOLED = {"env_batch_size": None, "num_workers": None}
@@ -143,6 +143,8 @@ def evaluate(
             does not end.
         WorkerError: An env raised, or its worker died.
     """
+    if not isinstance(agent, Agent):
+        raise InputError(f"evaluate takes an Agent, as from load_agent, not {describe(agent)}")
     films = [video_path(gif, is_gif=True), video_path(video, is_gif=False)]
     how = Playing(episodes, deterministic, render, films, opponent, seat)
     return evaluate_and_report(agent, env, how, dict(settings), lambda _: None, trust)

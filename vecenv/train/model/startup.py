@@ -75,7 +75,9 @@ def warn_of_poor_scales(policy: Policy, segments: Segments[Any]) -> None:
         seen = max(float(images.max()), -float(images.min()))
         bounds = np.abs([leaf.space.low, leaf.space.high], dtype=np.float64).max(0)
         least_bound = bounds[bounds > 0].min(initial=np.inf)
-        if seen * part.scale > _BRIGHTEST:
+        if seen * part.scale > _BRIGHTEST and seen > bounds.max():
+            problem = f"it reaches {seen:g}, past its Box's bound of {bounds.max():g}"
+        elif seen * part.scale > _BRIGHTEST:
             problem = f"it reaches {seen:g}, and has no bound of at most 65,535 to be divided by"
         elif least_bound * part.scale < _FAINTEST:
             problem = (

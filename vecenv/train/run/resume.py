@@ -66,7 +66,7 @@ def to_start_from(
 
 def _warn_of_unused_preset(config: Config, settings: Mapping[str, Any]) -> None:
     preset = PRESETS.get(settings.get("preset") or "", {})
-    kinds = ("core", "feed")
+    kinds = ("core", "feed", "condition_on_text", "drop_keys", "text_bytes")
     names = [
         x for x in kinds if x in preset and x not in settings and preset[x] != getattr(config, x)
     ]

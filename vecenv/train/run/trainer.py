@@ -276,6 +276,8 @@ class PolicyTrainer:
             f"network: {path}",
             f"update: {batch:,} samples in minibatches of {minibatch:,}",
         ]
+        if any(leaf.kind == "conditioned" for leaf in self.policy.description.encoders):
+            lines.append("each grid is conditioned on the text")
         if not self.team:
             return lines
         agents = ", ".join(self.spec.agent_names)
