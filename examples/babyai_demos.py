@@ -43,7 +43,7 @@ def play(env: gymnasium.Env, seed: int) -> EpisodeBuffer | None:
     while not ended:
         try:
             action = int(bot.replan())
-        except AssertionError:
+        except (AssertionError, TypeError):  # which is how the bot gives up
             return None
         obs, reward, terminated, truncated, _ = env.step(action)
         seen.append(obs)

@@ -76,6 +76,6 @@ class Player:
             self.bots[world], self.last_actions[world] = Bot(world), None
         try:
             return self.bots[world] and self.bots[world].replan(self.last_actions[world])
-        except (AssertionError, DisappearedBoxError, GoesInCirclesError):
+        except (AssertionError, TypeError, DisappearedBoxError, GoesInCirclesError):
             self.bots[world] = None
             return None
