@@ -49,7 +49,7 @@ pytest: $(VENV)/.dev $(VENV)/.compiled
 
 # Ray runs only through the wrapper, which keeps it on this machine's loopback.
 ray: $(VENV)/.dev $(VENV)/.compiled
-	$(BIN)/python tests/loopback.py $(BIN)/pytest --ray \
+	$(BIN)/python tests/loopback.py $(BIN)/pytest -m "$(MARKS)" --ray \
 		tests/backends/ray tests/engine/test_conformance.py
 
 KERNEL_TESTS := tests/train/collect/test_storage.py tests/train/learn/test_targets.py \

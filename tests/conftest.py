@@ -2,6 +2,7 @@ import contextlib
 import os
 import signal
 import sys
+from collections import Counter
 
 # Torch's threads spin while they wait for each other. On a busy machine, a test with two of them
 # can take a hundred times as long. Tests of threads set their own number.
@@ -48,6 +49,16 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "ray" and not config.getoption("--ray")) or None
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if cases[item.function] % sampled.args[0]:
+                item.add_marker(pytest.mark.slow)
+            cases[item.function] += 1
 
 
 def pytest_generate_tests(metafunc):

@@ -19,6 +19,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_from_its_first_file_to_its_last_line():
     steps = re.findall(r"```(python|sh)\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
     (_, env), *rest = (step for step in steps if not step[1].startswith("pip install"))
@@ -39,6 +40,7 @@ def test_the_tutorial_runs_from_its_first_file_to_its_last_line():
         if blocks(page, "python") and page != TUTORIAL
     ],
 )
+@pytest.mark.sampled(2)
 def test_python_examples_run(page):
     examples = blocks(page, "python")
     # The README's examples are alternatives, so each must run by itself.

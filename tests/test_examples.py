@@ -62,6 +62,7 @@ def test_the_custom_loop_learns():
     assert int(first) < 150 < 400 < int(last)
 
 
+@pytest.mark.slow
 def test_the_exported_policy_needs_neither_vecenv_nor_torch():
     export(train("cartpole", native=True, vec="serial", quiet=True).agent, "pole.onnx")
     source = f"""
@@ -75,6 +76,7 @@ def test_the_exported_policy_needs_neither_vecenv_nor_torch():
     assert int(out.split()[1]) > 300
 
 
+@pytest.mark.slow
 def test_dqn_learns():
     returns = list(map(int, re.findall(r"return (\d+)", run(ROOT / "examples/dqn.py"))))
     assert returns[0] < 100 < 150 < max(returns)

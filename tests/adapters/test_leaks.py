@@ -77,6 +77,7 @@ def assert_flat(work):
 
 @pytest.mark.parametrize("case", RESULTS)
 @pytest.mark.parametrize("info_keys", [None, ["items", "lock"]])
+@pytest.mark.sampled(3)
 def test_the_stepper_leaks_nothing(start, case, info_keys):
     envs = start(
         lambda: Fixed(RESULTS[case], spaces.Discrete(2)), backend="serial", info_keys=info_keys

@@ -30,6 +30,7 @@ MPE = {"max_cycles": 12}
         ("pettingzoo.butterfly.knights_archers_zombies_v11:parallel_env", {"spawn_delay": 2}, 200),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_real_env_matches_a_plain_loop(make, name, kwargs, steps):
     envs = make(name, 3, num_workers=2, env_kwargs=kwargs)
     assert compare(envs, partial(resolve(name), **kwargs), steps) > 0

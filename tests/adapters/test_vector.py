@@ -59,6 +59,7 @@ def assert_follows(envs, direct, first_obs, rows, steps=70):
 
 
 @pytest.mark.parametrize("factory", [cartpoles, ale])
+@pytest.mark.sampled(3)
 def test_it_gives_what_it_gives_directly(make, factory):
     direct = factory()
     count = direct.num_envs
@@ -67,6 +68,7 @@ def test_it_gives_what_it_gives_directly(make, factory):
 
 
 @pytest.mark.parametrize("task", ["CartPole-v1", "Hopper-v4"])
+@pytest.mark.sampled(3)
 def test_an_envpool_pool_gives_what_it_gives_directly(make, task):
     direct = pool(task, seed=11 + 3)
     envs = make(partial(pool, task), 2, num_workers=2)
@@ -100,6 +102,7 @@ def wrapped_pool():
 
 
 @pytest.mark.parametrize("factory", [cartpoles, sync, pool, wrapped_pool])
+@pytest.mark.sampled(3)
 def test_no_two_members_share_a_random_stream(make, factory):
     envs = make(factory, 4, num_workers=2)
     starts = [envs.reset(seed=seed).obs for seed in (None, 5, 5, 2**32 - 1)]

@@ -377,6 +377,7 @@ def test_one_maths_thread_unless_the_user_chose(start, monkeypatch):
     assert start(Multiplier).call("threads")[0][0] == "2"
 
 
+@pytest.mark.slow
 def test_crowded_workers_make_progress_and_idle_ones_sleep(start):
     envs = start(Counter, 16, num_workers=16)
     envs.reset(seed=0)

@@ -22,6 +22,7 @@ def test_check_finds_a_simulator_that_is_global_to_the_process(capfd):
 
 
 @pytest.mark.parametrize("name", ["GlobalGenerators", "BuiltAtRandom"])
+@pytest.mark.slow
 def test_check_takes_no_other_difference_for_that(capfd, name):
     assert run(capfd, f"--mode check --env {HERE}:{name}")[0] == 0
 

@@ -91,6 +91,7 @@ def test_a_missing_package_gives_the_install_command(capfd, monkeypatch):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.sampled(3)
 def test_a_signal_saves_the_run_and_it_resumes(capfd, backend, number, code):
     flags = ("--vec", backend, "--total-timesteps", 10**8, "--run-dir", "my run")
     process = launch(DEMO, *flags, "--num-envs", 4)
@@ -163,6 +164,7 @@ def test_a_sweep_prunes_resumes_and_writes_its_best_config(capfd, monkeypatch):
         ("examples.batched_env:Homing", ["agents        4096"]),
     ],
 )
+@pytest.mark.sampled(3)
 def test_check_describes_a_sound_env(capfd, env, facts):
     code, out, _ = run(capfd, f"--mode check --env {env}")
     assert code == 0
@@ -199,6 +201,7 @@ class Env(gymnasium.Env):
         ("[0, 0]", None),
     ],
 )
+@pytest.mark.sampled(3)
 def test_check_exits_non_zero_on_a_fault(capfd, monkeypatch, step, fault):
     Path("faulty.py").write_text(FAULTY)
     monkeypatch.syspath_prepend(Path.cwd())

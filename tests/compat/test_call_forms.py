@@ -168,6 +168,7 @@ def fail(kind, *args):
 
 @pytest.mark.parametrize("kind", [GymnasiumVectorEnv, SB3VecEnv])
 @pytest.mark.parametrize("error", [(ValueError, "no"), (OSError, 2, "gone"), (OwnError, 1, 2)])
+@pytest.mark.sampled(3)
 def test_an_envs_error_keeps_its_type(ours, backend, kind, error):
     envs = ours([Counter, partial(Counter, hook=on("step", partial(fail, *error)))], kind, backend)
     with pytest.raises(error[0], match=r"^env 1 raised in step") as caught:

@@ -65,6 +65,7 @@ def test_it_returns_what_dummy_vec_env_returns(ours, backend, factory):
         (MaskablePPO, "MultiInputPolicy", partial(OneLegal, "method", 5), False),
     ],
 )
+@pytest.mark.sampled(3)
 def test_training_ends_with_the_same_weights_and_score(ours, algorithm, policy, factory, normalise):
     outcomes = []
     for kind in (partial(ours, backend="multiprocessing"), DummyVecEnv):

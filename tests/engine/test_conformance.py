@@ -61,6 +61,7 @@ def test_random_spaces_of_variable_size_round_trip(make, backend):
 @SINCE_1_1
 @SPLITS
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+@pytest.mark.sampled(3)
 def test_a_vector_env_gives_what_its_members_give(make, mode, batch_size):
     factory = partial(SyncVectorEnv, [Counter] * 3, autoreset_mode=mode)
     envs = make(factory, 4, num_workers=2, batch_size=batch_size)

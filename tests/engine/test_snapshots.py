@@ -46,6 +46,7 @@ def assert_repeats(envs, snapshot, expected):
 
 
 @pytest.mark.parametrize(("env", "arguments"), KINDS)
+@pytest.mark.sampled(3)
 def test_restoring_repeats_the_steps_on_any_backend_and_workers(start, make, env, arguments):
     first = make(env, 5, num_workers=2, **arguments)
     batch = play(first, first.reset(seed=1), 17)[-1]

@@ -49,6 +49,7 @@ def assert_same_play(python, compiled, steps=120):
 
 
 @pytest.mark.parametrize("env", ENVS)
+@pytest.mark.sampled(3)
 def test_both_forms_give_the_same_batches(start, make, env):
     assert_same_play(start(env.as_python, 5, backend="serial"), make(env, 5, num_workers=2))
 
@@ -199,6 +200,7 @@ forgetful = partial(Forgetful, length=50)
         (Nested, {"log_infos": ["heat"]}),
     ],
 )
+@pytest.mark.sampled(3)
 def test_both_forms_train_to_the_same_weights(env, settings):
     runs, logs = [], ([], [])
     small = {"num_envs": 6, "segment_length": 8, "hidden_size": 16, "total_timesteps": 3000}

@@ -418,7 +418,7 @@ SITUATIONS = {
     "feed after a restart": lambda d: d.feed and d.max_restarts and _outlasts_the_crash(d),
     "fed rewards on several ranks": lambda d: "reward" in d.feed and d.ranks > 1,
     "feed across turns": lambda d: len(d.feed) == 2 and d.kind == "turn_based",
-    "an export of words": lambda d: d.export and d.condition_on_text,
+    "an export of words": lambda d: d.export and d.observations == "text" and not d.critic_keys,
     "conditioning on the compiled path": lambda d: d.condition_on_text and _is_on_compiled_path(d),
     "an export without the critic's keys": lambda d: d.export and d.critic_keys,
     "the critic's keys in the compiled collector": lambda d: (

@@ -111,6 +111,7 @@ def test_keywords_at_their_extremes(name, kwargs, seeds):
     ("name", "chances"),
     [("GoToObject-6x6-N2", [2, 2, 3, 4, 3, 0, 1]), ("PutNear-6x6-N2", [2, 2, 4, 1, 0.5, 4, 0])],
 )
+@pytest.mark.sampled(2)
 def test_an_object_that_was_moved_or_opened_counts_as_in_the_original(name, chances):
     rng, chances = np.random.default_rng(0), np.divide(chances, sum(chances))
     settings = {"seeds": [0], "steps": 5000, "env_kwargs": {"agent_view_size": 3}}

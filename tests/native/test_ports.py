@@ -115,6 +115,7 @@ def test_resets_and_keywords_for_each_env_follow_the_original(start):
         ("Pendulum-v1", [[1.5]]),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_port_renders_the_originals_frames(start, name, actions):
     drawn = {"backend": "serial", "env_kwargs": {"render_mode": "rgb_array"}}
     pair = [start(name, 2, native=native, **drawn) for native in (False, True)]

@@ -17,6 +17,7 @@ def _a_short_warm_up(monkeypatch):
     monkeypatch.setattr("vecenv.tools.autotune._MOST_WARM_UP_ROUNDS", 1)
 
 
+@pytest.mark.slow
 def test_envs_that_sleep_get_more_workers_and_nothing_is_left_running(start, monkeypatch):
     monkeypatch.setattr("vecenv.tools.autotune.usable_cores", lambda: 2)
     # However slowly workers start, each candidate is raced.

@@ -21,7 +21,9 @@ class EvalKeywords(TypedDict, total=False):
 
 
 class TrainKeywords(EvalKeywords, total=False):
-    preset: Literal["atari", "babyai", "carracing", "minatar", "minigrid", "mujoco", "popgym"] | None
+    preset: (
+        Literal["atari", "babyai", "carracing", "minatar", "minigrid", "mujoco", "popgym"] | None
+    )
     drop_keys: Sequence[str]
     text_bytes: int
     total_timesteps: int

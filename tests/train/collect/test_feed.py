@@ -141,6 +141,7 @@ def test_an_agent_is_fed_the_rewards_of_last_in_a_turn_based_game(fit, checked):
 @pytest.mark.parametrize(
     "settings", [{"core": "lru", "feed": BOTH}, {"lstm_layers": 0, "feed": ["action"]}]
 )
+@pytest.mark.sampled(2)
 def test_the_exported_file_acts_as_the_agent_does(fit, settings):
     agent = load_agent(fit(Echo, learning_rate=0.02, **settings)[0].run_dir)
     names = export(agent, "agent.onnx")["inputs"]

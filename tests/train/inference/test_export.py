@@ -108,6 +108,7 @@ def stirred(agent):
     ],
     ids=["vector-masked", "grid-multidiscrete", "image-box", "dict-dict", "own-modules"],
 )
+@pytest.mark.sampled(3)
 def test_onnxruntime_takes_the_agents_own_actions(fit, spaces, settings):
     env = partial(Noise, *spaces)
     agent = stirred(load_agent(fit(env, **settings)[0].run_dir))
@@ -140,6 +141,7 @@ def test_stacked_frames_are_read_as_the_agent_reads_them(fit):
     assert assert_plays_alike(agent, "agent.onnx", env, rows=2) > 2
 
 
+@pytest.mark.slow
 def test_a_feature_that_was_constant_and_then_moves_is_ignored_alike(fit):
     constant, moving = (Box(np.float32([-1, 2]), np.float32([1, top])) for top in (2, 3))
     agent = stirred(fit(partial(Noise, constant, STEERING), lstm_layers=0)[0].agent)
@@ -172,6 +174,7 @@ def test_any_observation_key_names_an_input(fit):
     assert assert_plays_alike(agent, "agent.onnx", env, 2, renamed) > 2
 
 
+@pytest.mark.slow
 def test_action_keys_that_read_the_same_get_outputs_of_their_own(fit):
     actions = Dict([("a.b", Discrete(1, start=1)), ("a", Dict(b=Discrete(1, start=2)))])
     actions[""], actions[0] = Discrete(1, start=3), Discrete(1, start=4)
@@ -203,6 +206,7 @@ def test_an_input_with_a_weights_name_is_refused_though_onnxs_checker_allows_it(
         exporting.require_valid(model, ["bias"], ["action"])
 
 
+@pytest.mark.slow
 def test_a_mask_in_the_observation_is_one_input(fit):
     env = partial(OneLegal, "obs")  # which raises on an illegal action
     agent = fit(env)[0].agent
@@ -273,6 +277,7 @@ class Branching(torch.nn.Linear):
         return super().forward(x) + (9 if self.condition(x) else 0)
 
 
+@pytest.mark.slow
 def test_a_branch_in_a_users_module_is_refused_or_warned_of(fit, capfd):
     on_values, on_one_row = (
         fit("pendulum", encoder=Branching(condition))[0].agent
@@ -287,7 +292,13 @@ def test_a_branch_in_a_users_module_is_refused_or_warned_of(fit, capfd):
 
 def test_a_file_reads_a_mission_gives_probabilities_and_says_what_it_is_for(fit):
     level, wrapper = "MiniGrid-GoToDoor-5x5-v0", "gymnasium.wrappers:RecordEpisodeStatistics"
-    agent = fit(level, wrappers=[wrapper], critic_keys=["direction"], learning_rate=0.05)[0].agent
+    agent = fit(
+        level,
+        wrappers=[wrapper],
+        critic_keys=["direction"],
+        learning_rate=0.05,
+        condition_on_text=True,
+    )[0].agent
     names = export(agent, "agent.onnx", probabilities=True)
     assert names["inputs"] == ["image", "mission", "state"]
     session = onnxruntime.InferenceSession("agent.onnx")

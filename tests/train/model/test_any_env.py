@@ -53,6 +53,7 @@ def assert_trained(result, metrics):
         ("examples.batched_env:Homing", {"num_agents": 3}, {"obs": "vector"}),
     ],
 )
+@pytest.mark.sampled(3)
 def test_an_env_trains_and_then_evaluates_on_one(fit, env, kwargs, reading):
     result, metrics = fit(env, env_kwargs=kwargs, num_envs=2)
     assert result.agent._policies[0].features.kinds == reading

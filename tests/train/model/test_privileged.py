@@ -167,6 +167,7 @@ def test_a_central_critic_reads_the_state_as_it_was_before_the_reset(session, mo
     assert seen == living | {(20, 100, 1)}
 
 
+@pytest.mark.slow
 def test_a_resumed_central_critic_reads_what_it_did(fit):
     result, _ = fit(Clock, central_critic=True)
     agent = fit(ClockWithState, resume=True, run_dir=result.run_dir, total_timesteps=200)[0].agent

@@ -115,6 +115,7 @@ def test_without_torchrun_ranks_meet_for_a_second_run_and_for_a_second_command(j
     assert [steps(folder) for folder in "abc"] == [[32]] * 3
 
 
+@pytest.mark.slow
 def test_two_nodes_end_when_a_rank_is_killed_and_the_run_resumes_on_one(job):
     node = f"APART=1 FAULT=1:SIGKILL {TORCHRUN} --nnodes=2 --master-port=29400"
     flags = f"{FAULTY} --run-dir=run"
@@ -127,6 +128,7 @@ def test_two_nodes_end_when_a_rank_is_killed_and_the_run_resumes_on_one(job):
     assert steps("run") == [32, 64, 80, 96]
 
 
+@pytest.mark.slow
 def test_a_restart_by_torchrun_continues_the_run(job):
     flags = f"{FAULTY} --vec=serial --total-timesteps=160"
     code, out, err = job(f"FAULT=0:SIGKILL {TORCHRUN} --nproc-per-node=2 --max-restarts=1 {flags}")

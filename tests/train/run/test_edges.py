@@ -41,6 +41,7 @@ def test_a_huge_reward_trains(fit, reward, compiled):
         (spaces.Box(0, np.inf, (32, 32)), {"obs": np.full((32, 32), 3e38)}, r"3e\+38 in env 2"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the convolutions may learn little")
 def test_a_number_too_large_to_learn_from_names_its_env(fit, space, result, message):
     envs = [partial(Scripted, space, **result if env == 2 else {}) for env in range(4)]
     with pytest.raises(vecenv.NotFiniteError, match=message):

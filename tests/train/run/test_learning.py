@@ -82,6 +82,7 @@ def _board(rng):
 
 
 @pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.slow
 def test_a_board_is_learnt_alike_with_its_channels_first_or_last(fit, compiled):
     def channels_last(rng):
         board, answer = _board(rng)

@@ -72,7 +72,9 @@ def warn_of_poor_scales(policy: Policy, segments: Segments[Any]) -> None:
         ):
             continue
         images = segments.inputs[index]
-        seen = max(float(images.max()), -float(images.min()))
+        seen = 0.0  # unknown on a GPU, which should not be waited for
+        if isinstance(images, np.ndarray):
+            seen = max(float(images.max()), -float(images.min()))
         bounds = np.abs([leaf.space.low, leaf.space.high], dtype=np.float64).max(0)
         least_bound = bounds[bounds > 0].min(initial=np.inf)
         if seen * part.scale > _BRIGHTEST and seen > bounds.max():

@@ -64,6 +64,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("case", OTHERS)
+@pytest.mark.sampled(3)
 def test_a_run_moves_between_the_devices(fit, gpu, case):
     env, settings = OTHERS[case]
     result, _ = fit(env, device="cuda", run_dir="run", update_epochs=1, **settings)
