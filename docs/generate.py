@@ -130,8 +130,14 @@ def keyword(field):
     return f"    {field.name}: {KEYWORD_TYPES.get(field.name, annotation)}\n"
 
 
+def wrapped(line):
+    """As ruff formats an annotation that is too long for its line."""
+    name, _, annotation = line.rstrip().partition(": ")
+    return line if len(line.rstrip()) <= 100 else f"{name}: (\n        {annotation}\n    )\n"
+
+
 def keywords():
-    by_name = {field.name: keyword(field) for field in fields(Config)}
+    by_name = {field.name: wrapped(keyword(field)) for field in fields(Config)}
     del by_name["env"], by_name["encoder"]  # which `train` names itself
     for_evaluation = "".join(by_name.pop(name) for name in EVALUATION_SETTINGS)
     return (

@@ -10,6 +10,7 @@ from PIL import Image
 
 import vecenv
 from tests.envs import Counter
+from vecenv import InputError
 from vecenv.cli import main
 from vecenv.train import evaluate
 
@@ -67,3 +68,8 @@ def test_what_cannot_be_shown_is_refused_before_any_episode(fit):
         evaluate(agent, "no:env", video="a.txt")
     with pytest.raises(vecenv.InputError, match="takes render_mode='human'"):
         evaluate(agent, lambda: Counter(), render=True)
+
+
+def test_a_path_in_place_of_an_agent_is_refused():
+    with pytest.raises(InputError, match="takes an Agent, as from load_agent"):
+        evaluate("runs/first")

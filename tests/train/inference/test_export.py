@@ -296,7 +296,7 @@ def test_a_file_reads_a_mission_gives_probabilities_and_says_what_it_is_for(fit)
         level,
         wrappers=[wrapper],
         critic_keys=["direction"],
-        learning_rate=0.05,
+        learning_rate=0.005,
         condition_on_text=True,
     )[0].agent
     names = export(agent, "agent.onnx", probabilities=True)

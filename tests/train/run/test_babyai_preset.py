@@ -35,3 +35,10 @@ def test_starting_from_an_agent_that_ignores_missions_is_warned_of(fit):
     first, _ = fit("minigrid", native=True, core="gru")
     with pytest.warns(UserWarning, match="condition_on_text and drop_keys and text_bytes will not"):
         fit("BabyAI-GoToObj-v0", init_from=first.run_dir, **PRESET)
+
+
+def test_the_summary_says_whether_grids_are_conditioned(capsys):
+    small = {"num_envs": 2, "total_timesteps": 1} | PRESET
+    for conditioned in (True, False):
+        train("BabyAI-GoToObj-v0", condition_on_text=conditioned, **small)
+        assert ("conditioned on the text" in capsys.readouterr().out) == conditioned
