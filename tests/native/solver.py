@@ -5,6 +5,10 @@ from collections import Counter, deque
 import gymnasium
 import numpy as np
 
+import vecenv
+from vecenv.adapters.factories import resolve, with_wrappers
+from vecenv.native import port_of
+
 LEFT, RIGHT, FORWARD, PICKUP, DROP, TOGGLE, DONE = range(7)
 STEPS = ((1, 0), (0, 1), (-1, 0), (0, -1))
 PORTABLE = ("key", "ball", "box")
@@ -22,6 +26,21 @@ class Endings(gymnasium.Wrapper):
         if terminated or truncated:
             self.counts["won" if reward > 0 else "lost" if terminated else "timed out"] += 1
         return result
+
+
+def play(name, seeds, steps, policy, layers=(), **kwargs):
+    """How the episodes ended, once the port is seen to agree."""
+    counts = Counter()
+
+    def original(**kwargs):
+        env = Endings(gymnasium.make(name, disable_env_checker=True, **kwargs), counts)
+        for layer in layers:
+            env = layer(env)
+        return env
+
+    port = port_of(with_wrappers(resolve(name), layers))
+    vecenv.check_port(original, port, seeds=seeds, steps=steps, policy=policy, env_kwargs=kwargs)
+    return counts
 
 
 def things(world):

@@ -1,7 +1,6 @@
 """Each BabyAI id against the minigrid package, exactly. `--port-seeds 100` is the full run."""
 
 import re
-from collections import Counter
 from functools import partial
 
 import gymnasium
@@ -12,9 +11,8 @@ from minigrid.envs.babyai.core import verifier
 
 import vecenv
 from tests.native.babyai_players import Player, act_on
-from tests.native.solver import PICKUP, TOGGLE, Endings, things
-from vecenv.adapters.factories import resolve, with_wrappers
-from vecenv.native import babyai, port_of, ported_ids
+from tests.native.solver import PICKUP, TOGGLE, play, things
+from vecenv.native import babyai, ported_ids
 
 IDS = [name for name in ported_ids() if name.startswith("BabyAI")]
 # Steps in which the bot wins most episodes, where that is more than 30.
@@ -24,28 +22,8 @@ LONG = {
 }
 
 
-@pytest.fixture
-def seeds(request):
-    return range(request.config.getoption("--port-seeds"))
-
-
 def id_of(name):
     return next(x for x in IDS if x.startswith(f"BabyAI-{name}-v"))
-
-
-def play(name, seeds, steps, policy, layers=(), **kwargs):
-    """How the episodes ended, once the port is seen to agree."""
-    counts = Counter()
-
-    def original(**kwargs):
-        env = Endings(gymnasium.make(name, disable_env_checker=True, **kwargs), counts)
-        for layer in layers:
-            env = layer(env)
-        return env
-
-    port = port_of(with_wrappers(resolve(name), layers))
-    vecenv.check_port(original, port, seeds=seeds, steps=steps, policy=policy, env_kwargs=kwargs)
-    return counts
 
 
 def test_every_id_is_ported():

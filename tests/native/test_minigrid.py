@@ -1,7 +1,6 @@
 """Each ported id against the minigrid package, exactly. `--port-seeds 200` is the full run."""
 
 import re
-from collections import Counter
 from functools import partial
 
 import gymnasium
@@ -11,9 +10,8 @@ from minigrid import wrappers
 from minigrid.core.world_object import Wall
 
 import vecenv
-from tests.native.solver import Endings, Solver
-from vecenv.adapters.factories import resolve, with_wrappers
-from vecenv.native import minigrid, port_of, ported_ids
+from tests.native.solver import Solver, play
+from vecenv.native import minigrid, ported_ids
 
 IDS = [name for name in ported_ids() if name.startswith("MiniGrid")]
 CAN_BE_LOST = "Lava|DistShift|Dynamic|Fetch|GoTo|Memory|PutNear|RedBlue"
@@ -25,29 +23,13 @@ LONG = {
 }
 
 
-@pytest.fixture
-def seeds(request):
-    return range(request.config.getoption("--port-seeds"))
-
-
 def id_of(name):
     """MiniGrid 3.4 retired the v0 of two levels."""
     return next(x for x in IDS if x.startswith(f"MiniGrid-{name}-v"))
 
 
 def play_scripted(name, seeds, steps, layers=(), **kwargs):
-    """How the episodes ended, once the port is seen to agree."""
-    counts = Counter()
-
-    def original(**kwargs):
-        env = Endings(gymnasium.make(name, disable_env_checker=True, **kwargs), counts)
-        for layer in layers:
-            env = layer(env)
-        return env
-
-    port = port_of(with_wrappers(resolve(name), layers))
-    vecenv.check_port(original, port, seeds=seeds, steps=steps, policy=Solver(), env_kwargs=kwargs)
-    return counts
+    return play(name, seeds, steps, Solver(), layers, **kwargs)
 
 
 def test_every_id_but_those_of_wfc_is_ported():

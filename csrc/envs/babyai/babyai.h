@@ -6,6 +6,7 @@
 #ifndef VECENV_BABYAI_H
 #define VECENV_BABYAI_H
 
+#include "envs/minigrid/port.h"
 #include "envs/minigrid/room_grid.h"
 
 enum { MAX_TASKS = 4, MAX_DISTRACTORS = 120, MAX_DOORS = 4 * MAX_ROOMS_A_SIDE * MAX_ROOMS_A_SIDE };
@@ -59,9 +60,7 @@ static inline Marks landmark_mark(int task) {
 // clang-format on
 
 typedef struct {
-#define AS_OPTION(name, value) int32_t name;
-    LEVEL_PARAMETERS(AS_OPTION)
-#undef AS_OPTION
+    LEVEL_PARAMETERS(AS_FIELD)
     double locked_room_prob;
 } Options;
 
@@ -79,6 +78,11 @@ typedef struct {
     Options options;
     char text[MAX_TEXT + 1];
 } Game;
+
+/* How many entries of `marks` the grid reaches to. */
+static inline int num_cells(const Game *game) {
+    return index_of(&game->world, 0, game->world.height);
+}
 
 /* It lasts only while a level is drawn. */
 typedef struct {

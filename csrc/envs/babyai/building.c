@@ -1,9 +1,7 @@
 /* The steps that BabyAI's levels are built from, and the loop that draws a level again. */
 #include "babyai.h"
 
-#include "envs/minigrid/port.h"
-
-/* The original would go on for ever. Its own levels need a few dozen at worst. */
+/* The original would go on for ever. */
 enum { MAX_LEVEL_TRIES = 10000 };
 
 void reject(Builder *b) {
@@ -31,10 +29,6 @@ bool build_level(Game *game, const BabyLevel *level, vecenv_rng *rng) {
         if (try_level(game, level, &b)) return true;
     }
     return false;
-}
-
-static uint32_t kind_bit(Cell cell) {
-    return 1u << ((cell.type - KEY) * NUM_COLOURS + cell.colour);
 }
 
 static Point put_in_room(Builder *b, Point room, Cell cell) {

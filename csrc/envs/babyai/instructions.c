@@ -75,7 +75,7 @@ static char *mark_and_describe(Game *game, char *end, Description wanted, Marks 
 void mark_and_say(Game *game) {
     static const char *const verbs[NUM_VERBS] = {"go to ", "pick up ", "open ", "put "};
     const Instruction *instruction = &game->instruction;
-    memset(game->marks, 0, index_of(&game->world, 0, game->world.height));
+    memset(game->marks, 0, num_cells(game));
     char *end = game->text;
     for (int k = 0; k < instruction->count; k++) {
         const Task *task = &instruction->tasks[k];

@@ -1,6 +1,4 @@
 /* BabyAI as one vecenv_port. Its parameters choose the level and the form of the observation. */
-#include "envs/minigrid/port.h"
-
 #include "babyai.h"
 #include "envs/shipped.h"
 

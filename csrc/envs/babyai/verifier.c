@@ -7,12 +7,9 @@ static int index_at(const Game *game, Point at) {
     return index_of(&game->world, at.x, at.y);
 }
 
-static int num_cells(const Game *game) {
-    return index_of(&game->world, 0, game->world.height);
-}
-
 /* Those of the four cells beside this one. */
-static Marks marks_beside(const Game *game, const Marks *marks, int index) {
+static Marks marks_beside(const Game *game, int index) {
+    const Marks *marks = game->marks;
     const int row = game->world.width + 1;
     return marks[index - 1] | marks[index + 1] | marks[index - row] | marks[index + row];
 }
@@ -22,7 +19,7 @@ bool is_too_easy(const Game *game) {
         if (game->instruction.tasks[k].verb != PUT_NEXT) continue;
         for (int index = 0; index < num_cells(game); index++) {
             if (!(game->marks[index] & target_mark(k))) continue;
-            const Marks near = game->marks[index] | marks_beside(game, game->marks, index);
+            const Marks near = game->marks[index] | marks_beside(game, index);
             if (near & landmark_mark(k)) return true;
         }
     }
@@ -87,7 +84,7 @@ static Outcome verify_task(const Game *game, int k, Event event) {
         return task->is_strict ? LOST : PLAYING;
     default:
         if (!event.dropped || !task->saw_last_step || !faces_target) return PLAYING;
-        return marks_beside(game, game->marks, event.front) & landmark_mark(k) ? WON : PLAYING;
+        return marks_beside(game, event.front) & landmark_mark(k) ? WON : PLAYING;
     }
 }
 

@@ -83,7 +83,7 @@ static void scatter(World *world, vecenv_rng *rng, bool (*suits)(const World *, 
     uint32_t used = 0;
     for (int k = 0; k < world->keywords.count;) {
         Cell drawn = random_object(rng, 3);
-        uint32_t kind = 1u << ((drawn.type - KEY) * NUM_COLOURS + drawn.colour);
+        uint32_t kind = kind_bit(drawn);
         if (used & kind) continue;
         used |= kind;
         places[k++] = place_where(world, rng, whole_grid(world), drawn, suits);

@@ -130,6 +130,10 @@ static inline int distance(Point a, Point b) {
 static inline bool same_kind(Cell a, Cell b) {
     return a.type == b.type && a.colour == b.colour;
 }
+/* A bit of its own for each colour of key, ball and box. */
+static inline uint32_t kind_bit(Cell cell) {
+    return 1u << ((cell.type - KEY) * NUM_COLOURS + cell.colour);
+}
 static inline Area whole_grid(const World *world) {
     return (Area){0, 0, world->width, world->height};
 }

@@ -280,6 +280,7 @@ class Description:
         self.encoders = [_leaf_encoder(item_of(part), width) for part in self.features.parts]
         if config.condition_on_text:
             self.encoders = _with_conditioning(self.encoders, self.features)
+        self.has_conditioning = any(encoder.kind == "conditioned" for encoder in self.encoders)
         self.has_images = any(encoder.kind == "image" for encoder in self.encoders)
         self.layers = config.lstm_layers
         # None for a user's own. A network with no memory has an LSTM of no layers.

@@ -50,8 +50,8 @@ def _of_the_spaces(session: Session) -> Iterator[Reason]:
             f"a shorter side of {MIN_BOARD_SIDE} to {MIN_IMAGE_SIDE - 1}",
         )
     fixed = (policy.description for policy in policies if not policy.features.layout.varies)
-    encoders = [encoder for description in fixed for encoder in description.encoders]
-    if not any(encoder.kind == "conditioned" for encoder in encoders):
+    encoders = (encoder for description in fixed for encoder in description.encoders)
+    if not any(policy.description.has_conditioning for policy in policies):
         yield (
             "condition_on_text",
             "it needs the actor to read both a text and a grid, in observations of a fixed size",

@@ -276,7 +276,7 @@ class PolicyTrainer:
             f"network: {path}",
             f"update: {batch:,} samples in minibatches of {minibatch:,}",
         ]
-        if any(leaf.kind == "conditioned" for leaf in self.policy.description.encoders):
+        if policy.description.has_conditioning:
             lines.append("each grid is conditioned on the text")
         if not self.team:
             return lines

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def seeds(request):
+    return range(request.config.getoption("--port-seeds"))
