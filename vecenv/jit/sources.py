@@ -1,7 +1,7 @@
 """Finds all that a JitEnv's compiled methods can read, and digests it.
 
 Compiled code is kept under that digest, so no edit to a method, a helper or a constant can leave it
-stale. This must find at least what compiler/rewriting.py follows. It may find more: from an object,
+stale. This must find at least what compiler/constants.py follows. It may find more: from an object,
 it takes every attribute whose name occurs in any of the functions.
 """
 

@@ -2,7 +2,9 @@
 
 - driver.py: the port's functions, which call the user's methods. Start here.
 - program.py: compiles the user's functions, with two passes of our own.
-- rewriting.py: the first pass. It follows `self.helper` and constants, and adds calls of checks.py.
+- rewriting.py: the first pass. It puts in the constants, and adds calls of checks.py.
+- constants.py: finds the values of globals, `self.SIZE`, `self.helper` and the like.
+- super_opcodes.py: lets Numba read `super().step` in Python 3.12 and later.
 - checks.py: checks each index and each stored number, and widens each number that is read.
 - unset_locals.py: checks that a variable is set before it is read.
 - views.py: the types of `self`, an observation and an action.

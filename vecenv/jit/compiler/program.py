@@ -11,7 +11,9 @@ from numba.core.typed_passes import NativeLowering
 from numba.core.untyped_passes import InlineClosureLikes
 
 from vecenv.jit.compiler import checks, messages
-from vecenv.jit.compiler.rewriting import Rewriter, without_super_opcodes
+from vecenv.jit.compiler.constants import Constants
+from vecenv.jit.compiler.rewriting import rewrite
+from vecenv.jit.compiler.super_opcodes import without_super_opcodes
 from vecenv.jit.sources import Sources, python_function
 
 # Only other compiled code calls these functions.
@@ -87,7 +89,8 @@ class _Rewriting(compiler_machinery.FunctionPass):
 
     def run_pass(self, state: Any) -> bool:
         program = state.program
-        Rewriter(state.func_ir, state.users_function, program.env, program.compiled).rewrite()
+        constants = Constants(state.func_ir, state.users_function, program.env, program.compiled)
+        rewrite(state.func_ir, constants)
         return True
 
 
