@@ -99,7 +99,7 @@ build/tools/.installed:
 # Each parser of our own under libFuzzer and both sanitizers, for FUZZ_SECONDS. It needs clang.
 FUZZ_SECONDS ?= 600
 FUZZ ?= info_message observation row_bytes action_mask ray_rows saved_space config_file \
-	command_line dotted_key
+	command_line dotted_key search_table run_folder ray_reply snapshot level_keywords
 fuzz: $(FUZZ:%=fuzz-%)
 fuzz-%: build/fuzz/.built
 	LD_PRELOAD="$$($(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so" \

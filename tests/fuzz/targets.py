@@ -1,21 +1,32 @@
 """Each parser that vecenv has of its own, as a function of bytes that may raise only on a fault."""
 
 import contextlib
+import functools
 import io
 import json
 import pickle
+import socket
+import struct
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
+import gymnasium
+import minigrid  # noqa: F401 (it registers its envs)
+import msgspec
 import numpy as np
 from gymnasium import spaces
 
+import vecenv
 from vecenv import _C
+from vecenv.backends.ray import link
 from vecenv.backends.ray.packing import pack_rows, unpack_rows
 from vecenv.cli.arguments import parse
-from vecenv.config.settings import Config, read_toml
-from vecenv.errors import InputError
+from vecenv.config.settings import Config, configure, read_toml
+from vecenv.errors import InputError, VecEnvError
+from vecenv.native.babyai import BabyAI
+from vecenv.native.minigrid import MiniGrid
 from vecenv.rows.block import Block, block_bytes
 from vecenv.rows.dropping import Dotted, declares
 from vecenv.rows.layout import Layout
@@ -23,6 +34,8 @@ from vecenv.rows.masks import mask_codec
 from vecenv.rows.plan import Plan
 from vecenv.rows.spaces import difference, mask_size
 from vecenv.rows.spec import build_spec
+from vecenv.train.experiments.comparison import compare
+from vecenv.train.experiments.tables import as_json, as_text
 from vecenv.train.saving.spaces import decode_space, encode_space
 
 SPACE = spaces.Dict(
@@ -42,6 +55,19 @@ INFO = {
     "arrays": {0: np.eye(2, dtype=np.float16), 1: np.array(3), 2: np.zeros((0, 2), np.uint8)},
     "other": b"pickled",
 }
+
+HISTORY = b'[{"step": 8, "kind": "resume", "name": "gamma", "value": "0.9"}]'
+LOG = b"".join(
+    b'{"update": %d, "step": %d, "seconds": 0.5, "ranks": 1, "recent_return": 1.5}\n' % (n, 8 * n)
+    for n in (1, 2, 3)
+)
+SEARCH = {"hidden_size": [32, 64], "gamma": {"low": 0.5, "high": 0.99, "log": True}}
+LEVELS = [
+    spec
+    for spec in gymnasium.registry.values()
+    if spec.entry_point in MiniGrid.levels | BabyAI.levels
+]
+KEYWORD_VALUES = [*range(-1, 27), 0.5, True, None, "red", "ball", [1, 1], ["goto"], ["seq", "and"]]
 
 
 def encode_infos(infos):
@@ -122,11 +148,83 @@ def saved_space(data):
 
 
 def config_file(data):
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(InputError):
+    """A config that is read can be saved, and that file gives the same settings."""
+    with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "config.toml")).write_bytes(data)
-        config = Config().updated(read_toml(path))
+        try:
+            config = Config().updated(read_toml(path))
+        except InputError:
+            return
         path.write_text(config.to_toml(), encoding="utf-8")
-        assert repr(Config().updated(read_toml(path)).drop_keys) == repr(config.drop_keys)
+        assert repr(Config().updated(read_toml(path))) == repr(config)
+
+
+def search_table(data):
+    with contextlib.suppress(InputError):
+        configure({"search": from_json(data)}).to_toml()
+
+
+def run_folder(data):
+    """A run's history.json, a form feed, and its metrics.jsonl, compared with a whole run."""
+    with tempfile.TemporaryDirectory() as parent, contextlib.suppress(InputError):
+        for seed, files in enumerate([HISTORY + b"\f" + LOG, data]):
+            (folder := Path(parent, f"seed-{seed}")).mkdir()
+            history, _, log = files.partition(b"\f")
+            (folder / "config.toml").write_text(f"seed = {seed}")
+            (folder / "history.json").write_bytes(history)
+            (folder / "metrics.jsonl").write_bytes(log)
+        comparison = compare([Path(parent)], "recent_return")
+        as_text(comparison).encode()
+        json.loads(as_json(comparison))
+
+
+def ray_reply(data):
+    """A reply is handed on only once it is whole, and holds the bytes that were sent."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs, mock.patch.object(link, "connect", return_value=ours):
+        parent = link.ParentEnd(None)
+        theirs.sendall(data[:4096])
+        theirs.close()
+        with contextlib.suppress(ConnectionError):
+            while (reply := parent.receive()) is None:
+                pass
+            message, rows = map(bytes, reply)
+            assert data.startswith(struct.pack("<QQ", len(message), len(rows)) + message + rows)
+
+
+@functools.cache
+def snapshot_envs():
+    """Some envs, their first snapshot, and the batch after one more step."""
+    envs = vecenv.make("CartPole-v1", 2, backend="serial", native=True)
+    envs.reset(seed=1)
+    return envs, envs.snapshot(), envs.step([0, 1])
+
+
+def snapshot(data):
+    """Whatever is restored plays as the original does."""
+    envs, _, expected = snapshot_envs()
+    try:
+        given = msgspec.msgpack.decode(data)
+    except (ValueError, TypeError, RecursionError):
+        return
+    with contextlib.suppress(InputError):
+        envs.restore(given)
+        assert np.array_equal(envs.step([0, 1]).obs, expected.obs)
+
+
+def level_keywords(data):
+    """The first byte chooses a level of MiniGrid or BabyAI, and each other a keyword's value."""
+    spec = LEVELS[data[0] % len(LEVELS)] if data else LEVELS[0]
+    keywords = (MiniGrid.levels | BabyAI.levels)[spec.entry_point].keywords
+    pairs = zip((*keywords, "max_steps", "agent_view_size"), data[1:], strict=False)
+    kwargs = {name: KEYWORD_VALUES[x] for name, x in pairs if x < len(KEYWORD_VALUES)}
+    with (
+        contextlib.suppress(VecEnvError),
+        vecenv.make(spec.id, 1, backend="serial", native=True, env_kwargs=kwargs) as envs,
+    ):
+        envs.reset(seed=len(data))
+        for byte in data[:64]:
+            envs.step([byte % envs.single_action_space.n])
 
 
 def command_line(data):
@@ -156,8 +254,18 @@ TARGETS = {
         json.dumps(encode_space(SPACE)).encode(),
         b'{"kind": "Box", "shape": [], "dtype": ",i"}',
     ],
-    config_file: [Config(env_kwargs={"a": [1, {"b": 2.5}]}).to_toml().encode()],
-    command_line: [b'--mode eval --num_envs=4 --env-kwargs {"a":1} --drop-keys a.b --no-native'],
+    config_file: [
+        Config(env_kwargs={"a": [(1, None), {2: 2.5}]}, search=SEARCH).to_toml().encode(),
+    ],
+    search_table: [json.dumps(SEARCH).encode()],
+    run_folder: [HISTORY + b"\f" + LOG],
+    ray_reply: [struct.pack("<QQ", 2, 3) + b"abcde"],
+    snapshot: [msgspec.msgpack.encode(snapshot_envs()[1])],
+    level_keywords: [bytes([100, 9, 4, 3])],
+    command_line: [
+        b'--mode eval --num_envs=4 --env-kwargs {"a":1} --drop-keys a.b --no-native',
+        b"--seeds 1 2 --feed action --env-kwargs {1:(2,null)} --wrappers a:b",
+    ],
     dotted_key: [b"c.d.e", b"a.b.0"],
 }
 
