@@ -20,7 +20,7 @@ from vecenv.presets.tasks import TASKS
 
 @dataclass(frozen=True)
 class Options:
-    """The flags that are no settings of a run."""
+    """The flags that are not settings of a run."""
 
     mode: Literal["train", "eval", "check", "autotune", "sweep", "compare", "export", "record"] = (
         setting(
@@ -152,8 +152,8 @@ def parse(argv: Sequence[str]) -> tuple[Command, dict[str, Any]]:
 
 
 def require_no_settings(command: Command, settings: dict[str, Any]) -> None:
-    for name in settings:
-        raise InputError(f"{flag(name)} has no effect on --mode {command.mode}")
+    if settings:
+        raise InputError(f"{flag(next(iter(settings)))} has no effect on --mode {command.mode}")
 
 
 def one_output(command: Command, what: str) -> Path:

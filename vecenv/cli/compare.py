@@ -20,5 +20,6 @@ def run(command: Command, settings: dict[str, Any]) -> None:
         print(f"note: {printable(note)}", file=sys.stderr)
     print(as_json(comparison) if command.json else as_text(comparison))
     write_comparison(comparison, command.output)
-    for file in () if command.json else command.output:
-        print(f"saved {file}")
+    if not command.json:
+        for file in command.output:
+            print(f"saved {file}")

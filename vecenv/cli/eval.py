@@ -43,9 +43,8 @@ def run(command: Command, settings: dict[str, Any]) -> None:
     with stdout_to_stderr(command.json) as say:
 
         def report(result: Evaluation) -> None:
-            say(
-                as_json(result) if command.json else "\n".join([_sentence(result), *_sides(result)])
-            )
+            lines = [_overall(result), *_by_seat_or_team(result)]
+            say(as_json(result) if command.json else "\n".join(lines))
 
         how = Playing(
             command.episodes,
@@ -56,11 +55,12 @@ def run(command: Command, settings: dict[str, Any]) -> None:
             command.seat,
         )
         evaluate_and_report(agent, env, how, settings, report, command.trust)
-    for file in () if command.json else filter(None, (command.gif, command.video)):
-        print(f"saved {file}")
+    for file in (command.gif, command.video):
+        if file and not command.json:
+            print(f"saved {file}")
 
 
-def _sides(result: Evaluation) -> list[str]:
+def _by_seat_or_team(result: Evaluation) -> list[str]:
     seats = [
         f"  as {name}: won {x.win_rate:.1%}, drew {x.draw_rate:.1%} and lost {x.loss_rate:.1%} of "
         f"{x.games} games; mean return {x.mean_return:.3f} against {x.opponent_return:.3f}"
@@ -69,7 +69,7 @@ def _sides(result: Evaluation) -> list[str]:
     return seats or [f"  team {name}: mean return {x:.3f}" for name, x in result.teams.items()]
 
 
-def _sentence(result: Evaluation) -> str:
+def _overall(result: Evaluation) -> str:
     return (
         f"{result.episodes} episodes: mean return {result.mean_return:.3f}, standard deviation "
         f"{result.std_return:.3f}, from {result.min_return:.3f} to {result.max_return:.3f}; "

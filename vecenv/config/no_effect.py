@@ -55,10 +55,7 @@ def _reasons(config: Config) -> Iterator[Reason]:
     elif config.core != "lstm":
         yield "forget_bias", f"the core is the {config.core.upper()}, and only the LSTM takes it"
     if config.needs_whole_segments:
-        yield (
-            "whole_segments",
-            "with memory or an extra_loss, segments are always whole",
-        )
+        yield "whole_segments", "with memory or an extra_loss, segments are always whole"
     if config.encoder is not None:
         yield "condition_on_text", "your own encoder reads the observations"
     if config.encoder is not None and not (config.critic_keys or config.central_critic):

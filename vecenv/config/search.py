@@ -48,12 +48,9 @@ def _values(field: dataclasses.Field[Any], given: Any) -> Range | Choices:
             f"perhaps log, but has {given!r}"
         )
     if field_type(field).base not in (int, float):
-        raise InputError(f"{name} is no number, so give it a list of choices")
-    low, high, log = (
-        validate(field, given["low"]),
-        validate(field, given["high"]),
-        given.get("log", False),
-    )
+        raise InputError(f"{name} is not a number, so give it a list of choices")
+    low, high = validate(field, given["low"]), validate(field, given["high"])
+    log = given.get("log", False)
     if low is None or high is None or low > high:
         raise InputError(f"{name} needs a low that is at most its high, but has {given!r}")
     if not isinstance(log, bool) or (log and low <= 0):

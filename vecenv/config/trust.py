@@ -28,7 +28,7 @@ from vecenv.config.search import search_space
 from vecenv.config.settings import Config
 from vecenv.errors import InputError
 
-# What installing vecenv brings, with the extras that are no envs; and what every venv has.
+# What installing vecenv brings, with the extras that are not envs; and what every venv has.
 DISTRIBUTIONS = (
     *("cloudpickle", "gymnasium", "minigrid", "msgspec", "numpy", "pillow", "psutil", "rich"),
     *("tomli-w", "torch", "optuna", "ray", "stable-baselines3", "tensorboard", "pip", "setuptools"),
@@ -186,7 +186,7 @@ def _is_a_name(text: str) -> bool:
     if packages.location(package) is None:
         return False
     # To look inside would run the user's script, if the text happens to start with its name.
-    return _is_everyones(package) or not packages.is_users_own(package)
+    return _comes_with_vecenv(package) or not packages.is_users_own(package)
 
 
 def _may_import(module: str, role: _Role) -> bool:
@@ -194,10 +194,10 @@ def _may_import(module: str, role: _Role) -> bool:
     package, *inner = module.split(".")
     if "__main__" in inner:
         return False
-    if package in role.providers or _is_open(package):
+    if package in role.providers or _is_fully_allowed(package):
         return True
     found = packages.location(package)
-    if found is None or _is_everyones(package):
+    if found is None or _comes_with_vecenv(package):
         return False
     return packages.source_imports(found, role.libraries)
 
@@ -216,24 +216,24 @@ def _may_call(name: str, setting: str, role: _Role) -> bool:
     origin = module if is_partial else getattr(factory, "__module__", None) or ""
     package = origin.partition(".")[0]
     if getattr(factory, "__name__", None) in _WRITE_FILES:
-        return not _is_everyones(package) and packages.is_users_own(package)
-    if role.fits(factory) or (origin in sys.modules and _is_open(package)):
+        return not _comes_with_vecenv(package) and packages.is_users_own(package)
+    if role.fits(factory) or (origin in sys.modules and _is_fully_allowed(package)):
         return True
     # A package may use an env library without declaring it.
     source = getattr(sys.modules.get(origin), "__file__", None)
-    if source is None or _is_everyones(package):
+    if source is None or _comes_with_vecenv(package):
         return False
     return packages.source_imports(Path(source), ENV_LIBRARIES)
 
 
-def _is_open(package: str) -> bool:
+def _is_fully_allowed(package: str) -> bool:
     """Whether a file may name any of this package's own classes and functions."""
-    if _is_everyones(package):
+    if _comes_with_vecenv(package):
         return False
     return packages.is_users_own(package) or packages.requires_env_library(package)
 
 
-def _is_everyones(package: str) -> bool:
+def _comes_with_vecenv(package: str) -> bool:
     """Whether every user of vecenv has it: the standard library, vecenv and its dependencies."""
     if package in ("", "vecenv", "__main__") or packages.is_standard(package):
         return True

@@ -21,20 +21,20 @@ _FIRE = 1  # among the actions of a game that has it
 _SHARED = {"game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
 
 
-def _is_ales(factory: Factory) -> bool:
+def _is_ale_game(factory: Factory) -> bool:
     return isinstance(factory, Registered) and "ale_py" in str(factory.spec.entry_point)
 
 
 def vector_arguments(factory: Factory, kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """Those of `vector_games` for this env, or None if only `single_game` can make it."""
-    if not (isinstance(factory, Registered) and _is_ales(factory)):
+    if not (isinstance(factory, Registered) and _is_ale_game(factory)):
         return None
     merged = {key: x for key, x in factory.spec.kwargs.items() if key != "frameskip"} | kwargs
     return merged if merged.keys() <= _SHARED and not factory.spec.max_episode_steps else None
 
 
 def vector_games(**kwargs: Any) -> Any:
-    """Its one thread leaves it to the workers to fill the cores."""
+    """ALE's vector env, on one thread, since our workers already fill the cores."""
     from ale_py.vector_env import AtariVectorEnv  # an optional package
 
     games = AtariVectorEnv(
@@ -93,7 +93,7 @@ class _VectorLives:
 def single_game(factory: Factory, /, **kwargs: Any) -> Any:
     if importlib.util.find_spec("cv2") is None:
         raise InputError("the atari preset needs a package: pip install opencv-python-headless")
-    if _is_ales(factory):
+    if _is_ale_game(factory):
         kwargs = {"frameskip": 1, "obs_type": "grayscale"} | kwargs
     env = factory(**kwargs)
     game = getattr(env, "unwrapped", env)
@@ -122,21 +122,21 @@ class _Lives(gymnasium.Wrapper):
         super().__init__(env)
         self.ale, self.lives, self.lost = env.unwrapped.ale, 0, False
         self.has_fire = env.unwrapped.get_action_meanings()[_FIRE] == "FIRE"
-        self.unpaid = 0.0  # scored by the press that a reset made
+        self.reset_reward = 0.0  # what a reset's FIRE scored, for the next step
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
-        self.unpaid, self.lost = 0.0, False
+        self.reset_reward, self.lost = 0.0, False
         if self.has_fire:
             obs, reward, _, _, info = self.env.step(_FIRE)
-            self.unpaid = float(reward)
+            self.reset_reward = float(reward)
         self.lives = self.ale.lives()
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         action = _FIRE if self.lost and self.has_fire else action
         obs, reward, terminated, truncated, info = self.env.step(action)
-        total, self.unpaid = float(reward) + self.unpaid, 0.0
+        total, self.reset_reward = float(reward) + self.reset_reward, 0.0
         self.lost = self.ale.lives() < self.lives and not (terminated or truncated)
         self.lives = self.ale.lives()
         if self.lost:

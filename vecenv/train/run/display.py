@@ -30,7 +30,7 @@ class Display:
     """Shows nothing; the others build on it."""
 
     def say(self, line: str) -> None:
-        """Before `start`."""
+        """Print a line before the run starts, as cloning does."""
 
     def start(self, summary: list[str]) -> None: ...
 
@@ -38,7 +38,8 @@ class Display:
 
     def finish(self, folder: Path, complete: bool) -> None: ...
 
-    def finish_at_once(self, folder: Path, step: int) -> None: ...
+    def finish_at_once(self, folder: Path, step: int) -> None:
+        """For a resumed run that has nothing left to train."""
 
     def stop(self) -> None: ...
 
@@ -46,14 +47,14 @@ class Display:
 class PlainDisplay(Display):
     interval = 5.0
 
-    def __init__(self, config: Config, films: bool) -> None:
-        self.config, self.films = config, films
-        self.others: Metrics = {}  # the latest of what only some runs log
+    def __init__(self, config: Config, can_film: bool) -> None:
+        self.config, self.can_film = config, can_film
+        self.optional_metrics: Metrics = {}  # the latest of each that only some runs log
         self.recent: deque[Metrics] = deque(maxlen=20)
         self.step = 0
         self.best_name: str | None = None
         self.drawn_at = -self.interval
-        self.stale = False
+        self.stale = False  # whether an update has not been drawn
 
     def say(self, line: str) -> None:
         print(line, flush=True)
@@ -65,7 +66,7 @@ class PlainDisplay(Display):
         self.step, self.best_name = run.step, state_of(run).best_name
         self.recent.append(metrics := run.metrics)
         if not _NOT_SHOWN.issuperset(metrics):
-            self.others |= {name: metrics[name] for name in metrics if _is_shown(name)}
+            self.optional_metrics |= {name: metrics[name] for name in metrics if _is_shown(name)}
         self.stale = time.monotonic() - self.drawn_at < self.interval
         if not self.stale:
             self.drawn_at = time.monotonic()
@@ -93,10 +94,12 @@ class PlainDisplay(Display):
             "entropy": _figure(latest, "entropy", ".3f"),
             "KL": _figure(latest, "approx_kl", ".4f"),
             **{name: f"{value / seconds:.0%}" for name, value in spent.items()},
-        } | self.other_figures()
+        } | self.optional_figures()
 
-    def other_figures(self) -> dict[str, str]:
-        values = {printable(name): number(self.others, name) for name in self.others}
+    def optional_figures(self) -> dict[str, str]:
+        values = {
+            printable(name): number(self.optional_metrics, name) for name in self.optional_metrics
+        }
         return {name: f"{value:.4g}" for name, value in values.items() if value is not None}
 
     def draw(self, figures: dict[str, str]) -> None:
@@ -109,7 +112,7 @@ class PlainDisplay(Display):
         outcome = "Finished" if complete else "Stopped"
         if self.recent and (mean := number(self.recent[-1], "recent_return")) is not None:
             outcome += f" with a mean return of {mean:.3f}"
-        if (rate := number(self.others, "success_rate")) is not None:
+        if (rate := number(self.optional_metrics, "success_rate")) is not None:
             outcome += f" and a success rate of {rate:.2f}"
         print(f"{outcome}. The run is in {folder}")
         resume, evaluate = self._commands(folder)
@@ -149,15 +152,15 @@ class PlainDisplay(Display):
         if script.parts[-2:] == ("vecenv", "__main__.py"):
             program = "python -m vecenv"
         where = shlex.quote(str(folder))
-        gif = " --gif agent.gif" if self.films else ""
+        gif = " --gif agent.gif" if self.can_film else ""
         return f"{program} --resume {where}", f"{program} --mode eval --checkpoint {where}{gif}"
 
 
 class LiveDisplay(PlainDisplay):
     interval = 0.25
 
-    def __init__(self, config: Config, films: bool) -> None:
-        super().__init__(config, films)
+    def __init__(self, config: Config, can_film: bool) -> None:
+        super().__init__(config, can_film)
         # Drawn from the training thread: a thread of its own would compete for the GIL.
         self.live = Live(console=Console(), auto_refresh=False)
 
@@ -174,7 +177,7 @@ class LiveDisplay(PlainDisplay):
         tables = Table.grid(expand=True, padding=(0, 3))
         tables.add_row(*(_table(title, names, figures) for title, names in columns.items()))
         bar = ProgressBar(total=self.config.total_timesteps, completed=self.step)
-        others = Text("   ".join(f"{k} {v}" for k, v in self.other_figures().items()))
+        others = Text("   ".join(f"{k} {v}" for k, v in self.optional_figures().items()))
         parts: list[RenderableType] = [bar, Text(), tables, *([Text(), others] if others else [])]
         panel = Panel(Group(*parts), title=Text(self.config.env), width=78)
         self.live.update(panel, refresh=True)
@@ -207,7 +210,7 @@ def _table(title: str, names: tuple[str, ...], figures: dict[str, str]) -> Table
     return table
 
 
-def choose_display(config: Config, films: bool) -> Display:
-    """`films` says that the env can draw itself."""
+def choose_display(config: Config, can_film: bool) -> Display:
+    """`can_film` says that the env can draw itself."""
     kind = LiveDisplay if sys.stdout and sys.stdout.isatty() else PlainDisplay
-    return kind(config, films)
+    return kind(config, can_film)

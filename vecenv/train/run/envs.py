@@ -13,14 +13,13 @@ from vecenv.jit.env import is_jit_class
 from vecenv.train.run.importing import import_trainer
 
 
-def start_envs(config: Config, factory: Any, may_move: bool) -> tuple[Config, VecEnv]:
-    """With `may_move`, nobody has chosen the backend. The result's config has the one in use."""
-    may_move = may_move and not asks_for_workers(vars(config) | {"vec": None})
-    if (
-        may_move
-        and not isinstance(factory, list | tuple)
-        and is_jit_class(env_factory(config, factory))
-    ):
+def start_training_envs(
+    config: Config, factory: Any, may_choose_backend: bool
+) -> tuple[Config, VecEnv]:
+    """Native envs run serially unless the user chose otherwise. The new config has that `vec`."""
+    may_move = may_choose_backend and not asks_for_workers(vars(config) | {"vec": None})
+    is_list = isinstance(factory, list | tuple)
+    if may_move and not is_list and is_jit_class(env_factory(config, factory)):
         config = config.updated({"vec": "serial"})
     if config.vec == "serial" and not config.is_pool:
         return config, _on_one_worker(config, factory) or _as_configured(config, factory)
@@ -32,7 +31,7 @@ def start_envs(config: Config, factory: Any, may_move: bool) -> tuple[Config, Ve
             serial = config.updated({"vec": "serial"})
             if in_this_process := _on_one_worker(serial, factory):
                 return serial, in_this_process
-            stack.pop_all()
+            stack.pop_all()  # keep the workers after all
     return config, envs
 
 

@@ -16,9 +16,9 @@ _active: list["Interrupts"] = []
 class Interrupts:
     def __init__(self) -> None:
         self.holding = False
-        self.waiting: int | None = None
-        self.raised: int | None = None
-        self.previous: dict[int, Any] = {}
+        self.waiting: int | None = None  # a signal that came while holding
+        self.raised: int | None = None  # a signal whose exception has been raised
+        self.previous: dict[int, Any] = {}  # the handlers to put back, by signal
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -43,8 +43,8 @@ class Interrupts:
         if self.waiting:
             self._handle(self.waiting)
 
-    def resume(self) -> None:
-        """`release`, and raise again for a signal whose exception an env's code has caught."""
+    def raise_if_signalled(self) -> None:
+        """Like `release`, but it also raises again if an env's code has caught the exception."""
         self.release()
         if self.raised:
             self._handle(self.raised)

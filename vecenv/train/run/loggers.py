@@ -24,7 +24,7 @@ from vecenv.train.saving.history import logged_updates, mean_return, number
 
 
 class NoLog:
-    """That of a rank other than 0."""
+    """Stands in for the MetricsLog on every rank but 0."""
 
     def begin(self, run: Run) -> None: ...
 

@@ -16,8 +16,9 @@ def reasons_of(session: Session, has_saved_weights: bool) -> Iterator[Reason]:
     config = session.config
     if has_saved_weights:
         yield "forget_bias", "the weights come from a checkpoint"
-    if not any(trainer.network.value_scale.is_untrained for trainer in session.trainers):
-        for name in ("value_init", "scale_rare_ids") if has_saved_weights else ():
+    is_trained = not any(trainer.network.value_scale.is_untrained for trainer in session.trainers)
+    if has_saved_weights and is_trained:
+        for name in ("value_init", "scale_rare_ids"):
             yield name, "it applies at a network's first update, and this one is already trained"
     if session.resumed:
         for name in ("init_from", "demos", "clone_epochs"):

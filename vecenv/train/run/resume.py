@@ -28,7 +28,7 @@ def to_resume(
     path: Path, settings: Mapping[str, Any], objects: Collection[str], trust: bool
 ) -> tuple[Config, Checkpoint]:
     """`objects` are the parts that were passed as objects, whose names are never imported."""
-    saved = _newest(path)
+    saved = _load_to_resume(path)
     settings = _with_saved_names(settings, saved)
     config = saved.config.updated(backend_for(vars(saved.config), settings) | settings)
     for name in ("preset", *_differences(config, saved)):
@@ -66,9 +66,10 @@ def to_start_from(
 
 def _warn_of_unused_preset(config: Config, settings: Mapping[str, Any]) -> None:
     preset = PRESETS.get(settings.get("preset") or "", {})
-    kinds = ("core", "feed", "condition_on_text", "drop_keys", "text_bytes")
     names = [
-        x for x in kinds if x in preset and x not in settings and preset[x] != getattr(config, x)
+        name
+        for name in ("core", "feed", "condition_on_text", "drop_keys", "text_bytes")
+        if name in preset and name not in settings and preset[name] != getattr(config, name)
     ]
     if names:
         warnings.warn(
@@ -94,6 +95,7 @@ def _has_planes(saved: Checkpoint) -> bool:
 
 
 def _differences(config: Config, saved: Checkpoint) -> list[str]:
+    """The settings in which `config` describes another network than the saved one."""
     before = saved.config
     names = [name for name in _NETWORK if getattr(config, name) != getattr(before, name)]
     if "convolve_boards" in names and not _has_planes(saved):
@@ -102,8 +104,8 @@ def _differences(config: Config, saved: Checkpoint) -> list[str]:
     return [*names, "core"] if built_in and config.core != before.core else names
 
 
-def _newest(path: Path) -> Checkpoint:
-    """A resumed run saves to its folder's checkpoint.pt, which must not lose by that."""
+def _load_to_resume(path: Path) -> Checkpoint:
+    """Load a file to resume, unless the run would then overwrite a later checkpoint.pt."""
     saved = checkpoint.load(path)
     own = saved.path.with_name(CHECKPOINT_NAME)
     if saved.path == own:

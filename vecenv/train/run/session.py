@@ -34,6 +34,7 @@ from vecenv.train.run.loggers import Logger, MetricsLog, NoLog, TensorBoardLog, 
 from vecenv.train.run.loop import updates
 from vecenv.train.run.port_faults import watching_ports
 from vecenv.train.run.saver import Saver
+from vecenv.train.run.summary import summary
 from vecenv.train.run.totals import Totals
 from vecenv.train.run.trainer import PolicyTrainer, check_critic_keys
 from vecenv.train.runtime.device import pick_device
@@ -79,16 +80,7 @@ class Session:
         device = self._choose_device()
         self.notes = [trainer.note for trainer in self.trainers]
         why_not_exact = exact_resume.why_not_exact(envs, device)
-        restored = None
-        if resumed and self.progress.update:
-            found = why_not_exact or exact_resume.restore_envs(envs, config, resumed, ranks)
-            if isinstance(found, exact_resume.Restored):
-                restored = found
-            else:
-                self.notes.append(
-                    f"the envs begin new episodes, because {found}. They also lack anything that a "
-                    "callback had set"
-                )
+        restored = self._restore_envs(resumed, why_not_exact)
         if resumed and restored:
             with resumed.resuming():
                 seed, env_seed = int(restored.state["seed"]), None
@@ -106,13 +98,7 @@ class Session:
 
         writers = [trainer.writer for trainer in self.trainers]
         self.totals = Totals(ranks, self.progress, self.policies)
-        self.opponents = None
-        if config.self_play:
-            with resumed.resuming() if resumed else contextlib.nullcontext():
-                was_self_play = resumed and resumed.config.self_play
-                snapshots = resumed.training["snapshots"] if resumed and was_self_play else ()
-                step, every = self.progress.step, config.snapshot_every
-                self.opponents = Opponents(writers[0].actor, seed, snapshots, step, every)
+        self.opponents = self._opponents(resumed, seed) if config.self_play else None
         self.infos = InfoReader(config.log_infos, self.progress.info_keys)
         counting = (self._episode_counter(), self.totals.own)
         self.collector: Collector
@@ -132,6 +118,31 @@ class Session:
                     self.collector_state.load(restored)
         self.reached_target = False
 
+    def _restore_envs(
+        self, resumed: checkpoint.Checkpoint | None, why_not_exact: str | None
+    ) -> exact_resume.Restored | None:
+        """Put a resumed run's envs back as they were saved, or else note why they start afresh."""
+        if not (resumed and self.progress.update):
+            return None
+        found = why_not_exact or exact_resume.restore_envs(
+            self.envs, self.config, resumed, self.ranks
+        )
+        if isinstance(found, exact_resume.Restored):
+            return found
+        self.notes.append(
+            f"the envs begin new episodes, because {found}. They also lack anything that a "
+            "callback had set"
+        )
+        return None
+
+    def _opponents(self, resumed: checkpoint.Checkpoint | None, seed: int) -> Opponents:
+        actor, step = self.trainers[0].writer.actor, self.progress.step
+        if resumed and resumed.config.self_play:
+            with resumed.resuming():
+                snapshots = resumed.training["snapshots"]
+                return Opponents(actor, seed, snapshots, step, self.config.snapshot_every)
+        return Opponents(actor, seed, (), step, self.config.snapshot_every)
+
     def _look_for_masks(self) -> None:
         """A run that only clones takes no step, but its agent must know whether to expect masks."""
         has_masks = self.envs.recv().action_mask is not None
@@ -143,19 +154,17 @@ class Session:
 
     def _new_seeds(self) -> tuple[int, int]:
         """For the trainers, and for the envs. A resumed run gets ones that it has not yet used."""
-        seed, progress, ranks, rows = (
-            self.config.seed,
-            self.progress,
-            self.ranks,
-            self.envs.num_agents,
-        )
+        progress, ranks = self.progress, self.ranks
+        seed, rows = self.config.seed, self.envs.num_agents
         if not progress.update:
             progress.env_seeds = 0  # a run that has learnt nothing simply starts again
         env_seed = training_seed(seed, progress.env_seeds + ranks.rank * rows)
         progress.env_seeds += ranks.count * rows
         if progress.update:
             seed = derived_seed(seed, progress.update)
-        return derived_seed(seed, 0, ranks.rank) if ranks.rank else seed, env_seed
+        if ranks.rank:
+            seed = derived_seed(seed, 0, ranks.rank)
+        return seed, env_seed
 
     @property
     def policies(self) -> list[Policy]:
@@ -198,8 +207,15 @@ class Session:
         with contextlib.ExitStack() as stack:
             log = MetricsLog(folder, log_file, self.progress.update) if log_file else NoLog()
             learners = [trainer.learner for trainer in self.trainers]
-            resumable = (progress, self.opponents, self.collector_state)
-            saver = Saver(folder, config, learners, *resumable, writes=not ranks.rank)
+            saver = Saver(
+                folder,
+                config,
+                learners,
+                progress,
+                self.opponents,
+                self.collector_state,
+                writes=not ranks.rank,
+            )
             run = Run(self.envs, Agent(config, self.policies), saver.save_as, ranks.rank)
 
             if self.imitation:  # at once, so that no wrong eval_env or logger can lose the clone
@@ -207,17 +223,7 @@ class Session:
                 saver.save_first()
                 self.imitation.write_log(folder)
 
-            # These may add to the metrics, so they come before the logs.
-            steering: list[Hook] = []
-            if config.eval_every:
-                evaluator = Evaluator(config, eval_factory, saver, ranks)
-                steering.append(stack.enter_context(closing(evaluator)))
-            if config.target_return is not None:
-                steering.append(partial(self._stop_at_target, saver))
-            if config.log_infos:
-                steering.append(self._check_infos)
-            if callback:
-                steering.append(callback)
+            hooks = self._hooks(stack, saver, eval_factory, callback)
             loggers: list[Logger] = []
             if config.wandb and log_file:
                 loggers.append(stack.enter_context(closing(WandbLog(folder, config))))
@@ -253,12 +259,12 @@ class Session:
                         self.opponents.add_snapshot_if_due(run.step)
                     saver.after_update()
                     log.begin(run)
-                    if steering:
+                    if hooks:
                         if stops_anywhere:
-                            interrupts.resume()
-                        for hook in steering:
+                            interrupts.raise_if_signalled()
+                        for hook in hooks:
                             hook(run)
-                        interrupts.hold()  # and for the writing of its records
+                        interrupts.hold()  # until the logs and the checkpoint are written
                         self._set_torch_threads(self.act_threads)  # a callback may change them
                     log.flush()
                     for logger in loggers:
@@ -266,13 +272,14 @@ class Session:
                     # The checkpoint comes last, so that every log has what is saved.
                     is_last = run.step >= config.total_timesteps or state_of(run).stopping
                     saver.save_if_due(run, is_last or bool(interrupts.waiting))
-                    interrupts.resume()
+                    interrupts.raise_if_signalled()
                     display.show(run)
                     if on_update:
                         on_update(run.metrics)
-                    # All else that stops a run follows from what the ranks already share.
                     stopping = state_of(run).stopping
-                    if any(ranks.gather(stopping)) if any_callback else stopping:
+                    if any_callback:  # only a callback can stop one rank without the others knowing
+                        stopping = any(ranks.gather(stopping))
+                    if stopping:
                         break
                     if not stops_anywhere:
                         interrupts.hold()
@@ -285,6 +292,23 @@ class Session:
                 display.finish(shown(folder), complete)
                 interrupts.release()
             self.infos.warn_of_missing()
+
+    def _hooks(
+        self, stack: contextlib.ExitStack, saver: Saver, eval_factory: Any, callback: Hook | None
+    ) -> list[Hook]:
+        """What runs after each update. These may add to the metrics, so the logs come later."""
+        config = self.config
+        hooks: list[Hook] = []
+        if config.eval_every:
+            evaluator = Evaluator(config, eval_factory, saver, self.ranks)
+            hooks.append(stack.enter_context(closing(evaluator)))
+        if config.target_return is not None:
+            hooks.append(partial(self._stop_at_target, saver))
+        if config.log_infos:
+            hooks.append(self._check_infos)
+        if callback:
+            hooks.append(callback)
+        return hooks
 
     def _stop_at_target(self, saver: Saver, run: Run) -> None:
         """The first episodes to end are the shortest, so each agent must have had its turn."""
@@ -305,21 +329,11 @@ class Session:
             torch.set_num_threads(count)
 
     def _summary(self, folder: Path) -> list[str]:
-        config, envs = self.config, self.envs
-        block = envs.buffers.obs.shape
-        kind = "native envs" if engine_of(envs).is_native else "envs"
-        if engine_of(envs).spec.kind is EnvKind.VECTOR:
-            kind = f"vector envs of {envs.num_agents // envs.num_envs}"
-        resumed = f", resumed at step {self.progress.step:,}" if self.progress.step else ""
-        if config.init_from and not self.resumed:
-            resumed = f", from the weights of {config.init_from}"
-        workers = f"{envs.num_workers} worker{'s' if envs.num_workers > 1 else ''}"
-        where = "in this process" if config.vec == "serial" else f"on {workers}"
+        origin = f", resumed at step {self.progress.step:,}" if self.progress.step else ""
+        if self.config.init_from and not self.resumed:
+            origin = f", from the weights of {self.config.init_from}"
         return [
-            f"{config.env}: {envs.num_envs} {kind} {where} ({config.vec}), "
-            f"block {block}, policy input {(envs.agents_per_batch, *block[2:])}",
-            *([f"ranks: {count}, each with such envs"] if (count := self.ranks.count) > 1 else []),
-            *(line for trainer in self.trainers for line in trainer.summary()),
-            f"run: {folder}{resumed}",
+            *summary(self.config, self.envs, self.trainers),
+            f"run: {folder}{origin}",
             *(f"note: {note}" for note in self.notes if note),
         ]

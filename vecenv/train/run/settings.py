@@ -20,8 +20,6 @@ from vecenv.train.saving.folder import require_unused, shown
 if TYPE_CHECKING:
     from vecenv.train.saving.checkpoint import Checkpoint
 
-_PACKAGES = ("tensorboard", "wandb")  # that the settings of these names need
-
 
 def resolve_config(
     settings: dict[str, Any],
@@ -30,7 +28,7 @@ def resolve_config(
     resume: bool,
     trust: bool,
 ) -> tuple[Config, Checkpoint | None]:
-    """With the checkpoint to start from. `objects` are the parts that were passed as objects."""
+    """The config, and any checkpoint to start from. `objects` names the parts given as objects."""
     saved: Checkpoint | None
     if folder and resume:
         from vecenv.train.run.resume import to_resume
@@ -45,7 +43,7 @@ def resolve_config(
 
 
 def _require_loggers(config: Config) -> None:
-    for name in _PACKAGES:
+    for name in ("tensorboard", "wandb"):  # each setting has its package's name
         if getattr(config, name) and not _is_installed(name):
             raise InputError(f"--{name} needs a package: pip install {name}")
 

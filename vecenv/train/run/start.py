@@ -22,7 +22,7 @@ from vecenv.errors import CallError, InputError
 from vecenv.machine import reserve_standard_streams
 from vecenv.native import has_port
 from vecenv.train.ranks.job import has_many_ranks, job_ranks
-from vecenv.train.run.envs import start_envs
+from vecenv.train.run.envs import start_training_envs
 from vecenv.train.run.importing import import_trainer
 from vecenv.train.run.restart_note import RestartNote
 from vecenv.train.run.settings import newly_asked, on_a_present_device, resolve_config
@@ -106,6 +106,7 @@ def start_run(
             wanted, resume = earlier, True
         elif resume_or_start and wanted:
             resume = ranks.broadcast(wanted.is_file() or (wanted / CHECKPOINT_NAME).exists())
+
         # Rank 0 reads and writes for all, so the others need no shared file system.
         folder = log_file = None
         if resume and not ranks.rank:
@@ -118,15 +119,18 @@ def start_run(
         config, saved = ranks.broadcast(found)
         if ranks.rank and "device" in asked:
             config = config.updated({"device": given["device"]})
-        config, envs = start_envs(config, factory, may_move=not (resume or given.get("vec")))
+        may_choose_backend = not (resume or given.get("vec"))
+        config, envs = start_training_envs(config, factory, may_choose_backend)
         stack.enter_context(envs)
+
+        # These import torch, which was loaded while the workers started.
         from vecenv.train.inference.agent import Agent
         from vecenv.train.model.parts import Parts
         from vecenv.train.run.display import Display, choose_display
         from vecenv.train.run.no_effect import reasons_of
         from vecenv.train.run.session import Session
 
-        display = Display() if quiet or ranks.rank else choose_display(config, _films(envs))
+        display = Display() if quiet or ranks.rank else choose_display(config, _can_film(envs))
         session = Session(config, envs, Parts(**objects), saved, resume, ranks, display.say)
         if resume_or_start and resume and config.target_return is not None:
             session.reached_target = saved.training.get("reached_target") == config.target_return
@@ -143,6 +147,7 @@ def start_run(
                 f"evaluating or resuming this run will need --trust, because it names {name!r}"
                 for name in needing_trust(config, passed)
             ]
+
         if not ranks.rank and not resume:
             folder = new_folder(config.env, wanted, start)
             log_file = stack.enter_context(locked(folder / LOG_NAME))
@@ -170,7 +175,7 @@ def _folder_to_resume(wanted: Path | None) -> Path:
     return checkpoint.find(shown(wanted)).absolute().parent
 
 
-def _films(envs: VecEnv) -> bool:
+def _can_film(envs: VecEnv) -> bool:
     with contextlib.suppress(CallError):
         (metadata,) = engine_of(envs).apply(getattr, {0: ("metadata", None)})
         return isinstance(metadata, dict) and "rgb_array" in (metadata.get("render_modes") or ())

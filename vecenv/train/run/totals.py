@@ -27,6 +27,8 @@ class Totals:
         self.progress.add_parts(news)
         vars(self.own).update(vars(Progress()))
         for normalizer, shared, *parts in zip(self.normalizers, self.shared, *moments, strict=True):
-            shared[0] *= 1 - len(parts)  # each part holds those observations, and one should
+            # Every rank's part includes the shared observations. A negative count takes out all
+            # but one copy of them.
+            shared[0] *= 1 - len(parts)
             normalizer.moments[:] = shared[:] = pooled([*parts, shared])
         return [team for teams in counts_by_rank for team in teams]

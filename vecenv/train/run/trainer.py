@@ -33,8 +33,8 @@ from vecenv.train.learn.ppo import Learner
 from vecenv.train.learn.shape import batch_shape
 from vecenv.train.metrics.names import SampleCounts
 from vecenv.train.model.compiled_network import CompiledNetwork, why_not_compiled
-from vecenv.train.model.description import Description, image_shape
-from vecenv.train.model.features import STRUCTURE, Feature, item_of, leaf_key
+from vecenv.train.model.description import Description
+from vecenv.train.model.features import leaf_key
 from vecenv.train.model.network import LossNotFiniteError, Network
 from vecenv.train.model.parts import Parts
 from vecenv.train.model.policy import MaskUse, Policy, slots_of
@@ -126,7 +126,8 @@ class PolicyTrainer:
         if saved and resume:
             with saved.resuming():
                 self.learner.load_state_dict(saved.learner_state(self.team))
-        elif self.has_cloned or (saved and not saved.config.total_timesteps):  # which only cloned
+        elif self.has_cloned or (saved and not saved.config.total_timesteps):
+            # The weights are a clone's, from this run or from one that did nothing else.
             self.learner.caution = Caution()
         self.writer = self._writer(seed)
         self.storage = self.writer.storage
@@ -249,53 +250,6 @@ class PolicyTrainer:
         if self.exploration.visits and state["visits"]:
             self.exploration.visits.load_state_dict(state["visits"])
 
-    def summary(self) -> list[str]:
-        config, policy = self.config, self.policy
-        minibatch = self.shape.minibatch * self.ranks.count
-        batch = self.shape.segments * config.segment_length * self.ranks.count
-        features = policy.features
-        reading = _reading(features.for_actor(features.parts))
-        if config.feed:
-            reading += f", and the previous {' and '.join(config.feed)}"
-        memory = f"{config.core.upper()} {config.lstm_layers} x {config.hidden_size}"
-        if config.has_own_core:
-            memory = f"core {config.core}"
-        elif not config.lstm_layers:
-            memory = "no memory"
-        path = f"torch, not compiled, because {self.why_not_compiled}"
-        if isinstance(self.network, CompiledNetwork):
-            threads = f"{self.update_threads} thread{'s' if self.update_threads > 1 else ''}"
-            path = f"compiled for {self.network.instruction_set}, on {threads}"
-        lines = [
-            f"policy: {reading}; {memory}; {policy.num_parameters:,} parameters on {policy.device}",
-            *(
-                [f"critic: also {_reading(own)}"]
-                if (own := features.only_for_critic(features.parts))
-                else []
-            ),
-            f"network: {path}",
-            f"update: {batch:,} samples in minibatches of {minibatch:,}",
-        ]
-        if policy.description.has_conditioning:
-            lines.append("each grid is conditioned on the text")
-        if not self.team:
-            return lines
-        agents = ", ".join(self.spec.agent_names)
-        return [f"team {self.team.name}: {agents}", *(f"  {line}" for line in lines)]
-
-
-def _reading(parts: list[Feature]) -> str:
-    return ", ".join(_read_as(part) for part in map(item_of, parts) if part.kind != STRUCTURE)
-
-
-def _read_as(feature: Feature) -> str:
-    """The axes of a board or an image are a guess, which a user should be able to check."""
-    text = f"{leaf_key(feature.leaf)} as {feature.kind}"
-    if feature.kind.startswith(("board", "image")):
-        channels, rows, columns = image_shape(feature)
-        text += f" ({channels} channels of {rows} x {columns})"
-    return text
-
 
 def _for_team(config: Config, spec: SpaceSpec, team: Team) -> Config:
     """With a seed of its own, and only the `encoders` of the keys that it has."""
@@ -327,7 +281,9 @@ def check_critic_keys(keys: tuple[str, ...], spec: SpaceSpec) -> None:
             raise InputError(
                 f"critic_keys: the observation has no key {key!r}.{suggest(key, known)} {remedy}"
             )
-    for group in spec.groups if keys else ():
+    if not keys:
+        return
+    for group in spec.groups:
         layout, paths = group.spec.obs, declared_paths(keys, group.spec.obs.space)
         if (masks.KEY,) in paths and masks.mask_in_observation(layout.space, group.spec.mask_size):
             raise InputError(f"critic_keys cannot have {masks.KEY!r}, which the actor must obey")

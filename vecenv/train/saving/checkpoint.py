@@ -241,9 +241,8 @@ def load(path: str | os.PathLike[str]) -> Checkpoint:
         raise InputError(
             f"{file} is not a vecenv checkpoint: it holds more than tensors and plain values"
         ) from error
-    if not isinstance(contents, dict) or not isinstance(
-        version := contents.pop("format", None), int
-    ):
+    version = contents.pop("format", None) if isinstance(contents, dict) else None
+    if not isinstance(version, int):
         raise InputError(f"{file} is not a vecenv checkpoint: it states no format")
     if version > RUN_FORMAT:
         raise InputError(
