@@ -96,6 +96,34 @@ def test_bad_input_is_named(capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
+def test_a_run_with_no_return_yet_is_left_out_with_a_note(capsys):
+    write_run("early", 1, seed=3, updates=2, logged=lambda n: {"recent_return": None})
+    with pytest.raises(SystemExit, match="2"):
+        main(["--mode", "compare", "--runs", "runs"])
+    assert "early has logged no number for 'recent_return'" in capsys.readouterr().err
+
+    for seed in (1, 2):
+        write_run(f"a{seed}", seed, seed=seed)
+    write_run("starting", 1, seed=4, updates=0)  # its log holds half a line
+    main(["--mode", "compare", "--runs", "runs", "--json"])
+    out, err = capsys.readouterr()
+    assert [(x["seeds"], x["step"], x["mean"]) for x in json.loads(out)] == [([1, 2], 1000, 15)]
+    assert err.splitlines() == [
+        "note: runs/early is left out, as it has logged no number for 'recent_return'",
+        "note: runs/starting is left out, as it has made no update",
+    ]
+
+
+def test_a_score_from_after_its_groups_last_step_has_a_note(capsys):
+    write_run("short", 1, seed=1, updates=2)
+    write_run("slow", 1, seed=2, logged=lambda n: {"recent_return": n if n >= 5 else None})
+    main(["--mode", "compare", "--runs", "runs", "--json"])
+    out, err = capsys.readouterr()
+    assert [(x["step"], x["scores"]) for x in json.loads(out)] == [(200, [2, 5])]
+    assert "runs/slow has no recent_return by step 200" in err
+    assert "its first value, from step 500" in err
+
+
 def compared(capsys):
     """The names of each group's runs, by its label, and the notes."""
     capsys.readouterr()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vecenv.errors import InputError, suggest
-from vecenv.train.experiments.conditions import Conditions, read_conditions
+from vecenv.train.experiments.conditions import Conditions, Log, read_conditions
 from vecenv.train.experiments.statistics import (
     Numbers,
     interquartile_interval,
@@ -90,14 +90,10 @@ class Comparison:
 
 
 def compare(paths: Sequence[Path], metric: str) -> Comparison:
-    folders = list(dict.fromkeys(x.resolve() for path in paths for x in _runs_in(path)))
-    notes = []
-    # Such as a run that only cloned. If all are so, reading them says that.
-    if (empty := [x for x in folders if not (x / LOG_NAME).stat().st_size]) != folders:
-        notes += [f"{shown(folder)} is left out, as it has made no update" for folder in empty]
-        folders = [folder for folder in folders if folder not in empty]
+    notes: list[str] = []
+    every_curve = _read_curves(paths, metric, notes)
     alike: dict[object, list[_Curve]] = {}
-    for curve in (_read(folder, metric) for folder in folders):
+    for curve in every_curve:
         key = frozenset(curve.conditions.known.items()), curve.conditions.call
         alike.setdefault(key, []).append(curve)
     groups = []
@@ -114,7 +110,9 @@ def compare(paths: Sequence[Path], metric: str) -> Comparison:
                 f"{runs} are averaged as seeds, though callbacks changed their envs and only the "
                 "first change is recorded. If their callbacks differ, compare them separately"
             )
-    groups.sort(key=lambda curves: folders.index(curves[0].folder))
+    groups.sort(key=lambda curves: every_curve.index(curves[0]))
+    for curves in groups:
+        notes += _late_starts(curves, metric)
     methods = _methods(groups)
     names = zip(_labels(groups, methods), methods, groups, strict=True)
     summaries, mean_curves = zip(*(_summarise(*own, groups) for own in names), strict=True)
@@ -166,8 +164,24 @@ def _runs_in(path: Path) -> list[Path]:
     return sorted(found)
 
 
-def _read(folder: Path, metric: str) -> _Curve:
-    log = [metrics for _, metrics in logged_updates(folder)]
+def _read_curves(paths: Sequence[Path], metric: str, notes: list[str]) -> list[_Curve]:
+    """A run that has no value of `metric` yet is left out, with a line in `notes`."""
+    folders = list(dict.fromkeys(x.resolve() for path in paths for x in _runs_in(path)))
+    curves, logged_names = [], set[str]()
+    for folder in folders:
+        log = [metrics for _, metrics in logged_updates(folder)]
+        if curve := _curve_of(folder, log, metric):
+            curves.append(curve)
+        else:
+            reason = f"has logged no number for {metric!r}" if log else "has made no update"
+            notes.append(f"{shown(folder)} is left out, as it {reason}")
+            logged_names.update(*log)
+    if not curves:
+        raise _nothing_logged(folders, metric, sorted(logged_names))
+    return curves
+
+
+def _curve_of(folder: Path, log: Log, metric: str) -> _Curve | None:
     steps, values = [], []
     for line in log:
         value = mean_return(line) if metric == "recent_return" else number(line, metric)
@@ -175,15 +189,19 @@ def _read(folder: Path, metric: str) -> _Curve:
             steps.append(line["step"])
             values.append(value)
     if not steps:
-        names = sorted({name for line in log for name in line})
-        hint = (
-            ""
-            if metric in names or not names
-            else f"{suggest(metric, names)} It has: {', '.join(names)}"
-        )
-        raise InputError(f"{folder} has logged no number for {metric!r}.{hint}")
+        return None
     seconds = max(number(line, "seconds") or 0.0 for line in log)
     return _Curve(folder, read_conditions(folder, log, metric), steps, values, seconds)
+
+
+def _nothing_logged(folders: list[Path], metric: str, logged_names: list[str]) -> InputError:
+    if len(folders) == 1:
+        message = f"{folders[0]} has logged no number for {metric!r}."
+    else:
+        message = f"none of the {len(folders)} runs has logged a number for {metric!r}."
+    if logged_names and metric not in logged_names:
+        message += f"{suggest(metric, logged_names)} The metrics are: {', '.join(logged_names)}"
+    return InputError(message)
 
 
 def _labels(groups: list[list[_Curve]], methods: list[str]) -> list[str]:
@@ -243,6 +261,17 @@ def _differing(conditions: list[Conditions]) -> list[str]:
 def _described(conditions: Conditions, names: list[str]) -> str:
     known = conditions.known | ({} if conditions.ranks_were_logged else {"ranks": "unknown"})
     return " ".join(f"{name}={known[name]}" for name in names if name in known)
+
+
+def _late_starts(curves: list[_Curve], metric: str) -> list[str]:
+    """A note for each run whose first value came after the step at which its group is scored."""
+    end = min(curve.steps[-1] for curve in curves)
+    return [
+        f"{shown(curve.folder)} has no {metric} by step {end:,}, where another run of its group "
+        f"ends. Its score is its first value, from step {curve.steps[0]:,}"
+        for curve in curves
+        if curve.steps[0] > end
+    ]
 
 
 def _summarise(
