@@ -20,9 +20,9 @@ _ONLY_RECORDING = ("checkpoint_seconds", "tensorboard", "wandb", "log_infos", "s
 # How `name_of` names a class or function at the top level of a script or a notebook, or a class
 # inside such a class. Unlike a lambda, a closure or an instance, it has no arguments of its own.
 _IN_A_SCRIPT = re.compile(r"<\w+(\.[A-Z]\w*)* in (.+\.py|__main__|<stdin>)>")
-# Where agents come and go, the seed alone moves the steps in an update, but by less than this.
-_SAME_SIZE = 1.4
-_NAMED = ("env", "eval_env", *PARTS)
+# Where agents come and go, two seeds' updates differ in size, but by less than this ratio.
+_MOST_SIZE_RATIO = 1.4
+_NAMED = ("env", "eval_env", *PARTS)  # the settings that save only the name of an object
 
 
 @dataclass(frozen=True)
@@ -35,57 +35,62 @@ class Conditions:
     updates_are_equal: bool
     call: str | None  # the token of `note_one_call`
 
+    @property
+    def env(self) -> str:
+        return self.known["env"]
+
     def may_have_other_ranks(self, other: "Conditions") -> bool:
         """Release 2 did not log the number of ranks, so only the updates' size can show it."""
         if self.ranks_were_logged and other.ranks_were_logged:
             return False
         small, large = sorted((self.update_size, other.update_size))
         exact = self.updates_are_equal and other.updates_are_equal
-        return large > small * (1 if exact else _SAME_SIZE)
+        return large > small * (1 if exact else _MOST_SIZE_RATIO)
 
 
 def read_conditions(folder: Path, log: Log, metric: str) -> Conditions:
     config = configure(read_toml(folder / "config.toml"))
-    settings = asdict(config)
     ignored = {*_ONLY_RECORDING}
     if config.target_return is None and not metric.startswith("eval_"):
         ignored |= {"eval_every", "eval_episodes", "eval_env"}
-    known = {k: as_text(v) for k, v in settings.items() if k not in ("seed", *ignored)}
-    if not config.has_own_core and not config.lstm_layers:
-        known["core"] = "none"
-    if config.needs_whole_segments:  # the setting then changes nothing
-        known["whole_segments"] = as_text(False)
-    del known["convolve_boards"]  # where it changed the network, an event says so
-    names = [(name, settings[name]) for name in _NAMED if name not in ignored]
+    known = _settings_as_text(config, ignored)
+    names = [(name, getattr(config, name)) for name in _NAMED if name not in ignored]
     doubts, call = [], None
 
     for event in read_events(folder):
-        if event.kind == "resume" and event.value == UNKNOWN:
-            doubts.append(_branched(event.step))
-        elif event.kind == "resume" and event.name not in ignored and _matters(event.name, config):
-            known[f"{event.name} until step {event.step:,}"] = event.value
-            names += [(event.name, event.value)] if event.name in _NAMED else []
+        if event.kind == "resume":
+            if event.value == UNKNOWN:
+                doubts.append(_branched(event.step))
+            elif event.name not in ignored and _matters(event.name, config):
+                known[f"{event.name} until step {event.step:,}"] = event.value
+                if event.name in _NAMED:
+                    names.append((event.name, event.value))
         elif event.kind == "demos":  # the data, by whatever path it was named
             known["demos"] = event.value
         elif event.kind == "seeds":
             call = event.value
-        elif event.kind != "resume":
+        else:
             known[f"{event.kind} {event.name}"] = event.value
     if call is None:
         doubts += [_unnamed(setting, name) for setting, name in names if _is_ambiguous(name)]
 
-    updates = [line.get("update", at + 1) for at, line in enumerate(log)]
-    if updates[0] != 1:
+    if log[0].get("update", 1) != 1:
         doubts.append(_branched(log[0]["step"]))
-    # Older logs lack the number, and a callback may have logged something else under its name.
+    # Older logs lack the number of ranks, and a callback may have logged something else as that.
     logged = [line for line in log if type(line.get("ranks")) is int]
     known["ranks"] = _ranks(logged)
     known |= _earlier_schedule(config, [line for line in log if "ranks" not in line])
     steps = [0, *(line["step"] for line in log)]
     sizes = [after - before for before, after in itertools.pairwise(steps)]
-    size = statistics.median(sizes[:10])  # before learning changes how long agents live
-    equal = len(sizes) > 1 and len(set(sizes)) == 1
-    return Conditions(config.seed, known, doubts, len(logged) == len(log), size, equal, call)
+    return Conditions(
+        seed=config.seed,
+        known=known,
+        doubts=doubts,
+        ranks_were_logged=len(logged) == len(log),
+        update_size=statistics.median(sizes[:10]),  # before learning changes how long agents live
+        updates_are_equal=len(sizes) > 1 and len(set(sizes)) == 1,
+        call=call,
+    )
 
 
 def note_one_call(folder: Path, token: str) -> None:
@@ -94,6 +99,17 @@ def note_one_call(folder: Path, token: str) -> None:
     if any(_is_ambiguous(getattr(config, name)) for name in _NAMED):
         others = [event for event in read_events(folder) if event.kind != "seeds"]
         write_events(folder, [*others, Event(0, "seeds", "call", token)])
+
+
+def _settings_as_text(config: Config, ignored: set[str]) -> dict[str, str]:
+    """A setting that has no effect in this config gets a fixed value, so it splits no group."""
+    known = {k: as_text(v) for k, v in asdict(config).items() if k not in ("seed", *ignored)}
+    if not config.has_own_core and not config.lstm_layers:
+        known["core"] = "none"
+    if config.needs_whole_segments:
+        known["whole_segments"] = as_text(False)
+    del known["convolve_boards"]  # where it changed the network, an event says so
+    return known
 
 
 def _matters(setting: str, config: Config) -> bool:

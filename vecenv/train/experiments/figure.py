@@ -23,7 +23,7 @@ _STYLE = {
     "axes.axisbelow": True,
     "grid.color": "0.92",
     "text.parse_math": False,  # a name may hold dollar signs
-    # Text stays text in these, and a figure of the same runs is the same file.
+    # In SVG and PDF, text stays text, and the same runs give the same bytes.
     "svg.fonttype": "none",
     "svg.hashsalt": "vecenv",
     "pdf.fonttype": 42,
@@ -32,7 +32,9 @@ _NO_DATE = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("solid", "dashed", "dotted", "dashdot")
-_PANEL_INCHES, _ROW_INCHES, _CHARACTERS_PER_INCH = (3.2, 2.5), 0.19, 13
+_PANEL_INCHES = (3.2, 2.5)  # width and height
+_ROW_INCHES = 0.19  # of a line in the legend
+_CHARACTERS_PER_INCH = 13
 
 Styles = dict[str, dict[str, Any]]  # by method
 
@@ -59,10 +61,8 @@ def _figure(comparison: Comparison) -> Figure:
     width, height = (
         (6.0, 3.4) if panels == 1 else (_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows)
     )
-    labels = [_wrapped(_with_runs(comparison, method), width - 0.8) for method in methods]
-    longest = max(len(line) for label in labels for line in label.splitlines())
-    across = max(1, min(len(labels), int(width / (0.7 + longest / _CHARACTERS_PER_INCH))))
-    legend_rows = math.ceil(sum(label.count("\n") + 1 for label in labels) / across) + 2
+    labels = [_wrapped(_with_seed_count(comparison, method), width - 0.8) for method in methods]
+    legend_rows, legend_columns = _legend_shape(labels, width)
 
     figure = Figure((width, height + _ROW_INCHES * legend_rows), layout="constrained")
     for place, env in enumerate(comparison.envs):
@@ -77,11 +77,20 @@ def _figure(comparison: Comparison) -> Figure:
         [Line2D([], [], **style) for style in styles.values()],
         labels,
         loc="outside lower center",
-        ncols=across,
+        ncols=legend_columns,
         frameon=False,
         title="Means over seeds, with 95% bootstrap intervals",
     )
     return figure
+
+
+def _legend_shape(labels: list[str], width: float) -> tuple[int, int]:
+    """Its rows of text, with two for its title, and as many columns as fit in `width` inches."""
+    longest = max(len(line) for label in labels for line in label.splitlines())
+    column_inches = 0.7 + longest / _CHARACTERS_PER_INCH
+    columns = max(1, min(len(labels), int(width / column_inches)))
+    lines = sum(label.count("\n") + 1 for label in labels)
+    return math.ceil(lines / columns) + 2, columns
 
 
 def _draw_curves(axes: Axes, comparison: Comparison, env: str, styles: Styles) -> None:
@@ -116,7 +125,7 @@ def _draw_aggregates(axes: Axes, comparison: Comparison, styles: Styles) -> None
     axes.grid(False, axis="y")
 
 
-def _with_runs(comparison: Comparison, method: str) -> str:
+def _with_seed_count(comparison: Comparison, method: str) -> str:
     counts = sorted({len(x.runs) for x in comparison.groups if x.method == method})
     seeds = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
     return f"{method} ({seeds} seed{'s' if counts[-1] > 1 else ''})"

@@ -7,38 +7,44 @@ from dataclasses import asdict
 from typing import Any
 
 from vecenv.errors import printable
-from vecenv.train.experiments.comparison import Aggregate, Comparison
+from vecenv.train.experiments.comparison import Aggregate, Comparison, Group
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def as_text(comparison: Comparison) -> str:
-    rows = [["settings", "runs", "step", "mean", "95% interval", "std", "min", "max", "seconds"]]
-    for x in comparison.groups:
-        sizes = (str(len(x.runs)), f"{x.step:,}")
-        spread = (f"{number:.4g}" for number in (x.std, x.min, x.max))
-        rows.append(
-            [
-                x.label,
-                *sizes,
-                f"{x.mean:.4g}",
-                _interval(x.low, x.high),
-                *spread,
-                f"{x.seconds:,.0f}",
-            ]
-        )
+    heading = ["settings", "runs", "step", "mean", "95% interval", "std", "min", "max", "seconds"]
+    groups = _aligned([heading, *map(_group_row, comparison.groups)])
     if not comparison.aggregates:
-        return _aligned(rows)
-    heading = f"across {len(comparison.envs)} envs"
-    across = [[heading, "IQM", "95% interval", "normalised IQM", "95% interval"]]
-    for method, y in comparison.aggregates.items():
-        raw = (f"{y.iqm:.4g}", _interval(y.iqm_low, y.iqm_high))
-        normalised = (
-            f"{y.normalized_iqm:.3f}",
-            _interval(y.normalized_iqm_low, y.normalized_iqm_high),
-        )
-        across.append([method, *raw, *normalised])
-    return f"{_aligned(rows)}\n\n{_aligned(across)}"
+        return groups
+    across = f"across {len(comparison.envs)} envs"
+    heading = [across, "IQM", "95% interval", "normalised IQM", "95% interval"]
+    rows = [_aggregate_row(method, x) for method, x in comparison.aggregates.items()]
+    return f"{groups}\n\n{_aligned([heading, *rows])}"
+
+
+def _group_row(group: Group) -> list[str]:
+    return [
+        group.label,
+        str(len(group.runs)),
+        f"{group.step:,}",
+        f"{group.mean:.4g}",
+        _interval(group.low, group.high),
+        f"{group.std:.4g}",
+        f"{group.min:.4g}",
+        f"{group.max:.4g}",
+        f"{group.seconds:,.0f}",
+    ]
+
+
+def _aggregate_row(method: str, aggregate: Aggregate) -> list[str]:
+    return [
+        method,
+        f"{aggregate.iqm:.4g}",
+        _interval(aggregate.iqm_low, aggregate.iqm_high),
+        f"{aggregate.normalized_iqm:.3f}",
+        _interval(aggregate.normalized_iqm_low, aggregate.normalized_iqm_high),
+    ]
 
 
 def _interval(low: float | None, high: float | None) -> str:
@@ -55,12 +61,12 @@ def _aligned(rows: list[list[str]]) -> str:
 
 def _records(comparison: Comparison) -> list[dict[str, Any]]:
     """One for each group, with its method's figures across the envs, which may be None."""
-    missing = dict.fromkeys(Aggregate._fields)
-    return [
-        asdict(group)
-        | (found._asdict() if (found := comparison.aggregates.get(group.method)) else missing)
-        for group in comparison.groups
-    ]
+    records = []
+    for group in comparison.groups:
+        aggregate = comparison.aggregates.get(group.method)
+        across_envs = aggregate._asdict() if aggregate else dict.fromkeys(Aggregate._fields)
+        records.append(asdict(group) | across_envs)
+    return records
 
 
 def as_json(comparison: Comparison) -> str:
