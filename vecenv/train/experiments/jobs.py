@@ -65,7 +65,8 @@ def side_by_side(
 
 class _Job:
     def __init__(self, launcher: Launcher, work: tuple[Any, ...]) -> None:
-        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  # for the work, and then its outcome
+        """`work` is the arguments of `_work`. One file carries it there, and the outcome back."""
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         with open(self.file.fileno(), "wb", closefd=False) as buffered:
             pickle.dump(work, buffered)
         self.file.seek(0)

@@ -5,6 +5,7 @@ import functools
 import secrets
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,20 @@ MAX_SEEDS = 1000
 _REPORT_SECONDS = 10.0
 
 
+@dataclass(frozen=True)
+class _Shared:
+    """What the runs of one call have in common. Each seed's process gets a copy."""
+
+    settings: Mapping[str, Any]  # for a seed that has a checkpoint
+    starting_settings: Mapping[str, Any]  # for a seed that has none
+    asked: list[str]
+    arguments: dict[str, Any]  # the rest of `start_run`'s
+    may_resume: bool
+    wants_result: bool
+    quiet: bool
+    token: str  # for `note_one_call`
+
+
 def run_seeds(
     settings: Mapping[str, Any],
     asked: Collection[str],
@@ -51,7 +66,8 @@ def run_seeds(
 ) -> list[Result]:
     """`arguments` are the rest of `start_run`'s. A seed that fails does not stop the others.
 
-    A Result holds an agent, so to receive one this process would have to import torch.
+    Without `wants_results` each result is None. A Result holds an agent, so to receive one this
+    process would have to import torch.
     """
     seeds = _checked(seeds)
     jobs = usable_cores() if jobs is None else require_int("jobs", jobs)
@@ -64,15 +80,22 @@ def run_seeds(
             flush=True,
         )
     may_resume = resume or resume_or_start
+    starting_settings = dict(settings)
     if may_resume and not all((folder / f"seed-{x}" / CHECKPOINT_NAME).exists() for x in seeds):
-        unstarted = _settings_of_others(folder, settings, arguments["trust"]) | dict(settings)
-    else:
-        unstarted = dict(settings)
-    run = functools.partial(
-        _run, settings, unstarted, [*asked], wants_results, quiet, arguments, secrets.token_hex(4)
+        saved = _settings_of_others(folder, settings, arguments["trust"])
+        starting_settings = saved | starting_settings
+    shared = _Shared(
+        settings=settings,
+        starting_settings=starting_settings,
+        asked=[*asked],
+        arguments=arguments,
+        may_resume=may_resume,
+        wants_result=wants_results,
+        quiet=quiet,
+        token=secrets.token_hex(4),
     )
     functions = {
-        f"seed {x}": functools.partial(run, x, folder / f"seed-{x}", may_resume) for x in seeds
+        f"seed {x}": functools.partial(_run, shared, x, folder / f"seed-{x}") for x in seeds
     }
     outcomes = {}
     with contextlib.closing(side_by_side(functions, jobs)) as ended:
@@ -118,8 +141,9 @@ def _folder(
     folder = Path.cwd() / run_dir
     if resume and not resume_or_start and not holds_seeds(folder):
         raise InputError(f"{shown(folder)} holds no runs of seeds to resume")
-    for seed in () if resume or resume_or_start else seeds:
-        require_unused(folder / f"seed-{seed}")
+    if not (resume or resume_or_start):
+        for seed in seeds:
+            require_unused(folder / f"seed-{seed}")
     require_unused(folder, for_seeds=True)
     return new_folder(env, folder, Path.cwd(), may_be_in_use=True)
 
@@ -135,36 +159,26 @@ def _settings_of_others(folder: Path, given: Collection[str], trust: bool) -> di
     return settings
 
 
-def _run(
-    settings: Mapping[str, Any],
-    unstarted: Mapping[str, Any],
-    asked: Collection[str],
-    wants_result: bool,
-    quiet: bool,
-    arguments: dict[str, Any],
-    token: str,
-    seed: int,
-    folder: Path,
-    may_resume: bool,
-) -> Result | None:
-    """In the seed's own process. `unstarted` are the settings if it has no checkpoint."""
-    if not (folder / CHECKPOINT_NAME).exists():
-        settings = unstarted
-    if not quiet:
+def _run(shared: _Shared, seed: int, folder: Path) -> Result | None:
+    """In the seed's own process."""
+    has_started = (folder / CHECKPOINT_NAME).exists()
+    settings = shared.settings if has_started else shared.starting_settings
+    arguments = shared.arguments
+    if not shared.quiet:
         arguments = arguments | {"on_update": _reporting(seed, arguments.get("on_update"))}
     result = start_run(
         {**settings, "seed": seed},
-        asked,
+        shared.asked,
         run_dir=shown(folder),
         resume=False,
-        resume_or_start=may_resume,
+        resume_or_start=shared.may_resume,
         quiet=True,
         **arguments,
     )
-    note_one_call(folder, token)
-    if not quiet:
+    note_one_call(folder, shared.token)
+    if not shared.quiet:
         print(f"seed {seed}: finished{_with_return(result.recent_return)}", flush=True)
-    return result if wants_result else None
+    return result if shared.wants_result else None
 
 
 def _reporting(seed: int, on_update: Callable[[Any], object] | None) -> Callable[[Any], None]:
@@ -190,10 +204,9 @@ def _with_return(mean: float | None) -> str:
 
 def _compare(folder: Path, quiet: bool) -> None:
     """Of every seed in the folder, those of earlier commands too."""
+    runs = sorted(log.parent for log in folder.glob(f"seed-*/{LOG_NAME}"))
     try:
-        comparison = compare(
-            sorted(x.parent for x in folder.glob(f"seed-*/{LOG_NAME}")), "recent_return"
-        )
+        comparison = compare(runs, "recent_return")
     except InputError as error:  # such as when no episode has ended
         if not quiet:
             print(f"There is nothing to compare: {error}")
@@ -201,9 +214,7 @@ def _compare(folder: Path, quiet: bool) -> None:
     files = [folder / "compare.png", folder / "compare.csv"]
     write_comparison(comparison, files)
     if not quiet:
-        print(
-            *(f"note: {printable(note)}" for note in comparison.notes),
-            as_text(comparison),
-            sep="\n",
-        )
+        for note in comparison.notes:
+            print(f"note: {printable(note)}")
+        print(as_text(comparison))
         print(f"saved {' and '.join(str(shown(file)) for file in files)}", flush=True)

@@ -32,7 +32,7 @@ from vecenv.train.saving.history import as_text
 JOURNAL_NAME = "study.log"
 _NAME = "sweep"
 _DONE = (TrialState.COMPLETE, TrialState.PRUNED)
-_MOST_COMBINATIONS = 100_000  # that are listed, to try each once
+_MOST_COMBINATIONS = 100_000  # up to this many are listed, so that each is tried once
 
 Space = Mapping[str, Range | Choices]
 
@@ -97,7 +97,7 @@ class Study:
         """One that was cut short, or else a new one. None if others have all that are left."""
         with contextlib.ExitStack() as claim:
             with self.lock:
-                trial = self._cut_short(space, claim) if self.trials_done < trials else None
+                trial = self._take_over(space, claim) if self.trials_done < trials else None
                 if not trial and self.count(*_DONE, TrialState.RUNNING) < trials:
                     trial = self._new(space)
                     claim.enter_context(self._claiming(trial.number))
@@ -106,10 +106,11 @@ class Study:
     def _claiming(self, number: int) -> contextlib.AbstractContextManager[Any]:
         return locked(self.folder / f".trial-{number}.claim")
 
-    def _cut_short(self, space: Space, claim: contextlib.ExitStack) -> optuna.Trial | None:
+    def _take_over(self, space: Space, claim: contextlib.ExitStack) -> optuna.Trial | None:
+        """A trial whose process has died, if there is one. Its lock is added to `claim`."""
         study_id = self.storage.get_study_id_from_name(_NAME)
         for trial in self.optuna.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
-            if trial.params.keys() != space.keys():  # it was killed while it drew them
+            if trial.params.keys() != space.keys():  # killed while its values were being drawn
                 self.optuna.tell(trial.number, state=TrialState.FAIL)
                 continue
             with contextlib.suppress(FolderInUseError):
@@ -130,7 +131,8 @@ class Study:
 
     def _untried(self, space: Space) -> list[dict[str, Any]]:
         """Where every setting has choices, Optuna would try some twice before it has tried all."""
-        if (combinations(space) or math.inf) > _MOST_COMBINATIONS:
+        count = combinations(space)
+        if count is None or count > _MOST_COMBINATIONS:
             return []
         trials = self.optuna.get_trials(deepcopy=False, states=[*_DONE, TrialState.RUNNING])
         tried = {tuple(trial.params[name] for name in space) for trial in trials}
@@ -147,12 +149,13 @@ def combinations(space: Space) -> int | None:
 
 def values_of(params: Mapping[str, Any], space: Space) -> dict[str, Any]:
     """The settings that a trial's parameters stand for."""
-    return {
-        name: params[name]
-        if isinstance(values, Range)
-        else next(x for x in values if _label(x) == params[name])
-        for name, values in space.items()
-    }
+    settings = {}
+    for name, values in space.items():
+        if isinstance(values, Range):
+            settings[name] = params[name]
+        else:
+            settings[name] = next(choice for choice in values if _label(choice) == params[name])
+    return settings
 
 
 def _label(choice: Any) -> Any:

@@ -40,7 +40,7 @@ from vecenv.train.saving.folder import (
     write_atomically,
 )
 
-_USUAL_SPACE = {
+_DEFAULT_SPACE = {
     "learning_rate": Range(1e-4, 1e-2, log=True),
     "ent_coef": Range(1e-4, 1e-1, log=True),
     "gamma": Range(0.8, 0.999),
@@ -49,7 +49,8 @@ _USUAL_SPACE = {
     "update_epochs": Range(1, 8),
 }
 _REPORTS = 10  # chances to prune, evenly spaced through a trial
-_MOST_FIRST_FAILURES = 4  # after which a process that has run no trial takes the fault for its own
+# If this many of a process's trials fail and none works, the searched values are not to blame.
+_MOST_FIRST_FAILURES = 4
 _WAIT_SECONDS = 0.1  # between looks at the trials that other processes are running
 
 
@@ -61,7 +62,7 @@ class _Sweep:
     base: Config
     space: Space
     given: list[str]  # the settings of `base` that the user chose
-    score: str  # the metric
+    score: str  # the metric that ranks the trials
     trials: int
     asked: list[str]
     trust: bool
@@ -95,11 +96,18 @@ def sweep(
     folder, base, study = _open_folder(settings, run_dir, resume, resume_or_start, trust)
     if "device" not in asked:
         base = on_a_present_device(base)
-    notes = study.optuna.user_attrs
-    space = search_space(base.search, fields(base)) or _usual_space(notes["searched"], base)
-    score = notes.get("score", "episode_return")  # as sweeps of release 1 were scored
-    asked = [*{*asked, *base.search} - {"search"}]
-    job = _Sweep(folder, base, space, notes.get("given", []), score, trials, asked, trust)
+    saved = study.optuna.user_attrs
+    space = search_space(base.search, fields(base)) or _default_space(saved["searched"], base)
+    job = _Sweep(
+        folder=folder,
+        base=base,
+        space=space,
+        given=saved.get("given", []),
+        score=saved.get("score", "episode_return"),  # as sweeps of release 1 were scored
+        trials=trials,
+        asked=list({*asked, *base.search} - {"search"}),
+        trust=trust,
+    )
     print(f"sweep: {shown(folder)}; searching {', '.join(space)}", flush=True)
     if (different := combinations(space)) and different < trials:
         print(
@@ -130,25 +138,33 @@ def _open_folder(
     folder = None if run_dir is None else start / run_dir
     if folder is None and resume_or_start:
         raise InputError("--resume-or-start needs the sweep's folder: --run-dir FOLDER")
-    if not (folder and (resume or resume_or_start) and (folder / "sweep.toml").is_file()):
-        if resume and not resume_or_start:
-            raise InputError(f"resuming needs the folder of a sweep, and {run_dir} is not one")
-        base, searched = _new_config(settings, trust)
-        folder = new_folder(f"{base.env}-sweep", folder, start, may_be_in_use=resume_or_start)
-        with (lock := JournalLock(folder / JOURNAL_NAME)):
-            if not (resume_or_start and (folder / "sweep.toml").is_file()):
-                require_unused(folder)
-                lock.path.write_bytes(b"")
-                study = Study(folder, lock, base.seed)
-                for name, note in {
-                    "score": "recent_return",
-                    "searched": searched,
-                    "given": [*settings],
-                }.items():
-                    study.optuna.set_user_attr(name, note)
-                # Last, since it is what makes the folder a sweep.
-                write_atomically(folder / "sweep.toml", base.to_toml().encode())
-                return folder, base, study
+    if folder and (resume or resume_or_start) and _holds_sweep(folder):
+        return _reopen(folder, settings, trust)
+    if resume and not resume_or_start:
+        raise InputError(f"resuming needs the folder of a sweep, and {run_dir} is not one")
+    base, searched = _new_config(settings, trust)
+    folder = new_folder(f"{base.env}-sweep", folder, start, may_be_in_use=resume_or_start)
+    lock = JournalLock(folder / JOURNAL_NAME)
+    with lock:
+        another_process_was_first = resume_or_start and _holds_sweep(folder)
+        if not another_process_was_first:
+            require_unused(folder)
+            lock.path.write_bytes(b"")
+            study = Study(folder, lock, base.seed)
+            study.optuna.set_user_attr("score", "recent_return")
+            study.optuna.set_user_attr("searched", searched)
+            study.optuna.set_user_attr("given", [*settings])
+            # Last, since it is what makes the folder a sweep.
+            write_atomically(folder / "sweep.toml", base.to_toml().encode())
+            return folder, base, study
+    return _reopen(folder, settings, trust)
+
+
+def _holds_sweep(folder: Path) -> bool:
+    return (folder / "sweep.toml").is_file()
+
+
+def _reopen(folder: Path, settings: dict[str, Any], trust: bool) -> tuple[Path, Config, Study]:
     base = _resumed_config(folder / "sweep.toml", settings, trust)
     study = Study(folder, JournalLock(folder / JOURNAL_NAME), base.seed)
     if "searched" not in study.optuna.user_attrs:
@@ -157,25 +173,25 @@ def _open_folder(
 
 
 def _new_config(settings: dict[str, Any], trust: bool) -> tuple[Config, list[str]]:
-    """With the settings to search. Of the usual ones, any that the user gave is held fixed."""
+    """With the settings to search. Of the default ones, any that the user gave is held fixed."""
     base = new_config(settings, (), trust)[0]
     if not base.total_timesteps:
         raise InputError(
             "a sweep scores its trials by their returns, so it needs total_timesteps above 0"
         )
     held = {*settings, *without_effect(base)}
-    searched = [*base.search] or [name for name in _USUAL_SPACE if name not in held]
+    searched = [*base.search] or [name for name in _DEFAULT_SPACE if name not in held]
     if not searched:
-        raise InputError(f"nothing is left to search: all of {', '.join(_USUAL_SPACE)} are fixed")
+        raise InputError(f"nothing is left to search: all of {', '.join(_DEFAULT_SPACE)} are fixed")
     if "env" not in searched:
         make_envs(base).close()  # refuse a bad env before a folder is made for it
     return base, searched
 
 
-def _usual_space(names: list[str], base: Config) -> Space:
+def _default_space(names: list[str], base: Config) -> Space:
     """It reaches down to the starting gae_lambda, which in the popgym preset is far lower."""
-    space = _USUAL_SPACE | {
-        "gae_lambda": Range(min(base.gae_lambda, _USUAL_SPACE["gae_lambda"].low), 1.0)
+    space = _DEFAULT_SPACE | {
+        "gae_lambda": Range(min(base.gae_lambda, _DEFAULT_SPACE["gae_lambda"].low), 1.0)
     }
     return {name: space[name] for name in names}
 
@@ -205,14 +221,15 @@ def _run_jobs(job: _Sweep, study: Study, jobs: int) -> None:
 
 def _run_trials(job: _Sweep) -> None:
     """It waits for the trials of other processes too, so as to take over any that is cut short."""
-    study, failures = job.open_study(), list[bool]()
+    study = job.open_study()
+    failed: list[bool] = []  # for each trial that this process has run
     while study.trials_done < job.trials:
         with study.next_trial(job.space, job.trials) as claimed:
             if claimed:
-                # Values from `search` may not fit each other, or the env. The usual ones always do.
-                is_hopeless = len(failures) >= _MOST_FIRST_FAILURES and all(failures)
+                # Values from `search` may not fit each other or the env. The default space's do.
+                is_hopeless = len(failed) >= _MOST_FIRST_FAILURES and all(failed)
                 may_fail = bool(job.base.search) and not is_hopeless
-                failures.append(_run_trial(job, study, claimed, may_fail))
+                failed.append(_run_trial(job, study, claimed, may_fail))
                 _write_best(job, study)
             else:
                 time.sleep(_WAIT_SECONDS)
@@ -230,7 +247,8 @@ def _write_best(job: _Sweep, study: Study) -> bool:
 
 def _run_trial(job: _Sweep, study: Study, claimed: Claimed, may_fail: bool) -> bool:
     """Returns whether it failed. Without `may_fail` it raises, and the trial can be resumed."""
-    (trial, values), score, failed = claimed, None, False
+    trial, values = claimed
+    score, failed = None, False
     try:
         score = _train(job, study, trial, job.config_with(values))
         outcome = f"return {score:.3f}"
@@ -250,14 +268,16 @@ def _run_trial(job: _Sweep, study: Study, claimed: Claimed, may_fail: bool) -> b
 
 
 def _train(job: _Sweep, study: Study, trial: optuna.Trial, config: Config) -> float:
+    """Returns the trial's score. A trial that was cut short goes on from its checkpoint."""
     earlier = study.optuna.get_trials(deepcopy=False)[trial.number]
-    reported = max(earlier.intermediate_values, default=0)
+    reported = max(earlier.intermediate_values, default=0)  # the last stage that Optuna has seen
 
     def report(metrics: dict[str, Any]) -> None:
         nonlocal reported
         stage = math.floor(_REPORTS * metrics["step"] / config.total_timesteps)
         if reported < stage < _REPORTS and metrics[job.score] is not None:
-            trial.report(metrics[job.score], reported := stage)
+            trial.report(metrics[job.score], stage)
+            reported = stage
             if trial.should_prune():
                 raise optuna.TrialPruned(f"at step {metrics['step']:,}")
 

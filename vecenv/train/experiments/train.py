@@ -107,14 +107,12 @@ def train(
         WorkerError: An env raised, or its worker died.
     """
     given: dict[str, Any] = dict(settings)
-    given |= {name: x for name, x in (("env", env), ("encoder", encoder)) if x is not None}
+    if env is not None:
+        given["env"] = env
+    if encoder is not None:
+        given["encoder"] = encoder
     if "format" in given:  # the table of a config.toml, passed as keywords
-        objects = {
-            k: given[k]
-            for k in ("env", "eval_env", *PARTS)
-            if not isinstance(given.get(k, ""), str)
-        }
-        given = settings_in({k: x for k, x in given.items() if k not in objects}) | objects
+        given = _from_config_table(given)
     elif has_every_saved_setting(given):  # the tables of releases 1 and 2 state no format
         given = completed(given)
     # All the settings at once repeat an earlier run, and are not requests for each of them.
@@ -135,6 +133,17 @@ def train(
         callback=callback,
         quiet=quiet,
     )
+
+
+def _from_config_table(table: dict[str, Any]) -> dict[str, Any]:
+    """The caller may have put objects in place of some names. Those are kept as they are."""
+    objects = {
+        name: table[name]
+        for name in ("env", "eval_env", *PARTS)
+        if name in table and not isinstance(table[name], str)
+    }
+    saved = {name: value for name, value in table.items() if name not in objects}
+    return settings_in(saved) | objects
 
 
 def run_one_or_many(
