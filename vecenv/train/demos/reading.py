@@ -23,6 +23,7 @@ from vecenv.train.runtime.memory_check import require_memory
 
 TEAM_KEY = "vecenv_team"  # in the metadata of a dataset that holds one team's episodes
 _COPIES = 3  # of each step: as it is read, as rows, and as the network's inputs
+_OTHER_STEP_BYTES = 64  # an allowance for what else a step holds, such as its reward
 
 
 class Dataset:
@@ -35,10 +36,8 @@ class Dataset:
             if not {"observation_space", "action_space"} <= metadata.keys():
                 raise InputError("it states no spaces, and only building its env would tell them")
             self.storage: Any = MinariStorage.read(data)
-            self.episodes, self.steps = (
-                int(metadata["total_episodes"]),
-                int(metadata["total_steps"]),
-            )
+            self.episodes = int(metadata["total_episodes"])
+            self.steps = int(metadata["total_steps"])
         self.team = metadata.get(TEAM_KEY)
 
     @contextlib.contextmanager
@@ -55,9 +54,8 @@ class Dataset:
     ) -> str | None:
         """How an env's spaces differ from the dataset's, but for the keys that need not be read."""
         with self._reading():
-            stored, wanted = (
-                _without(x, unread) for x in (self.storage.observation_space, observation_space)
-            )
+            stored = _without(self.storage.observation_space, unread)
+            wanted = _without(observation_space, unread)
         differs = difference(_any_text(stored), _any_text(wanted), "observation")
         return differs or difference(self.storage.action_space, action_space, "action")
 
@@ -73,17 +71,16 @@ class Dataset:
         has_critic_keys = not self.mismatch(layout.space, actions.space, config.drop_keys)
         if not has_critic_keys:
             layout = features.actor_layout()
-        needed = (
-            _COPIES * self.steps * (layout.nbytes + actions.nbytes + policy.actions.num_logits + 64)
-        )
+        step_bytes = layout.nbytes + actions.nbytes + policy.actions.num_logits + _OTHER_STEP_BYTES
         what = f"the {self.steps:,} steps of {self.name} (use fewer episodes)"
-        require_memory("cloning", {what: needed}, usable_memory())
+        require_memory("cloning", {what: _COPIES * self.steps * step_bytes}, usable_memory())
 
         episodes, reader = [], self.storage.get_episodes(range(self.episodes))
         with contextlib.closing(reader):
             for number in range(self.episodes):
                 with self._reading(f"episode {number} of "):
-                    if len((episode := next(reader))["rewards"]):
+                    episode = next(reader)
+                    if len(episode["rewards"]):
                         episodes.append(_steps_of(episode, policy, layout, has_critic_keys))
         if not episodes:
             raise InputError(f"the demos {self.name} hold no steps")
@@ -121,6 +118,7 @@ def _any_text(space: Space) -> Space:
 def _steps_of(
     episode: dict[str, Any], policy: Policy, layout: Layout, has_critic_keys: bool
 ) -> tuple[Any, ...]:
+    """Its observations, two kinds of action, masks and rewards, and whether it terminated."""
     rewards = np.asarray(episode["rewards"], np.float64).reshape(-1)
     steps, actions = len(rewards), policy.actions.layout
     obs, taken = pack_rows(layout, episode["observations"]), pack_rows(actions, episode["actions"])
@@ -131,7 +129,7 @@ def _steps_of(
         )
     if not np.isfinite(rewards).all():
         raise InputError("a reward is not finite")
-    try:
+    try:  # only to check the observations
         policy.features.for_layout(layout, has_critic_keys)(obs[:-1], np.ones(steps, np.bool_))
     except ObservationError as error:
         raise InputError(f"at step {error.row}, {error}") from None
@@ -145,13 +143,15 @@ def _legal_actions(
 ) -> NDArray[np.bool_]:
     """From the observations or the infos, as the engine would take them. With neither, all."""
     steps, actions = len(discrete), policy.actions
+    size = (steps + 1) * actions.num_logits  # there is a mask for the final observation too
     sources = (part_at(episode.get(name), (masks.KEY,)) for name in ("observations", "infos"))
     for given in sources:
-        if isinstance(given, np.ndarray) and given.size == (steps + 1) * actions.num_logits > 0:
+        if size and isinstance(given, np.ndarray) and given.size == size:
             legal = given[:-1].reshape(steps, -1).astype(np.bool_)
             legal |= ~legal.any(1, keepdims=True)  # an agent with no legal action takes any
             counts = np.array(actions.choices)
-            allowed = np.take_along_axis(legal, discrete + counts.cumsum() - counts, 1).all(1)
+            starts = counts.cumsum() - counts  # of each discrete action's choices, in a mask
+            allowed = np.take_along_axis(legal, starts + discrete, 1).all(1)
             if not allowed.all():
                 raise InputError(f"at step {allowed.argmin()}, its action_mask forbids its action")
             return legal

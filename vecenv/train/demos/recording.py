@@ -27,7 +27,7 @@ from vecenv.train.demos.reading import TEAM_KEY
 from vecenv.train.demos.writing import DatasetWriter, Episode
 from vecenv.train.evaluation.evaluate import checked_eval_config
 from vecenv.train.evaluation.matches import moves
-from vecenv.train.evaluation.quotas import MAX_EPISODE_STEPS, endless, shares_of
+from vecenv.train.evaluation.quotas import MAX_EPISODE_STEPS, no_ending_error, split_evenly
 from vecenv.train.inference.agent import Agent, parts_of, policy_index
 from vecenv.train.runtime.isolation import torch_threads
 from vecenv.train.runtime.memory_check import require_memory
@@ -56,14 +56,15 @@ def record(
     trust: bool = False,
 ) -> Recorded:
     """The agent plays every seat. `env` and `settings` are as for `evaluate`."""
-    episodes, group = require_int("episodes", episodes), policy_index(agent, team)
-    trained, settings = parts_of(agent)[0], settings or {}
+    episodes = require_int("episodes", episodes)
+    group = policy_index(agent, team)
+    settings = settings or {}
     config = checked_eval_config(agent, episodes, env, settings, trust)
     factory = None if isinstance(env, str) else env
-    own = {"seed": recording_seed(trained.seed)}
+    defaults = {"seed": recording_seed(parts_of(agent)[0].seed)}
     if config.native and not env_list(config.env):
-        own["num_envs"] = min(episodes, _NATIVE_ENVS)
-    config = config.updated(own | settings)
+        defaults["num_envs"] = min(episodes, _NATIVE_ENVS)
+    config = config.updated(defaults | settings)
     with _in_place_of(folder) as partial, make_envs(config, factory, copy=False) as envs:
         spec = engine_of(envs).spec.groups[group].spec
         with contextlib.closing(DatasetWriter(partial, spec)) as writer, torch_threads(1):
@@ -71,7 +72,7 @@ def record(
             for episode in _play(agent, envs, config.seed, deterministic, group, episodes):
                 writer.add(episode)
                 returns.append(episode.rewards.sum())
-            writer.finish(folder, _about(config, group, is_named=factory is None))
+            writer.finish(folder, _metadata(config, group, is_named=factory is None))
     return Recorded(writer.episodes, writer.steps, fmean(returns))
 
 
@@ -93,8 +94,8 @@ def _in_place_of(folder: Path) -> Iterator[Path]:
         shutil.rmtree(scratch)
 
 
-def _about(config: Config, group: int, is_named: bool) -> dict[str, Any]:
-    """More metadata. Minari can rebuild only a registered env with its own observations."""
+def _metadata(config: Config, group: int, is_named: bool) -> dict[str, Any]:
+    """What the writer cannot know. Minari can rebuild only a registered env, left as it is."""
     about = {"algorithm_name": "vecenv PPO", "description": f"Episodes of {config.env}"}
     if config.teams:
         about[TEAM_KEY] = config.teams[group]
@@ -115,19 +116,23 @@ def _play(
     whole = engine_of(envs).spec
     spec = whole.groups[group].spec
     quota, open_episodes = _Quota(spec, envs.num_envs, episodes), _OpenEpisodes(spec, envs.num_envs)
-    waited, patience = 0, MAX_EPISODE_STEPS * envs.num_agents / envs.agents_per_batch
+    waited = 0  # batches, since an episode last ended
+    most_batches = MAX_EPISODE_STEPS * envs.num_agents / envs.agents_per_batch
     for batch, shares, actions in moves(agent, envs, seed, greedy):
-        share, waited = shares[group], waited + 1
+        share = shares[group]
+        waited += 1
         for row, episode in open_episodes.add_outcomes(share):
             quota.count(row)
             waited = 0
             yield episode
         if batch.game_over is not None:
             quota.end_games(batch.ids[batch.game_over] // whole.agents_per_env)
-        if not quota.is_open.any() or (waited > patience and quota.remaining.max() <= 0):
+        if not quota.is_open.any():
             return
-        if waited > patience:
-            raise endless()
+        if waited > most_batches:
+            if quota.remaining.max() > 0:
+                raise no_ending_error()
+            return  # there are enough episodes, and only the end of a game was awaited
         is_wanted = quota.is_open[share.ids // quota.size]
         open_episodes.forget(share.ids[~is_wanted])
         rows = pack_rows(spec.actions, actions[group])
@@ -139,10 +144,9 @@ class _Quota:
 
     def __init__(self, spec: SpaceSpec, num_envs: int, episodes: int) -> None:
         self.in_games = bool(spec.agents)
-        self.size = size = spec.agents_per_env if self.in_games else 1  # the rows that share one
-        self.remaining = size * shares_of(
-            math.ceil(episodes / size), num_envs * spec.agents_per_env // size
-        )
+        self.size = size = spec.agents_per_env if self.in_games else 1  # rows for each quota
+        quotas = num_envs * spec.agents_per_env // size
+        self.remaining = size * split_evenly(math.ceil(episodes / size), quotas)
         self.is_open = self.remaining > 0
 
     def count(self, row: int) -> None:
@@ -195,17 +199,15 @@ class _OpenEpisodes:
             if batch.restarted[place]:
                 continue
             self.obs[row, steps], self.masks[row, steps] = batch.final_obs[place], False
-            yield (
-                row,
-                Episode(
-                    self.obs[row, : steps + 1],
-                    self.actions[row, :steps],
-                    self.rewards[row, :steps],
-                    self.masks[row, : steps + 1] if self.has_masks else None,
-                    bool(batch.terminated[place]),
-                    bool(batch.truncated[place]),
-                ),
+            episode = Episode(
+                obs=self.obs[row, : steps + 1],
+                actions=self.actions[row, :steps],
+                rewards=self.rewards[row, :steps],
+                action_mask=self.masks[row, : steps + 1] if self.has_masks else None,
+                terminated=bool(batch.terminated[place]),
+                truncated=bool(batch.truncated[place]),
             )
+            yield row, episode
 
 
 def _doubled(steps: NDArray[Any]) -> NDArray[Any]:

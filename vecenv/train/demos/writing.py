@@ -116,16 +116,20 @@ class DatasetWriter:
 def _require_storable(layout: Layout) -> None:
     if layout.varies:
         raise InputError("a Minari dataset cannot hold a Sequence, Graph or OneOf observation")
-    nodes = [layout.root]
-    while nodes:
-        if isinstance(node := nodes.pop(), Branch):
-            nodes += node.parts.values()
-            for key in node.parts if node.is_dict else ():
-                if not isinstance(key, str) or key in ("", ".") or "/" in key or "\0" in key:
-                    raise InputError(
-                        f"{node.name} has the key {key!r}, but a Minari dataset's keys must be "
-                        "strings without a slash"
-                    )
+    _require_storable_keys(layout.root)
+
+
+def _require_storable_keys(node: Leaf | Branch) -> None:
+    if not isinstance(node, Branch):
+        return
+    for key, part in node.parts.items():
+        is_name = isinstance(key, str) and key not in ("", ".") and not {"/", "\0"} & set(key)
+        if node.is_dict and not is_name:
+            raise InputError(
+                f"{node.name} has the key {key!r}, but a Minari dataset's keys must be "
+                "strings without a slash"
+            )
+        _require_storable_keys(part)
 
 
 def _dataset_id(folder: Path) -> str:

@@ -23,7 +23,7 @@ from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
 from vecenv.train.evaluation.matches import Match, Opponent, matches, play
 from vecenv.train.evaluation.quotas import play_episodes
-from vecenv.train.evaluation.video import Video, film, video_path, watched
+from vecenv.train.evaluation.video import Video, film, start_in_window, video_path
 from vecenv.train.inference.agent import Agent, file_of, is_trusted, load_agent, parts_of
 from vecenv.train.metrics.episodes import Episodes
 from vecenv.train.metrics.infos import InfoReader
@@ -151,6 +151,8 @@ def evaluate(
 
 
 class Playing(NamedTuple):
+    """The arguments of `evaluate` that say how to play. `films` holds its `gif` and `video`."""
+
     episodes: int
     deterministic: bool
     render: bool
@@ -168,19 +170,19 @@ def evaluate_and_report(
     trust: bool = False,
 ) -> Evaluation:
     """`evaluate`, which calls `report` before it films, since that may fail."""
-    episodes = require_int("episodes", how.episodes)
+    episodes, greedy = require_int("episodes", how.episodes), how.deterministic
     factory = None if isinstance(env, str) else env
     config = checked_eval_config(agent, episodes, env, settings, trust)
     warn_of_no_effect(config, settings)
     entries = listed_envs(config, factory)
-    first = resolve(entries[0]) if entries else factory
+    first = resolve(entries[0]) if entries else factory  # the env that is shown or filmed
     opponent = _opponent(how.opponent, how.seat, config, trust)
-    with watched(config, first) if how.render else make_envs(config, factory, copy=False) as envs:
+    envs = start_in_window(config, first) if how.render else make_envs(config, factory, copy=False)
+    with envs:
         seats = matches(engine_of(envs).spec, opponent, how.seat) if opponent else []
         if not config.native:  # a port has no such wrappers, and looking takes as long as playing
             warn_of_running_statistics(envs)
         _warn_of_unequal_shares(episodes, entries, envs, seats)
-        greedy = how.deterministic
         result = measure(agent, envs, config.seed, episodes, greedy, config.log_infos, seats)
     report(result)
     for video in filter(None, how.films):
@@ -259,7 +261,7 @@ def measure(
     returns, lengths, seat_results = list[float](), list[int](), {}
     info_values: dict[str, list[float]] = defaultdict(list)
     team_returns: dict[str, list[float]] = defaultdict(list)
-    for match in [*seats] or (None,):
+    for match in seats or (None,):  # with no opponent, the agent plays every seat at once
         slots = match.slots if match else range(spec.agents_per_env)
         batches = play(agent, envs, seed, greedy, match)
         with torch_threads(1):  # the workers need the cores
@@ -295,10 +297,21 @@ def measure(
 
 
 def _seat_result(games: Sequence[Episodes], slots: Sequence[int]) -> SeatResult:
-    own = np.array([fmean(x.of_slots(slots).returns or [0]) for x in games])
-    other = np.array([fmean(x.of_slots({*x.slots} - {*slots}).returns or [0]) for x in games])
-    means = (float(x.mean()) for x in (own, other, own > other, own == other, own < other))
-    return SeatResult(len(games), *means)
+    own = np.array([_side_return(game, {*slots}) for game in games])
+    other = np.array([_side_return(game, {*game.slots} - {*slots}) for game in games])
+    return SeatResult(
+        games=len(games),
+        mean_return=float(own.mean()),
+        opponent_return=float(other.mean()),
+        win_rate=float((own > other).mean()),
+        draw_rate=float((own == other).mean()),
+        loss_rate=float((own < other).mean()),
+    )
+
+
+def _side_return(game: Episodes, slots: set[int]) -> float:
+    """The mean over these agents' episodes, or 0 if they had none."""
+    return fmean(game.of_slots(slots).returns or [0])
 
 
 def checked_eval_config(
@@ -316,12 +329,8 @@ def eval_config(agent: Agent, episodes: int, env: Any, settings: dict[str, Any])
     """The agent's own settings, fitted to an evaluation, and then the user's `settings`."""
     trained, policies = parts_of(agent)
     run_format = policies[0].origin.run_format
-    # A list of names is repeated to fill the envs, so their number must be a multiple of its own.
-    names = env if isinstance(env, str) else trained.env if env is None else ""
-    listed = len(env_list(names)) or 1
-    enough = math.ceil(min(trained.num_envs, episodes) / listed) * listed
     defaults: dict[str, Any] = _UNPOOLED | {
-        "num_envs": len(env) if isinstance(env, list | tuple) else enough,
+        "num_envs": _default_num_envs(trained, episodes, env),
         "seed": evaluation_seed(trained.seed, run_format),
     }
     defaults |= backend_for(vars(trained), settings)
@@ -341,3 +350,15 @@ def eval_config(agent: Agent, episodes: int, env: Any, settings: dict[str, Any])
             f"{unusable[0]} has no effect on an evaluation; it takes {', '.join(EVAL_SETTINGS)}"
         )
     return config
+
+
+def _default_num_envs(trained: Config, episodes: int, env: Any) -> int:
+    """As many as in training, unless there are fewer episodes to play."""
+    if isinstance(env, list | tuple):
+        return len(env)
+    wanted = min(trained.num_envs, episodes)
+    name = trained.env if env is None else env
+    if isinstance(name, str) and (names := env_list(name)):
+        # A list of names is repeated to fill the envs, so they must be a multiple of its length.
+        return math.ceil(wanted / len(names)) * len(names)
+    return wanted

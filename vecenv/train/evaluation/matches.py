@@ -1,6 +1,6 @@
 """An agent at play in an engine's envs: in every seat, or in some against an opponent."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -30,25 +30,35 @@ class Match(NamedTuple):
 
 
 def matches(spec: SpaceSpec, opponent: Opponent, seat: str | None) -> list[Match]:
-    """One for `seat`, which begins its agents' names; or else for each team, or for each agent."""
+    """A match for each team, or without teams for each agent. With `seat`, only that match.
+
+    `seat` is an agent's name, or the start of several names.
+    """
     names = spec.agent_names
     if len(names) < 2:
         raise InputError("an opponent needs a PettingZoo env of two agents or more")
-    seats = {team.name: team.slots for team in spec.teams if len(spec.teams) > 1}
-    seats = seats or {name: (slot,) for slot, name in enumerate(names)}
     if seat is not None:
-        exact = [slot for slot, name in enumerate(names) if name == seat]
-        slots = tuple(exact or (i for i, name in enumerate(names) if name.startswith(seat)))
-        if not 0 < len(slots) < len(names):
-            raise InputError(
-                f"seat must begin the names of some, but not all, of {list(names)}, got {seat!r}."
-                + suggest(seat, names)
-            )
-        seats = {seat: slots}
+        return [Match(seat, _slots_of(seat, names), opponent)]
+    if len(spec.teams) > 1:
+        seats = {team.name: team.slots for team in spec.teams}
+    else:
+        seats = {name: (slot,) for slot, name in enumerate(names)}
     return [Match(name, slots, opponent) for name, slots in seats.items()]
 
 
+def _slots_of(seat: str, names: Sequence[str]) -> tuple[int, ...]:
+    exact = [slot for slot, name in enumerate(names) if name == seat]
+    slots = exact or [slot for slot, name in enumerate(names) if name.startswith(seat)]
+    if not 0 < len(slots) < len(names):
+        raise InputError(
+            f"seat must begin the names of some, but not all, of {list(names)}, got {seat!r}."
+            + suggest(seat, names)
+        )
+    return tuple(slots)
+
+
 def _actor(agent: Agent, group: Group, envs: VecEnv, seed: int | None) -> Actor:
+    """With no `seed`, it takes the likeliest actions."""
     config, policies = parts_of(agent)
     team = group.name if isinstance(group, Team) else None
     if team not in (config.teams or [None]):
@@ -58,7 +68,7 @@ def _actor(agent: Agent, group: Group, envs: VecEnv, seed: int | None) -> Actor:
     policy = policies[policy_index(agent, team)]
     policy.require_spaces(group.spec, with_critic_keys=False)
     generator = None if seed is None else torch.Generator(policy.device).manual_seed(seed)
-    # Workers would need the cores themselves.
+    # If the envs step in other processes, those need the cores.
     threads = 1 if engine_of(envs).pool.backend.remote else min(program_threads(), usable_cores())
     network = network_for_acting(policy, threads)
     return Actor(network, group.spec, envs.num_envs * len(group.slots), generator)
@@ -82,7 +92,7 @@ class _Lineup:
                 raise InputError(f"the opponent{which} cannot play in this env: {error}") from None
 
     def actions(self, batch: Batch) -> Any:
-        # Absent rows draw too, so that an agent's luck does not hang on when the others end.
+        # Absent rows draw too, so that an agent's draws do not depend on when the others end.
         acting = batch.acting if self.spec.kind is EnvKind.TURN_BASED else None
         if self.own is None:
             return self.agent.decode(*self.agent.play(batch, acting))
@@ -109,7 +119,7 @@ def play(
 def moves(
     agent: Agent, envs: VecEnv, seed: int, greedy: bool, match: Match | None = None
 ) -> Iterator[tuple[Batch, list[Batch], list[Any]]]:
-    """Likewise, with each group's share of the batch, and the actions that it is about to take."""
+    """As `play`, with each group's share of the batch, and the actions that it will take."""
     spec = engine_of(envs).spec
     lineups = [
         _Lineup(agent, match, group, envs, seed + 2 * number, greedy)
@@ -121,7 +131,7 @@ def moves(
         batch = envs.reset(seed=seed)
         while True:
             shares = split_batch(spec, batch)
-            actions = list(map(_Lineup.actions, lineups, shares))
+            actions = [lineup.actions(share) for lineup, share in zip(lineups, shares, strict=True)]
             yield batch, shares, actions
             batch = envs.step(join_actions(spec, actions, len(batch.ids)))
 

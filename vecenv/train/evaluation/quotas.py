@@ -25,12 +25,12 @@ def play_episodes(
     """Only the agents in `slots` count towards `episodes`, but games are returned whole."""
     spec = engine_of(envs).spec
     rounds = math.ceil(episodes / len(slots))  # in each of which every agent plays once
-    shares = shares_of(rounds, envs.num_envs)
+    shares = split_evenly(rounds, envs.num_envs)
     quota: _GameQuota | _RowQuota
     if spec.agents:
         quota = _GameQuota(envs, reader, np.ceil(shares * episodes / rounds), episodes, slots)
     elif spec.kind is EnvKind.VECTOR:
-        quota = _RowQuota(envs, reader, shares_of(episodes, envs.num_agents))
+        quota = _RowQuota(envs, reader, split_evenly(episodes, envs.num_agents))
     else:
         quota = _RowQuota(envs, reader, np.repeat(shares, spec.agents_per_env))
     started, next_report = time.monotonic(), REPORT_SECONDS
@@ -49,7 +49,8 @@ def play_episodes(
     return quota.played
 
 
-def shares_of(total: int, count: int) -> NDArray[np.int64]:
+def split_evenly(total: int, count: int) -> NDArray[np.int64]:
+    """Such as 4, 3, 3 for a total of 10 in 3 shares."""
     return total // count + (np.arange(count) < total % count)
 
 
@@ -62,17 +63,18 @@ class _RowQuota:
         # An agent that is absent may never join, so only those in play are waited for. But in a
         # vector env, an absent row is only being reset.
         self.in_play = np.ones(len(shares), np.bool_)
-        self.all_return = engine_of(envs).spec.kind is EnvKind.VECTOR
+        self.absent_rows_return = engine_of(envs).spec.kind is EnvKind.VECTOR
         self.batches_waited = 0  # since an episode was last counted
-        self.patience = MAX_EPISODE_STEPS * envs.num_agents / envs.agents_per_batch
+        self.most_batches = MAX_EPISODE_STEPS * envs.num_agents / envs.agents_per_batch
 
     def is_met_after(self, batch: Batch) -> bool:
-        if not self.all_return:
+        if not self.absent_rows_return:
             self.in_play[batch.ids] = batch.mask
         self.batches_waited += 1
-        if self.batches_waited > self.patience:
-            raise endless()
-        if not np.count_nonzero(dones := batch.terminated | batch.truncated):
+        if self.batches_waited > self.most_batches:
+            raise no_ending_error()
+        dones = batch.terminated | batch.truncated
+        if not np.count_nonzero(dones):  # several times faster than `any` on a small array
             return False
         wanted = self.remaining[batch.ids] > 0
         if finished := self.counter.finished(batch, wanted):
@@ -94,20 +96,21 @@ class _GameQuota:
         slots: Sequence[int],
     ) -> None:
         self.remaining, self.slots = shares, slots
-        self.size = size = envs.num_agents // envs.num_envs
-        self.own = np.isin(np.arange(envs.agents_per_batch) % size, slots)
+        self.agents_per_env = size = envs.num_agents // envs.num_envs
+        self.own = np.isin(np.arange(envs.agents_per_batch) % size, slots)  # the rows that count
         self.counter = EpisodeCounter(reader, size, most_episodes=max(episodes, 100) * size)
         self.played: list[Episodes] = []
         self.ages = np.zeros(envs.num_envs, np.int64)  # the steps of each env's game
 
     def is_met_after(self, batch: Batch) -> bool:
-        envs = batch.ids // self.size
-        self.ages[envs[:: self.size]] += 1
+        envs = batch.ids // self.agents_per_env
+        self.ages[envs[:: self.agents_per_env]] += 1
         games = self.counter.finished(batch, self.own & (self.remaining[envs] > 0))
+        # A game that goes on for too long is taken as it is, with the episodes that have ended.
         for env in np.flatnonzero((self.ages > MAX_EPISODE_STEPS) & (self.remaining > 0)).tolist():
             if all(game.env != env for game in games):
                 if env not in self.counter.unfinished:
-                    raise endless()
+                    raise no_ending_error()
                 games.append(self.counter.unfinished.pop(env))
                 self.remaining[env] = 1  # a game that does not end is not waited for twice
         for game in games:
@@ -118,5 +121,5 @@ class _GameQuota:
         return not (self.remaining > 0).any()
 
 
-def endless() -> InputError:
+def no_ending_error() -> InputError:
     return InputError(f"no episode ended in {MAX_EPISODE_STEPS:,} steps: add a time limit")

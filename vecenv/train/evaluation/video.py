@@ -27,9 +27,11 @@ from vecenv.train.inference.agent import Agent
 from vecenv.train.saving.folder import shown
 from vecenv.validation import describe
 
-EPISODES = 5
-FRAMES, SIDE = 500, 400  # of an animated image, whose frames are all held in memory
-VIDEO_FRAMES = 5000
+_MOST_EPISODES = 5
+_MOST_VIDEO_FRAMES = 5000
+# An animated image is kept small, as all its frames are held in memory.
+_MOST_IMAGE_FRAMES, _MOST_IMAGE_SIDE = 500, 400
+_DEFAULT_FPS = 10
 _IMAGES = {".gif": "GIF", ".webp": "WEBP", ".apng": "PNG", ".png": "PNG"}
 _CODECS = dict.fromkeys((".mp4", ".mov", ".mkv", ".avi"), "libx264") | {".webm": "libvpx-vp9"}
 _ONE_PYTHON_ENV = {"num_envs": 1, "env_batch_size": None, "num_workers": None, "native": False}
@@ -55,10 +57,10 @@ def video_path(name: str | os.PathLike[str] | None, is_gif: bool) -> Video | Non
     return Video(path.absolute(), suffix)
 
 
-def watched(config: Config, env: Factory | None) -> VecEnv:
+def start_in_window(config: Config, env: Factory | None) -> VecEnv:
     """One env that draws each step in a window, from this process, as windows need."""
     config = config.updated(_ONE_PYTHON_ENV | {"vec": "serial", "timeout": None})
-    kwargs = _with_mode(config, env, "human")
+    kwargs = _kwargs_with_mode(config, env, "human")
     uncompiled = functools.partial(build_uncompiled, env_factory(config, env))
     envs = start_envs(config, uncompiled, env_kwargs=kwargs)
     try:
@@ -82,11 +84,13 @@ def film(
     config = config.updated(_ONE_PYTHON_ENV)
     uncompiled = functools.partial(build_uncompiled, env_factory(config, env))
     recording = functools.partial(filming_its_endings, uncompiled)
-    with start_envs(config, recording, env_kwargs=_with_mode(config, env, "rgb_array")) as envs:
+    with start_envs(
+        config, recording, env_kwargs=_kwargs_with_mode(config, env, "rgb_array")
+    ) as envs:
         try:
-            rate = envs.get_attr("metadata")[0].get("render_fps") or 10
+            rate = envs.get_attr("metadata")[0].get("render_fps") or _DEFAULT_FPS
         except AttributeError:
-            rate = 10
+            rate = _DEFAULT_FPS
         save = _save_animation if video.suffix in _IMAGES else _save_video
         try:
             save(_frames(envs, play(agent, envs, config.seed, greedy, match)), rate, video)
@@ -95,27 +99,28 @@ def film(
 
 
 def _frames(envs: VecEnv, batches: Iterator[Batch]) -> Iterator[Image.Image]:
-    finished = -1
+    finished = -1  # the start of the first episode makes it 0
     for batch in batches:
         if engine_of(envs).spec.kind is EnvKind.VECTOR:  # its first member is filmed
-            if (finished := finished + int(batch.first[0])) == EPISODES:
+            finished += int(batch.first[0])
+            if finished == _MOST_EPISODES:
                 return
             (pixels,) = envs.render()
             is_batch = isinstance(pixels, tuple | list) or np.ndim(pixels) == 4
             yield _frame(pixels[0] if is_batch else pixels)
             continue
-        (endings,) = envs.call("vecenv_endings")
+        (endings,) = envs.call("vecenv_endings")  # the last frames of episodes that just ended
         yield from map(_frame, endings)
         finished += bool(endings or batch.first[batch.mask].all())
-        if finished == EPISODES:
+        if finished == _MOST_EPISODES:
             return
         yield _frame(envs.render()[0])
 
 
 def _save_animation(frames: Iterator[Image.Image], rate: float, video: Video) -> None:
     kept = []
-    for frame in itertools.islice(frames, FRAMES):
-        frame.thumbnail((SIDE, SIDE))
+    for frame in itertools.islice(frames, _MOST_IMAGE_FRAMES):
+        frame.thumbnail((_MOST_IMAGE_SIDE, _MOST_IMAGE_SIDE))
         kept.append(frame)
     duration = max(20, round(1000 / rate))  # viewers slow down frames that last under 20 ms
     how: dict[str, Any] = {"save_all": True, "duration": duration, "loop": 0}
@@ -133,11 +138,11 @@ def _save_video(frames: Iterator[Image.Image], rate: float, video: Video) -> Non
     )
     with contextlib.closing(writer):
         writer.send(None)
-        for frame in itertools.islice(itertools.chain([first], frames), VIDEO_FRAMES):
+        for frame in itertools.islice(itertools.chain([first], frames), _MOST_VIDEO_FRAMES):
             writer.send(frame.convert("RGB").resize(size).tobytes())
 
 
-def _with_mode(config: Config, env: Factory | None, mode: str) -> dict[str, Any]:
+def _kwargs_with_mode(config: Config, env: Factory | None, mode: str) -> dict[str, Any]:
     takes = _takes_mode(env or factory_for(config.env))
     return config.env_kwargs | ({"render_mode": mode} if takes else {})
 
@@ -148,7 +153,7 @@ def _takes_mode(factory: Factory) -> bool:
         inspect.signature(factory).bind_partial(render_mode=None)
     except TypeError:
         return False
-    except ValueError:
+    except ValueError:  # its signature cannot be read
         pass
     return True
 
