@@ -88,17 +88,17 @@ class Definition:
         self.agents = agent_names(env.agents)
         self.obs = _layout(env, "observation")
         self.actions = _layout(env, "action")
-        self.choices = mask_size(self.actions.space)
+        self.choices = mask_size(self.actions.space)  # the length of an action mask
 
         self.defaults = _parameters(env.parameters)
         state = _state_fields(env)
         parameters = [(name, x.dtype, x.shape) for name, x in self.defaults.items()]
         _require_free_names(env, [name for name, _, _ in state + parameters])
         self.record = np.dtype(state + parameters, align=True)
+        # The parameters come last in the record.
         offsets = [self.record.fields[name][1] for name in self.defaults]  # type: ignore[index]
-        self.parameter_bytes = slice(
-            min(offsets, default=self.record.itemsize), self.record.itemsize
-        )
+        end = self.record.itemsize
+        self.parameter_bytes = slice(min(offsets, default=end), end)
 
         self.methods = _methods(type(env), _GAME if self.agents else _ONE_AGENT)
         self.takes_turns = "whose_turn" in self.methods
@@ -213,12 +213,13 @@ def _takes(function: types.FunctionType, arguments: tuple[str, ...]) -> bool:
 
 
 def _require_filling_in(function: types.FunctionType, arguments: tuple[str, ...]) -> None:
-    """`obs = ...` would leave the real observation as zeros."""
+    """Refuse `obs = ...` before any other use of `obs`: the real observation would stay zeros."""
     names = function.__code__.co_varnames
     unread = {name for name, role in zip(names, arguments, strict=False) if role in _FILLED_IN}
     for instruction in dis.get_instructions(function):
         if "FAST" not in instruction.opname and "DEREF" not in instruction.opname:
             continue
+        # From Python 3.13 on, one instruction may name two variables.
         used = (
             instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
         )

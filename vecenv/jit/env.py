@@ -15,6 +15,8 @@ from vecenv.jit.definition import Definition, parameter_value
 from vecenv.jit.fields import Fields, no_such_field, of_record
 from vecenv.rows.spaces import Space
 
+_EACH_ENVS_OWN = ("_given", "_fields", "_port_instance")  # attributes that are not compiled in
+
 
 class JitEnv(PortEnv):
     """An env that is written for one instance in plain Python, and steps at the speed of C.
@@ -73,12 +75,7 @@ class JitEnv(PortEnv):
         if hasattr(cls, "render") and "render_modes" not in cls.metadata:
             cls.metadata = {"render_modes": ["rgb_array"], "render_fps": 10, **cls.metadata}
 
-    def __init__(
-        self,
-        *,
-        render_mode: str | None = None,
-        **parameters: Any,
-    ) -> None:
+    def __init__(self, *, render_mode: str | None = None, **parameters: Any) -> None:
         if render_mode is not None:
             self.render_mode = render_mode
         if "max_episode_steps" in parameters:
@@ -115,8 +112,9 @@ class JitEnv(PortEnv):
             return self._fields[name]
         if name in self.parameters:
             value = self._given[name] if name in self._given else self.parameters[name]
-            return np.array(value)[()] if np.ndim(value) else np.array(value).item()
-        if name in (getattr(getattr(type(self), "state", None), "names", None) or ()):
+            return np.array(value) if np.ndim(value) else np.array(value).item()
+        state = getattr(type(self), "state", None)
+        if name in (getattr(state, "names", None) or ()):
             raise StateError(f"the field {name!r} exists from the first reset on, not in __init__")
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
@@ -175,12 +173,18 @@ def _python_form(env: JitEnv) -> Any:
 
 
 class _JitInstance(PortInstance):
-    compiles, may_hold_addresses = True, False
+    compiles = True
+    may_hold_addresses = False
 
     def __init__(self, env: JitEnv) -> None:
         self.env = weakref.ref(env)  # a cycle would keep a closed engine's block
-        agents, takes_turns = agent_names(env.agents), hasattr(type(env), "whose_turn")
-        super().__init__(agents, takes_turns, env.max_episode_steps, True, np.zeros(0))
+        super().__init__(
+            agents=agent_names(env.agents),
+            takes_turns=hasattr(type(env), "whose_turn"),
+            max_episode_steps=env.max_episode_steps,
+            is_thread_safe=True,
+            parameters=np.zeros(0),  # a JitEnv keeps them in its state
+        )
         self.definition: Definition
 
     def load(self, first: PortInstance) -> None:
@@ -222,6 +226,3 @@ def _are_alike(env: JitEnv, other: JitEnv | None) -> bool:
     )
     same_names = type(env) is type(other) and ours.keys() == theirs.keys()
     return same_names and all(ours[name] is theirs[name] for name in ours)
-
-
-_EACH_ENVS_OWN = ("_given", "_fields", "_port_instance")

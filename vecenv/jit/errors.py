@@ -16,7 +16,8 @@ from typing import Any
 from vecenv.jit.definition import location_of
 
 _MOST_FRAMES = 30
-_PAST_ERRORS: collections.deque[Any] = collections.deque(maxlen=4096)  # C reads them later
+# C gets only a message's address, and reads it later, so the message must be kept alive.
+_RECENT_MESSAGES: collections.deque[Any] = collections.deque(maxlen=4096)
 _Int, _Address = ctypes.c_int64, ctypes.c_void_p
 
 # The functions of each build that is loaded, by its digest.
@@ -44,6 +45,7 @@ def _note_numbers(first: int, second: int) -> None:
 
 
 def _describe_error(digest: bytes, kind: int, value: int | None) -> int:
+    """From the addresses of an exception's type and value, to the address of its text."""
     error = ctypes.cast(value, ctypes.py_object).value if value else ()
     if not isinstance(error, BaseException):  # before Python 3.12 it may be only the arguments
         arguments = error if isinstance(error, tuple) else (error,)
@@ -57,7 +59,7 @@ def _describe_error(digest: bytes, kind: int, value: int | None) -> int:
         function = functions[index]
         entries.append(source_at(function, function.__code__.co_firstlineno + lines))
     text = "\n".join([summary, *entries]).encode(errors="backslashreplace")
-    _PAST_ERRORS.append(buffer := ctypes.create_string_buffer(text))
+    _RECENT_MESSAGES.append(buffer := ctypes.create_string_buffer(text))
     return ctypes.addressof(buffer)
 
 

@@ -25,7 +25,7 @@ from vecenv.jit.sources import Sources
 from vecenv.rows.layout import Layout
 
 _PORTS: dict[tuple[Any, ...], Port] = {}  # by digest, and by any objects that it does not cover
-_KEPT: list[Any] = []  # what those point to
+_KEEP_ALIVE: list[Any] = []  # all that those ports point to
 
 
 def port_of(env: Any, definition: Definition) -> Port:
@@ -50,41 +50,43 @@ def _load(env: Any, definition: Definition, sources: Sources) -> tuple[dict[str,
         from vecenv.jit.compiler.driver import compile_port
 
         nonlocal compiled, constants
-        _KEPT.append(compiled := compile_port(env, definition, sources))
+        compiled = compile_port(env, definition, sources)
+        _KEEP_ALIVE.append(compiled)
         constants = _constants_of(compiled.library)
-        if not compiled.can_be_kept:
+        if not compiled.can_be_cached:
             return None
         code = compiled.library.serialize_using_object_code()
         return pickle.dumps((code, constants, compiled.symbols, compiled.state_bytes))
 
-    if sources.opaque:
-        kept = compile_now()
+    if sources.opaque:  # the digest would miss an edit to these, so the cache is not used
+        cached = compile_now()
     else:
         key = hashlib.sha256((sources.digest + _toolchain()).encode()).hexdigest()
-        kept = cache.read_or_make(key, compile_now)
+        cached = cache.read_or_make(key, compile_now)
     if compiled:
         library, symbols, state_bytes = compiled.library, compiled.symbols, compiled.state_bytes
     else:
-        assert kept
-        code, constants, symbols, state_bytes = pickle.loads(kept)
-        _KEPT.append(library := context.codegen().unserialize_library(code))
+        assert cached
+        code, constants, symbols, state_bytes = pickle.loads(cached)
+        library = context.codegen().unserialize_library(code)
+        _KEEP_ALIVE.append(library)
     _give_environments(library, constants)
     return {role: library.get_pointer_to_function(x) for role, x in symbols.items()}, state_bytes
 
 
 def _constants_of(library: Any) -> dict[str, list[Any]]:
-    """Those of each function's Environment, by its name."""
+    """The Python objects in each function's Numba Environment, by that Environment's symbol."""
     names = re.findall(r'^@"?(_ZN08NumbaEnv[^" ]*)', library.get_llvm_str(), re.MULTILINE)
     return {name: getattr(lookup_environment(name), "consts", []) for name in names}
 
 
 def _give_environments(library: Any, constants: dict[str, list[Any]]) -> None:
-    """A function needs its own to make Python objects, as for `print` or an exception's values."""
+    """A function needs its Environment to make Python objects, as for `print` or an exception."""
     for name, values in constants.items():
         if (environment := lookup_environment(name)) is None:
             environment = Environment({})
             environment.consts.extend(values)
-        _KEPT.append(environment)
+        _KEEP_ALIVE.append(environment)
         library.codegen.set_env(name, environment)
 
 
@@ -102,7 +104,7 @@ def _port(definition: Definition, build: str, addresses: dict[str, int], state_b
     lists = {"observations": _leaves(definition.obs), "actions": _leaves(definition.actions)}
     if infos:
         lists["infos"] = (ctypes.c_char_p * (len(infos) + 1))(*infos)
-    _KEPT.append(lists)
+    _KEEP_ALIVE.append(lists)
     port = structs.Port(
         abi=structs.ABI,
         state_bytes=state_bytes,

@@ -11,12 +11,14 @@ from vecenv.jit.fields import Array, of_nested
 from vecenv.rows.masks import KEY
 from vecenv.validation import require_shape
 
+FLAG = int | np.bool_ | np.integer  # what a method may return for True or False
+
+RESET_RETURNS = "reset must return nothing: the observation comes from observe"
 RETURNS_NOTHING = "{0} must fill in `{1}`, as in `{1}[:] = ...`, and return nothing"
 STEP_RETURNS = (
     "step must return (reward, terminated), or (reward, terminated, truncated). The observation "
     "comes from observe, and the time limit is max_episode_steps"
 )
-FLAG = int | np.bool_ | np.integer
 GAME_STEP_RETURNS = "step must fill in `rewards`, and return whether the game has ended"
 
 
@@ -63,7 +65,7 @@ class Uncompiled:
     def _begin(self, rng: np.random.Generator) -> None:
         self._steps = 0
         if self._call("reset", rng) is not None:
-            raise TypeError("reset must return nothing: the observation comes from observe")
+            raise TypeError(RESET_RETURNS)
         self._show()
 
     def _count_step(self) -> bool:
@@ -81,7 +83,8 @@ class Uncompiled:
             for leaf, array, value in zip(
                 layout.leaves, arrays, layout.flatten(action), strict=True
             ):
-                require_shape(value := np.asarray(value, leaf.dtype), leaf.shape, leaf.name)
+                value = np.asarray(value, leaf.dtype)
+                require_shape(value, leaf.shape, leaf.name)
                 array[agent] = value
         if agents:
             return of_nested("actions", layout.nest(arrays))

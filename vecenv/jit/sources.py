@@ -22,7 +22,7 @@ from vecenv.jit.definition import Definition
 _LIBRARIES = {"numpy", "numba", "scipy", *sys.stdlib_module_names} - {"__main__"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.dtype, type(...))
 _OPAQUE = ("numba", "ctypes", "cffi", "_cffi_backend")  # their objects hold code that is not seen
-_DEEPEST = 8  # attributes of attributes
+_MOST_DEPTH = 8  # of items within items, or of attributes of attributes
 _HAVE_DEFAULTS = ("agents", "infos", "max_episode_steps", "metadata", "render_mode")  # in JitEnv
 
 _Entry = tuple[int, str]  # the index of a table or an object, and a name in it
@@ -100,8 +100,11 @@ class Sources:
 
         # An attribute may be a function, which brings more names and more objects.
         tables, own_done, others_done = _tables_of(env), set[_Entry](), set[_Entry]()
-        while self._write_own(tables, own_done) + self._write_others(others_done):
-            pass
+        found = True
+        while found:
+            own = self._write_own(tables, own_done)
+            others = self._write_others(others_done)
+            found = own + others > 0
         self.build = self._hash.hexdigest()
         self.digest = hashlib.sha256(self._hash.digest() + self._lines.digest()).hexdigest()
         del self._objects
@@ -149,7 +152,7 @@ class Sources:
             return kind, repr(value.dtype), value.shape, contents
         if isinstance(value, _PLAIN):
             return repr(value)
-        if depth > _DEEPEST:
+        if depth > _MOST_DEPTH:
             self.opaque.append(value)
             return kind
         if isinstance(value, tuple | list):
@@ -164,7 +167,7 @@ class Sources:
         if isinstance(value, property):
             return kind, self._described(value.fget, depth)
         if function := python_function(value):
-            return self._index_of(function)
+            return self._add_function(function)
         name = getattr(value, "__qualname__", None) or getattr(value, "__name__", kind)
         if is_library(value) or inspect.isroutine(value):
             return getattr(value, "__module__", None), name
@@ -173,13 +176,15 @@ class Sources:
                 return repr(value)
             self.opaque.append(value)
             return kind
+        # Any other object stands for its place in `_objects`. `_write_others` reads its attributes.
         if not any(value is known for known, _ in self._objects):
             self._objects.append((value, depth))
         index = next(at for at, (known, _) in enumerate(self._objects) if known is value)
         members = getattr(value, "_fields", None), getattr(value, "_field_defaults", None)
         return index, str(name), self._described(members, depth) if inspect.isclass(value) else None
 
-    def _index_of(self, function: types.FunctionType) -> int:
+    def _add_function(self, function: types.FunctionType) -> int:
+        """Digest its code and all that it reads, unless that is done. Returns its index."""
         if function in self.functions:
             return self.functions.index(function)
         self.functions.append(function)

@@ -1,22 +1,22 @@
-"""The calls that rewriting.py puts around each index, so that compiled code behaves as Python does.
+"""Calls that rewriting.py adds, so that compiled code computes and fails as Python does.
 
-Numba's own checks cover only plain integer indices. With an array of indices, a mask or `flat`, a
-mistake would write into another env's state.
+Most are Numba intrinsics. An intrinsic is called while compiling, with the types of its arguments.
+It returns its signature, and a function `generate` that writes its machine code. So a `mistake` is
+raised while compiling, and `raise_if` writes a check that is made while running.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, errors, imputils, types
+from numba.core import cgutils, imputils, types
 from numba.extending import intrinsic
 from numba.np import arrayobj
 
 from vecenv.jit.compiler.messages import mistake
 from vecenv.jit.fields import NOT_WHOLE
 
-_OUT_OF_BOUNDS = "index {} is out of bounds for an axis of size {}"
-_NUMBERS = types.Number | types.Boolean
+NUMBERS = types.Number | types.Boolean
 
 
 def call_back(builder: Any, symbol: str, *numbers: Any) -> None:
@@ -43,6 +43,7 @@ def raise_if(
 
 
 def described(kind: Any) -> str:
+    """A Numba type in words, for a message."""
     if isinstance(kind, types.Array):
         return f"an array with {kind.ndim} {'axis' if kind.ndim == 1 else 'axes'}"
     if isinstance(kind, types.BaseTuple):
@@ -53,18 +54,6 @@ def described(kind: Any) -> str:
     words |= {types.Boolean: "a bool", types.NoneType: "None", types.UnicodeType: "text"}
     found = (word for base, word in words.items() if isinstance(types.unliteral(kind), base))
     return next(found, f"a value of type {kind}")
-
-
-def can_fill(typing: Any, array: Any, value: Any) -> bool:
-    """Whether `array[:] = value` compiles."""
-    if isinstance(value, types.BaseTuple | types.List) and not isinstance(
-        getattr(value, "dtype", None), _NUMBERS
-    ):
-        return False
-    try:
-        return typing.resolve_setitem(array, types.slice2_type, value) is not None
-    except errors.NumbaError:
-        return False
 
 
 def widened_type(kind: Any) -> Any:
@@ -99,7 +88,7 @@ def bool_as_int(_typing: Any, value: Any) -> Any:
 def of_one_type(kind: Any) -> Any:
     """A tuple of ints and floats as one of floats. Any other type stays as it is."""
     if not (
-        isinstance(kind, types.Tuple) and kind.types and all(isinstance(x, _NUMBERS) for x in kind)
+        isinstance(kind, types.Tuple) and kind.types and all(isinstance(x, NUMBERS) for x in kind)
     ):
         return kind
     has_floats = any(isinstance(x, types.Float) for x in kind)
@@ -132,6 +121,7 @@ def require_room(context: Any, builder: Any, item: Any, given: Any, value: Any, 
 
 @intrinsic
 def check_invert(_typing: Any, value: Any) -> Any:
+    """Before `~value`."""
     if isinstance(value, types.Boolean):
         raise mistake("~ of a bool is -1 or -2 in Python, and both are true: write `not`")
     return types.none(value), lambda context, *_: context.get_dummy_value()
@@ -146,11 +136,9 @@ def check_in_place(_typing: Any, target: Any, value: Any) -> Any:
 
     def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         if are_arrays:
-            ours, theirs = (
-                _shape(context, builder, target, args[0]),
-                _shape(context, builder, value, args[1]),
-            )
-            for size, given in zip(reversed(ours), reversed(theirs), strict=False):
+            target_shape = shape_of(context, builder, target, args[0])
+            value_shape = shape_of(context, builder, value, args[1])
+            for size, given in zip(reversed(target_shape), reversed(value_shape), strict=False):
                 differs = builder.icmp_signed("!=", given, size)
                 is_wrong = builder.and_(differs, builder.icmp_signed("!=", given, given.type(1)))
                 message = "an axis of size {} cannot be broadcast to one of size {}"
@@ -193,6 +181,8 @@ def _copied_if(array: Any, is_needed: bool) -> Any:
 
 @intrinsic
 def check_range(_typing: Any, low: Any, high: Any) -> Any:
+    """Before `rng.integers(low, high)`."""
+
     def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         if isinstance(low, types.Integer) and isinstance(high, types.Integer):
             bounds = [
@@ -231,6 +221,8 @@ def as_whole(context: Any, builder: Any, given: Any, value: Any, name: str) -> A
 
 @intrinsic
 def check_power(_typing: Any, base: Any, exponent: Any) -> Any:
+    """Before `base ** exponent`."""
+
     def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         if isinstance(base, types.Integer) and exponent == types.int64:
             is_negative = builder.icmp_signed("<", args[1], args[1].type(0))
@@ -241,82 +233,6 @@ def check_power(_typing: Any, base: Any, exponent: Any) -> Any:
     return types.none(base, exponent), generate
 
 
-@intrinsic
-def check_index(_typing: Any, container: Any, index: Any) -> Any:
-    parts = list(index) if isinstance(index, types.BaseTuple) else [index]
-    if isinstance(container, types.Array):
-        if any(isinstance(getattr(part, "dtype", part), types.Float) for part in parts):
-            raise mistake("an index must be an integer, but this is a float: use // or int(...)")
-        if sum(map(_axes_taken, parts)) > container.ndim:
-            raise mistake(f"there are too many indices for {described(container)}")
-    elif isinstance(container, _NUMBERS):
-        raise mistake(f"{described(container)} cannot be indexed: it is one number")
-
-    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        values = [args[1]]
-        if isinstance(index, types.BaseTuple):
-            values = cgutils.unpack_tuple(builder, args[1], len(parts))
-        if isinstance(container, types.Array):
-            shape = _shape(context, builder, container, args[0])
-            for part, value, axis in zip(
-                parts, values, _first_axes(parts, len(shape)), strict=True
-            ):
-                _check_part(context, builder, part, value, shape[axis:])
-        elif isinstance(container, types.NumpyFlatType) and isinstance(index, types.Integer):
-            size = context.get_function(len, types.intp(container))(builder, args[:1])
-            at = context.cast(builder, args[1], index, types.intp)
-            is_outside = builder.icmp_unsigned(">=", at, size)  # Numba's `flat` does not wrap
-            raise_if(context, builder, is_outside, IndexError, _OUT_OF_BOUNDS, (at, size))
-        return context.get_dummy_value()
-
-    return types.none(container, index), generate
-
-
-def _shape(context: Any, builder: Any, kind: Any, array: Any) -> list[Any]:
+def shape_of(context: Any, builder: Any, kind: Any, array: Any) -> list[Any]:
     shape = context.make_array(kind)(context, builder, array).shape
     return cgutils.unpack_tuple(builder, shape, kind.ndim)
-
-
-def _is_mask(part: Any) -> bool:
-    return isinstance(part, types.Array) and isinstance(part.dtype, types.Boolean)
-
-
-def _axes_taken(part: Any) -> int:
-    if isinstance(part, types.NoneType | types.EllipsisType | types.UnicodeType):
-        return 0
-    return part.ndim if _is_mask(part) else 1
-
-
-def _first_axes(parts: Sequence[Any], ndim: int) -> Iterator[int]:
-    axis, left_out = 0, ndim - sum(map(_axes_taken, parts))
-    for part in parts:
-        yield axis
-        axis += left_out if isinstance(part, types.EllipsisType) else _axes_taken(part)
-
-
-def _check_part(context: Any, builder: Any, part: Any, value: Any, sizes: Sequence[Any]) -> None:
-    if isinstance(part, types.Integer):
-        at, size = context.cast(builder, value, part, types.intp), sizes[0]
-        lowest = builder.neg(size) if part.signed else size.type(0)
-        is_outside = builder.or_(
-            builder.icmp_signed("<", at, lowest), builder.icmp_signed(">=", at, size)
-        )
-        raise_if(context, builder, is_outside, IndexError, _OUT_OF_BOUNDS, (at, size))
-    elif _is_mask(part):
-        for given, size in zip(_shape(context, builder, part, value), sizes, strict=False):
-            message = "a mask of size {} does not match an axis of size {}"
-            is_wrong = builder.icmp_signed("!=", given, size)
-            raise_if(context, builder, is_wrong, IndexError, message, (given, size))
-    elif isinstance(part, types.Array) and isinstance(part.dtype, types.Integer):
-        signature = types.intp(part, types.intp)
-        at = context.compile_internal(builder, _first_outside, signature, [value, sizes[0]])
-        is_outside = builder.icmp_signed("!=", at, at.type(-1))
-        raise_if(context, builder, is_outside, IndexError, _OUT_OF_BOUNDS, (at, sizes[0]))
-
-
-def _first_outside(indices: Any, size: int) -> int:
-    """Or -1 if all are inside."""
-    for index in indices.flat:
-        if not -size <= index < size:
-            return int(index) if size else 0
-    return -1

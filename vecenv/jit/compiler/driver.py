@@ -12,11 +12,11 @@ from numba.core.registry import cpu_target
 
 from vecenv.errors import InputError
 from vecenv.jit.compiler import checks, messages
-from vecenv.jit.compiler.memory import RNG, Memory, array_at, batch_entries, count_of, rng_of
+from vecenv.jit.compiler.memory import RNG, Memory, array_at, batch_entries, num_envs_of, rng_of
 from vecenv.jit.compiler.program import OPTIONS, Program, renamed
 from vecenv.jit.compiler.views import type_of
 from vecenv.jit.definition import Definition
-from vecenv.jit.python_env import GAME_STEP_RETURNS, RETURNS_NOTHING, STEP_RETURNS
+from vecenv.jit.python_env import GAME_STEP_RETURNS, RESET_RETURNS, RETURNS_NOTHING, STEP_RETURNS
 from vecenv.jit.sources import Sources
 
 _FLAG = types.Boolean | types.Integer
@@ -29,8 +29,8 @@ class Compiled(NamedTuple):
     library: Any
     symbols: dict[str, str]  # of the port's functions
     state_bytes: int
-    can_be_kept: bool  # in the cache, since it holds no address of this process
-    owners: Any  # of any such address
+    can_be_cached: bool  # not if the code holds the address of an object in this process
+    owners: Any  # keeps any such objects alive
 
 
 def compile_port(env: Any, definition: Definition, sources: Sources) -> Compiled:
@@ -44,29 +44,33 @@ def compile_port(env: Any, definition: Definition, sources: Sources) -> Compiled
         raise InputError(f"{definition.name} cannot be compiled: {error}") from None
     finally:
         program.env = None
-    make = _game_functions if definition.agents else _one_agents_functions
+    make = _game_functions if definition.agents else _single_agent_functions
     functions = make(definition, memory, methods)
     if "action_mask" in methods:
         functions["mask"] = _mask_function(definition, memory, methods["action_mask"])
     if definition.infos:
         functions["info"] = _info_function(memory)
+    return _link(definition.name, functions, program, memory.state_bytes)
 
-    context = cpu_target.target_context
-    library = context.codegen().create_library(definition.name)
+
+def _link(name: str, functions: Functions, program: Program, state_bytes: int) -> Compiled:
+    """Compile the port's functions into one library, with a symbol for C to call each by."""
+    context, build = cpu_target.target_context, program.build
+    library = context.codegen().create_library(name)
     library.enable_object_caching()
-    module, symbols, owners = library.create_ir_module(definition.name), {}, [program]
+    module, symbols, owners = library.create_ir_module(name), {}, [program]
     for role, function in functions.items():
-        owners.append(jitted := numba.njit(**OPTIONS)(renamed(function, build)))
-        result = jitted.get_compile_result(
-            types.none(*[types.intp] * function.__code__.co_argcount)
-        )
+        jitted = numba.njit(**OPTIONS)(renamed(function, build))
+        owners.append(jitted)
+        arguments = [types.intp] * function.__code__.co_argcount
+        result = jitted.get_compile_result(types.none(*arguments))
         library.add_linking_library(result.library)
         symbols[role] = f"vecenv_{role}_{build}"
-        _export(context, module, result, symbols[role], sources.digest)
+        _export(context, module, result, symbols[role], program.sources.digest)
     library.add_ir_module(module)
     library.finalize()
-    can_be_kept = not library.has_dynamic_globals
-    return Compiled(library, symbols, memory.state_bytes, can_be_kept, owners)
+    can_be_cached = not library.has_dynamic_globals
+    return Compiled(library, symbols, state_bytes, can_be_cached, owners)
 
 
 def _compiled_methods(program: Program, definition: Definition, memory: Memory) -> dict[str, Any]:
@@ -102,7 +106,7 @@ def _broken_rule(method: str, result: Any, is_game: bool) -> str | None:
         fits = len(parts) in (2, 3) and isinstance(parts[0], types.Float | _FLAG) and are_flags
         return None if fits else STEP_RETURNS
     rules: dict[str, tuple[Any, str]] = {
-        "reset": (types.NoneType, "reset must return nothing: the observation comes from observe"),
+        "reset": (types.NoneType, RESET_RETURNS),
         "step": (_FLAG, GAME_STEP_RETURNS),
         "observe": (types.NoneType, RETURNS_NOTHING.format("observe", "obs")),
         "action_mask": (types.NoneType, RETURNS_NOTHING.format("action_mask", "mask")),
@@ -113,10 +117,11 @@ def _broken_rule(method: str, result: Any, is_game: bool) -> str | None:
     return None if isinstance(result, wanted) else rule
 
 
-# In the functions below, `batch`, `options`, `legal` and `values` are addresses.
+# In the functions below, `batch`, `options`, `legal` and `values` are addresses. Before an env
+# steps, its index goes into `failed_env`, so that an error names the right env.
 
 
-def _one_agents_functions(
+def _single_agent_functions(
     definition: Definition, memory: Memory, methods: dict[str, Any]
 ) -> Functions:
     self_of, actions_of, take_action, blank_obs = _accessors(memory)
@@ -129,7 +134,7 @@ def _one_agents_functions(
         users_reset(self_of(batch, env), rng_of(batch, env))
 
     def step(batch: int) -> None:
-        for env in range(count_of(batch)):
+        for env in range(num_envs_of(batch)):
             failed_env(batch, 0)[0] = env
             take_action(batch, env, 0, True)
             result = users_step(self_of(batch, env), actions_of(batch, env), rng_of(batch, env))
@@ -164,7 +169,7 @@ def _game_functions(definition: Definition, memory: Memory, methods: dict[str, A
             turn_of(batch, env)[0] = whose_turn(self)
 
     def step(batch: int) -> None:
-        for env in range(count_of(batch)):
+        for env in range(num_envs_of(batch)):
             failed_env(batch, 0)[0] = env
             self, alive, turn = self_of(batch, env), alive_of(batch, env), turn_of(batch, env)
             for agent in range(agents):
@@ -194,13 +199,13 @@ def _accessors(memory: Memory) -> tuple[Any, ...]:
 def _mask_function(definition: Definition, memory: Memory, users_mask: Any) -> Callable[..., None]:
     self_of, mask_at = memory.self_of, array_at(np.bool_, definition.choices)
 
-    def one_agents(batch: int, env: int, agent: int, legal: int) -> None:
+    def single_agent(batch: int, env: int, agent: int, legal: int) -> None:
         users_mask(self_of(batch, env), mask_at(legal))
 
     def in_a_game(batch: int, env: int, agent: int, legal: int) -> None:
         users_mask(self_of(batch, env), agent, mask_at(legal))
 
-    return in_a_game if definition.agents else one_agents
+    return in_a_game if definition.agents else single_agent
 
 
 def _info_function(memory: Memory) -> Callable[..., None]:

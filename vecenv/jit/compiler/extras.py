@@ -5,13 +5,17 @@ from typing import Any
 import numpy as np
 from numba import njit
 from numba.core import types
-from numba.extending import intrinsic, overload
+from numba.extending import overload
 
-from vecenv.jit.compiler.checks import converting, of_one_type
 from vecenv.jit.compiler.messages import mistake
 
 
+def _is_given(argument: Any) -> bool:
+    return not (argument is None or isinstance(argument, types.NoneType | types.Omitted))
+
+
 def clip(a: Any, a_min: Any, a_max: Any) -> Any:
+    """Compiled, it also takes one number as `a`."""
     return np.clip(a, a_min, a_max)
 
 
@@ -26,54 +30,9 @@ def _compiled_clip(a: Any, a_min: Any, a_max: Any) -> Any:
     return lambda a, a_min, a_max: np.minimum(np.maximum(a, a_min), a_max)
 
 
-# Numba takes a mask only if it has one axis, so for `grid[grid > 0]` both are flattened.
-
-
-def _is_whole_mask(container: Any, index: Any) -> bool:
-    if not (isinstance(index, types.Array) and index.dtype == types.boolean and index.ndim > 1):
-        return False
-    if getattr(container, "ndim", None) != index.ndim or container.layout != "C":
-        raise mistake(
-            "a mask with several axes works only on a whole array of its shape. Write a loop"
-        )
-    return True
-
-
-def _applying(function: Any, given: Any, result: Any) -> Any:
-    return lambda context, builder, _, args: context.compile_internal(
-        builder, function, result(given), args[:1]
-    )
-
-
-@intrinsic
-def usable_container(_typing: Any, container: Any, index: Any) -> Any:
-    if not _is_whole_mask(container, index):
-        wanted = of_one_type(container)  # as an index that varies needs
-        return wanted(container, index), converting(container, wanted, 0)
-    flat = container.copy(ndim=1)
-    return flat(container, index), _applying(
-        lambda array: array.reshape(array.size), container, flat
-    )
-
-
-@intrinsic
-def usable_index(_typing: Any, index: Any, container: Any) -> Any:
-    """It also lets a bool choose from a tuple or a list, as in Python."""
-    if _is_whole_mask(container, index):
-        flat = types.boolean[::1]
-        return flat(index, container), _applying(lambda mask: mask.flatten(), index, flat)
-    is_sequence = isinstance(container, types.BaseTuple | types.List)
-    wanted = types.int64 if is_sequence and isinstance(index, types.Boolean) else index
-    return wanted(index, container), converting(index, wanted, 0)
-
-
 def choice(rng: Any, a: Any, size: Any = None, replace: Any = True, p: Any = None) -> Any:
     """Compiled, it makes the same draws as NumPy's."""
     return rng.choice(a, size, replace, p)
-
-
-def _is_given(argument: Any) -> bool:
-    return not (argument is None or isinstance(argument, types.NoneType | types.Omitted))
 
 
 @overload(choice, strict=False)
@@ -86,7 +45,7 @@ def _compiled_choice(rng: Any, a: Any, size: Any = None, replace: Any = True, p:
             return lambda rng, a, size=None, replace=True, p=None: draw(rng, a, size, replace, p)
         if _is_given(p):
             return lambda rng, a, size=None, replace=True, p=None: _weighted(rng, a, p)
-        return lambda rng, a, size=None, replace=True, p=None: _one(rng, a, replace)
+        return lambda rng, a, size=None, replace=True, p=None: _one(rng, a)
 
     if isinstance(a, types.RangeType):
         raise mistake("rng.choice cannot take a range here: write rng.integers(low, high)")
@@ -98,7 +57,7 @@ def _compiled_choice(rng: Any, a: Any, size: Any = None, replace: Any = True, p:
 
 
 @njit
-def _one(rng: Any, count: int, replace: bool) -> Any:
+def _one(rng: Any, count: int) -> Any:
     if count < 1:
         raise ValueError("rng.choice has nothing to choose from")
     return rng.integers(0, count)
@@ -123,10 +82,10 @@ def _several_weighted(rng: Any, count: int, size: int, replace: bool, p: Any) ->
 @njit
 def _several(rng: Any, count: int, size: int, replace: bool, p: None) -> Any:
     if replace:
-        return np.array([_one(rng, count, replace) for _ in range(size)])
+        return np.array([_one(rng, count) for _ in range(size)])
     if size > count:
         raise ValueError("rng.choice cannot take more items than there are with replace=False")
-    if count > 10_000 and size > count // 50:
+    if count > 10_000 and size > count // 50:  # where NumPy changes its method
         items = np.arange(count)
         _shuffle_from(rng, items, max(count - size, 1))
         return items[count - size :].copy()

@@ -30,13 +30,13 @@ def _word(builder: Any, address: Any, index: Any) -> Any:
     return builder.load(builder.gep(words, [_WORD(index) if isinstance(index, int) else index]))
 
 
-def _of_batch(builder: Any, batch: Any, name: str) -> Any:
+def _batch_field(builder: Any, batch: Any, name: str) -> Any:
     return _word(builder, batch, structs.BATCH.index(name))
 
 
 def _state_address(builder: Any, batch: Any, env: Any) -> Any:
-    offset = builder.mul(_of_batch(builder, batch, "state_stride"), env)
-    return builder.add(_of_batch(builder, batch, "states"), offset)
+    offset = builder.mul(_batch_field(builder, batch, "state_stride"), env)
+    return builder.add(_batch_field(builder, batch, "states"), offset)
 
 
 def _addresses(builder: Any, addresses: Sequence[Any]) -> Any:
@@ -50,6 +50,7 @@ def _intrinsic(result: Any, arguments: int, generate: Callable[..., Any]) -> Any
     def typed() -> Any:
         return signature, lambda context, builder, _, args: generate(context, builder, *args)
 
+    # Numba reads an intrinsic's arguments from its Python signature, so `*args` will not do.
     by_count: dict[int, Any] = {
         1: lambda _, a: typed(),
         2: lambda _, a, b: typed(),
@@ -88,7 +89,7 @@ def batch_entries(name: str, dtype: Any, length: int = 1) -> Any:
 
     def generate(context: Any, builder: Any, batch: Any, env: Any) -> Any:
         offset = builder.mul(env, _WORD(length * slot.dtype.itemsize))
-        address = builder.add(_of_batch(builder, batch, name), offset)
+        address = builder.add(_batch_field(builder, batch, name), offset)
         return read(context, builder, slot, _addresses(builder, [address]))
 
     return _intrinsic(type_of(slot), 2, generate)
@@ -96,7 +97,7 @@ def batch_entries(name: str, dtype: Any, length: int = 1) -> Any:
 
 def _generator(context: Any, builder: Any, batch: Any, env: Any) -> Any:
     """A Generator that draws from the env's vecenv_rng, and that no Python object owns."""
-    address = _word(builder, _of_batch(builder, batch, "rngs"), env)
+    address = _word(builder, _batch_field(builder, batch, "rngs"), env)
     generator = cgutils.create_struct_proxy(RNG)(context, builder)
     kind = context.data_model_manager[RNG].get_type("bit_generator")
     bits = cgutils.create_struct_proxy(kind)(context, builder)
@@ -108,7 +109,9 @@ def _generator(context: Any, builder: Any, batch: Any, env: Any) -> Any:
     return generator._getvalue()  # noqa: SLF001
 
 
-count_of = _intrinsic(types.intp, 1, lambda _, builder, batch: _of_batch(builder, batch, "count"))
+num_envs_of = _intrinsic(
+    types.intp, 1, lambda _, builder, batch: _batch_field(builder, batch, "count")
+)
 rng_of = _intrinsic(RNG, 2, _generator)
 
 
@@ -120,16 +123,17 @@ class Memory:
 
     def __init__(self, definition: Definition, constants: Sequence[str], build: str) -> None:
         self.definition, self.agents = definition, len(definition.agents) or 1
-        fields = (definition.record.fields or {}).items()
         self.fields = {
-            x: Slot(0, offset, dtype.base, dtype.shape) for x, (dtype, offset, *_) in fields
+            name: Slot(0, offset, dtype.base, dtype.shape)
+            for name, (dtype, offset, *_) in (definition.record.fields or {}).items()
         }
         self.self_type = View("self", dict(self.fields), 1, build, constants)
 
         by_agent = (self.agents,) if definition.agents else ()
         self.action_slots, end = [], definition.record.itemsize
         for leaf in definition.actions.leaves:
-            slot = Slot(0, end + -end % 8, widened(leaf.dtype), (*by_agent, *leaf.shape))
+            aligned = math.ceil(end / 8) * 8
+            slot = Slot(0, aligned, widened(leaf.dtype), (*by_agent, *leaf.shape))
             self.action_slots.append(slot)
             end = slot.offset + math.prod(slot.shape) * slot.dtype.itemsize
         self.state_bytes = end
@@ -157,10 +161,10 @@ class Memory:
     def _leaf_address(
         self, builder: Any, batch: Any, role: str, leaf: int, env: Any, agent: Any
     ) -> Any:
-        """As VECENV_OBS and VECENV_ACTION."""
+        """As the macros VECENV_OBS and VECENV_ACTION of vecenv.h find it."""
         index = builder.add(_WORD(leaf * self.agents), agent)
         offset = builder.mul(index, _WORD(8 * len(structs.ARRAY)))
-        array = builder.add(_of_batch(builder, batch, role), offset)
+        array = builder.add(_batch_field(builder, batch, role), offset)
         data, stride = (_word(builder, array, at) for at in range(len(structs.ARRAY)))
         return builder.add(data, builder.mul(stride, env))
 
@@ -187,6 +191,7 @@ class Memory:
         return context.get_dummy_value()
 
     def _blank_obs(self, context: Any, builder: Any, batch: Any, env: Any, agent: Any) -> Any:
+        """An agent's observation, filled with zeros."""
         addresses = []
         for at, leaf in enumerate(self.definition.obs.leaves):
             addresses.append(self._leaf_address(builder, batch, "obs", at, env, agent))

@@ -84,7 +84,7 @@ class _Compiler(compiler.CompilerBase):
 class _Rewriting(compiler_machinery.FunctionPass):
     _name = "vecenv_rewriting"
 
-    def __init__(self) -> None:
+    def __init__(self) -> None:  # the base class declares it abstract
         super().__init__()
 
     def run_pass(self, state: Any) -> bool:
@@ -117,7 +117,7 @@ class _NotingLines(lowering.Lower):
 
     def lower_inst(self, statement: Any) -> None:
         builder = self.builder
-        current, known = builder.block, len(builder.function.blocks)
+        current, blocks_before = builder.block, len(builder.function.blocks)
         super().lower_inst(statement)
         if isinstance(statement, ir.Return):
             return
@@ -126,7 +126,7 @@ class _NotingLines(lowering.Lower):
             cgutils.intp_t(index),
             cgutils.intp_t((statement.loc.line or first_line) - first_line),
         )
-        for block in (current, *builder.function.blocks[known:]):
+        for block in (current, *builder.function.blocks[blocks_before:]):
             if isinstance(block.terminator, llvm.Ret):
                 before_leaving = llvm.IRBuilder(block)
                 before_leaving.position_before(block.terminator)

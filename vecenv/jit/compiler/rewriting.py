@@ -2,7 +2,7 @@
 
 - Each expression whose value constants.py knows is replaced by that value.
 - `self.helper(x)` becomes `helper(self, x)`, and `self.x = value` becomes `self["x"] = value`.
-- Indexing, storing and some operators get the calls of checks.py.
+- Indexing, storing and some operators get the calls of indexing.py and checks.py.
 - NumPy that Numba lacks is replaced by the functions of extras.py.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numba.core import ir, ir_utils
 
-from vecenv.jit.compiler import checks, extras
+from vecenv.jit.compiler import checks, extras, indexing
 from vecenv.jit.compiler.constants import Constants, operation_of
 from vecenv.jit.compiler.unset_locals import check_unset_locals, variables_read_by
 from vecenv.jit.sources import is_library
@@ -163,15 +163,15 @@ class _Rewriter:
 
     def _checked_index(self, container: Any, index: Any) -> tuple[Any, Any]:
         """Check `container[index]`, and give the container and the index to use in their place."""
-        self._check(checks.check_index, container, index)
+        self._check(indexing.check_index, container, index)
         source = self.constants.source_of(index)
         called = self.constants.value_of(source.func) if operation_of(source) == "call" else None
         is_slice = called is not None and called.value is slice
         if is_slice or self.constants.value_of(index) or operation_of(source) == "build_tuple":
             return container, index  # after a call, Numba could not tell that it is a constant
         return (
-            self._assign(self._call(extras.usable_container, container, index)),
-            self._assign(self._call(extras.usable_index, index, container)),
+            self._assign(self._call(indexing.usable_container, container, index)),
+            self._assign(self._call(indexing.usable_index, index, container)),
         )
 
     def _widened(self, expression: Any) -> Any:

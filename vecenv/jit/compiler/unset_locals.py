@@ -19,7 +19,7 @@ def variables_read_by(statement: Any) -> list[Any]:
 def check_unset_locals(blocks: dict[int, Any]) -> None:
     """Give a flag to each variable that some path reads too early. Each read checks it."""
     first = blocks[min(blocks)]
-    flags = {name: first.scope.redefine("$is_set", first.loc) for name in _doubtful(blocks)}
+    flags = {name: first.scope.redefine("$is_set", first.loc) for name in _maybe_unset(blocks)}
 
     def checked(statement: Any) -> Iterator[Any]:
         def assign(value: Any) -> Any:
@@ -27,10 +27,11 @@ def check_unset_locals(blocks: dict[int, Any]) -> None:
 
         for variable in variables_read_by(statement):
             if variable.name in flags:
-                yield (check := assign(ir.Global("check", _require_set, statement.loc)))
-                yield (name := assign(ir.Const(variable.unversioned_name, statement.loc)))
+                check = assign(ir.Global("check", _require_set, statement.loc))
+                name = assign(ir.Const(variable.unversioned_name, statement.loc))
                 arguments = [flags[variable.name], name.target]
-                yield assign(ir.Expr.call(check.target, arguments, (), statement.loc))
+                call = assign(ir.Expr.call(check.target, arguments, (), statement.loc))
+                yield from (check, name, call)
         yield statement
         if isinstance(statement, ir.Assign) and statement.target.name in flags:
             yield ir.Assign(
@@ -42,7 +43,7 @@ def check_unset_locals(blocks: dict[int, Any]) -> None:
     first.body[:0] = [ir.Assign(ir.Const(False, first.loc), x, first.loc) for x in flags.values()]
 
 
-def _doubtful(blocks: dict[int, Any]) -> list[str]:
+def _maybe_unset(blocks: dict[int, Any]) -> list[str]:
     """The user's variables that some path from the start reads before it sets them."""
     graph, summary = analysis.compute_cfg_from_blocks(blocks), analysis.compute_use_defs(blocks)
     needed = {label: set(summary.usemap[label]) for label in blocks}  # when each block begins
@@ -54,7 +55,7 @@ def _doubtful(blocks: dict[int, Any]) -> list[str]:
             if new := later - summary.defmap[label] - own:
                 own |= new
                 has_grown = True
-    return sorted(name for name in needed[min(blocks)] if "$" not in name)
+    return sorted(name for name in needed[min(blocks)] if "$" not in name)  # "$" marks a temporary
 
 
 @intrinsic(prefer_literal=True)

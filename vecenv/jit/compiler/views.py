@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, errors, types
 from numba.core.typing import templates
 from numba.extending import lower_builtin, lower_getattr_generic, models, register_model
 
@@ -27,7 +27,11 @@ class Slot(NamedTuple):
 
 
 class View(types.Type):
-    """Its value is `addresses` integers. `build` keeps apart the types of different envs."""
+    """The type of `self`, or of a Dict or Tuple observation or action. Its parts have names.
+
+    At run time a view is an array of `addresses` addresses, from which its Slots are offset.
+    Numba takes types of one name to be the same, so `build` keeps apart those of different envs.
+    """
 
     def __init__(
         self,
@@ -144,16 +148,28 @@ class _SetItem(templates.AbstractTemplate):
         part, name = view.part(key), f"{view.label}.{key}"
         if isinstance(part, View):
             raise mistake(f"{name} has fields of its own: set each of those")
-        if not part.shape and not isinstance(value, types.Number | types.Boolean):
+        if not part.shape and not isinstance(value, checks.NUMBERS):
             raise mistake(
                 f"{name} holds one number, but is given {checks.described(value)}. For an array, "
                 f"declare its shape, as in ({key!r}, 'f8', (2,))"
             )
-        if part.shape and not checks.can_fill(self.context, type_of(part), value):
+        if part.shape and not _can_fill(self.context, type_of(part), value):
             raise mistake(
                 f"{name} has the shape {part.shape}, but is given {checks.described(value)}"
             )
         return types.none(view, index, types.unliteral(value))
+
+
+def _can_fill(typing: Any, array: Any, value: Any) -> bool:
+    """Whether `array[:] = value` compiles."""
+    if isinstance(value, types.BaseTuple | types.List) and not isinstance(
+        getattr(value, "dtype", None), checks.NUMBERS
+    ):
+        return False
+    try:
+        return typing.resolve_setitem(array, types.slice2_type, value) is not None
+    except errors.NumbaError:
+        return False
 
 
 @lower_builtin(operator.setitem, View, types.Literal, types.Any)
