@@ -95,7 +95,7 @@ class ImageEncoder(nn.Module):
     """
 
     mean: Tensor
-    batches: Tensor  # how many `mean` is over
+    batches: Tensor  # how many batches have gone into `mean`
 
     def __init__(self, layers: LeafEncoder, centred: bool) -> None:
         super().__init__()
@@ -161,12 +161,17 @@ class SpaceEncoder(nn.Module):
         self.parts = nn.ModuleList(build_encoder(layers, center_images) for layers in leaves)
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        pairs = list(zip(self.parts, inputs, strict=True))
-        outputs = {part: part(x) for part, x in pairs if not isinstance(part, ConditionedGrid)}
-        texts = [output for part, output in outputs.items() if isinstance(part, TextEncoder)]
-        grids = [part(x, sum(texts)) for part, x in pairs if isinstance(part, ConditionedGrid)]
-        first, *rest = *outputs.values(), *grids
-        return sum(rest, first)  # type: ignore[no-any-return]
+        outputs: list[Tensor] = []
+        texts, grids = [], []
+        for part, x in zip(self.parts, inputs, strict=True):
+            if isinstance(part, ConditionedGrid):
+                grids.append((part, x))  # it comes last, as it needs every text's output
+                continue
+            outputs.append(part(x))
+            if isinstance(part, TextEncoder):
+                texts.append(outputs[-1])
+        outputs += [grid(x, sum(texts)) for grid, x in grids]
+        return sum(outputs[1:], outputs[0])
 
 
 class OwnEncoder(nn.Module):
@@ -178,7 +183,7 @@ class OwnEncoder(nn.Module):
             raise InputError(f"encoder must be an nn.Module instance, got {module!r}")
         self.module = module.cpu()
         self.layout = features.actor_layout()
-        self.width = 0
+        self.width = 0  # until the first call has shown it, any width is accepted
         with torch.no_grad():
             blank = features.for_actor(features.blank(2))
             self.width = self._encode(list(map(torch.from_numpy, blank))).shape[1]

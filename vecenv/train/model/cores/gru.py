@@ -12,7 +12,10 @@ class GRU(nn.Module):
         self.cells = nn.ModuleList(nn.GRUCell(width, width) for _ in range(layers))
         self.width = width
         for name, parameter in self.named_parameters():
-            (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)
+            if "bias" in name:
+                nn.init.zeros_(parameter)
+            else:
+                nn.init.orthogonal_(parameter)
 
     def initial_state(self, rows: int) -> Tensor:
         return next(self.parameters()).new_zeros(rows, len(self.cells), self.width)
@@ -22,7 +25,8 @@ class GRU(nn.Module):
         for cell, h in zip(self.cells, state.unbind(1), strict=True):
             outputs = []
             for step, starts in zip(x.unbind(1), first.unbind(1), strict=True):
-                outputs.append(h := cell(step, h.masked_fill(starts[:, None], 0)))
+                h = cell(step, h.masked_fill(starts[:, None], 0))
+                outputs.append(h)
             x = torch.stack(outputs, 1)
             last.append(h)
         return x, torch.stack(last, 1)

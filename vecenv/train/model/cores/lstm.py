@@ -22,7 +22,10 @@ class ResettingLSTM(nn.Module):
         self.size, self.remembers = size, layers > 0
         self.cells = nn.ModuleList(nn.LSTMCell(size, size) for _ in range(layers))
         for name, parameter in self.cells.named_parameters():
-            (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)
+            if "bias" in name:
+                nn.init.zeros_(parameter)
+            else:
+                nn.init.orthogonal_(parameter)
         # torch orders the gates input, forget, cell, output.
         for cell in self.cells:
             nn.init.constant_(cell.get_parameter("bias_ih")[size : 2 * size], forget_bias)
@@ -47,6 +50,7 @@ class ResettingLSTM(nn.Module):
         rows, steps = first.shape
         # A start on the first step needs no extra one: clear the state that it is given.
         state = state * ~first[:, 0, None, None, None]
+        # Each step moves later by the extra steps before it. `places` are in (length, rows), flat.
         inserted = first.cumsum(1) - first[:, :1].long()
         times = torch.arange(steps, device=x.device) + inserted
         length = steps + int(first_on_cpu[:, 1:].sum(1).max())

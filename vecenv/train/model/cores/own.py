@@ -21,7 +21,7 @@ class OwnCore(nn.Module):
     anchor: Tensor  # which follows the module from device to device
 
     def __init__(self, module: Any, size: int, resets_itself: bool = False) -> None:
-        """Unless it is known to reset itself at each `first`, the core is tried out."""
+        """Unless `resets_itself` says so, a trial finds out whether `first` clears its state."""
         super().__init__()
         if not isinstance(module, nn.Module) or not hasattr(module, "initial_state"):
             raise InputError(
@@ -34,7 +34,7 @@ class OwnCore(nn.Module):
         with torch.no_grad():
             state = self.module.initial_state(3)
             self.is_tuple = isinstance(state, tuple | list)
-            self.tuple_type = getattr(type(state), "_make", tuple)
+            self.tuple_type = getattr(type(state), "_make", tuple)  # a NamedTuple has `_make`
             parts = state if self.is_tuple else [state]
             if not parts or not all(isinstance(x, Tensor) and x.shape[:1] == (3,) for x in parts):
                 raise InputError(
@@ -46,7 +46,7 @@ class OwnCore(nn.Module):
             self.resets_itself = resets_itself or self._resets_itself()
 
     def _resets_itself(self) -> bool:
-        """Whether a `first` in mid-segment, and nothing less, makes it forget what came before."""
+        """Whether it forgets the earlier steps at a `first` in mid-segment, and only then."""
         x = torch.randn(2, 5, self.size, generator=torch.Generator().manual_seed(0))
         never = torch.zeros(2, 5, dtype=torch.bool)
         first = never.index_fill(1, torch.tensor(3), True)
@@ -57,9 +57,9 @@ class OwnCore(nn.Module):
             return torch.cat([y[:, -2:], self._call(x, state, never)[0]], 1)
 
         marked, unmarked, fresh = outputs(0, first), outputs(0, never), outputs(3, first)
-        return torch.allclose(marked, fresh, 1e-4, 1e-6) and not torch.allclose(
-            unmarked, fresh, 1e-2, 1e-4
-        )
+        forgets_when_told = torch.allclose(marked, fresh, rtol=1e-4, atol=1e-6)
+        forgets_anyway = torch.allclose(unmarked, fresh, rtol=1e-2, atol=1e-4)
+        return forgets_when_told and not forgets_anyway
 
     def initial_state(self, rows: int) -> Tensor:
         return self._initial(rows).detach()
