@@ -186,7 +186,8 @@ def _board_encoder(feature: Feature, width: int) -> LeafEncoder:
     convolutions: list[Convolution] = []
     for outputs in _BOARD_CHANNELS:
         if not convolutions or min(shape[1:]) >= 3:
-            convolutions.append(Convolution(shape[0], outputs, 3, 1, padding=int(not convolutions)))
+            padding = 0 if convolutions else 1
+            convolutions.append(Convolution(shape[0], outputs, 3, 1, padding))
             shape = convolutions[-1].output_shape(shape)
     return LeafEncoder(feature, "board", table, tuple(convolutions), Dense(math.prod(shape), width))
 
@@ -261,7 +262,7 @@ def _fed_inputs(feed: Sequence[str], actions: Actions, width: int) -> list[FedIn
 
 
 class Description:
-    """It serves one policy, which takes over the normalisers in `features`."""
+    """Make one for each policy, since that policy takes over the normalisers in `features`."""
 
     def __init__(
         self,
@@ -326,7 +327,7 @@ class Description:
         return [*self.features.blank(rows), *fed]
 
     def as_observed(self, segments: Segments[Any]) -> Segments[Any]:
-        """The same arrays, but of the inputs only the observation's that the actor reads."""
+        """The same segments, without the fed inputs and the privileged ones."""
         if not (self.fed or self.has_privileged):
             return segments
         return replace(segments, inputs=self.features.for_actor(segments.inputs))

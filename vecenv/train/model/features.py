@@ -46,7 +46,11 @@ def leaf_key(leaf: Leaf) -> str:
 
 
 class Feature:
-    """Passes a leaf on as it is: an image, a board of numbers, or what a user's encoder reads."""
+    """Passes a leaf on as it is: an image, a board of numbers, or what a user's encoder reads.
+
+    Each feature is called with the leaf's values in some rows, and with which of those are live.
+    `ids` are the rows' numbers if a normaliser is to learn from the values, and otherwise None.
+    """
 
     def __init__(self, leaf: Leaf, kind: str) -> None:
         self.leaf = leaf
@@ -201,6 +205,7 @@ class Ids(Feature):
         self.counts = high - self.low + 1
         self.limits = np.asarray(self.counts, np.uint64)
         self.dtype = np.uint8 if self.counts.max(initial=0) <= 256 else np.int32
+        # Every byte is then an id as it stands, and needs neither a shift nor a check.
         self.any_byte = leaf.dtype == np.uint8 and bool((self.counts == 256).all())
 
     def channels_last(self, values: Array) -> Array:
@@ -217,7 +222,8 @@ class Ids(Feature):
         shifted = values.astype(np.int64, "C") - self.low
         if np.count_nonzero(live) < len(live):
             shifted[~live] = 0
-        if np.count_nonzero(wrong := shifted.view(np.uint64) >= self.limits):  # or negative
+        wrong = shifted.view(np.uint64) >= self.limits  # as unsigned, a negative id is too large
+        if np.count_nonzero(wrong):
             message = f"{self.leaf.name} holds {values[wrong][0]}, outside {self.leaf.space}"
             raise ObservationError(message, first_row(wrong))
         return shifted.astype(self.dtype)  # type: ignore[no-any-return]
@@ -254,7 +260,7 @@ class Items(Feature):
         self.item = item
 
     def __call__(self, values: NDArray[Any], live: Flags, ids: Indices | None) -> NDArray[Any]:
-        # There is always one to encode, which gives the shape and the dtype.
+        # With no live item it encodes one of the padding, to learn the result's shape and dtype.
         found = values[live] if live.any() else values.reshape(-1, *self.item.leaf.shape)[:1]
         if ids is not None:  # the row of each item
             ids = ids[live.nonzero()[0]] if live.any() else None

@@ -36,16 +36,7 @@ def _fitting_kinds(leaf: Leaf) -> list[str]:
     frame = leaf.shape[1:] if is_stack else leaf.shape
     if has_stack_last(leaf.shape):
         frame = (*leaf.shape[:2], 1)
-    ids = []
-    if leaf.dtype.kind != "f" and leaf.nbytes:
-        low, high = id_range(leaf)
-        if len(frame) >= 2 and holds_cell_ids(leaf):
-            if is_stack:
-                ids += [*_ordered(frame, "grid-chw", "grid-stack"), "grid"]
-            else:
-                ids += _ordered(frame, "grid-chw", "grid") if len(frame) == 3 else ["grid"]
-        if (high - low + 1).sum(dtype=np.float64) <= MAX_CATEGORIES:
-            ids.append("category")
+    ids = _kinds_of_ids(leaf, frame)
     boards = _ordered(frame, *BOARDS) if len(frame) in (2, 3) and leaf.nbytes else []
     if len(frame) == 2:
         boards = boards[:1]  # there are no channels to order
@@ -61,18 +52,38 @@ def _fitting_kinds(leaf: Leaf) -> list[str]:
     return [*images, *boards, *ids, "vector"] if large else ["vector", *boards, *images, *ids]
 
 
+def _kinds_of_ids(leaf: Leaf, frame: tuple[int, ...]) -> list[str]:
+    """The kinds that can read this leaf's values as ids, the likeliest first."""
+    if leaf.dtype.kind == "f" or not leaf.nbytes:
+        return []
+    kinds = []
+    if len(frame) >= 2 and holds_cell_ids(leaf):
+        if len(leaf.shape) == 4:
+            kinds = [*_ordered(frame, "grid-chw", "grid-stack"), "grid"]
+        elif len(frame) == 3:
+            kinds = _ordered(frame, "grid-chw", "grid")
+        else:
+            kinds = ["grid"]
+    low, high = id_range(leaf)
+    if (high - low + 1).sum(dtype=np.float64) <= MAX_CATEGORIES:
+        kinds.append("category")
+    return kinds
+
+
 def _ordered(frame: tuple[int, ...], channels_first: str, channels_last: str) -> list[str]:
-    """The likelier first. The two axes of space are usually equal, or at least alike in size."""
-    if len(frame) != 3:
-        return [channels_last, channels_first]
-    first, middle, last = frame
+    """The two kinds, the likelier first."""
+    if len(frame) == 3 and _has_channels_first(*frame):
+        return [channels_first, channels_last]
+    return [channels_last, channels_first]
+
+
+def _has_channels_first(first: int, middle: int, last: int) -> bool:
+    """A guess from a frame's shape. Height and width are usually equal, or alike in size."""
     if middle in (first, last):
-        leading = first != middle
-    elif min(first, last) <= 4:
-        leading = first < last
-    else:
-        leading = abs(math.log(first / middle)) > abs(math.log(last / middle))
-    return [channels_first, channels_last] if leading else [channels_last, channels_first]
+        return first != middle
+    if min(first, last) <= 4:
+        return first < last
+    return abs(math.log(first / middle)) > abs(math.log(last / middle))
 
 
 def _suits_a_board(leaf: Leaf) -> bool:
@@ -89,7 +100,7 @@ def _suits_a_board(leaf: Leaf) -> bool:
 
 
 def keys_of_planes(layout: Layout, config: Config) -> list[str]:
-    """Those for which `convolve_boards` decides between a board and a grid."""
+    """The keys for which `convolve_boards` decides between a board and a grid."""
     keys = (leaf_key(leaf) for leaf in layout.leaves if _suits_a_board(one_item(leaf)))
     return [key for key in keys if key not in config.encoders]
 

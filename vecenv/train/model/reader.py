@@ -45,6 +45,8 @@ def central_layouts(central: CentralSpaces, config: Config) -> list[Layout]:
 
 
 class Features:
+    """`parts` has a Feature for each leaf of the observation, and then for each central input."""
+
     def __init__(
         self,
         layout: Layout,
@@ -96,18 +98,14 @@ class Features:
         return Layout(self.actor_space, whole.role, whole.text_bytes, (), whole.max_items)
 
     def for_actor(self, items: Sequence[Any]) -> list[Any]:
-        """Of a list that has an entry for each part, those that the actor reads."""
-        return [
-            x
-            for x, is_privileged in zip(items, self.is_privileged, strict=False)
-            if not is_privileged
-        ]
+        """Of a list that begins with an entry for each part, those that the actor reads."""
+        pairs = zip(items, self.is_privileged, strict=False)
+        return [item for item, is_privileged in pairs if not is_privileged]
 
     def only_for_critic(self, items: Sequence[Any]) -> list[Any]:
         """Likewise, those that only the critic reads."""
-        return [
-            x for x, is_privileged in zip(items, self.is_privileged, strict=False) if is_privileged
-        ]
+        pairs = zip(items, self.is_privileged, strict=False)
+        return [item for item, is_privileged in pairs if is_privileged]
 
     def for_layout(
         self, layout: Layout, with_critic_keys: bool = True, central: Sequence[Layout] = ()
@@ -143,9 +141,8 @@ class Features:
                 if leaf is None:
                     inputs.append(self._zeros(index, len(obs)))
                 else:
-                    inputs.append(
-                        self.parts[index](leaf.view(obs), present.get(leaf.path, live), ids)
-                    )
+                    has_value = present.get(leaf.path, live)
+                    inputs.append(self.parts[index](leaf.view(obs), has_value, ids))
         if central:
             for features, (rows, has_value) in zip(self.central, central, strict=True):
                 inputs += features(rows, live & has_value, ids)
@@ -166,8 +163,11 @@ class Features:
 
     @cached_property
     def _examples(self) -> list[NDArray[Any]]:
-        own = (Features(x, self.kinds) for x in (self.layout, *(x.layout for x in self.central)))
-        return [example for features in own for example in features.blank(1)]
+        """One row of each input, which gives its shape and dtype."""
+        examples = []
+        for features in (self, *self.central):
+            examples += Features(features.layout, self.kinds).blank(1)
+        return examples
 
 
 def _outermost(paths: list[Path], layout: Layout) -> list[Path]:
