@@ -28,7 +28,8 @@ from vecenv.train.model.segments import Flags, Floats, Inputs, Minibatches, Samp
 from vecenv.train.model.torch_network import EvalModeNetwork
 from vecenv.train.ranks.base import Ranks
 
-# The weight, its two copies, Adam's two averages, the gradient and two shards of it; then a save.
+# Eight floats: the weight, its two packed copies, Adam's two averages, the gradient and two shards
+# of it. Saving a checkpoint takes three more.
 _BYTES_PER_PARAMETER = 4 * (8 + 3)
 _NOISE_AHEAD = 4096  # a call of torch costs as much as drawing a thousand numbers
 
@@ -132,7 +133,7 @@ class CompiledNetwork(Network):
             for encoder, mean in self.means.values():
                 mean[:] = encoder.mean_like_images().numpy()
             critic = self.policy.critic
-            self.kernel.load(critic.mean.item(), critic.std.item(), False)
+            self.kernel.load(critic.mean.item(), critic.std.item(), False)  # pack every layer
             self.packed_revision = revision  # only now, in case Ctrl-C comes in between
 
     def act(
@@ -169,7 +170,7 @@ class CompiledNetwork(Network):
     def rescale_values(self, mean: float, variance: float, min_std: float) -> float:
         self.pack_if_stale()
         std = super().rescale_values(mean, variance, min_std)
-        self.kernel.load(self.value_scale.mean.item(), std, True)
+        self.kernel.load(self.value_scale.mean.item(), std, True)  # pack only the critic's
         self.packed_revision = self.policy.revision
         return std
 
@@ -181,7 +182,7 @@ class CompiledNetwork(Network):
         learning_rate: float,
         max_norm: float,
     ) -> dict[str, float]:
-        """A lone rank has nobody to meet between its steps, and takes them all in one call."""
+        """A lone rank sums no gradients between its steps, so it takes them all in one call."""
         if self.ranks.count > 1:
             return super().take_steps(samples, minibatches, shares, learning_rate, max_norm)
         self.pack_if_stale()
@@ -233,13 +234,20 @@ class CompiledNetwork(Network):
             self.log_std.clip(*LOG_STD_BOUNDS, out=self.log_std)
 
     def optimizer_state(self) -> dict[str, Any]:
-        state = {
-            index: {"step": torch.tensor(self.adam_steps, dtype=torch.float32), **moments}
-            for index, moments in enumerate(self._moments() if self.adam_steps else ())
+        state = {}
+        if self.adam_steps:  # torch's Adam has no state before its first step
+            for index, moments in enumerate(self._moments()):
+                step = torch.tensor(self.adam_steps, dtype=torch.float32)
+                state[index] = {"step": step, **moments}
+        group = {
+            "lr": self.learning_rate,
+            "betas": ADAM_BETAS,
+            "eps": ADAM_EPSILON,
+            "weight_decay": 0,
+            "amsgrad": False,
+            "fused": True,
+            "params": list(range(len(self.parameters))),
         }
-        group = {"lr": self.learning_rate, "betas": ADAM_BETAS, "eps": ADAM_EPSILON}
-        group |= {"weight_decay": 0, "amsgrad": False, "fused": True}
-        group["params"] = list(range(len(self.parameters)))
         return {"state": state, "param_groups": [group]}
 
     def load_optimizer_state(self, saved: dict[str, Any]) -> None:
@@ -269,7 +277,7 @@ class CompiledNetwork(Network):
 
 
 def _flat(policy: Policy) -> Floats:
-    """An unset number for each weight. It comes from torch, which aligns it to a cache line."""
+    """An uninitialised float for each weight. Torch allocates it, aligned to a cache line."""
     return torch.empty(policy.description.num_weights, dtype=torch.float32, device="cpu").numpy()
 
 

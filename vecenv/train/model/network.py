@@ -30,7 +30,7 @@ ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-5
 
 
 class LossNotFiniteError(NotFiniteError):
-    """The caller may know why."""
+    """It has no message. The caller, which may know the cause, words one."""
 
 
 class Coefficients(NamedTuple):
@@ -46,7 +46,7 @@ class Loss(Protocol):
     """learn/loss.py has both. The torch form calls one, and the compiled form has them in C."""
 
     coefficients: Coefficients
-    terms: Sequence[str]  # the names of the five that it always gives
+    terms: Sequence[str]  # the names of the five terms that it always gives
     module: nn.Module  # holds any weights that the loss itself learns
 
     def __call__(
@@ -119,7 +119,7 @@ class Network(ABC):
             policy.mark_changed()
 
     def rescale_values(self, mean: float, variance: float, min_std: float) -> float:
-        """`ValueScale.rescale`."""
+        """Set the critic's units from a batch's returns, as `ValueScale.rescale` describes."""
         std = self.value_scale.rescale(mean, variance, min_std)
         self.policy.mark_changed()
         return std
@@ -138,9 +138,8 @@ class Network(ABC):
         fetching of these waits for a GPU.
         """
         terms, norms = [], []
-        for minibatch, share in zip(
-            self.load_minibatches(samples, minibatches), shares, strict=True
-        ):
+        loaded = self.load_minibatches(samples, minibatches)
+        for minibatch, share in zip(loaded, shares, strict=True):
             terms.append(self.gradient(minibatch if share else None))
             norms.append(self.step(share, learning_rate, max_norm))
         fetched = download(*norms, *(value for step in terms for value in step.values()))

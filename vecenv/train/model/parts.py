@@ -56,9 +56,11 @@ class Parts:
 
 
 def _built(setting: str, factory: Any, argument: object) -> Any:
+    """Call the factory with `argument` or with nothing, whichever its signature allows."""
     signature = inspect.signature(factory)
-    # A core's width is passed even where it has a default.
-    for arguments in [(), (argument,)] if setting == "encoder" else [(argument,), ()]:
+    # If it allows both, an encoder's gets nothing, but the others still get the width.
+    attempts = [(), (argument,)] if setting == "encoder" else [(argument,), ()]
+    for arguments in attempts:
         try:
             signature.bind(*arguments)
         except TypeError:

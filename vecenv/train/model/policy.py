@@ -142,7 +142,7 @@ class Policy(nn.Module):
             yield from zip(self.features.only_for_critic(indices), parts, strict=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy's parameters are no views of the original's flat array."""
+        """A copy's parameters are not views of the original's flat array."""
         return vars(self) | {"flat_weights": None}
 
     def mark_changed(self) -> None:
@@ -191,7 +191,9 @@ class Policy(nn.Module):
         if not with_critic_keys and (paths := self.features.critic_paths):
             ours, theirs = self.features.actor_space, select(theirs, "observation", paths)
         differs = difference(ours, theirs, "observation")
-        if differs := differs or difference(self.actions.layout.space, spec.action_space, "action"):
+        if not differs:
+            differs = difference(self.actions.layout.space, spec.action_space, "action")
+        if differs:
             raise InputError(f"{name} and the env have different spaces: {differs}")
 
     def decoder(self, slots: Sequence[Slot]) -> ActionDecoder:
@@ -251,7 +253,9 @@ class Policy(nn.Module):
 
     def _encode(self, inputs: Sequence[Tensor]) -> Tensor:
         x = self.encoder(self.features.for_actor(inputs))
-        return torch.relu(x + self.feed(inputs[len(self.features.parts) :]) if self.feed else x)
+        if self.feed:
+            x = x + self.feed(inputs[len(self.features.parts) :])
+        return torch.relu(x)
 
     def _encode_privileged(self, inputs: Sequence[Tensor]) -> Tensor | None:
         if not self.description.has_privileged:

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 OUTLIER = 100  # times the largest recent reward
-_MEMORY, _LARGEST_MEMORY = 0.9, 0.99  # what each batch that has any reward keeps of the statistics
+# Each batch that has any reward multiplies the running statistics by these.
+_DECAY, _DECAY_OF_LARGEST = 0.9, 0.99
 _MEDIAN_SAMPLES = 64  # enough to tell the size, and much quicker than all of them
 _MUCH_SMALLER = 0.1
 # A lull lasts long enough to judge once each row has had this many episodes, or this many steps.
@@ -34,7 +35,8 @@ class RewardSizes(NamedTuple):
         if not len(sizes):
             return cls(0, 0.0, 0.0, 0.0)
         # An odd stride does not fall on the same step of every segment.
-        some = np.sort(sizes[:: len(sizes) // _MEDIAN_SAMPLES | 1])
+        stride = (len(sizes) // _MEDIAN_SAMPLES) | 1
+        some = np.sort(sizes[::stride])
         median = some[(len(some) - 1) // 2]
         return cls(len(sizes), float(np.square(sizes).sum()), float(sizes.max()), float(median))
 
@@ -59,7 +61,7 @@ class Lull:
 
 
 class RewardScale(nn.Module):
-    """It is a module so that it is saved and loaded with the policy's weights.
+    """Running statistics of the rewards. As a module, it is saved with the policy's weights.
 
     One huge reward must not set the critic's units, or all the others would be lost beside it. So
     the critic's targets count a reward as at most `limit`. If such rewards keep coming, the limit
@@ -79,7 +81,9 @@ class RewardScale(nn.Module):
     @property
     def typical(self) -> float:
         """The root mean square of the latest rewards that were not zero."""
-        return math.sqrt(self.squares / self.number) if self.number else self.usual or 1.0
+        if self.number:
+            return math.sqrt(self.squares / self.number)
+        return self.usual or 1.0
 
     def start_afresh(self) -> None:
         """`typical` will be that of the next rewards alone."""
@@ -104,16 +108,16 @@ class RewardScale(nn.Module):
     def add(self, batch: RewardSizes, steps: int, episodes: int) -> None:
         """`batch` is of rewards that are already within `limit`. `episodes` ended among them."""
         if batch.largest >= _MUCH_SMALLER * self.usual:
-            self.usual, self.lull = max(_MEMORY * self.usual, batch.median), Lull()
+            self.usual, self.lull = max(_DECAY * self.usual, batch.median), Lull()
         elif batch.number or self.lull.steps:
             self.lull.steps += steps
             self.lull.episodes += episodes
             self.lull.largest = max(self.lull.largest, batch.largest)
             self.lull.median = max(self.lull.median, batch.median)
         if batch.number:
-            self.number = _MEMORY * self.number + batch.number
-            self.squares = _MEMORY * self.squares + batch.squares
-            self.largest = max(_LARGEST_MEMORY * self.largest, batch.largest)
+            self.number = _DECAY * self.number + batch.number
+            self.squares = _DECAY * self.squares + batch.squares
+            self.largest = max(_DECAY_OF_LARGEST * self.largest, batch.largest)
 
     def shrink_factor(self, rows: int, gamma: float, value_size: float) -> float:
         """What to multiply the critic's values by, which are about `value_size`. It is usually 1.

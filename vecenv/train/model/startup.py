@@ -39,9 +39,11 @@ def first_value(
     limit = OUTLIER * RewardSizes.of(rewards).median
     rewards = rewards.clip(-limit, limit)
     own = len(rewards), rewards.sum(dtype=np.float64), continues.sum(dtype=np.float64)
-    count, reward, continuing = (sum(by_rank) for by_rank in zip(*ranks.gather(own), strict=True))
-    ending = 1 - gamma * (continuing / count)
-    return reward / count / ending if ending > 1e-5 else 0.0
+    counts, reward_sums, continue_sums = zip(*ranks.gather(own), strict=True)
+    mean_reward = sum(reward_sums) / sum(counts)
+    mean_discount = gamma * (sum(continue_sums) / sum(counts))
+    # This solves value = mean_reward + mean_discount * value.
+    return mean_reward / (1 - mean_discount) if 1 - mean_discount > 1e-5 else 0.0
 
 
 def follow_images(policy: Policy, segments: Segments[Any], ranks: Ranks) -> None:
@@ -51,6 +53,7 @@ def follow_images(policy: Policy, segments: Segments[Any], ranks: Ranks) -> None
             continue
         places = np.flatnonzero(segments.live)
         counts = ranks.gather(len(places))
+        # Choose among all the ranks' live samples, and keep those that are this rank's.
         chosen = np.linspace(0, sum(counts) - 1, _MEAN_SAMPLES, dtype=int)
         chosen -= sum(counts[: ranks.rank])
         places = places[chosen[(chosen >= 0) & (chosen < len(places))]]

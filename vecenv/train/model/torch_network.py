@@ -121,8 +121,9 @@ class EvalModeNetwork(TorchNetwork):
 
 @contextlib.contextmanager
 def _in_eval_mode(policy: Policy) -> Iterator[None]:
-    own = policy.training and policy.description.has_own_modules
-    in_training = [module for module in policy.modules() if module.training] if own else []
+    in_training = []
+    if policy.training and policy.description.has_own_modules:  # no built-in layer has modes
+        in_training = [module for module in policy.modules() if module.training]
     try:
         for module in in_training:
             module.training = False

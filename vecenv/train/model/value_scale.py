@@ -5,7 +5,7 @@ from typing import Any
 
 from vecenv.train.model.heads import ValueHead
 
-_RETURN_MEMORY = 0.9  # how much of the return statistics each update keeps
+_DECAY = 0.9  # how much of the return statistics each update keeps
 
 
 class ValueScale:
@@ -44,9 +44,9 @@ class ValueScale:
         Returns the new standard deviation.
         """
         total, mean_sum, square_sum = self.moments.tolist()
-        total = _RETURN_MEMORY * total + (1 - _RETURN_MEMORY)
-        square_sum = _RETURN_MEMORY * square_sum + (1 - _RETURN_MEMORY) * (variance + mean * mean)
-        mean_sum = _RETURN_MEMORY * mean_sum + (1 - _RETURN_MEMORY) * mean
+        total = _DECAY * total + (1 - _DECAY)
+        square_sum = _DECAY * square_sum + (1 - _DECAY) * (variance + mean * mean)
+        mean_sum = _DECAY * mean_sum + (1 - _DECAY) * mean
         self.moments[:] = total, mean_sum, square_sum
         mean = mean_sum / total
         std = math.sqrt(max(square_sum / total - mean * mean, min_std**2))
