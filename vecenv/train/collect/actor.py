@@ -64,7 +64,8 @@ class Actor:
         self.own_choices = masks.own_choices((own for _, own in spec.unpadded), spec.mask_size)
 
     def give_critic_its_inputs(self, central: CentralInputs | None) -> None:
-        layouts, self.central = central.layouts if central else (), central
+        self.central = central
+        layouts = central.layouts if central else ()
         self.features = self.network.policy.features.for_layout(self.spec.obs, central=layouts)
 
     def play(self, batch: Batch, acting: Flags | None) -> Moves:
@@ -84,10 +85,12 @@ class Actor:
         first, mask = batch.first, batch.action_mask
         if acting is not None:
             self.unmoved[ids] |= first
-            if not len(places := acting.nonzero()[0]):
+            places = acting.nonzero()[0]
+            if not len(places):
                 return None
             obs, ids, live = obs[places], ids[places], live[places]
-            first, mask = self.unmoved[ids], None if mask is None else mask[places]
+            first = self.unmoved[ids]
+            mask = None if mask is None else mask[places]
         if mask is not None and self.own_choices is not None:
             # An agent with no legal action takes any of its own choices, but never the padding.
             mask = np.where(mask.any(1, keepdims=True), mask, self.choices_of(ids))
@@ -100,7 +103,8 @@ class Actor:
 
     def observe_final(self, batch: Batch, rows: Flags) -> Turn | None:
         """These rows' `final_obs`, with the state and the feed of the episode that it ended."""
-        if not len(places := rows.nonzero()[0]):
+        places = rows.nonzero()[0]
+        if not len(places):
             return None
         ids, live = batch.ids[places], np.ones(len(places), np.bool_)
         first = np.zeros_like(live)
@@ -112,6 +116,7 @@ class Actor:
         return Turn(places, ids, live, inputs, state, first, action_mask=None, randomness=None)
 
     def choices_of(self, ids: Indices) -> Flags:
+        """A mask of the choices that each of these rows' agents has, where those differ."""
         assert self.own_choices is not None
         return self.own_choices.take(ids % self.spec.agents_per_env, 0)
 

@@ -48,9 +48,9 @@ class Collector:
         self.received = 0  # batches of the envs
         self.normalizers = [x for writer in writers for x in writer.normalizers]
         self.is_warming_up = any(normalizer.is_blank for normalizer in self.normalizers)
-        self.next_warm_up = 1
-        # All the running statistics that inputs are read with. The unit of rewards is copied with
-        # the normalisers, since it changes only after them, when the trainer takes the batch.
+        self.next_warm_up = 1  # `received`, when new normalisers are next updated
+        # All the running statistics that inputs are read with. A fed reward's unit can be copied
+        # with the normalisers' moments: it changes after they do, when the trainer takes the batch.
         feeds = filter(None, (writer.actor.network.policy.feed for writer in writers))
         self.moments = [normalizer.moments for normalizer in self.normalizers]
         self.moments += [feed.reward_unit.moments for feed in feeds]
@@ -104,8 +104,9 @@ class Collector:
             any_done |= self.writers[index].receive(
                 share, share.acting if acting is None else acting
             )
-        for episodes in self.episodes.finished(batch, counted) if any_done else ():
-            self.progress.add_episodes(episodes, self.spec.teams)
+        if any_done:
+            for episodes in self.episodes.finished(batch, counted):
+                self.progress.add_episodes(episodes, self.spec.teams)
         self._count_received(1)
 
     def _count_received(self, batches: int) -> None:

@@ -46,7 +46,7 @@ def can_compile(writer: TransitionWriter) -> bool:
 
 
 class CompiledCollector(Collector):
-    """It works on its one writer's arrays. That writer only words the errors."""
+    """C works on the arrays of its one writer, whose own methods serve mainly to word errors."""
 
     def __init__(
         self,
@@ -61,9 +61,8 @@ class CompiledCollector(Collector):
         assert isinstance(actor.network, CompiledNetwork) and isinstance(actor.noise, RowNoise)
         self.writer, self.storage, self.network = writer, storage, actor.network
         self.native = engine_of(envs).native_envs()
-        self.parts = list(
-            zip(actor.features.parts, filter(None, actor.features.sources), strict=True)
-        )
+        leaves = filter(None, actor.features.sources)
+        self.parts = list(zip(actor.features.parts, leaves, strict=True))
         self.all_rows = np.arange(actor.rows)
         action_rows = np.zeros((envs.agents_per_batch, spec.actions.nbytes), np.uint8)
         self.actions = spec.actions.root.view(action_rows)
@@ -112,12 +111,23 @@ class CompiledCollector(Collector):
     def _take(self, batch: Batch) -> None:
         if self.is_warming_up:
             self._start_normalizers(batch)
-        in_python = bool(self.episodes.game_size or batch.final_infos)  # the counting of episodes
+        # Python counts the episodes that belong to games, or that come with infos.
+        c_counts_episodes = not (self.episodes.game_size or batch.final_infos)
         try:
             _, any_done, any_full, _ = self.kernel.receive(
-                *(batch.ids, batch.obs, batch.mask, batch.first, batch.action_mask),
-                *(batch.rewards, batch.terminated, batch.truncated, batch.final_obs),
-                *(batch.episode_returns, batch.episode_lengths, batch.restarted, not in_python),
+                batch.ids,
+                batch.obs,
+                batch.mask,
+                batch.first,
+                batch.action_mask,
+                batch.rewards,
+                batch.terminated,
+                batch.truncated,
+                batch.final_obs,
+                batch.episode_returns,
+                batch.episode_lengths,
+                batch.restarted,
+                c_counts_episodes,
             )
         except FloatingPointError as error:
             raise self._explained(error, batch, batch.ids) from None
@@ -126,8 +136,9 @@ class CompiledCollector(Collector):
         if any_done:
             if np.count_nonzero(batch.restarted):
                 self.storage.drop_last_steps(batch.ids[batch.restarted])
-            for episodes in self.episodes.finished(batch) if in_python else ():
-                self.progress.add_episodes(episodes)
+            if not c_counts_episodes:
+                for episodes in self.episodes.finished(batch):
+                    self.progress.add_episodes(episodes)
         if any_full:
             self.storage.close_segments(batch.ids)
         self._count_received(1)
@@ -181,6 +192,7 @@ class CompiledCollector(Collector):
                 part.normalizer.start_from(part.flat(leaf.view(rows)), batch.mask)
 
     def _explained(self, error: FloatingPointError, rows: Batch | Rows, ids: Any) -> Exception:
+        """C gives only the place of the row with a wrong value, or less than 0 for an action."""
         (place,) = error.args
         if place < 0:
             return self.writer.actions_not_finite()
@@ -188,6 +200,7 @@ class CompiledCollector(Collector):
 
 
 def _reader(part: Feature, leaf: Leaf) -> tuple[int, int, int, tuple[Any, ...]]:
+    """Where C finds a leaf in a row, and what it needs to normalise it or to check its ids."""
     details: tuple[Any, ...] = ()
     if isinstance(part, Vector):
         normalizer = part.normalizer

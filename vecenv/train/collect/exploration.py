@@ -26,16 +26,17 @@ class Exploration:
 
     def add_bonus(self, segments: Segments[NDArray[Any]], done: float) -> None:
         """`done` is the share of the run that is over."""
-        config, share = self.config, 1 - 2 * done
-        if not (config.exploration_bonus or self.visits) or share <= 0 or not len(segments.live):
+        config, weight = self.config, 1 - 2 * done
+        if not (config.exploration_bonus or self.visits) or weight <= 0 or not len(segments.live):
             return
         hashes = observation_hashes(download(*segments.inputs), self.threads)
         if config.exploration_bonus:
-            segments.rewards[:] += config.exploration_bonus * share * novelty(hashes, segments.live)
+            bonus = novelty(hashes, segments.live)
+            segments.rewards[:] += config.exploration_bonus * weight * bonus
         if self.visits:
-            # A cube, as some tasks need a large bonus to start, and others a small one for long.
             bonus = self.visits.bonus(hashes, segments, self.threads)
-            segments.rewards[:] += config.episodic_bonus * share**3 * bonus
+            # A cube, as some tasks need a large bonus to start, and others a small one for long.
+            segments.rewards[:] += config.episodic_bonus * weight**3 * bonus
 
 
 def novelty(hashes: NDArray[np.uint64], live: Flags) -> NDArray[np.float32]:
@@ -54,8 +55,9 @@ def novelty(hashes: NDArray[np.uint64], live: Flags) -> NDArray[np.float32]:
 class Visits:
     """Hash tables of the observations in each row's episode, and of how many episodes had each.
 
-    One that another has pushed out of a row's table counts as new again. Each episode hashes
-    differently, so no table is ever cleared, and a policy cannot learn which observations collide.
+    An observation that a collision has pushed out of a row's table counts as new again. Each
+    episode hashes differently, so no table is ever cleared, and a policy cannot learn which
+    observations collide.
     """
 
     def __init__(self, rows: int) -> None:
@@ -93,9 +95,8 @@ class Visits:
     def load_state_dict(self, state: State) -> None:
         load_into(self.table, state["table"])
         load_into(self.episodes, state["episodes"])
-        self.counts[from_tensor(state["counted"], self.counts)] = from_tensor(
-            state["counts"], self.counts
-        )
+        counted = from_tensor(state["counted"], self.counts)
+        self.counts[counted] = from_tensor(state["counts"], self.counts)
 
 
 def observation_hashes(
@@ -104,6 +105,8 @@ def observation_hashes(
     """Of each sample's observation, with its numbers rounded, as (segments, steps)."""
     hashes = np.zeros(inputs[0].shape[:2], np.uint64)
     for part in inputs:
-        cells = np.floor(part * _CELLS_PER_STD) + 0.0 if part.dtype.kind == "f" else part
+        cells = part
+        if part.dtype.kind == "f":
+            cells = np.floor(part * _CELLS_PER_STD) + 0.0  # adding 0 turns -0.0 into 0.0
         _C.add_to_hashes(threads, hashes, np.ascontiguousarray(cells))
     return hashes

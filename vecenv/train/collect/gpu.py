@@ -6,7 +6,7 @@ the bookkeeping: which row is where, and the flags and rewards that the envs gav
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class _DeviceDecision(Decision):
 
 
 class DeviceStorage(Storage):
-    """A step is written once the next upload has taken its places along."""
+    """A step is written at the next upload, which also carries the indices to write it at."""
 
     def __init__(self, policy: Policy, rows: int, batch: int, length: int) -> None:
         self.device = policy.device
@@ -103,7 +103,10 @@ class DeviceActor(Actor):
         decisions = [self._decide(turn, uploaded) if turn else None for turn in turns]
 
         made = list(filter(None, decisions))
-        fetched = iter(download(*chain(*((x.discrete, x.continuous, x.values) for x in made))))
+        tensors = []
+        for decision in made:
+            tensors += [decision.discrete, decision.continuous, decision.values]
+        fetched = iter(download(*tensors))
         for decision in made:
             decision.discrete, decision.continuous, decision.values = islice(fetched, 3)
         return decisions

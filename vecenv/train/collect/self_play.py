@@ -38,10 +38,13 @@ class Opponents:
         self.learner, self.snapshot_step, self.every = learner, step, every
         self.rng = np.random.default_rng(seed)
         # By the order in which they were taken. One that is no longer kept finishes its games.
-        self.snapshots = dict(enumerate([self._snapshot(x) for x in weights] or [self._snapshot()]))
+        actors = [self._snapshot(x) for x in weights] if weights else [self._snapshot()]
+        self.snapshots = dict(enumerate(actors))
         self.kept = list(self.snapshots)
         envs = np.arange(learner.rows // 2)
-        self.seated = np.equal.outer(envs % 2, (0, 1)).ravel()  # the rows that a snapshot plays
+        # The rows that a snapshot plays. It begins in seat 0 of even envs, and seat 1 of odd ones.
+        self.seated = np.zeros(learner.rows, np.bool_)
+        self.seated[2 * envs + envs % 2] = True
         self.playing = self._draw(len(envs))  # the snapshot in each env
 
     def kept_weights(self) -> list[State]:
@@ -66,7 +69,7 @@ class Opponents:
             assert batch.game_over is not None
             is_new = batch.game_over[::2] | batch.restarted[::2]
             envs = batch.ids[::2][is_new] // 2
-            self.seated.reshape(-1, 2)[envs] ^= True
+            self.seated.reshape(-1, 2)[envs] ^= True  # the two swap seats
             self.playing[envs] = self._draw(len(envs))
 
     def add_moves(self, batch: Batch, moves: Moves) -> None:

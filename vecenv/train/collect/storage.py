@@ -110,7 +110,8 @@ class Storage:
         segments = self.starts[ids] // self.length
         self.data.rows[segments] = ids
         self.complete = np.concatenate([self.complete, segments])
-        self.starts[ids], self.free = self.free[-count:] * self.length, self.free[:-count]
+        self.starts[ids] = self.free[-count:] * self.length
+        self.free = self.free[:-count]
         self.filled[ids] = 0
 
     def drop_last_steps(self, ids: Indices) -> None:
@@ -215,8 +216,8 @@ class Storage:
 class LockstepStorage(Storage):
     """For rows that are always live, and that all fill one segment for each update.
 
-    Native envs of one agent are such, outside a pool. Each row then keeps its segment, and nothing
-    is copied.
+    That holds for native envs of one agent, outside a pool. Each row then keeps its segment, and
+    nothing is copied.
     """
 
     def __init__(self, policy: Policy, rows: int, length: int) -> None:

@@ -47,9 +47,10 @@ class TransitionWriter:
 
     def receive(self, batch: Batch, acting: Flags) -> bool:
         """Choose the next actions, and store the last outcomes. Returns whether any row is done."""
-        if not np.vdot(batch.rewards, batch.rewards) < _C.LARGEST_REWARD**2:  # a quick first look
+        # A quick first check. With `not`, it also catches a NaN.
+        if not np.vdot(batch.rewards, batch.rewards) < _C.LARGEST_REWARD**2:
             self._require_usable_rewards(batch.rewards, batch.ids)
-        actor, open_steps, at_limit = self.actor, self.open_steps, None
+        actor, open_steps, final_turn = self.actor, self.open_steps, None
         dones = batch.terminated | batch.truncated
         any_done = np.count_nonzero(dones)  # several times faster than `any` on small arrays
         try:
@@ -58,10 +59,10 @@ class TransitionWriter:
                 truncated = batch.truncated & ~batch.terminated
                 if open_steps:
                     truncated &= open_steps.is_open[batch.ids]
-                at_limit = actor.observe_final(batch, truncated)
+                final_turn = actor.observe_final(batch, truncated)
         except ObservationError as error:
             raise self._stopped(error.row, str(error)) from None
-        self.decision, final = actor.decide(turn, at_limit)
+        self.decision, final = actor.decide(turn, final_turn)
         if batch.action_mask is not None:
             self.note_masks()
 
@@ -75,8 +76,8 @@ class TransitionWriter:
                 next_values[turn.places] = self.decision.values
         if any_done:
             next_values[dones] = 0
-        if at_limit:
-            next_values[at_limit.places] = final.values
+        if final_turn:
+            next_values[final_turn.places] = final.values
         for row, info in batch.infos.items():
             if any(key in info for key in self.ending_infos):
                 dones[row], next_values[row] = True, 0
@@ -111,11 +112,12 @@ class TransitionWriter:
         only_padding, turn = self.mask_use.only_padding, self.turn
         if only_padding and turn and self.actor.own_choices is not None:
             only_padding = bool(np.all(turn.action_mask == self.actor.choices_of(turn.ids)))
-        if self.mask_use != (True, only_padding):
+        if not self.mask_use.has_masks or self.mask_use.only_padding != only_padding:
             self.mask_use = MaskUse(True, only_padding)
 
     def _require_usable_rewards(self, rewards: NDArray[Any], ids: Indices) -> None:
-        if np.count_nonzero(usable := np.abs(rewards) <= _C.LARGEST_REWARD) < len(usable):
+        usable = np.abs(rewards) <= _C.LARGEST_REWARD
+        if not usable.all():
             reward = rewards[~usable][0]
             limit = f", past the limit of {_C.LARGEST_REWARD:g}" if np.isfinite(reward) else ""
             raise self._stopped(ids[~usable][0], f"the reward is {reward}{limit}")
@@ -143,8 +145,8 @@ class TransitionWriter:
 
     def not_finite(self, what: str, inputs: Inputs, rows: Indices) -> NotFiniteError:
         """The error for `what`. It names the likely cause, if that is in these rows' inputs."""
-        parts = self.actor.features.parts
-        for part, values in zip(parts, inputs[: len(parts)], strict=True) if len(rows) else ():
+        parts = self.actor.features.parts if len(rows) else []
+        for part, values in zip(parts, inputs[: len(parts)], strict=True):
             sizes = np.abs(values, dtype=np.float64).reshape(len(values), -1).max(1, initial=0)
             if part.kind not in ("category", STRUCTURE) and sizes.max() > _HUGE_INPUT:
                 env = rows[sizes.argmax()] // self.actor.spec.agents_per_env
@@ -156,4 +158,5 @@ class TransitionWriter:
 
 
 def _all_finite(numbers: Any) -> bool:
+    """The dot product is the quicker test, but it can overflow though every number is finite."""
     return math.isfinite(np.vdot(numbers, numbers)) or bool(np.isfinite(numbers).all())
