@@ -134,7 +134,8 @@ class BatchPolicy:
         """Only their width tells what such rows hold."""
         features = self.policy.features
         widths = [features.layout.nbytes]
-        widths += [self._actor_features.source.nbytes] if features.critic_paths else []
+        if features.critic_paths:
+            widths.append(self._actor_features.source.nbytes)
         if widths.count(rows.shape[1]) != 1:
             config = self.policy.description.config
             raise InputError(
@@ -183,7 +184,8 @@ class BatchPolicy:
         own = np.resize(self.own_choices, (count, size))
         mask = own if mask is None else mask & own
         # As in `act`, a row with no legal action samples its own choices, or takes the first.
-        return np.where(mask.any(1, keepdims=True), mask, own if sampling else np.arange(size) == 0)
+        fallback = own if sampling else np.arange(size) == 0
+        return np.where(mask.any(1, keepdims=True), mask, fallback)
 
 
 def _flags(given: Any, count: int) -> Flags:

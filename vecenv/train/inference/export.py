@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -70,12 +71,26 @@ def export(
         raise InputError("export needs two packages: pip install onnx onnxscript")
     if not Path(path).parent.is_dir() or Path(path).is_dir():
         raise InputError(f"cannot save {path}: it must name a file in a folder that exists")
-    (config, policies), index = parts_of(agent), policy_index(agent, team)
+    config, policies = parts_of(agent)
+    index = policy_index(agent, team)
     policy = policies[index]
     graph = ExportedPolicy(
         copy.deepcopy(policy).cpu().eval(), _has_masks(agent, policy), probabilities
     )
     examples = graph.examples()
+    model = _trace(graph, examples)
+    if policy.description.has_own_modules:
+        _warn_if_one_row_differs(graph.policy)
+    team_name = config.teams[index] if config.teams else None
+    for key, value in metadata_of(config, policy, team_name).items():
+        model.metadata_props.add(key=key, value=value)
+    require_valid(model, list(examples), graph.outputs)
+    write_atomically(Path(path), model.SerializeToString())
+    return {"inputs": list(examples), "outputs": graph.outputs}
+
+
+def _trace(graph: ExportedPolicy, examples: dict[str, Tensor]) -> Any:
+    """A ModelProto for any number of rows. Its inputs have the names of the `examples`."""
     try:
         with _quietly(), _len_as_first_axis(graph), torch.no_grad():
             program = torch.onnx.export(
@@ -98,17 +113,9 @@ def export(
             "your own module fixes the number of rows when it is exported: it may have no "
             "Python loop or condition over rows"
         )
-    if policy.description.has_own_modules:
-        _warn_if_one_row_differs(graph.policy)
     for node in model.graph.node:
         del node.metadata_props[:]  # tracebacks, with this machine's paths
-    for key, value in metadata_of(
-        config, policy, config.teams[index] if config.teams else None
-    ).items():
-        model.metadata_props.add(key=key, value=value)
-    require_valid(model, list(examples), graph.outputs)
-    write_atomically(Path(path), model.SerializeToString())
-    return {"inputs": list(examples), "outputs": graph.outputs}
+    return model
 
 
 @contextlib.contextmanager
@@ -147,8 +154,10 @@ def _warn_if_one_row_differs(policy: Policy) -> None:
 def _has_masks(agent: Agent, policy: Policy) -> bool:
     """Format 3 and before did not record it, so the env is asked."""
     config = parts_of(agent)[0]
-    if (recorded := policy.mask_use.has_masks) is not None or not policy.actions.num_logits:
-        return bool(recorded)
+    if policy.mask_use.has_masks is not None:
+        return policy.mask_use.has_masks
+    if not policy.actions.num_logits:
+        return False
     if is_unnamed(config.env):
         raise InputError(
             "this checkpoint does not say whether its env gives action masks: resume it for one "

@@ -39,7 +39,7 @@ class ExportedPolicy(nn.Module):
         ):
             raise InputError("a Sequence, Graph or OneOf observation cannot be exported")
         self.keys = [leaf_key(part.leaf) for part in self.parts]
-        if bounds_differ(list(policy.slots)) and not policy.joint_bounds:
+        if bounds_differ(policy.slots) and not policy.joint_bounds:
             raise InputError("the agents' actions have different bounds, and a graph has only one")
         self.decoders = policy.decoder([]).leaves
         actions = [".".join(["action", *map(str, x.leaf.path)]) for x in self.decoders]
@@ -71,7 +71,9 @@ class ExportedPolicy(nn.Module):
         return inputs | {"state": state}
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        """`inputs` are in the order of `examples`."""
         policy, state, mask = self.policy, inputs[-1], None
+        # The policy takes an input for each of its features, but reads no privileged one here.
         observed = map(_read, self.parts, inputs)
         read: list[Any] = [None if x else next(observed) for x in policy.features.is_privileged]
         if self.has_masks:

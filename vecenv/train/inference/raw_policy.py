@@ -38,7 +38,7 @@ class RawPolicy:
         self.decoders = {slot.name: policy.decoder([slot]) for slot in policy.slots}
         self.decode = policy.decoder([])
         self.features = policy.features.for_layout(self.layout, with_critic_keys=False)
-        self.actions_differ = _actions_differ(list(policy.slots))
+        self.actions_differ = _actions_differ(policy.slots)
         self.obs_codec, self.action_codec = self.layout.codec(), actions.codec()
         self.mask_size = mask_size(actions.space)
         self.mask_codec = masks.mask_codec(actions.space, self.mask_size)
@@ -76,7 +76,13 @@ class RawPolicy:
             state, first, fed = split_state(policy, state, first, reward)
             inputs = [*inputs, *fed]
         decision = self.decide(inputs, state, first, mask_row, generator)
-        actions = policy.actions.layout
+        action = self._action_for_env(decision, slot)
+        state = torch.as_tensor(decision.next_state, device=policy.device)
+        return action, joined_state(state, decision) if policy.feed else state
+
+    def _action_for_env(self, decision: Decision, slot: Slot | None) -> Any:
+        """The decision's one action. Given the agent's `slot`, it has no padding."""
+        actions = self.policy.actions.layout
         decode = self.decoders[slot.name] if slot else self.decode
         batch = decode(decision.discrete, decision.continuous)
         # Through a row, so that the action has the very types that the engine gives an env.
@@ -85,8 +91,7 @@ class RawPolicy:
         action = self.action_codec.build(packed, 0)
         if slot and isinstance(slot.action_space, spaces.Box) and action.ndim:
             action = action[tuple(map(slice, slot.action_space.shape))].copy()
-        state = torch.as_tensor(decision.next_state, device=policy.device)
-        return action, joined_state(state, decision) if policy.feed else state
+        return action
 
     def decide(
         self,
@@ -179,7 +184,7 @@ class RawPolicy:
         return fitting  # if their actions differ, the action is one of the padded space
 
 
-def _actions_differ(slots: list[Slot]) -> bool:
+def _actions_differ(slots: Sequence[Slot]) -> bool:
     return any(difference(slot.action_space, slots[0].action_space, "") for slot in slots[1:])
 
 
@@ -201,7 +206,8 @@ def _padded(values: NDArray[Any], own: tuple[int, ...], full: tuple[int, ...]) -
     return np.pad(values, [(0, size - part) for size, part in zip(full, own, strict=True)])
 
 
-def bounds_differ(slots: list[Slot]) -> bool:
+def bounds_differ(slots: Sequence[Slot]) -> bool:
+    """Whether their Box actions have different bounds in the entries that they all have."""
     boxes = [slot.action_space for slot in slots if isinstance(slot.action_space, spaces.Box)]
     if not boxes:
         return False
