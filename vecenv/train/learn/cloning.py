@@ -34,8 +34,8 @@ def clone(
 ) -> list[Epoch]:
     """Train the network's policy, which ends with the weights of its best epoch.
 
-    That is the one with the lowest loss on the held-out episodes. It calls `report` with each epoch
-    and their number. The network is of no use afterwards.
+    That is the one with the lowest loss on the held-out episodes. `report` gets each epoch, and how
+    many there will be. The network is of no use afterwards.
     """
     policy, config = network.policy, network.policy.description.config
     rng = np.random.default_rng(config.seed)
@@ -48,7 +48,7 @@ def clone(
 
     enough = math.ceil(_GRADIENT_STEPS / len(steps.minibatches(learnt, _MINIBATCH, rng)))
     epochs = config.clone_epochs or min(max(enough, _FEWEST_EPOCHS), _MOST_EPOCHS)
-    tests = steps.minibatches(held_out, 4 * _MINIBATCH, rng) if count else []
+    held_out_batches = steps.minibatches(held_out, 4 * _MINIBATCH, rng) if count else []
     log: list[Epoch] = []
     lowest_loss, best_weights = math.inf, None
     for number in range(epochs):
@@ -56,13 +56,12 @@ def clone(
         done = (number + np.arange(len(minibatches)) / len(minibatches)) / epochs
         terms = _pass_over(network, steps, minibatches, (_LEARNING_RATE * (1 - done)).tolist())
         epoch = {"epoch": number + 1, **_named(policy, terms, "")}
-        if tests:
-            epoch |= _named(policy, _pass_over(network, steps, tests, None), "held_out_")
+        if held_out_batches:
+            terms = _pass_over(network, steps, held_out_batches, learning_rates=None)
+            epoch |= _named(policy, terms, "held_out_")
             if epoch["held_out_loss"] < lowest_loss:
-                lowest_loss, best_weights = (
-                    epoch["held_out_loss"],
-                    copy.deepcopy(policy.state_dict()),
-                )
+                lowest_loss = epoch["held_out_loss"]
+                best_weights = copy.deepcopy(policy.state_dict())
         log.append(epoch)
         report(epoch, epochs)
     if best_weights:
@@ -98,7 +97,8 @@ def _pass_over(
             terms = _take_step(network, samples, whole, learning_rates[index])
         else:
             terms = network.measure(*network.load_minibatches(samples, whole))
-        count += (live := int(samples.segments.live.sum()))
+        live = int(samples.segments.live.sum())
+        count += live
         for name, value in terms.items():
             sums[name] += live * float(value)
     return {name: total / count for name, total in sums.items()}
@@ -120,7 +120,7 @@ def _take_step(
 
 
 def _named(policy: Policy, terms: dict[str, float], prefix: str) -> Epoch:
-    """Those that mean something for this kind of action."""
+    """The terms that mean something for this kind of action, with `prefix` before their names."""
     names = ["loss", "value_loss"]
     names += ["accuracy"] if policy.actions.num_discrete else []
     names += ["action_error"] if policy.actions.num_continuous else []

@@ -88,15 +88,12 @@ class Steps:
         if not self.policy.core.remembers:
             steps = rng.permutation(self.of_episodes(episodes))[:, None]
             return np.array_split(steps, math.ceil(len(steps) / size))
-        shuffled = rng.permutation(episodes)
-        spans = zip(
-            self.demos.starts[shuffled].tolist(), self.demos.lengths[shuffled].tolist(), strict=True
-        )
-        sequences = [
-            range(start, start + length)[at : at + MAX_SEQUENCE]
-            for start, length in spans
-            for at in range(0, length, MAX_SEQUENCE)
-        ]
+        sequences = []
+        for episode in rng.permutation(episodes):
+            start = int(self.demos.starts[episode])
+            end = start + int(self.demos.lengths[episode])
+            for at in range(start, end, MAX_SEQUENCE):
+                sequences.append(range(at, min(at + MAX_SEQUENCE, end)))
         # The longest come first, so that each minibatch's first sequence gives its length.
         sequences.sort(key=len, reverse=True)
         minibatches, at = [], 0

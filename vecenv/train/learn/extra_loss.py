@@ -87,17 +87,30 @@ class ExtraLoss:
         batch, advantages, returns = samples
         distribution, shape = forward.distribution, batch.live.shape
         action = Action(batch.discrete.flatten(0, 1), batch.continuous.flatten(0, 1))
-        flat = (
-            *(forward.features, forward.hidden, forward.values, distribution.log_prob(action)),
-            *(distribution.entropy(), distribution.log_probs, distribution.mean),
+        log_probs, entropy = distribution.log_prob(action), distribution.entropy()
+        logits = distribution.log_probs
+        outputs = Outputs(
+            features=forward.features.unflatten(0, shape),
+            hidden=forward.hidden.unflatten(0, shape),
+            values=forward.values.unflatten(0, shape),
+            log_probs=log_probs.unflatten(0, shape),
+            entropy=entropy.unflatten(0, shape),
+            logits=None if logits is None else logits.unflatten(0, shape),
+            means=distribution.mean.unflatten(0, shape),
         )
-        outputs: list[Any] = [None if x is None else x.unflatten(0, shape) for x in flat]
         minibatch = Minibatch(
-            self.layout.nest(batch.inputs),
-            *(batch.discrete, batch.continuous, batch.log_probs, batch.rewards, batch.dones),
-            *(batch.first, batch.live, advantages, returns),
+            obs=self.layout.nest(batch.inputs),
+            discrete_actions=batch.discrete,
+            continuous_actions=batch.continuous,
+            log_probs=batch.log_probs,
+            rewards=batch.rewards,
+            dones=batch.dones,
+            first=batch.first,
+            mask=batch.live,
+            advantages=advantages,
+            returns=returns,
         )
-        terms = self.function(minibatch, Outputs(*outputs))
+        terms = self.function(minibatch, outputs)
         if not isinstance(terms, Mapping):
             raise InputError(
                 f"extra_loss must return a dict of named terms, got {type(terms).__name__}"

@@ -87,15 +87,18 @@ class Learner:
 
         A minibatch in which no rank has a live sample is left out.
         """
-        members, by_sample = minibatches = self._minibatches(live)
-        if self.ranks.count == 1 and own.returns[0] == live.size:
+        minibatches = self._minibatches(live)
+        members, by_sample = minibatches
+        num_live, _, _ = own.returns
+        if self.ranks.count == 1 and num_live == live.size:
             return own, minibatches, [1.0] * len(members)
-        counts = (live.ravel() if by_sample else np.count_nonzero(live, 1))[members].sum(1)
+        live_by_member = live.ravel() if by_sample else np.count_nonzero(live, 1)
+        counts = live_by_member[members].sum(1)
         by_rank = self.ranks.gather((own, counts) if live.size else None)
         statistics, every_counts = zip(*filter(None, by_rank), strict=True)
         totals = np.sum(every_counts, 0)
-        if not live.size:
-            members, counts = np.zeros((len(totals), 0), np.int64), 0 * totals
+        if not live.size:  # this rank takes each of the others' steps, with an empty minibatch
+            members, counts = np.zeros((len(totals), 0), np.int64), np.zeros_like(totals)
         kept = totals > 0
         shares = (counts[kept] / totals[kept]).tolist()
         return Statistics.joined(statistics), Minibatches(members[kept], by_sample), shares
@@ -146,12 +149,13 @@ class Learner:
             if not 0 < scale <= 1:
                 raise ValueError("its 'caution' is damaged")
             self.caution = Caution(scale)
-        own = len(list(self.network.policy.parameters()))
-        state, (group,) = saved["optimizer"]["state"], saved["optimizer"]["param_groups"]
+        state = saved["optimizer"]["state"]
+        (group,) = saved["optimizer"]["param_groups"]
         if self.extra_loss and saved.get("extra_loss"):
             self.extra_loss.load(saved["extra_loss"])
-        else:
-            state = {index: moments for index, moments in state.items() if index < own}
+        else:  # keep only the policy's, whose parameters come first
+            count = len(list(self.network.policy.parameters()))
+            state = {index: moments for index, moments in state.items() if index < count}
         for index, moments in state.items():
             if not moments["step"] >= 0:
                 raise ValueError(f"the optimizer's step for weight {index} is damaged")
