@@ -38,7 +38,8 @@ def ticks(values: Sequence[float]) -> list[float]:
 
 def draw_curve(title: str, points: Sequence[tuple[int, float]]) -> bytes:
     """A PNG of one run's mean return against the step."""
-    points = points[:: -math.ceil(len(points) / _MOST_POINTS) or 1]  # the last is always kept
+    stride = max(1, math.ceil(len(points) / _MOST_POINTS))
+    points = points[::-stride]  # from the end, so that the last is always kept
     x = _Axis(ticks([0, *(step for step, _ in points)]), _LEFT, _RIGHT)
     y = _Axis(ticks([value for _, value in points]), _BOTTOM, _TOP)
     image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")

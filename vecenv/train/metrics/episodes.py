@@ -23,7 +23,7 @@ class Episodes:
     lengths: list[int] = field(default_factory=list)
     infos: list[tuple[str, float]] = field(default_factory=list)  # the numbers in their last infos
     env: int = -1  # in which the game was played
-    slots: list[int] = field(default_factory=list)  # in a game, whose each episode was
+    slots: list[int] = field(default_factory=list)  # in a game, the agent of each episode
 
     def of_slots(self, slots: Container[int]) -> "Episodes":
         """The returns and lengths of only these agents. Outside a game, all the rows count."""

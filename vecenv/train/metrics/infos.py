@@ -27,7 +27,9 @@ class InfoReader:
         """Each row, key and value in the last infos of these rows."""
         found = []
         for row, info in batch.final_infos.items():
-            for key, value in info.items() if rows[row] else ():
+            if not rows[row]:
+                continue
+            for key, value in info.items():
                 if key == KEYS_SEEN:
                     if self.missing and len(self.seen) < _MOST_KEYS:
                         self.seen.update(value.split("\n"))
@@ -48,13 +50,14 @@ class InfoReader:
 
     def warn_of_missing(self) -> None:
         for key in self.missing:
-            had = ", ".join(sorted(self.seen)) or "no keys"
-            problem = (
-                f"is a {self.types[key]}, not a number"
-                if key in self.types
-                else f"has not had a number in any episode's last info.{suggest(key, self.seen)} "
-                f"Those had: {had}"
-            )
+            if key in self.types:
+                problem = f"is a {self.types[key]}, not a number"
+            else:
+                had = ", ".join(sorted(self.seen)) or "no keys"
+                problem = (
+                    f"has not had a number in any episode's last info.{suggest(key, self.seen)} "
+                    f"Those had: {had}"
+                )
             warnings.warn(f"log_infos: {key!r} {problem}", stacklevel=2)
         self.missing = []
 

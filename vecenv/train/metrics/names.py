@@ -17,11 +17,9 @@ class SampleCounts(NamedTuple):
 
 
 METRICS = frozenset(
-    (
-        *("update", "step", "seconds", "sps", "episodes", "episode_return", "recent_return"),
-        *("episode_length", *LOSS_TERMS, "explained_variance", "learning_rate", "lag"),
-        *("env_seconds", "act_seconds", "learn_seconds"),
-    )
+    {"update", "step", "seconds", "sps", "env_seconds", "act_seconds", "learn_seconds"}
+    | {"episodes", "episode_return", "recent_return", "episode_length"}
+    | {*LOSS_TERMS, "explained_variance", "learning_rate", "lag"}
 )
 # These came after release 2, so a user's own metric may have such a name, and then replaces ours.
 BOOKKEEPING = frozenset((*SampleCounts._fields, "dropped_share", "ranks", "learning_rate_scale"))

@@ -28,7 +28,7 @@ from vecenv.train.ranks.shared import SLOT_BYTES, SharedExchange
 from vecenv.train.ranks.watch import TICK_SECONDS, Watch
 
 # A rank may wait long for another's envs or evaluation. The Watch ends the wait for a dead one.
-_PATIENCE = timedelta(days=7)
+_TIMEOUT = timedelta(days=7)
 _HEADER = 8  # a message's length
 _SIGNALLED = "was told to stop"
 
@@ -56,7 +56,7 @@ class Group(Ranks):
     def __init__(self, store: dist.Store, rank: int, count: int, watch: Watch) -> None:
         self.store, self.rank, self.count, self.watch = store, rank, count, watch
         with self._collective(), _threads_that_wait_their_turn():
-            self.gloo: Any = dist.ProcessGroupGloo(store, rank, count, _PATIENCE)
+            self.gloo: Any = dist.ProcessGroupGloo(store, rank, count, _TIMEOUT)
         self.nccl: Any = None
         self.shared: SharedExchange | None = None
         self.width = 1024  # of each rank's place in a gather, which grows to what is sent
@@ -67,6 +67,7 @@ class Group(Ranks):
         watch.local = {rank: found for rank, x in enumerate(places) if (found := x.process())}
         if len(watch.local) > 1:  # a rank in a container of its own sees no others
             self.local_rank = sum(other < rank for other in watch.local)
+        # How many ranks, this one included, run on the same cores.
         self.sharing = sum(places[other].cores == own.cores for other in watch.local)
         if all(self.gather(len(watch.local) == count)):
             self.shared = SharedExchange.open(self, self._check)
@@ -87,7 +88,7 @@ class Group(Ranks):
     def _all_gather(self, own: Any) -> Any:
         if self.shared and len(own) <= SLOT_BYTES:
             return self.shared.all_gather(own)
-        # gloo's own thread writes the rows, which it may not do to a collector's kind of tensor.
+        # gloo's own thread writes the rows, which it may not do to a tensor of inference mode.
         with self._collective(), torch.inference_mode(False):
             rows = torch.empty(self.count, len(own), dtype=torch.uint8)
             self.gloo.allgather([list(rows)], [torch.from_numpy(own)]).wait()
@@ -132,9 +133,10 @@ class Group(Ranks):
             )
 
     def end_nccl(self) -> None:
-        """Even in the midst of a collective. Older torch has another name for this."""
+        """Even in the midst of a collective."""
         if self.nccl:
-            getattr(self.nccl, "abort" if hasattr(self.nccl, "abort") else "_shutdown")()
+            method = "abort" if hasattr(self.nccl, "abort") else "_shutdown"  # in older torch
+            getattr(self.nccl, method)()
 
     def end_gloo(self) -> None:
         """Wait for its threads. One that frees a tensor while Python exits aborts the process."""
@@ -187,9 +189,12 @@ def _blame(watch: Watch, error: BaseException) -> str | None:
     text = error if isinstance(error, VecEnvError) else repr(error)
     own = f"rank {watch.rank} {_SIGNALLED if signalled else f'failed: {text}'}"
     follows = isinstance(error, _BrokenError | SystemExit)
-    cause = (follows and watch.roll_call()) or watch.announce(own)
+    cause = watch.roll_call() if follows else None
+    if not cause:
+        cause = watch.announce(own)
     time.sleep(2 * TICK_SECONDS)  # for the others to read it, as the store may end with this rank
-    if follows and cause != own and not (signalled and cause.endswith(_SIGNALLED)):
+    both_signalled = signalled and cause.endswith(_SIGNALLED)  # then no rank is to blame
+    if follows and cause != own and not both_signalled:
         return cause
     return None
 

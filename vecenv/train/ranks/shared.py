@@ -17,7 +17,7 @@ from vecenv import _C
 from vecenv.train.ranks.base import Ranks
 
 SLOT_BYTES = 1 << 19
-_LINE = 128  # between two ranks' counters
+_LINE = 128  # bytes between two ranks' counters, so that each has a cache line to itself
 _FOLDER = "/dev/shm"
 
 
@@ -65,7 +65,8 @@ class SharedExchange:
         """In the ranks' order. Past two ranks, each adds up only some of the columns, for all."""
         most = SLOT_BYTES // values.itemsize
         for start in range(0, len(values), most):
-            rows = self._next_slots(piece := values[start : start + most])
+            piece = values[start : start + most]
+            rows = self._next_slots(piece)
             np.multiply(piece, np.float32(weight), out=rows[self.rank])
             self._wait_for_all()
             if self.count == 2:

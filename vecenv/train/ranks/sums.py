@@ -10,18 +10,22 @@ from vecenv.train.ranks.base import Ranks
 
 
 def pooled(parts: Sequence[Any]) -> tuple[Any, ...]:
-    """The (count, mean, variance) of the samples of several such, each a number or a vector.
+    """Join several (count, mean, variance) into one. Each of the three is a number or a vector.
 
     A part with a negative count is taken out. Deviations are from the joint mean, so nothing is
     lost where a mean is far larger than its standard deviation.
     """
     if len(parts) == 1:
         return tuple(parts[0])
-    count, (_, origin, unseen) = sum(part[0] for part in parts), parts[0]
-    none = count == 0
-    mean = origin + sum(n * (own - origin) for n, own, _ in parts) / (count + none)
+    _, first_mean, first_variance = parts[0]  # which are kept where there are no samples
+    count = sum(n for n, _, _ in parts)
+    # Arithmetic on flags stands for `if` here, as it suits both numbers and vectors.
+    is_empty = count == 0
+    divisor = count + is_empty
+    mean = first_mean + sum(n * (own - first_mean) for n, own, _ in parts) / divisor
     squares = sum(n * (variance + (own - mean) * (own - mean)) for n, own, variance in parts)
-    return count, mean, (squares > 0) * squares / (count + none) + none * unseen
+    squares = (squares > 0) * squares  # rounding can leave it just below 0
+    return count, mean, squares / divisor + is_empty * first_variance
 
 
 def sum_gradients(ranks: Ranks, parameters: Sequence[nn.Parameter], weight: float) -> None:
@@ -33,11 +37,13 @@ def sum_gradients(ranks: Ranks, parameters: Sequence[nn.Parameter], weight: floa
             parameter.grad = None
     learning = [x for x in parameters if x.requires_grad and x.numel()]
     parts = [x.new_zeros(x.numel()) if x.grad is None else x.grad.flatten() for x in learning]
+    # A flag for each parameter is summed with the gradients: did this rank's loss reach it?
     reached = learning[0].new_ones(len(learning))
     missing = [at for at, x in enumerate(learning) if x.grad is None]
     if missing:
         reached[missing] = 0
-    ranks.sum(flat := torch.cat([*parts, reached]).float(), weight)
+    flat = torch.cat([*parts, reached]).float()
+    ranks.sum(flat, weight)
     *sums, reached = flat.split([*map(len, parts), len(learning)])
     used = reached.tolist() if missing else [True] * len(learning)
     for parameter, total, is_used in zip(learning, sums, used, strict=True):

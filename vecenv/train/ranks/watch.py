@@ -1,7 +1,7 @@
 """Notices that a rank has gone, and has the others agree on which one it was.
 
 A collective that fails does not say who is missing, and with NCCL or a lost machine it does not
-fail at all. So each rank has a thread that counts up a key in the job's store and follows the
+fail at all. So each rank has a thread that counts heartbeats in the job's store, and watches the
 count of the rank before it. The first cause that anyone writes there is the job's.
 """
 
@@ -51,7 +51,7 @@ class Watch:
         try:
             silent = {rank: self._beats(rank) for rank in range(self.count) if rank != self.rank}
             for _ in range(ROLL_CALL_TICKS):
-                if self._look() or not silent:
+                if self._find_cause() or not silent:
                     return self.cause
                 time.sleep(TICK_SECONDS)
                 silent = {rank: x for rank, x in silent.items() if self._beats(rank) == x}
@@ -61,9 +61,10 @@ class Watch:
         return self.announce(f"{names} died or cannot be reached") if silent else None
 
     def _beats(self, rank: int, more: int = 0) -> int:
+        """The rank's count of heartbeats, after adding `more`."""
         return self.store.add(f"beats/{rank}", more)
 
-    def _look(self) -> str | None:
+    def _find_cause(self) -> str | None:
         for rank, process in self.local.items():
             if not _is_alive(process):
                 return self.announce(f"rank {rank} (process {process.pid}) died")
@@ -72,12 +73,14 @@ class Watch:
         return self.cause
 
     def _run(self) -> None:
-        before, seen, silence = (self.rank - 1) % self.count, 0, 0
+        before = (self.rank - 1) % self.count
+        last_beats = silence = 0
         try:
-            while not self.closed.wait(TICK_SECONDS) and not self._look():
+            while not self.closed.wait(TICK_SECONDS) and not self._find_cause():
                 self._beats(self.rank, 1)
                 beats = self._beats(before)
-                seen, silence = beats, 0 if beats != seen else silence + 1
+                silence = silence + 1 if beats == last_beats else 0
+                last_beats = beats
                 if silence >= SILENT_TICKS:
                     self.announce(
                         f"rank {before} has not answered for {silence * TICK_SECONDS:g} s"

@@ -16,16 +16,17 @@ _LOCK = threading.RLock()
 class _Threads:
     """Torch's count is each thread's own, but setting it also sets that of threads to come."""
 
-    users = 0
+    users = 0  # the `torch_threads` blocks that are open, in all threads
     program = 0  # the count before the first of the present users changed it
-    mine = threading.local()
+    mine = threading.local()  # its `depth` is how many of those blocks are this thread's
 
 
 def program_threads() -> int:
     """The number of torch threads that this thread would have if no other run were going."""
     with _LOCK:
         own = torch.get_num_threads()
-        return _Threads.program if _Threads.users > getattr(_Threads.mine, "depth", 0) == 0 else own
+        only_others_use = _Threads.users > 0 and getattr(_Threads.mine, "depth", 0) == 0
+        return _Threads.program if only_others_use else own
 
 
 @contextlib.contextmanager
@@ -58,7 +59,7 @@ class _OwnGenerator(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if kwargs.get("generator", self) is None or func is torch.randn:
+        if ("generator" in kwargs and kwargs["generator"] is None) or func is torch.randn:
             kwargs = kwargs | {"generator": self.generator}
         return func(*args, **kwargs)
 

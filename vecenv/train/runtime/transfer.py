@@ -24,7 +24,7 @@ def upload(device: torch.device, *values: Any) -> list[Any]:
         return list(values)
     if device.type == "mps":
         arrays = {at: x.astype(dtype_on(device, x.dtype), copy=False) for at, x in arrays.items()}
-    sizes = (x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays.values())
+    sizes = (x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays.values())  # rounded up
     *starts, total = itertools.accumulate(sizes, initial=0)
     pinned = device.type == "cuda"
     packed = torch.empty(total, dtype=torch.uint8, pin_memory=pinned)
@@ -44,15 +44,17 @@ def _as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
 def download(*values: Any) -> list[Any]:
     """Each as a NumPy array. This waits for the device, if any is on one."""
     results = [x.numpy() if isinstance(x, Tensor) and x.is_cpu else x for x in values]
-    if far := {at: x for at, x in enumerate(results) if isinstance(x, Tensor)}:
-        # The widest first, so that each begins at a multiple of its item's size.
-        order = sorted(far, key=lambda at: -far[at].element_size())
-        parts = [far[at].contiguous().view(-1).view(torch.uint8) for at in order if far[at].numel()]
-        packed, start = torch.cat(parts).cpu() if parts else torch.empty(0, dtype=torch.uint8), 0
-        for at in order:
-            x = far[at]
-            own = packed[start : (start := start + x.nbytes)]
-            results[at] = own.view(x.dtype).view(x.shape).numpy()
+    on_device = {at: x for at, x in enumerate(results) if isinstance(x, Tensor)}
+    if not on_device:
+        return results
+    # The widest first, so that each begins at a multiple of its item's size.
+    ordered = sorted(on_device.items(), key=lambda pair: -pair[1].element_size())
+    parts = [x.contiguous().view(-1).view(torch.uint8) for _, x in ordered if x.numel()]
+    packed = torch.cat(parts).cpu() if parts else torch.empty(0, dtype=torch.uint8)
+    start = 0
+    for at, x in ordered:
+        results[at] = packed[start : start + x.nbytes].view(x.dtype).view(x.shape).numpy()
+        start += x.nbytes
     return results
 
 
