@@ -135,7 +135,7 @@ class Group(Ranks):
     def end_nccl(self) -> None:
         """Even in the midst of a collective."""
         if self.nccl:
-            method = "abort" if hasattr(self.nccl, "abort") else "_shutdown"  # in older torch
+            method = "abort" if hasattr(self.nccl, "abort") else "_shutdown"  # its older name
             getattr(self.nccl, method)()
 
     def end_gloo(self) -> None:
