@@ -49,3 +49,12 @@ def test_nothing_at_all_crosses_a_start(build):
     assert not torch.autograd.grad(after.sum(), x)[0][:, :2].any()
     x = torch.cat([-x[:, :2], x[:, 2:]], 1)
     assert torch.equal(fused(core, x, torch.randn_like(core.initial_state(1)), first)[:, 2:], after)
+
+
+@each_core
+def test_a_start_clears_a_given_state_that_is_not_finite(build):
+    torch.manual_seed(0)
+    core, first = build(SIZE, 1, 0), torch.tensor([[True, False]])
+    x, zeros = torch.randn(1, 2, SIZE), core.initial_state(1)
+    for run in (fused, loop_over_time):
+        assert torch.equal(run(core, x, zeros + torch.nan, first), run(core, x, zeros, first))

@@ -49,7 +49,7 @@ class ResettingLSTM(nn.Module):
         """Whole segments. `first` is (rows, steps); x and the result are (rows * steps, size)."""
         rows, steps = first.shape
         # A start on the first step needs no extra one: clear the state that it is given.
-        state = state * ~first[:, 0, None, None, None]
+        state = state.masked_fill(first[:, 0, None, None, None], 0)
         # Each step moves later by the extra steps before it. `places` are in (length, rows), flat.
         inserted = first.cumsum(1) - first[:, :1].long()
         times = torch.arange(steps, device=x.device) + inserted
