@@ -22,7 +22,8 @@ from typing import Any
 from bench.learning_tables import Outcome, Results, met, number, popgym_table, tables
 from bench.learning_tasks import BABYAI_TASKS, MINIGRID_TASKS, POPGYM_TASKS, TASKS, Task
 from bench.report import machine
-from vecenv.config.settings import Config, configure, read_toml
+from vecenv.config.files import read_toml
+from vecenv.config.settings import Config, configure
 from vecenv.machine import usable_cores
 from vecenv.train.saving.folder import write_atomically
 

@@ -8,7 +8,7 @@ import pytest
 
 from docs import generate
 from tests.processes import ROOT, finish, launch, script
-from vecenv.config.settings import read_toml
+from vecenv.config.files import read_toml
 
 TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -13,8 +13,9 @@ import torch
 import vecenv
 from tests.processes import ROOT
 from vecenv.cli import main
+from vecenv.config.files import read_toml
 from vecenv.config.formats import RUN_FORMAT
-from vecenv.config.settings import Config, configure, read_toml
+from vecenv.config.settings import Config, configure
 from vecenv.train import evaluate, load_agent, train
 from vecenv.train.saving import checkpoint
 

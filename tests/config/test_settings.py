@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from vecenv.cli.arguments import parse
+from vecenv.config.files import read_toml
 from vecenv.config.keywords import TrainKeywords
 from vecenv.config.launch import factory_for
-from vecenv.config.settings import Config, configure, read_toml
+from vecenv.config.settings import Config, configure
 from vecenv.presets.tasks import TASKS
 
 TEXT = """# é

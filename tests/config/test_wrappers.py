@@ -9,8 +9,9 @@ from PIL import Image
 
 import vecenv
 from vecenv.cli import main
+from vecenv.config.files import read_toml
 from vecenv.config.launch import make_envs
-from vecenv.config.settings import configure, read_toml
+from vecenv.config.settings import configure
 from vecenv.presets.hyperparameters import PRESETS
 from vecenv.train import evaluate, load_agent, train
 

@@ -23,7 +23,8 @@ from vecenv import _C
 from vecenv.backends.ray import link
 from vecenv.backends.ray.packing import pack_rows, unpack_rows
 from vecenv.cli.arguments import parse
-from vecenv.config.settings import Config, configure, read_toml
+from vecenv.config.files import read_toml
+from vecenv.config.settings import Config, configure
 from vecenv.errors import InputError, VecEnvError
 from vecenv.native.babyai import BabyAI
 from vecenv.native.minigrid import MiniGrid

@@ -16,9 +16,10 @@ import vecenv
 from tests.processes import ROOT
 from tests.releases import record
 from vecenv.cli import main
+from vecenv.config.files import read_toml
 from vecenv.config.formats import RUN_FORMAT
 from vecenv.config.launch import env_factory
-from vecenv.config.settings import configure, read_toml
+from vecenv.config.settings import configure
 from vecenv.train import load_agent, train
 from vecenv.train.inference.agent import parts_of
 from vecenv.train.saving import checkpoint

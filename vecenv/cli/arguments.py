@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from vecenv.config.fields import field_type, require_utf8, setting
+from vecenv.config.files import read_config_file
 from vecenv.config.names import env_list
-from vecenv.config.settings import Config, configure, read_config_file
+from vecenv.config.settings import Config, configure
 from vecenv.config.trust import check_names
 from vecenv.config.workers import backend_for
 from vecenv.errors import InputError, suggest

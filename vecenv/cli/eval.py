@@ -7,7 +7,12 @@ from vecenv.cli.output import as_json, stdout_to_stderr
 from vecenv.config.launch import FOUND_INFOS
 from vecenv.config.names import NETWORK_PARTS
 from vecenv.errors import InputError
-from vecenv.train.evaluation.evaluate import EVAL_SETTINGS, Evaluation, Playing, evaluate_and_report
+from vecenv.train.evaluation.evaluate import (
+    EVAL_SETTINGS,
+    EvalOptions,
+    Evaluation,
+    evaluate_and_report,
+)
 from vecenv.train.evaluation.video import video_path
 from vecenv.train.inference.agent import Agent, load_agent, parts_of
 from vecenv.train.runtime.device import is_available
@@ -46,7 +51,7 @@ def run(command: Command, settings: dict[str, Any]) -> None:
             lines = [_overall(result), *_by_seat_or_team(result)]
             say(as_json(result) if command.json else "\n".join(lines))
 
-        how = Playing(
+        options = EvalOptions(
             command.episodes,
             command.deterministic,
             command.render,
@@ -54,7 +59,7 @@ def run(command: Command, settings: dict[str, Any]) -> None:
             command.opponent,
             command.seat,
         )
-        evaluate_and_report(agent, env, how, settings, report, command.trust)
+        evaluate_and_report(agent, env, options, settings, report, command.trust)
     for file in (command.gif, command.video):
         if file and not command.json:
             print(f"saved {file}")

@@ -1,11 +1,7 @@
-"""Every setting of a run, and its TOML form. Each field is also a command-line flag."""
+"""Every setting of a run. Each field is also a command-line flag, and a key of a config file."""
 
-import codecs
-import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from vecenv.config import toml
@@ -19,7 +15,6 @@ from vecenv.config.fields import (
     Positive,
     at_least,
     at_most,
-    field_type,
     setting,
     validate,
 )
@@ -34,8 +29,6 @@ from vecenv.presets.missions import leaves_no_keys, mission_settings
 from vecenv.presets.tasks import TASKS
 from vecenv.rows.plan import MAX_ENVS
 from vecenv.rows.spaces import MAX_ITEMS
-
-MAX_FILE_BYTES = 1 << 20
 
 # Past these limits a run would overflow, or hang before it could say that it lacks the memory.
 Large = Annotated[Count, at_most(10**30)]
@@ -323,70 +316,6 @@ EVALUATION_SETTINGS = (
     *("env_batch_size", "timeout", "max_restarts", "seed", "log_infos"),
 )
 
-# Settings that old files lack, at the values that do what runs did without them, unless None does.
-_BEFORE_THEY_EXISTED = {
-    "native": False,
-    "compiled": True,
-    "wrappers": (),
-    "value_init": "zero",
-    "min_return_std": 0.1,
-    "exploration_bonus": 0.0,
-    "eval_episodes": 20,
-    "log_infos": (),
-    "wandb": False,
-    "core": "lstm",
-    "center_images": False,
-    "max_items": MAX_ITEMS,
-    "teams": (),
-    "self_play": False,
-    "snapshot_every": 10_000,
-    "forget_bias": 0.0,
-    "scale_rare_ids": False,
-    "episodic_bonus": 0.0,
-    "whole_segments": True,
-    "feed": (),
-    "convolve_boards": False,
-    "critic_keys": (),
-    "central_critic": False,
-    "search": {},
-    "condition_on_text": False,
-}
-_OPTIONAL = [field.name for field in fields(Config) if field_type(field).optional]
-_ALWAYS_SAVED = vars(Config()).keys() - _OPTIONAL - _BEFORE_THEY_EXISTED.keys()
-_FIRST_STATED_FORMAT = 5
-# The settings that came after that.
-_ADDED_IN_FORMAT = {"whole_segments": 6, "feed": 8, "convolve_boards": 8}
-_ADDED_IN_FORMAT |= dict.fromkeys(("critic_keys", "central_critic", "search"), 9)
-_ADDED_IN_FORMAT |= {"condition_on_text": 10}
-_MOST_DELETED_LINES = 3
-
-
-def has_every_saved_setting(settings: Mapping[str, Any]) -> bool:
-    """Whether it has all that a run of any release saves."""
-    return settings.keys() >= _ALWAYS_SAVED
-
-
-def _is_of_a_saved_run(settings: Mapping[str, Any]) -> bool:
-    """For a file that states no format. Nobody writes nearly every setting by hand."""
-    missing = _ALWAYS_SAVED - settings.keys()
-    rarely_by_hand = {"drop_keys", "encoders", "text_bytes"}
-    return len(missing) <= _MOST_DELETED_LINES and not rarely_by_hand <= missing
-
-
-def completed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Where `settings` are all those of a saved run, add what it left out or did not yet know.
-
-    Neither a new default nor a retuned task or preset can then change that run.
-    """
-    if not _is_of_a_saved_run(settings):
-        return dict(settings)
-    # TOML has no None. A file that has `value_init` knew of `min_return_std`, which came with it.
-    # So did one that has nearly all the later settings, if its `value_init` was deleted.
-    lacking = _BEFORE_THEY_EXISTED.keys() - settings.keys() - {"min_return_std", *_ADDED_IN_FORMAT}
-    is_recent = len(lacking) <= _MOST_DELETED_LINES
-    unset = {"min_return_std": None} if "value_init" in settings or is_recent else {}
-    return dict.fromkeys(_OPTIONAL) | _BEFORE_THEY_EXISTED | unset | dict(settings)
-
 
 def configure(settings: Mapping[str, Any]) -> Config:
     """Each overrides the last: the defaults, the named task, the preset, and `settings`."""
@@ -417,65 +346,3 @@ def configure(settings: Mapping[str, Any]) -> Config:
         if fitting < config.num_envs:
             return replace(config, num_envs=fitting)
     return config
-
-
-def chosen_by_someone(config: Config) -> set[str]:
-    """The settings that are no task's or preset's, and no default of this or an earlier release."""
-    names = ("env", "preset", "native", "drop_keys", "text_bytes")
-    task = {name: getattr(config, name) for name in names}
-    usual = vars(configure(task))
-    with_memory = vars(configure(task | {"lstm_layers": 1})) if config.lstm_layers else usual
-    return {
-        name
-        for name, value in vars(config).items()
-        if value
-        not in (usual[name], with_memory[name], _BEFORE_THEY_EXISTED.get(name, usual[name]))
-    }
-
-
-def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The settings in a file, checked."""
-    return read_config_file(path)[0]
-
-
-def read_config_file(path: str | os.PathLike[str]) -> tuple[dict[str, Any], bool]:
-    """The settings in a file, and whether a run or a sweep wrote it."""
-    try:
-        with Path(path).open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"a config may have at most {MAX_FILE_BYTES:,} bytes")
-        # Notepad and PowerShell write a byte-order mark, the latter often with UTF-16.
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        table = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
-        settings = settings_in(table)
-    except OSError as error:
-        raise InputError(f"cannot read the config {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 (at byte {error.start}): save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: {error}") from None
-    return settings, "format" in table or _is_of_a_saved_run(table)
-
-
-def settings_in(table: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that the TOML table of a config file stands for, checked."""
-    settings = dict(table)
-    stated = settings.pop("format", None)
-    if stated is not None and (type(stated) is not int or stated < _FIRST_STATED_FORMAT):
-        raise InputError(
-            f"format must be a whole number, {_FIRST_STATED_FORMAT} or more, got {stated!r}. A "
-            "file that you write yourself needs none"
-        )
-    if stated is not None and stated > RUN_FORMAT:
-        raise InputError(
-            f"it has format {stated}, newer than this vecenv's {RUN_FORMAT}: upgrade vecenv"
-        )
-    settings = {name: toml.decoded(value) for name, value in settings.items()}
-    Config().updated(settings)
-    if stated is None:
-        return completed(settings)
-    later = (name for name, added_in in _ADDED_IN_FORMAT.items() if stated < added_in)
-    return (
-        dict.fromkeys(_OPTIONAL) | {name: _BEFORE_THEY_EXISTED[name] for name in later} | settings
-    )

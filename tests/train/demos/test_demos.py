@@ -17,7 +17,7 @@ from tests.train.conftest import SMALL
 from vecenv import InputError
 from vecenv.cli import main
 from vecenv.train import evaluate, load_agent, train
-from vecenv.train.learn.caution import Caution
+from vecenv.train.learn.rate_scale import LearningRateScale
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is (set to )?None:UserWarning:minari")
 
@@ -91,7 +91,9 @@ def test_a_clone_learns_to_remember_and_ppo_keeps_it(fit, core):
     assert evaluate(load_agent(result.run_dir), episodes=50).mean_return > 0.9
     before = cloning_log(result.run_dir)
     _, log = fit(Recall, resume=True, run_dir=result.run_dir, total_timesteps=640)
-    assert log[0]["learning_rate_scale"] == Caution().scale < log[-1]["learning_rate_scale"]
+    assert (
+        log[0]["learning_rate_scale"] == LearningRateScale().scale < log[-1]["learning_rate_scale"]
+    )
     assert log[-1]["episode_return"] > 0.85
     assert cloning_log(result.run_dir) == before
 
@@ -105,13 +107,13 @@ def test_a_clone_acts_in_the_envs_units_and_a_run_from_it_does_not_clone_again(f
     assert "learning_rate_scale" in (later.run_dir / "metrics.jsonl").read_text()
 
 
-def test_caution_halves_the_rate_after_a_large_step_and_never_passes_the_usual_one():
-    caution = Caution(0.5)
-    caution.follow(approx_kl=0.1)
-    assert caution.scale == 0.25
+def test_the_scale_halves_the_rate_after_a_large_step_and_never_passes_the_usual_one():
+    rate_scale = LearningRateScale(0.5)
+    rate_scale.follow(approx_kl=0.1)
+    assert rate_scale.scale == 0.25
     for _ in range(50):
-        caution.follow(approx_kl=0)
-    assert caution.scale == 1
+        rate_scale.follow(approx_kl=0)
+    assert rate_scale.scale == 1
 
 
 def test_minari_loads_a_recording_by_its_id_and_its_env_replays_it(fit, capsys):

@@ -16,7 +16,7 @@ from tests.processes import finish, launch
 from tests.train import parts
 from tests.train.learn.test_ppo import ratios
 from vecenv.cli import main
-from vecenv.config.settings import read_toml
+from vecenv.config.files import read_toml
 from vecenv.train import evaluate, load_agent, train
 from vecenv.train.model.cores.gru import GRU
 from vecenv.train.model.cores.own import OwnCore

@@ -45,7 +45,7 @@ def test_ranks_use_nccl_only_where_their_gpus_uuids_differ(monkeypatch, gpus, us
         group = SimpleNamespace(
             rank=rank, count=2, store=dist.HashStore(), nccl=None, gather=gather
         )
-        Group.use(group, torch.device("cuda", index))
+        Group.set_device(group, torch.device("cuda", index))
     assert (group.nccl is not None) == uses_nccl
 
 

@@ -74,7 +74,7 @@ def test_cuda_ranks_with_a_gpu_each_sum_through_nccl(job):
         "from vecenv.train.runtime.device import pick_device\n"
         "from vecenv.train.ranks.group import joined\n"
         "with joined() as ranks:\n"
-        "    ranks.use(device := pick_device('cuda', True, ranks.local_rank))\n"
+        "    ranks.set_device(device := pick_device('cuda', True, ranks.local_rank))\n"
         "    ranks.sum(ones := torch.ones(3, device=device))\n"
         "    assert ranks.nccl and ones.tolist() == [ranks.count] * 3\n"
     )

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import vecenv
-from vecenv.config.settings import configure, read_toml
+from vecenv.config.files import read_toml
+from vecenv.config.settings import configure
 from vecenv.native.minigrid import longest_mission
 from vecenv.native.minigrid_levels import LEVELS
 from vecenv.train import evaluate, load_agent, train

@@ -17,8 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.envs import Constant, Counter, Recall, on
 from tests.processes import ROOT, finish, script
+from vecenv.config.files import read_toml
 from vecenv.config.formats import RUN_FORMAT
-from vecenv.config.settings import configure, read_toml
+from vecenv.config.settings import configure
 from vecenv.train import evaluate, load_agent
 from vecenv.train.saving import checkpoint
 

@@ -146,11 +146,11 @@ def evaluate(
     if not isinstance(agent, Agent):
         raise InputError(f"evaluate takes an Agent, as from load_agent, not {describe(agent)}")
     films = [video_path(gif, is_gif=True), video_path(video, is_gif=False)]
-    how = Playing(episodes, deterministic, render, films, opponent, seat)
-    return evaluate_and_report(agent, env, how, dict(settings), lambda _: None, trust)
+    options = EvalOptions(episodes, deterministic, render, films, opponent, seat)
+    return evaluate_and_report(agent, env, options, dict(settings), lambda _: None, trust)
 
 
-class Playing(NamedTuple):
+class EvalOptions(NamedTuple):
     """The arguments of `evaluate` that say how to play. `films` holds its `gif` and `video`."""
 
     episodes: int
@@ -164,28 +164,30 @@ class Playing(NamedTuple):
 def evaluate_and_report(
     agent: Agent,
     env: Any,
-    how: Playing,
+    options: EvalOptions,
     settings: dict[str, Any],
     report: Callable[[Evaluation], None],
     trust: bool = False,
 ) -> Evaluation:
     """`evaluate`, which calls `report` before it films, since that may fail."""
-    episodes, greedy = require_int("episodes", how.episodes), how.deterministic
+    episodes, greedy = require_int("episodes", options.episodes), options.deterministic
     factory = None if isinstance(env, str) else env
     config = checked_eval_config(agent, episodes, env, settings, trust)
     warn_of_no_effect(config, settings)
     entries = listed_envs(config, factory)
     first = resolve(entries[0]) if entries else factory  # the env that is shown or filmed
-    opponent = _opponent(how.opponent, how.seat, config, trust)
-    envs = start_in_window(config, first) if how.render else make_envs(config, factory, copy=False)
+    opponent = _opponent(options.opponent, options.seat, config, trust)
+    envs = (
+        start_in_window(config, first) if options.render else make_envs(config, factory, copy=False)
+    )
     with envs:
-        seats = matches(engine_of(envs).spec, opponent, how.seat) if opponent else []
+        seats = matches(engine_of(envs).spec, opponent, options.seat) if opponent else []
         if not config.native:  # a port has no such wrappers, and looking takes as long as playing
             warn_of_running_statistics(envs)
         _warn_of_unequal_shares(episodes, entries, envs, seats)
         result = measure(agent, envs, config.seed, episodes, greedy, config.log_infos, seats)
     report(result)
-    for video in filter(None, how.films):
+    for video in filter(None, options.films):
         try:
             with torch_threads(1):
                 film(agent, config, first, greedy, video, seats[0] if seats else None)

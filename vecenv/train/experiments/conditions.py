@@ -9,8 +9,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from vecenv.config.files import read_toml
 from vecenv.config.names import PARTS, is_unnamed
-from vecenv.config.settings import Config, configure, read_toml
+from vecenv.config.settings import Config, configure
 from vecenv.train.saving.history import UNKNOWN, Event, as_text, number, read_events, write_events
 
 Log = Sequence[dict[str, Any]]

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from vecenv.config.fields import require_utf8
+from vecenv.config.files import read_toml
 from vecenv.config.names import name_of_env, split_parts
-from vecenv.config.settings import Config, configure, read_toml
+from vecenv.config.settings import Config, configure
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError, printable
 from vecenv.machine import usable_cores

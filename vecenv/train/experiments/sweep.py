@@ -14,10 +14,11 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
+from vecenv.config.files import read_toml
 from vecenv.config.launch import make_envs
 from vecenv.config.no_effect import without_effect
 from vecenv.config.search import Range, search_space
-from vecenv.config.settings import Config, configure, read_toml
+from vecenv.config.settings import Config, configure
 from vecenv.config.trust import check_names
 from vecenv.errors import InputError, NotFiniteError, WorkerError, printable
 from vecenv.train.experiments.jobs import first_line, side_by_side

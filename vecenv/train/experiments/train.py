@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from vecenv.adapters.factories import Factory
+from vecenv.config.files import settings_in
 from vecenv.config.keywords import TrainKeywords
 from vecenv.config.names import PARTS
-from vecenv.config.settings import completed, has_every_saved_setting, settings_in
+from vecenv.config.saved import completed, has_every_saved_setting
 from vecenv.errors import InputError
 from vecenv.train.run.start import Result, start_run
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from vecenv import _C
 from vecenv.config.settings import Config
-from vecenv.train.learn.caution import Caution
 from vecenv.train.learn.extra_loss import ExtraLoss
 from vecenv.train.learn.loss import PPOLoss
+from vecenv.train.learn.rate_scale import LearningRateScale
 from vecenv.train.learn.targets import Statistics, Targets, estimate_targets
 from vecenv.train.model.network import LossNotFiniteError, Network
 from vecenv.train.model.segments import Flags, Minibatches, Samples, Segments
@@ -41,7 +41,7 @@ class Learner:
         self.network, self.config, self.ranks = network, config, ranks
         self.minibatch_size, self.extra_loss = minibatch_size, extra_loss
         self.seed, self.updates = seed, 0
-        self.caution: Caution | None = None  # after cloning
+        self.rate_scale: LearningRateScale | None = None  # after cloning
         network.start_learning(PPOLoss(config, extra_loss), ranks)
 
     def update(self, segments: Segments[Any], learning_rate: float) -> dict[str, float]:
@@ -66,8 +66,8 @@ class Learner:
         _C.standardise_advantages(network.threads, advantages, mean, deviation)
 
         samples = Samples(segments, advantages, returns)
-        if self.caution:
-            learning_rate *= self.caution.scale
+        if self.rate_scale:
+            learning_rate *= self.rate_scale.scale
         sums = network.take_steps(samples, minibatches, shares, learning_rate, config.max_grad_norm)
         network.end_update(segments)
         means: dict[str, float] = {}
@@ -75,9 +75,9 @@ class Learner:
             for name, total in terms.items():
                 means[name] = means.get(name, 0) + total / len(shares)
         means["explained_variance"] = 1 - variance / max(return_variance, 1e-10 * min_std**2)
-        if self.caution:
-            means["learning_rate_scale"] = self.caution.scale
-            self.caution.follow(means["approx_kl"])
+        if self.rate_scale:
+            means["learning_rate_scale"] = self.rate_scale.scale
+            self.rate_scale.follow(means["approx_kl"])
         return means
 
     def _with_other_ranks(
@@ -139,8 +139,8 @@ class Learner:
         state: dict[str, Any] = {"optimizer": self.network.optimizer_state()}
         if self.extra_loss:
             state["extra_loss"] = self.extra_loss.module.state_dict()
-        if self.caution:
-            state["caution"] = self.caution.scale
+        if self.rate_scale:
+            state["caution"] = self.rate_scale.scale  # its key in every format
         return state
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -148,7 +148,7 @@ class Learner:
         if (scale := saved.get("caution")) is not None:
             if not 0 < scale <= 1:
                 raise ValueError("its 'caution' is damaged")
-            self.caution = Caution(scale)
+            self.rate_scale = LearningRateScale(scale)
         state = saved["optimizer"]["state"]
         (group,) = saved["optimizer"]["param_groups"]
         if self.extra_loss and saved.get("extra_loss"):

@@ -30,7 +30,7 @@ class Ranks:
         A lone rank's weight must be 1.
         """
 
-    def use(self, device: torch.device) -> None:
+    def set_device(self, device: torch.device) -> None:
         """Say, once, where the tensors to be summed will be."""
 
 

@@ -114,7 +114,7 @@ class Group(Ranks):
         if own is not tensor:
             tensor.copy_(own)
 
-    def use(self, device: torch.device) -> None:
+    def set_device(self, device: torch.device) -> None:
         """NCCL refuses ranks that share a GPU, so those use gloo.
 
         Only its UUID identifies a GPU: under SLURM or in containers, each rank may call its own

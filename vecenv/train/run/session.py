@@ -176,7 +176,7 @@ class Session:
         gains = any(x.description.gains_from_gpu(x.shape.minibatch) for x in self.trainers)
         device = pick_device(self.config.device, any(ranks.gather(gains)), ranks.local_rank)
         require_same(ranks, {"the kind of device": device.type})
-        ranks.use(device)
+        ranks.set_device(device)
         return device
 
     def _episode_counter(self) -> EpisodeCounter:

@@ -11,7 +11,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vecenv.config.settings import MAX_FILE_BYTES, Config, chosen_by_someone, configure
+from vecenv.config.files import MAX_FILE_BYTES
+from vecenv.config.saved import chosen_by_someone
+from vecenv.config.settings import Config, configure
 from vecenv.errors import InputError
 from vecenv.train.demos.finding import find_data, require_minari
 from vecenv.train.run.importing import import_trainer

@@ -27,9 +27,9 @@ from vecenv.train.collect.noise import RowNoise
 from vecenv.train.collect.storage import LockstepStorage, Storage
 from vecenv.train.collect.transitions import TransitionWriter
 from vecenv.train.collect.turns import OpenSteps
-from vecenv.train.learn.caution import Caution
 from vecenv.train.learn.extra_loss import ExtraLoss
 from vecenv.train.learn.ppo import Learner
+from vecenv.train.learn.rate_scale import LearningRateScale
 from vecenv.train.learn.shape import batch_shape
 from vecenv.train.metrics.names import SampleCounts
 from vecenv.train.model.compiled_network import CompiledNetwork, why_not_compiled
@@ -128,7 +128,7 @@ class PolicyTrainer:
                 self.learner.load_state_dict(saved.learner_state(self.team))
         elif self.has_cloned or (saved and not saved.config.total_timesteps):
             # The weights are a clone's, from this run or from one that did nothing else.
-            self.learner.caution = Caution()
+            self.learner.rate_scale = LearningRateScale()
         self.writer = self._writer(seed)
         self.storage = self.writer.storage
         self.exploration = Exploration(config, self.rows, self.network.threads)

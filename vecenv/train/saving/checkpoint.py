@@ -13,7 +13,8 @@ import msgspec
 import torch
 
 from vecenv.config.formats import RUN_FORMAT
-from vecenv.config.settings import Config, completed
+from vecenv.config.saved import completed
+from vecenv.config.settings import Config
 from vecenv.errors import InputError
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import Space

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from vecenv.config.settings import completed
+from vecenv.config.saved import completed
 from vecenv.train.metrics.progress import Progress
 
 

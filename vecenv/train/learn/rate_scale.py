@@ -11,7 +11,7 @@ _SMALL_KL, _LARGE_KL = 0.004, 0.012
 
 
 @dataclass
-class Caution:
+class LearningRateScale:
     scale: float = _FIRST_SCALE  # of the learning rate
 
     def follow(self, approx_kl: float) -> None:
