@@ -25,7 +25,7 @@
 /* For a method whose C signature is not PyCFunction's. */
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
-/* ---- rows/memory.c ---- */
+/* ---- rows/memory.c. A function that returns an int gives 0, or -1 with an error set. ---- */
 
 /* Hold `array`'s memory until PyBuffer_Release. It must be contiguous, writable and exactly
  * `nbytes` long (any length if negative). Every pointer that outlives a call comes from here, so
@@ -49,6 +49,10 @@ typedef struct {
     Py_ssize_t start, count;
 } Span;
 
+static inline Py_ssize_t split_workers(Split split) {
+    return (split.rows - 1) / split.per_worker + 1;
+}
+/* Raise unless a worker has at least one row, and at most all of them. */
 int split_check(Split split);
 /* The rows of workers[i], or start = -1 with an error set. `workers` must be a tuple. */
 Span split_span(Split split, PyObject *workers, Py_ssize_t i);
@@ -116,6 +120,7 @@ PyObject *node_build(const Node *node, const char *row);
 typedef struct InfoWriter InfoWriter;
 extern PyTypeObject InfoWriterType;
 
+/* `final` marks the last info of an episode. */
 int info_add(InfoWriter *writer, Py_ssize_t row, PyObject *info, bool final);
 PyObject *read_infos(PyObject *module, PyObject *args);
 
@@ -131,10 +136,11 @@ PyObject *babyai_levels(PyObject *module, PyObject *ignored);
 /* The port behind a handle from load_port or port_at, or NULL with an error set. */
 const vecenv_port *as_port(PyObject *handle);
 
-/* ---- batch/ ---- */
+/* ---- batch/actions.c and batch/gather.c ---- */
 
-/* The methods `write` of an ActionWriter, which gives 1, 0 or -1, and `make` of a Gatherer. */
+/* ActionWriter.write: 1 if the actions were written, 0 if they are declined, -1 on error. */
 int write_actions(PyObject *writer, PyObject *values, PyObject *workers);
+/* Gatherer.make */
 PyObject *make_batch(PyObject *gatherer, PyObject *workers, bool copy);
 
 /* ---- batch/recycle.c ---- */
@@ -150,27 +156,33 @@ PyObject *end_recycling(PyObject *previous, PyObject *result);
 PyObject *call_recycling(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *allow_spare_bytes(PyObject *module, PyObject *change);
 
-/* ---- the rest ---- */
-
-extern PyTypeObject EpisodesType, StepperType, NativeStepperType, ActionWriterType, GathererType,
-    ParentChannelType, WorkerChannelType, ExchangeType, ThreadPoolType, NetworkType, CollectorType;
+/* ---- ipc/ ---- */
 
 PyObject *control_bytes(PyObject *module, PyObject *num_workers);
 PyObject *start_watchdog(PyObject *module, PyObject *args);
 PyObject *reach_barrier(PyObject *module, PyObject *args);
+
+/* ---- train/ ---- */
+
+#define LARGEST_REWARD 1e30 /* returns are sums of these in float32 */
+#define NORMALIZE_CLIP 10.0f
+#define NORMALIZE_EPSILON 1e-8
+
 PyObject *compute_targets(PyObject *module, PyObject *args);
 PyObject *standardise_advantages(PyObject *module, PyObject *args);
 PyObject *action_noise(PyObject *module, PyObject *args);
 PyObject *deal_minibatches(PyObject *module, PyObject *args);
 PyObject *add_to_hashes(PyObject *module, PyObject *args);
 PyObject *count_visits(PyObject *module, PyObject *args);
-#define LARGEST_REWARD 1e30 /* returns are sums of these in float32 */
-#define NORMALIZE_CLIP 10.0f
-#define NORMALIZE_EPSILON 1e-8
 PyObject *normalize(PyObject *module, PyObject *args);
 PyObject *update_moments(PyObject *module, PyObject *args);
 PyObject *append_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *amend_step(PyObject *module, PyObject *const *args, Py_ssize_t nargs);
 PyObject *instruction_sets(PyObject *module, PyObject *ignored);
+
+/* ---- the other types that module.c exports ---- */
+
+extern PyTypeObject EpisodesType, StepperType, NativeStepperType, ActionWriterType, GathererType,
+    ParentChannelType, WorkerChannelType, ExchangeType, ThreadPoolType, NetworkType, CollectorType;
 
 #endif

@@ -1,7 +1,7 @@
 /* Checks one leaf of a batch of actions and scatters it to its workers' rows of the block.
  *
- * It only says yes or no. On a no, vecenv/engine/action_writer.py converts what it can or words the
- * error.
+ * It only accepts or declines them. If it declines, vecenv/engine/action_writer.py converts what it
+ * can, or raises the error that users read.
  */
 #include "core.h"
 
@@ -24,6 +24,7 @@ static bool has_nan(const char *data, int type, Py_ssize_t count) {
         switch (type) {
         case NPY_FLOAT: found |= isnan(((const float *)data)[k]); break;
         case NPY_DOUBLE: found |= isnan(((const double *)data)[k]); break;
+        /* Without its sign, a NaN is above infinity, which is 0x7c00. */
         case NPY_HALF: found |= (((const uint16_t *)data)[k] & 0x7fff) > 0x7c00; break;
         case NPY_LONGDOUBLE: found |= isnan(((const long double *)data)[k]); break;
         }
@@ -36,7 +37,7 @@ static bool is_valid(ActionWriter *self, const char *action, Py_ssize_t slot) {
     int type = leaf->dtype->type_num;
     if (!self->bounds.len) return !has_nan(action, type, leaf->count);
     const int64_t *values = (const int64_t *)action;
-    if (leaf->nbytes != leaf->count * 8) {
+    if (leaf->nbytes != leaf->count * (Py_ssize_t)sizeof *values) {
         if (!convert_numbers(action, type, (char *)self->widened, NPY_INT64, leaf->count))
             return false;
         values = self->widened;
@@ -100,14 +101,15 @@ static PyObject *writer_write(PyObject *self, PyObject *const *args, Py_ssize_t 
 
 static int writer_prepare(ActionWriter *self, PyObject *rows, PyObject *mask, PyObject *bounds) {
     const Node *leaf = &self->leaf->root;
+    const Py_ssize_t pair_bytes = 2 * sizeof(int64_t); /* of one choice's bounds */
     Py_ssize_t nbytes;
     if (split_check(self->split) < 0 || check_index(self->slots - 1, self->split.rows) < 0 ||
         pin(mask, self->split.rows, &self->mask) < 0 || pin(bounds, -1, &self->bounds) < 0) {
         return -1;
     }
-    if (leaf->kind > NODE_DISCRETE ||
+    if ((leaf->kind != NODE_ARRAY && leaf->kind != NODE_DISCRETE) ||
         __builtin_mul_overflow(self->split.rows, self->leaf->nbytes, &nbytes) ||
-        (self->bounds.len && self->bounds.len / 16 / self->slots != leaf->count)) {
+        (self->bounds.len && self->bounds.len / pair_bytes / self->slots != leaf->count)) {
         PyErr_SetString(PyExc_ValueError, "the action writer's arguments do not agree");
         return -1;
     }

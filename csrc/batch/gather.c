@@ -67,7 +67,7 @@ static PyObject *gather_field(Gatherer *self, Field *field, PyObject *workers, P
 
 /* Bring the workers' one-byte fields together in the arrays that span all the rows. */
 static void collect_bytes(Gatherer *self, Py_ssize_t worker, Span span) {
-    const Py_ssize_t workers = (self->split.rows - 1) / self->split.per_worker + 1;
+    const Py_ssize_t workers = split_workers(self->split);
     for (const Field *field = self->fields; field < self->fields + self->num_fields; field++) {
         if (!field->by_worker.buf) continue;
         const char *own = (char *)field->by_worker.buf + worker * (field->by_worker.len / workers);
@@ -75,22 +75,23 @@ static void collect_bytes(Gatherer *self, Py_ssize_t worker, Span span) {
     }
 }
 
-/* A borrowed reference. */
+static PyObject *view_of(const Field *field, Span span) {
+    if (field->array == Py_None) Py_RETURN_NONE;
+    PyObject *view = PySequence_GetSlice(field->array, span.start, span.start + span.count);
+    if (view && !field->writable) PyArray_CLEARFLAGS((PyArrayObject *)view, NPY_ARRAY_WRITEABLE);
+    return view;
+}
+
+/* A borrowed tuple with a view of each field. It is made once for each set of workers. */
 static PyObject *views_of(Gatherer *self, PyObject *workers, Span span) {
     PyObject *views = PyDict_GetItemWithError(self->views, workers);
-    if (views || PyErr_Occurred() || !(views = PyTuple_New(self->num_fields))) return views;
+    if (views || PyErr_Occurred()) return views;
+    if (!(views = PyTuple_New(self->num_fields))) return NULL;
     int status = 0;
     for (Py_ssize_t f = 0; status == 0 && f < self->num_fields; f++) {
-        PyObject *array = self->fields[f].array;
-        if (array == Py_None) {
-            PyTuple_SET_ITEM(views, f, Py_NewRef(Py_None));
-            continue;
-        }
-        PyObject *view = PySequence_GetSlice(array, span.start, span.start + span.count);
+        PyObject *view = view_of(&self->fields[f], span);
         PyTuple_SET_ITEM(views, f, view);
         if (!view) status = -1;
-        if (view && !self->fields[f].writable)
-            PyArray_CLEARFLAGS((PyArrayObject *)view, NPY_ARRAY_WRITEABLE);
     }
     if (status == 0) status = PyDict_SetItem(self->views, workers, views);
     Py_DECREF(views);
@@ -111,19 +112,25 @@ PyObject *make_batch(PyObject *gatherer, PyObject *workers, bool copy) {
         Span span = split_span(self->split, workers, w);
         collect_bytes(self, span.start / self->split.per_worker, span);
         if (w == 0) all.start = span.start;
-        copy |= span.start != all.start + w * self->split.per_worker;
+        const bool is_consecutive = span.start == all.start + w * self->split.per_worker;
+        if (!is_consecutive) copy = true;
     }
-    PyObject *views = copy ? NULL : views_of(self, workers, all);
-    PyObject *batch = copy || views ? self->batch_type->tp_alloc(self->batch_type, 0) : NULL;
+    PyObject *views = NULL;
+    if (!copy && !(views = views_of(self, workers, all))) return NULL;
+    PyObject *batch = self->batch_type->tp_alloc(self->batch_type, 0);
     const bool masked = *(npy_bool *)self->has_action_mask.buf;
     PyObject *value = NULL; /* the batch keeps it alive */
     for (Py_ssize_t f = 0; batch && f < self->num_fields; f++) {
         Field *field = &self->fields[f];
-        const bool absent = field->array == Py_None || (field->is_action_mask && !masked);
-        value = field->repeats ? Py_NewRef(value)
-                : absent       ? Py_NewRef(Py_None)
-                : views        ? Py_NewRef(PyTuple_GET_ITEM(views, f))
-                               : gather_field(self, field, workers, all.count);
+        if (field->repeats) {
+            Py_INCREF(value);
+        } else if (field->array == Py_None || (field->is_action_mask && !masked)) {
+            value = Py_NewRef(Py_None);
+        } else if (views) {
+            value = Py_NewRef(PyTuple_GET_ITEM(views, f));
+        } else {
+            value = gather_field(self, field, workers, all.count);
+        }
         set_field(&batch, field->name, value);
     }
     if (batch) set_field(&batch, self->infos_name, PyDict_New());
@@ -141,7 +148,7 @@ static int pin_by_worker(Gatherer *self, Field *field, PyObject *by_worker) {
     PyObject *own = PyDict_GetItemWithError(by_worker, field->name);
     if (!own) return PyErr_Occurred() ? -1 : 0;
     if (pin(own, -1, &field->by_worker) < 0) return -1;
-    const Py_ssize_t workers = (self->split.rows - 1) / self->split.per_worker + 1;
+    const Py_ssize_t workers = split_workers(self->split);
     if (field->row_bytes == 1 && field->by_worker.len / workers >= self->split.per_worker) return 0;
     PyErr_Format(PyExc_ValueError, "%R does not have a byte for each worker's row", field->name);
     return -1;

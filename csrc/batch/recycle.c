@@ -9,6 +9,8 @@
  */
 #include "core.h"
 
+#include "cache_line.h"
+
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -29,7 +31,7 @@ typedef struct {
 } Chunk;
 
 /* A Chunk lies just before its data, which then begins on a cache line. */
-#define HEADER_BYTES 64
+#define HEADER_BYTES CACHE_LINE
 
 static Chunk *spares[MOST_SPARES]; /* the oldest first */
 static int num_spares;
@@ -88,7 +90,8 @@ static void zero_pages(char *start, size_t count, size_t page_bytes) {
             next = first + 1;
             if (resident[first] & 1) {
                 /* A page that was only read is the kernel's page of zeros: writing would fault. */
-                if (page[0] || memcmp(page, page + 1, page_bytes - 1)) memset(page, 0, page_bytes);
+                const bool is_zero = !page[0] && !memcmp(page, page + 1, page_bytes - 1);
+                if (!is_zero) memset(page, 0, page_bytes);
                 continue;
             }
             while (next < some && !(resident[next] & 1)) next++;

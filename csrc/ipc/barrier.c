@@ -6,9 +6,12 @@
 #include <sched.h>
 #include <stdatomic.h>
 
-#define SPIN_NS 5000000    /* outlasts the usual difference between two ranks' shares of a step */
-#define NAP_NS 200000      /* after that, between looks */
-#define RETURN_NS 50000000 /* and then Python looks for signals, and for a rank that has died */
+/* A rank spins for SPIN_NS, which outlasts the usual difference between two ranks' shares of a
+ * step. Then it sleeps for NAP_NS between checks. After RETURN_NS it returns, so that Python can
+ * look for signals, and for a rank that has died. */
+#define SPIN_NS 5000000
+#define NAP_NS 200000
+#define RETURN_NS 50000000
 
 static bool all_reached(_Atomic int64_t *turns, npy_intp ranks, npy_intp stride, int64_t turn) {
     for (npy_intp rank = 0; rank < ranks; rank++) {

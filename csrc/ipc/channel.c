@@ -11,6 +11,7 @@
  */
 #include "ipc/channel.h"
 
+#include "cache_line.h"
 #include "clock.h"
 
 #include <errno.h>
@@ -20,12 +21,11 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
-#define CACHE_LINE 64
 #define AWAKE UINT64_MAX
 /* The longest that a waiter holds its core. Whatever else is running, the scheduler may have put
  * the other side on this same core. */
 #define HOLD_NS 10000
-#define SHORT_NS 100000
+#define SHORT_STEP_NS 100000 /* a parent with no core of its own spins only for shorter steps */
 
 /* Each line has one writer, so that a spinning reader does not slow the other words down. */
 typedef struct {
@@ -33,13 +33,13 @@ typedef struct {
     int64_t request_bytes;
     alignas(CACHE_LINE) _Atomic uint64_t replies; /* written by the worker */
     int64_t reply_bytes;
-    uint64_t ticket; /* this reply's place among all the workers' replies */
-    bool urgent;     /* the parent should wake now, however many replies it wanted */
+    uint64_t sequence; /* this reply's place among all the workers' replies */
+    bool urgent;       /* the parent should wake now, however many replies it wanted */
     alignas(CACHE_LINE) _Atomic uint32_t sleeping;
 } Slot;
 
 typedef struct {
-    alignas(CACHE_LINE) _Atomic uint64_t tickets;
+    alignas(CACHE_LINE) _Atomic uint64_t next_sequence;
     _Atomic int64_t busy;       /* workers with a request; only a hint for the spinning */
     _Atomic uint64_t completed; /* replies so far, from all workers */
     _Atomic uint64_t wake_at;   /* the `completed` that the sleeping parent waits for, or AWAKE */
@@ -50,7 +50,7 @@ typedef struct {
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics shared between processes must be lock-free");
 
 typedef struct {
-    int64_t nanoseconds;
+    int64_t nanoseconds; /* the longest that a waiter spins */
     int cores;
     bool crowded; /* more processes than cores: give the core away rather than hold it */
 } Spin;
@@ -111,9 +111,9 @@ struct ParentChannel {
     Py_ssize_t num_workers;
     int wake_fd;
     Spin spin;
-    int64_t last_wait;
+    int64_t last_wait; /* how long it took, in nanoseconds */
     Peer *peers;
-    Reply *replies;
+    Reply *replies; /* room for what channel_wait returns */
 };
 
 static bool has_replied(ParentChannel *self, Py_ssize_t w) {
@@ -135,7 +135,8 @@ static void await_replies(ParentChannel *self, Py_ssize_t need, int64_t start, i
     /* With no core of its own, a parent that yields waits out a worker's whole step, while one that
      * sleeps is woken at once. So it then spins only while steps have been short. */
     int64_t limit = self->spin.nanoseconds;
-    if (self->spin.crowded) limit = self->last_wait < SHORT_NS ? Py_MIN(limit, SHORT_NS) : 0;
+    if (self->spin.crowded)
+        limit = self->last_wait < SHORT_STEP_NS ? Py_MIN(limit, SHORT_STEP_NS) : 0;
     for (int64_t spun = 0; spun < limit; spun = now() - start) {
         relax(self->spin, spun);
         if (!missing(self, need)) return;
@@ -155,8 +156,8 @@ static void await_replies(ParentChannel *self, Py_ssize_t need, int64_t start, i
     control->wake_at = AWAKE;
 }
 
-static int by_ticket(const void *a, const void *b) {
-    uint64_t x = ((const Reply *)a)->ticket, y = ((const Reply *)b)->ticket;
+static int by_sequence(const void *a, const void *b) {
+    uint64_t x = ((const Reply *)a)->sequence, y = ((const Reply *)b)->sequence;
     return (x > y) - (x < y);
 }
 
@@ -177,9 +178,9 @@ Py_ssize_t channel_wait(ParentChannel *self, Py_ssize_t need, int milliseconds,
     for (Py_ssize_t w = 0; w < self->num_workers; w++) {
         const Slot *slot = &self->control->slots[w];
         if (has_replied(self, w))
-            self->replies[count++] = (Reply){slot->ticket, w, slot->reply_bytes};
+            self->replies[count++] = (Reply){slot->sequence, w, slot->reply_bytes};
     }
-    if (count > 1) qsort(self->replies, count, sizeof(Reply), by_ticket);
+    if (count > 1) qsort(self->replies, count, sizeof(Reply), by_sequence);
     *replies = self->replies;
     return count;
 }
@@ -343,26 +344,26 @@ typedef struct {
     Spin spin;
 } WorkerChannel;
 
-static bool is_wanted(WorkerChannel *self) {
+static bool has_request_or_stop(WorkerChannel *self) {
     return self->slot->requests != self->slot->replies || self->control->stop;
 }
 
 static void await_request(WorkerChannel *self) {
     /* Spinning keeps a core awake, which is of no use if other workers are queuing for it. */
-    int64_t start = now(),
-            limit = self->control->busy < self->spin.cores ? self->spin.nanoseconds : 0;
+    const int64_t start = now();
+    const int64_t limit = self->control->busy < self->spin.cores ? self->spin.nanoseconds : 0;
     for (int64_t spun = 0; spun < limit; spun = now() - start) {
         relax(self->spin, spun);
-        if (is_wanted(self)) return;
+        if (has_request_or_stop(self)) return;
     }
     self->slot->sleeping = true;
-    while (!is_wanted(self) && sleep_on(self->wake_fd, -1)) {
+    while (!has_request_or_stop(self) && sleep_on(self->wake_fd, -1)) {
     }
     self->slot->sleeping = false;
 }
 
 static PyObject *worker_wait(WorkerChannel *self, PyObject *Py_UNUSED(ignored)) {
-    while (!is_wanted(self)) {
+    while (!has_request_or_stop(self)) {
         Py_BEGIN_ALLOW_THREADS
         await_request(self);
         Py_END_ALLOW_THREADS
@@ -379,7 +380,7 @@ static PyObject *worker_reply(WorkerChannel *self, PyObject *const *args, Py_ssi
     bool urgent = args[1] == Py_True;
     self->slot->reply_bytes = message_bytes;
     self->slot->urgent = urgent;
-    self->slot->ticket = control->tickets++;
+    self->slot->sequence = control->next_sequence++;
     self->slot->replies++;
     control->busy--;
     uint64_t completed = ++control->completed, wake_at = control->wake_at;

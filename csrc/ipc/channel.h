@@ -7,11 +7,12 @@
 typedef struct ParentChannel ParentChannel;
 
 typedef struct {
-    uint64_t ticket;
+    uint64_t sequence; /* its place among all the workers' replies */
     Py_ssize_t worker;
     int64_t message_bytes;
 } Reply;
 
+/* Send a request to each of a tuple of workers. One of 0 bytes asks for a step. */
 int channel_post(ParentChannel *self, PyObject *workers, Py_ssize_t message_bytes);
 /* Wait for `need` replies, or less on a signal or after the time. Returns how many there are, and
  * points at them, the earliest first. Each is reported again until it is accepted. */

@@ -1,7 +1,7 @@
 /* The parent's send and recv with worker processes, each in one call, while nothing is unusual.
  *
  * The parent often wakes on a core whose caches a worker has just filled, where each Python call
- * costs several times its usual. Whatever this declines, Pool of vecenv/engine/pool.py does.
+ * costs several times its usual. `Pool` in vecenv/engine/pool.py handles what this declines.
  */
 #include "ipc/channel.h"
 
@@ -65,6 +65,7 @@ static int fill_ready(Exchange *self, int milliseconds) {
 static PyObject *exchange_recv(Exchange *self, PyObject *limit) {
     double seconds = PyFloat_AsDouble(limit);
     if (seconds == -1 && PyErr_Occurred()) return NULL;
+    /* It waits for at most a second. The milliseconds are rounded up, so that they are never 0. */
     int filled = seconds > 0 ? fill_ready(self, (int)(1000 * Py_MIN(seconds, 1)) + 1) : 0;
     if (filled <= 0) return filled < 0 ? NULL : Py_NewRef(Py_None);
 

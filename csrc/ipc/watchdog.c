@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #define POLL_MS 250
-#define GRACE_MS 1500
+#define GRACE_MS 1500 /* for the worker to begin closing its envs, and then to exit */
 
 static struct {
     pid_t parent;
@@ -19,7 +19,7 @@ static struct {
     double close_timeout;
 } watched;
 
-/* The worker writes a number past any env's once it has closed them all. */
+/* `closing` is 0 until the worker closes its first env, and INT64_MAX once it has closed all. */
 static double patience_ms(int64_t closing) {
     return closing > 0 && closing < INT64_MAX ? 1000 * watched.close_timeout : GRACE_MS;
 }
@@ -28,10 +28,12 @@ static void *watch(void *Py_UNUSED(ignored)) {
     while (getppid() == watched.parent) poll(NULL, 0, POLL_MS);
     kill(getpid(), SIGTERM); /* lets the worker close its envs, if it can */
     int64_t closing = 0;
-    for (double waited = 0; waited < patience_ms(closing); waited += POLL_MS) {
+    double waited_ms = 0; /* since the worker last made progress */
+    while (waited_ms < patience_ms(closing)) {
         poll(NULL, 0, POLL_MS);
-        int64_t now = __atomic_load_n((int64_t *)watched.closing.buf, __ATOMIC_RELAXED);
-        if (now != closing) closing = now, waited = -POLL_MS;
+        const int64_t latest = __atomic_load_n((int64_t *)watched.closing.buf, __ATOMIC_RELAXED);
+        waited_ms = latest == closing ? waited_ms + POLL_MS : 0;
+        closing = latest;
     }
     kill(-getpid(), SIGKILL); /* the worker leads a process group, which its envs' children share */
     return NULL;

@@ -6,6 +6,8 @@
  */
 #include "core.h"
 
+#define MAX_AXES 32 /* the limit of NumPy 1 */
+
 typedef enum { PACK_ERROR = -1, PACK_DONE = 0, PACK_DECLINED = 1 } Packed;
 
 /* ---- packing ---- */
@@ -101,14 +103,19 @@ static Packed pack_text(const Node *node, PyObject *value, char *dst) {
  * the container again for the next. */
 static Packed pack_children(const Node *node, PyObject *value, char *row) {
     bool is_dict = node->kind == NODE_DICT;
-    if (is_dict ? !PyDict_Check(value) : !PyTuple_Check(value) && !PyList_Check(value)) {
-        return PACK_DECLINED;
+    if (is_dict) {
+        if (!PyDict_Check(value) || PyDict_GET_SIZE(value) != node->declared) return PACK_DECLINED;
+    } else {
+        bool is_sequence = PyTuple_Check(value) || PyList_Check(value);
+        if (!is_sequence || Py_SIZE(value) != node->declared) return PACK_DECLINED;
     }
-    if ((is_dict ? PyDict_GET_SIZE(value) : Py_SIZE(value)) != node->declared) return PACK_DECLINED;
     for (Py_ssize_t i = 0; i < node->num_children; i++) {
-        PyObject *item = is_dict ? PyDict_GetItemWithError(value, PyTuple_GET_ITEM(node->keys, i))
-                         : i < Py_SIZE(value) ? PySequence_Fast_GET_ITEM(value, i)
-                                              : NULL;
+        PyObject *item = NULL;
+        if (is_dict) {
+            item = PyDict_GetItemWithError(value, PyTuple_GET_ITEM(node->keys, i));
+        } else if (i < Py_SIZE(value)) {
+            item = PySequence_Fast_GET_ITEM(value, i);
+        }
         if (!item) return PyErr_Occurred() ? PACK_ERROR : PACK_DECLINED;
         Py_INCREF(item);
         int status = node_pack(&node->children[i], item, row);
@@ -208,6 +215,14 @@ static int invalid(const char *why) {
     return -1;
 }
 
+static int max_axes(NodeKind kind) {
+    switch (kind) {
+    case NODE_ARRAY: return MAX_AXES;
+    case NODE_VARIABLE: return 1;
+    default: return 0;
+    }
+}
+
 /* ("array" | "discrete" | "text" | "variable", conform, offset, dtype, shape, scalars,
  * first_scalar) */
 static int compile_leaf(Node *node, PyObject *spec, Py_ssize_t row_bytes) {
@@ -222,8 +237,7 @@ static int compile_leaf(Node *node, PyObject *spec, Py_ssize_t row_bytes) {
     if (node->kind == NODE_TEXT ? type != NPY_STRING : !PyTypeNum_ISNUMBER(type)) {
         return invalid("a dtype of the wrong kind");
     }
-    if (PyTuple_GET_SIZE(shape) > (node->kind == NODE_ARRAY ? 32 : node->kind == NODE_VARIABLE))
-        return invalid("too many axes");
+    if (PyTuple_GET_SIZE(shape) > max_axes(node->kind)) return invalid("too many axes");
     node->ndim = (int)PyTuple_GET_SIZE(shape);
     if (!(node->shape = PyMem_Calloc(node->ndim + 1, sizeof *node->shape))) {
         PyErr_NoMemory();
@@ -284,8 +298,9 @@ static int compile(Node *node, PyObject *spec, Py_ssize_t row_bytes, int depth) 
     for (NodeKind kind = NODE_ARRAY; kind <= NODE_TUPLE; kind++) {
         if (PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(spec, 0), names[kind]) != 0) continue;
         node->kind = kind;
-        return kind < NODE_DICT ? compile_leaf(node, spec, row_bytes)
-                                : compile_branch(node, spec, row_bytes, depth);
+        if (kind == NODE_DICT || kind == NODE_TUPLE)
+            return compile_branch(node, spec, row_bytes, depth);
+        return compile_leaf(node, spec, row_bytes);
     }
     return invalid("an unknown kind of node");
 }

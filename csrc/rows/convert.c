@@ -11,6 +11,7 @@
 
 #define CHUNK 256
 
+/* X(NumPy's type number, C type, lowest value, highest value) */
 #define INTEGER_TYPES(X)                                                                           \
     X(NPY_BYTE, npy_byte, NPY_MIN_BYTE, NPY_MAX_BYTE)                                              \
     X(NPY_UBYTE, npy_ubyte, 0, NPY_MAX_UBYTE)                                                      \
@@ -21,6 +22,7 @@
     X(NPY_LONG, npy_long, NPY_MIN_LONG, NPY_MAX_LONG)                                              \
     X(NPY_LONGLONG, npy_longlong, NPY_MIN_LONGLONG, NPY_MAX_LONGLONG)
 
+/* Each of these is the body of a `case` in the functions below, and uses their parameters. */
 #define LOAD(ctype, expression)                                                                    \
     for (int i = 0; i < n; i++) {                                                                  \
         ctype item;                                                                                \
@@ -73,6 +75,7 @@ static bool load_reals(const char *src, int type, Py_ssize_t at, int n, double *
 static bool store_reals(const double *in, int n, char *dst, int type, Py_ssize_t at) {
     bool ok = true;
     switch (type) {
+    /* Only a number that was infinite may be so after rounding. */
     case NPY_FLOAT: STORE(float, !(fabsf(item) > FLT_MAX) | (fabs(in[i]) > DBL_MAX));
     case NPY_DOUBLE: STORE(double, true);
     }

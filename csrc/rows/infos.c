@@ -8,10 +8,21 @@
  */
 #include "core.h"
 
-enum { NONE, FALSE, TRUE, INTEGER, REAL, TEXT, SCALAR, ARRAY, DICT, PICKLED };
+enum {
+    TAG_NONE,
+    TAG_FALSE,
+    TAG_TRUE,
+    TAG_INTEGER,
+    TAG_REAL,
+    TAG_TEXT,
+    TAG_SCALAR,
+    TAG_ARRAY,
+    TAG_DICT,
+    TAG_PICKLED
+};
 
-#define MAX_DICT_DEPTH 8 /* deeper dicts, and so cyclic ones, are pickled */
-#define KEEP_BYTES (1 << 20)
+#define MAX_DICT_DEPTH 8     /* deeper dicts, and so cyclic ones, are pickled */
+#define KEEP_BYTES (1 << 20) /* a larger buffer is freed once its message is taken */
 
 struct InfoWriter {
     PyObject_HEAD
@@ -22,7 +33,9 @@ struct InfoWriter {
     Py_ssize_t length, capacity;
 };
 
-/* ---- writing ---- */
+/* ---- writing. A `put` function returns 0, or -1 with an error set. ---- */
+
+enum { NEEDS_PICKLING = 1 }; /* from put_directly, put_scalar or put_array */
 
 static int put(InfoWriter *self, const void *data, Py_ssize_t length) {
     if (length > self->capacity - self->length) {
@@ -56,11 +69,11 @@ static int put_sized(InfoWriter *self, int tag, const char *data, Py_ssize_t len
 static int put_scalar(InfoWriter *self, PyObject *value) {
     PyArray_Descr *dtype = PyArray_DescrFromScalar(value);
     if (!dtype) return -1;
-    int status = 1;
+    int status = NEEDS_PICKLING;
     if (PyTypeNum_ISNUMBER(dtype->type_num)) {
         npy_clongdouble widest;
         PyArray_ScalarAsCtype(value, &widest);
-        status = put_byte(self, SCALAR) < 0 || put_byte(self, dtype->type_num) < 0
+        status = put_byte(self, TAG_SCALAR) < 0 || put_byte(self, dtype->type_num) < 0
                      ? -1
                      : put(self, &widest, PyDataType_ELSIZE(dtype));
     }
@@ -69,8 +82,8 @@ static int put_scalar(InfoWriter *self, PyObject *value) {
 }
 
 static int put_array(InfoWriter *self, PyArrayObject *array) {
-    if (!PyArray_ISNUMBER(array) || !PyArray_ISCARRAY_RO(array)) return 1;
-    if (put_byte(self, ARRAY) < 0 || put_byte(self, PyArray_TYPE(array)) < 0 ||
+    if (!PyArray_ISNUMBER(array) || !PyArray_ISCARRAY_RO(array)) return NEEDS_PICKLING;
+    if (put_byte(self, TAG_ARRAY) < 0 || put_byte(self, PyArray_TYPE(array)) < 0 ||
         put_byte(self, PyArray_NDIM(array)) < 0 ||
         put(self, PyArray_DIMS(array), PyArray_NDIM(array) * sizeof(npy_intp)) < 0) {
         return -1;
@@ -80,26 +93,25 @@ static int put_array(InfoWriter *self, PyArrayObject *array) {
 
 static int put_dict(InfoWriter *self, PyObject *dict, PyObject *top_key, int depth);
 
-/* 0 when written, 1 when the value needs pickling, -1 on error. */
 static int put_directly(InfoWriter *self, PyObject *value, PyObject *top_key, int depth) {
     if (PyUnicode_CheckExact(value)) {
         Py_ssize_t length;
         const char *text = PyUnicode_AsUTF8AndSize(value, &length);
-        if (text) return put_sized(self, TEXT, text, length);
+        if (text) return put_sized(self, TAG_TEXT, text, length);
         PyErr_Clear();
-        return 1;
+        return NEEDS_PICKLING;
     }
     if (PyLong_CheckExact(value)) {
         int overflow;
         long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
-        return overflow ? 1 : put_number(self, INTEGER, number);
+        return overflow ? NEEDS_PICKLING : put_number(self, TAG_INTEGER, number);
     }
     if (PyFloat_CheckExact(value)) {
         double real = PyFloat_AS_DOUBLE(value);
-        return put_byte(self, REAL) < 0 ? -1 : put(self, &real, sizeof real);
+        return put_byte(self, TAG_REAL) < 0 ? -1 : put(self, &real, sizeof real);
     }
-    if (value == Py_None) return put_byte(self, NONE);
-    if (PyBool_Check(value)) return put_byte(self, value == Py_True ? TRUE : FALSE);
+    if (value == Py_None) return put_byte(self, TAG_NONE);
+    if (PyBool_Check(value)) return put_byte(self, value == Py_True ? TAG_TRUE : TAG_FALSE);
     if (PyArray_CheckExact(value)) return put_array(self, (PyArrayObject *)value);
     if (PyArray_IsScalar(value, Generic) && PyArray_CheckAnyScalarExact(value)) {
         return put_scalar(self, value);
@@ -107,19 +119,19 @@ static int put_directly(InfoWriter *self, PyObject *value, PyObject *top_key, in
     if (PyDict_CheckExact(value) && depth < MAX_DICT_DEPTH) {
         return put_dict(self, value, top_key, depth + 1);
     }
-    return 1;
+    return NEEDS_PICKLING;
 }
 
 static int put_value(InfoWriter *self, PyObject *value, PyObject *top_key, int depth) {
     int status = put_directly(self, value, top_key, depth);
-    if (status <= 0) return status;
+    if (status != NEEDS_PICKLING) return status;
     PyObject *pickled = PyObject_CallFunctionObjArgs(self->dumps, top_key, value, NULL);
     if (!pickled) return -1;
     char *data;
     Py_ssize_t length;
     status = PyBytes_AsStringAndSize(pickled, &data, &length) < 0
                  ? -1
-                 : put_sized(self, PICKLED, data, length);
+                 : put_sized(self, TAG_PICKLED, data, length);
     Py_DECREF(pickled);
     return status;
 }
@@ -128,7 +140,7 @@ static int put_value(InfoWriter *self, PyObject *value, PyObject *top_key, int d
 static int put_dict(InfoWriter *self, PyObject *dict, PyObject *top_key, int depth) {
     Py_ssize_t left = PyDict_GET_SIZE(dict), position = 0;
     PyObject *key, *value;
-    if (put_number(self, DICT, left) < 0) return -1;
+    if (put_number(self, TAG_DICT, left) < 0) return -1;
     for (; PyDict_Next(dict, &position, &key, &value); left--) {
         Py_INCREF(key);
         Py_INCREF(value);
@@ -144,7 +156,28 @@ static int put_dict(InfoWriter *self, PyObject *dict, PyObject *top_key, int dep
     return -1;
 }
 
+/* A record that fails leaves no bytes behind. */
+static int put_record(InfoWriter *self, int64_t row, PyObject *info, bool final) {
+    const Py_ssize_t before = self->length;
+    if (put(self, &row, sizeof row) < 0 || put_byte(self, final) < 0 ||
+        put_dict(self, info, NULL, 0) < 0) {
+        self->length = Py_MIN(before, self->length);
+        return -1;
+    }
+    return 0;
+}
+
+static PyObject *summary_of(InfoWriter *self, PyObject *info) {
+    PyObject *summary = PyObject_CallOneArg(self->summarise, info);
+    if (summary && !PyDict_Check(summary)) {
+        Py_CLEAR(summary);
+        PyErr_SetString(PyExc_TypeError, "a summary must be a dict");
+    }
+    return summary;
+}
+
 static PyObject *chosen_keys(PyObject *info, PyObject *keys) {
+    if (keys == Py_None) return Py_NewRef(info);
     PyObject *chosen = PyDict_New();
     for (Py_ssize_t i = 0; chosen && i < PyTuple_GET_SIZE(keys); i++) {
         PyObject *key = PyTuple_GET_ITEM(keys, i);
@@ -163,26 +196,14 @@ int info_add(InfoWriter *self, Py_ssize_t row, PyObject *info, bool final) {
         return -1;
     }
     if (PyDict_GET_SIZE(info) == 0) return 0;
-    if (final && self->summarise != Py_None) {
-        info = PyObject_CallOneArg(self->summarise, info);
-        if (info && !PyDict_Check(info)) {
-            Py_CLEAR(info);
-            PyErr_SetString(PyExc_TypeError, "a summary must be a dict");
-        }
-    } else if (self->keys != Py_None && PyTuple_GET_SIZE(self->keys) == 0) {
-        return 0;
-    } else {
-        info = self->keys == Py_None ? Py_NewRef(info) : chosen_keys(info, self->keys);
-    }
-    if (!info) return -1;
-    Py_ssize_t before = self->length;
-    int64_t row64 = row;
-    bool failed =
-        PyDict_GET_SIZE(info) && (put(self, &row64, sizeof row64) < 0 ||
-                                  put_byte(self, final) < 0 || put_dict(self, info, NULL, 0) < 0);
-    if (failed) self->length = Py_MIN(before, self->length);
-    Py_DECREF(info);
-    return failed ? -1 : 0;
+    const bool is_summarised = final && self->summarise != Py_None;
+    const bool wants_no_keys = self->keys != Py_None && PyTuple_GET_SIZE(self->keys) == 0;
+    if (wants_no_keys && !is_summarised) return 0;
+    PyObject *delivered = is_summarised ? summary_of(self, info) : chosen_keys(info, self->keys);
+    if (!delivered) return -1;
+    const int status = PyDict_GET_SIZE(delivered) ? put_record(self, row, delivered, final) : 0;
+    Py_DECREF(delivered);
+    return status;
 }
 
 static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
@@ -324,11 +345,11 @@ static PyObject *get_value(Reader *reader, int depth) {
     uint8_t tag;
     if (get(reader, &tag, 1) < 0) return NULL;
     switch (tag) {
-    case NONE: Py_RETURN_NONE;
-    case FALSE: Py_RETURN_FALSE;
-    case TRUE: Py_RETURN_TRUE;
-    case SCALAR: return get_scalar(reader);
-    case ARRAY: return get_array(reader);
+    case TAG_NONE: Py_RETURN_NONE;
+    case TAG_FALSE: Py_RETURN_FALSE;
+    case TAG_TRUE: Py_RETURN_TRUE;
+    case TAG_SCALAR: return get_scalar(reader);
+    case TAG_ARRAY: return get_array(reader);
     }
     union {
         int64_t integer;
@@ -337,13 +358,13 @@ static PyObject *get_value(Reader *reader, int depth) {
     const char *data;
     if (get(reader, &number, sizeof number) < 0) return NULL;
     switch (tag) {
-    case INTEGER: return PyLong_FromLongLong(number.integer);
-    case REAL: return PyFloat_FromDouble(number.real);
-    case DICT: return get_dict(reader, number.integer, depth);
-    case TEXT:
+    case TAG_INTEGER: return PyLong_FromLongLong(number.integer);
+    case TAG_REAL: return PyFloat_FromDouble(number.real);
+    case TAG_DICT: return get_dict(reader, number.integer, depth);
+    case TAG_TEXT:
         data = take(reader, number.integer);
         return data ? PyUnicode_DecodeUTF8(data, number.integer, NULL) : NULL;
-    case PICKLED:
+    case TAG_PICKLED:
         data = take(reader, number.integer);
         return data ? PyObject_CallFunction(reader->loads, "y#", data, (Py_ssize_t)number.integer)
                     : NULL;

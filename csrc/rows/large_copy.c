@@ -8,24 +8,25 @@
  */
 #include "core.h"
 
+#include "cache_line.h"
 #include "clock.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>
 
-#define LINE_BYTES 64
 /* In copies. A trial of one kind first warms up, and is then timed. */
 enum { LONGEST_WARM_UP = 4096, TIMED = 32 };
-#define WARM_UP_ROUNDS 2  /* in each of which every row is written */
-#define TRIALS_OF_REST 96 /* between trials, so that few copies are of the slower kind */
+#define WARM_UP_ROUNDS 2 /* in each of which every row is written */
+/* The pause between trials is this many trials long, so that few copies are of the slower kind. */
+#define PAUSE_IN_TRIALS 96
 /* Streaming must win by this much, since its reader then has to fetch from memory. */
 #define STREAMING_MARGIN 1.5f
 
 static void stream(char *dst, const char *src, size_t nbytes) {
-    size_t at = -(uintptr_t)dst % LINE_BYTES;
+    size_t at = -(uintptr_t)dst % CACHE_LINE; /* where the first whole line begins */
     memcpy(dst, src, at);
-    for (; at + LINE_BYTES <= nbytes; at += LINE_BYTES) {
-        for (size_t part = at; part < at + LINE_BYTES; part += sizeof(__m128i))
+    for (; at + CACHE_LINE <= nbytes; at += CACHE_LINE) {
+        for (size_t part = at; part < at + CACHE_LINE; part += sizeof(__m128i))
             _mm_stream_si128((void *)(dst + part), _mm_loadu_si128((const void *)(src + part)));
     }
     memcpy(dst + at, src + at, nbytes - at);
@@ -86,7 +87,7 @@ void copy_large(char *dst, const char *src, size_t nbytes) {
     if (!copy_on_trial(dst, src, nbytes)) return;
     if (trial.streaming) {
         streaming_wins = STREAMING_MARGIN * median(trial.costs) < ordinary_cost;
-        copies_until_trials = TRIALS_OF_REST * (trial.warmed + TIMED);
+        copies_until_trials = PAUSE_IN_TRIALS * (trial.warmed + TIMED);
     } else {
         ordinary_cost = median(trial.costs);
     }

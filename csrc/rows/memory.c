@@ -48,8 +48,7 @@ int split_check(Split split) {
 }
 
 Span split_span(Split split, PyObject *workers, Py_ssize_t i) {
-    Py_ssize_t worker =
-        as_index(PyTuple_GET_ITEM(workers, i), (split.rows - 1) / split.per_worker + 1);
+    Py_ssize_t worker = as_index(PyTuple_GET_ITEM(workers, i), split_workers(split));
     if (worker < 0) return (Span){-1, 0};
     Py_ssize_t start = worker * split.per_worker;
     return (Span){start, Py_MIN(split.per_worker, split.rows - start)};

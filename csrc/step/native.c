@@ -19,14 +19,16 @@ static inline const char *observe(const NativeEnvs *envs, size_t env, size_t age
     return envs->port->observe ? envs->port->observe(&envs->batch, env, agent) : NULL;
 }
 
-/* From the observation's leaf, whatever its dtype. */
+/* A choice is legal if its item in the observation's mask is not zero, whatever the dtype. */
 static void copy_mask(const NativeEnvs *envs, size_t env, size_t agent, uint8_t *legal) {
     const vecenv_batch *batch = &envs->batch;
     const uint8_t *item = VECENV_OBS(uint8_t, batch, env, agent, envs->mask_leaf);
     const size_t choices = envs->choices[agent];
-    const size_t last = batch->obs_bytes[envs->mask_leaf * batch->agents + agent] / choices - 1;
-    for (size_t choice = 0; choice < choices; choice++, item += last + 1) {
-        uint8_t bits = item[last] & (envs->mask_is_float ? 0x7f : 0xff); /* -0.0 is zero too */
+    const size_t item_bytes = batch->obs_bytes[envs->mask_leaf * batch->agents + agent] / choices;
+    /* A float's sign is the top bit of its last byte. It is left out, so that -0.0 is zero too. */
+    const size_t last = item_bytes - 1;
+    for (size_t choice = 0; choice < choices; choice++, item += item_bytes) {
+        uint8_t bits = item[last] & (envs->mask_is_float ? 0x7f : 0xff);
         for (size_t k = 0; k < last; k++) bits |= item[k];
         legal[choice] = bits != 0;
     }
@@ -171,10 +173,11 @@ static void clear_games(const Rows *rows) {
     memset(rows->game_over, false, rows->count);
 }
 
-/* ---- either ---- */
+/* ---- both kinds of env ---- */
 
 const char *reset_env(const NativeEnvs *envs, size_t env, const double *options) {
-    return (envs->port->agents ? reset_game : reset_lone_agent)(envs, env, options);
+    if (envs->port->agents) return reset_game(envs, env, options);
+    return reset_lone_agent(envs, env, options);
 }
 
 Problem step_envs(const NativeEnvs *shared) {

@@ -21,8 +21,9 @@ typedef struct {
     size_t *leaf_bytes;
     PyObject *generators; /* a list that keeps each of `rngs` alive */
     vecenv_rng **rngs;
-    size_t unseeded, ignored_failure;
-    bool busy; /* a thread has borrowed the envs, and steps them without the GIL */
+    size_t unseeded;        /* how many envs have no generator yet */
+    size_t ignored_failure; /* where `failed_env` points outside a step */
+    bool busy;              /* a thread has borrowed the envs, and steps them without the GIL */
 } NativeStepper;
 
 PyObject *raise_problem(Problem problem) {
@@ -35,7 +36,7 @@ PyObject *raise_problem(Problem problem) {
     return NULL;
 }
 
-static PyObject *finish(const char *problem, size_t env) {
+static PyObject *none_or_raise(const char *problem, size_t env) {
     return problem ? raise_problem((Problem){problem, env}) : Py_NewRef(Py_None);
 }
 
@@ -49,7 +50,7 @@ const NativeEnvs *borrow_envs(PyObject *stepper) {
     NativeStepper *self = (NativeStepper *)stepper;
     if (!envs_of(stepper)) return NULL;
     if (self->busy || self->unseeded) {
-        finish(self->busy ? BUSY : "some envs have not been reset", UNKNOWN_ENV);
+        none_or_raise(self->busy ? BUSY : "some envs have not been reset", UNKNOWN_ENV);
         return NULL;
     }
     self->busy = true;
@@ -70,7 +71,7 @@ static PyObject *native_step(PyObject *self, PyObject *Py_UNUSED(ignored)) {
     problem = step_envs(envs);
     Py_END_ALLOW_THREADS
     return_envs(self);
-    return finish(problem.text, problem.env);
+    return none_or_raise(problem.text, problem.env);
 }
 
 static int pin_settings(PyObject *values, const vecenv_setting *settings, Py_buffer *view) {
@@ -94,7 +95,7 @@ static PyObject *give_parameters(NativeStepper *self, PyObject *args,
         problem = function(VECENV_AT(void, self->envs.batch.states, env), parameters.buf);
     }
     PyBuffer_Release(&parameters);
-    return finish(problem, env);
+    return none_or_raise(problem, env);
 }
 
 static PyObject *native_init(NativeStepper *self, PyObject *args) {
@@ -116,8 +117,8 @@ static PyObject *native_use_generator(NativeStepper *self, PyObject *args) {
     vecenv_rng *rng = capsule ? PyCapsule_GetPointer(capsule, "BitGenerator") : NULL;
     Py_XDECREF(capsule);
     if (!rng) return NULL;
-    if (self->busy) return finish(BUSY, env);
-    self->unseeded -= !self->rngs[env];
+    if (self->busy) return none_or_raise(BUSY, env);
+    if (!self->rngs[env]) self->unseeded--;
     self->rngs[env] = rng;
     PyList_SetItem(self->generators, env, Py_NewRef(generator));
     if (self->envs.has_masks) *self->envs.rows.has_action_mask = true;
@@ -133,8 +134,12 @@ static PyObject *native_reset(NativeStepper *self, PyObject *args) {
         pin_settings(values, self->envs.port->options, &options) < 0) {
         return NULL;
     }
-    const char *problem = self->busy ? BUSY : self->rngs[env] ? NULL : "the env has no generator";
-    if (!problem) {
+    const char *problem;
+    if (self->busy) {
+        problem = BUSY;
+    } else if (!self->rngs[env]) {
+        problem = "the env has no generator";
+    } else {
         self->busy = true;
         Py_BEGIN_ALLOW_THREADS
         problem = reset_env(&self->envs, env, options.buf);
@@ -142,7 +147,7 @@ static PyObject *native_reset(NativeStepper *self, PyObject *args) {
         self->busy = false;
     }
     PyBuffer_Release(&options);
-    return finish(problem, env);
+    return none_or_raise(problem, env);
 }
 
 /* ---- construction ---- */
@@ -173,7 +178,10 @@ static int pin_leaves(NativeStepper *self, PyObject *places) {
     self->leaf_pins = PyMem_Calloc(count, sizeof(Py_buffer));
     self->leaves = PyMem_Calloc(count, sizeof(vecenv_array));
     self->leaf_bytes = PyMem_Calloc(count, sizeof(size_t));
-    if (!self->leaf_pins || !self->leaves || !self->leaf_bytes) return PyErr_NoMemory(), -1;
+    if (!self->leaf_pins || !self->leaves || !self->leaf_bytes) {
+        PyErr_NoMemory();
+        return -1;
+    }
     envs->num_obs = num_obs * agents;
     envs->num_arrays = count;
     for (Py_ssize_t k = 0; k < count; k++) {
@@ -231,12 +239,15 @@ static int prepare(NativeStepper *self, PyObject *args) {
     const Py_ssize_t count = envs->rows.count / agents;
     while (envs->port->infos && envs->port->infos[envs->num_infos]) envs->num_infos++;
     if (!(self->generators = PyList_New(count))) return -1;
-    if (!(self->rngs = PyMem_Calloc(count, sizeof *self->rngs))) return PyErr_NoMemory(), -1;
-    if (pin(game_steps, 8 * count, &self->game_steps) < 0 ||
+    if (!(self->rngs = PyMem_Calloc(count, sizeof *self->rngs))) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    if (pin(game_steps, sizeof(uint64_t) * count, &self->game_steps) < 0 ||
         pin(turns, sizeof(size_t) * count, &self->turns) < 0 ||
-        pin(infos, 8 * envs->rows.count * envs->num_infos, &self->infos) < 0 ||
-        pin(limits, 8 * count, &self->time_limits) < 0 ||
-        pin(choices, 8 * agents, &self->choices) < 0 ||
+        pin(infos, sizeof(double) * envs->rows.count * envs->num_infos, &self->infos) < 0 ||
+        pin(limits, sizeof(uint64_t) * count, &self->time_limits) < 0 ||
+        pin(choices, sizeof(int64_t) * agents, &self->choices) < 0 ||
         pin_settings(options, envs->port->options, &self->default_options) < 0) {
         return -1;
     }

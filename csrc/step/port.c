@@ -12,6 +12,7 @@ const vecenv_port *as_port(PyObject *capsule) {
     return PyCapsule_GetPointer(capsule, CAPSULE);
 }
 
+/* Steals `item`, which may be NULL. On failure `list` is cleared. */
 static void append(PyObject **list, PyObject *item) {
     if (!item || PyList_Append(*list, item) < 0) Py_CLEAR(*list);
     Py_XDECREF(item);
@@ -89,7 +90,10 @@ static PyObject *describe_port(const void *symbol) {
     vecenv_port *port = PyMem_Calloc(1, sizeof *port);
     if (!port) return PyErr_NoMemory();
     PyObject *handle = copy_port(symbol, port) ? PyCapsule_New(port, CAPSULE, free_port) : NULL;
-    if (!handle) return PyMem_Free(port), NULL;
+    if (!handle) {
+        PyMem_Free(port);
+        return NULL;
+    }
     return Py_BuildValue("NKNNNNNKNN", handle, (unsigned long long)port->state_bytes,
                          leaves(port->observations), leaves(port->actions),
                          settings(port->parameters), settings(port->options), names(port->infos),
@@ -113,13 +117,15 @@ PyObject *holds_addresses(PyObject *Py_UNUSED(module), PyObject *array) {
     const uintptr_t *words = view.buf, page = sysconf(_SC_PAGESIZE);
     bool found = false;
     for (size_t k = 0; !found && k < view.len / sizeof *words; k++) {
-        /* Addresses lie between 2^16 and 2^48. msync fails where nothing is mapped. */
-        found = words[k] >> 16 && !(words[k] >> 48) &&
-                msync((void *)(words[k] / page * page), page, MS_ASYNC) == 0;
+        const bool may_be_address = words[k] >= 1ull << 16 && words[k] < 1ull << 48;
+        /* msync fails where nothing is mapped. */
+        found = may_be_address && msync((void *)(words[k] / page * page), page, MS_ASYNC) == 0;
     }
     PyBuffer_Release(&view);
     return PyBool_FromLong(found);
 }
+
+/* ---- what only the shipped ports have: see envs/shipped.h ---- */
 
 PyObject *state_fields(PyObject *Py_UNUSED(module), PyObject *args) {
     const StateField *field = find_symbol(args);

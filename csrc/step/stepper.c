@@ -11,7 +11,7 @@ enum {
     NUM_CODECS
 };
 
-enum { SAME_STEP, NEXT_STEP, DISABLED };
+enum { SAME_STEP, NEXT_STEP, DISABLED }; /* Gymnasium's autoreset modes */
 
 typedef struct {
     bool reset_due;   /* it has ended, and NEXT_STEP has yet to reset it */
@@ -32,7 +32,7 @@ typedef struct {
     InfoWriter *infos;
     Rows rows;
     RowPins pins;
-    Py_buffer current_env;
+    Py_buffer current_env; /* one int64: the env being stepped, which an error then names */
     EnvState *states;
 } Stepper;
 
@@ -194,19 +194,21 @@ static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
                             "current_env", "infos",      "conform_result", "obs",         "action",
                             "reward",      "terminated", "truncated",      "action_mask", "drop_in",
                             "autoreset",   NULL};
-    PyObject *steps, *resets, *methods, *rows, *current_env, *infos, *conform, *c[NUM_CODECS];
+    PyObject *steps, *resets, *methods, *rows, *current_env, *infos, *conform, *codecs[NUM_CODECS];
     int mask_in_obs, drop_in, autoreset;
     if (!PyArg_ParseTupleAndKeywords(
             args, kwargs, "O!O!O!pOOO!OO!O!O!O!O!O!pi", names, &PyTuple_Type, &steps, &PyTuple_Type,
             &resets, &PyTuple_Type, &methods, &mask_in_obs, &rows, &current_env, &InfoWriterType,
-            &infos, &conform, &CodecType, &c[0], &CodecType, &c[1], &CodecType, &c[2], &CodecType,
-            &c[3], &CodecType, &c[4], &CodecType, &c[5], &drop_in, &autoreset)) {
+            &infos, &conform, &CodecType, &codecs[OBS_CODEC], &CodecType, &codecs[ACTION_CODEC],
+            &CodecType, &codecs[REWARD_CODEC], &CodecType, &codecs[TERMINATED_CODEC], &CodecType,
+            &codecs[TRUNCATED_CODEC], &CodecType, &codecs[MASK_CODEC], &drop_in, &autoreset)) {
         return NULL;
     }
     Py_ssize_t count = PyTuple_GET_SIZE(steps);
     if (PyTuple_GET_SIZE(resets) != count || PyTuple_GET_SIZE(methods) != count ||
-        ((Codec *)c[REWARD_CODEC])->nbytes != 8 || ((Codec *)c[TERMINATED_CODEC])->nbytes != 1 ||
-        ((Codec *)c[TRUNCATED_CODEC])->nbytes != 1) {
+        ((Codec *)codecs[REWARD_CODEC])->nbytes != sizeof(double) ||
+        ((Codec *)codecs[TERMINATED_CODEC])->nbytes != 1 ||
+        ((Codec *)codecs[TRUNCATED_CODEC])->nbytes != 1) {
         return PyErr_Format(PyExc_ValueError, "the stepper's arguments do not agree in size");
     }
     Stepper *self = (Stepper *)type->tp_alloc(type, 0);
@@ -220,11 +222,11 @@ static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
     self->autoreset = autoreset;
     self->conform_result = Py_NewRef(conform);
     self->infos = (InfoWriter *)Py_NewRef(infos);
-    for (int k = 0; k < NUM_CODECS; k++) self->codecs[k] = (Codec *)Py_NewRef(c[k]);
+    for (int k = 0; k < NUM_CODECS; k++) self->codecs[k] = (Codec *)Py_NewRef(codecs[k]);
     if (!(self->states = PyMem_Calloc(count + 1, sizeof *self->states))) PyErr_NoMemory();
     if (!self->states || !(self->mask_key = PyUnicode_InternFromString("action_mask")) ||
         pin_rows(rows, &self->rows, &self->pins) < 0 || check_row_sizes(self) < 0 ||
-        pin(current_env, 8, &self->current_env) < 0) {
+        pin(current_env, sizeof(int64_t), &self->current_env) < 0) {
         Py_CLEAR(self);
     }
     return (PyObject *)self;

@@ -5,9 +5,11 @@
  * them and writes the results into their rows. The engine applies the time limit, keeps the episode
  * totals and the final observations, and calls `reset` for each env that ended.
  *
- * The engine owns every pointer that it passes, and none may be kept after the call. A port must
- * keep all that changes in its envs' states, and must not call Python: the GIL may not be held.
- * The trainer calls it from several threads, but at once only if its NativeEnv is `thread_safe`.
+ * The engine owns every pointer that it passes, and none may be kept after the call. Whatever
+ * changes must be kept in the envs' states. A port must not call Python, as the GIL may not be
+ * held. The trainer calls a port from several threads. Those calls overlap only if its NativeEnv is
+ * `thread_safe`.
+ *
  * A function returns NULL, or else a static string, which becomes the error that the user sees.
  *
  * A snapshot copies a state's bytes. One that holds a pointer cannot be restored in another engine,
@@ -104,8 +106,8 @@ typedef struct {
     const vecenv_setting *options;
     /* Once for each env, on a zeroed state, with the values of `parameters`. It may be NULL. */
     const char *(*init)(void *state, const double *parameters);
-    /* Begin an episode in one env and write its observation. An automatic reset gets the defaults.
-     */
+    /* Begin an episode in one env and write its observation. `options` has a value for each of the
+     * port's options. An automatic reset gets their defaults. */
     const char *(*reset)(const vecenv_batch *batch, size_t env, const double *options);
     /* Advance every env, and write its observation, its reward and any flag that it raises. */
     const char *(*step)(const vecenv_batch *batch);
@@ -124,8 +126,8 @@ typedef struct {
     /* The keys of an episode's last info, up to a NULL, and what writes a value for each. */
     const char *const *infos;
     const char *(*info)(const vecenv_batch *batch, size_t env, size_t agent, double *values);
-    /* For `set_attr`, between steps. It gets all the parameters, and changes nothing if it fails.
-     */
+    /* For `set_attr`, between steps. It gets the values of all the parameters, and must change
+     * nothing if it fails. */
     const char *(*set)(void *state, const double *parameters);
 } vecenv_port;
 
