@@ -6,13 +6,19 @@
 
 #include "train/threads.h"
 
-/* ---- arguments. Each check does nothing once an error is set. ---- */
+/* ---- arguments. Once an error is set, each check fails and keeps that error. ---- */
 
 static inline bool require(bool condition, const char *what) {
     if (!condition && !PyErr_Occurred()) {
         PyErr_Format(PyExc_ValueError, "the compiled trainer cannot use this %s", what);
     }
     return !PyErr_Occurred();
+}
+
+/* Raise MemoryError, and return false. */
+static inline bool no_memory(void) {
+    PyErr_NoMemory();
+    return false;
 }
 
 /* The data of a contiguous array of `count` times `each` items. */
@@ -55,12 +61,13 @@ typedef struct {
     PyThreadState *thread;
 } PoolObject;
 
-/* Raises if it is not. Check this before touching anything that a pass uses. */
+/* A "pass" is work that uses the pool, without the GIL. This raises if one is under way. Check it
+ * before touching anything that a pass uses. */
 bool is_idle(const PoolObject *self);
-/* A pass runs without the GIL. `end_pass` is false, with an error set, unless it was DONE. */
+/* `end_pass` is false, with an error set, unless the status is DONE. */
 void begin_pass(PoolObject *self);
 bool end_pass(PoolObject *self, Status status);
 /* A pass of one short job, each of whose tasks is worth a thread. */
-void share_out(PoolObject *self, void (*run)(void *, Size, int), void *context, Size tasks);
+void run_in_parallel(PoolObject *self, void (*run)(void *, Size, int), void *context, Size tasks);
 
 #endif

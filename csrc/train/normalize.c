@@ -1,6 +1,8 @@
 /* Normalizer's methods in vecenv/train/model/features.py. */
 #include "normalize.h"
 
+#define LEAST_REACH_COUNT 1e6 /* so a `reach` is at least 1,000 standard deviations */
+
 /* The statistics never forget, so without a `reach` one outlier would shrink its column to nothing
  * for the rest of the run. Late in a run each outlier can still double the variance, so a lasting
  * change is soon followed. */
@@ -11,8 +13,8 @@ void find_scales(Scales *scales, const double *moments, double constant_below) {
         const double deviation = sqrt(variance[k] + NORMALIZE_EPSILON);
         const bool has_varied = count[k] && variance[k] > constant_below;
         scales->scale[k] = variance[k] < constant_below ? 0 : 1 / deviation;
-        scales->reach[k] =
-            has_varied ? deviation * sqrt(count[k] > 1e6 ? count[k] : 1e6) : INFINITY;
+        const double reach_count = count[k] > LEAST_REACH_COUNT ? count[k] : LEAST_REACH_COUNT;
+        scales->reach[k] = has_varied ? deviation * sqrt(reach_count) : INFINITY;
     }
 }
 
@@ -39,7 +41,7 @@ PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *args) {
     const npy_bool *live = data_of(live_array, NPY_BOOL, count, 1, "live");
     for (Size k = 0; ids && k < count; k++) require(ids[k] >= 0 && ids[k] < rows, "row");
     if (PyErr_Occurred()) return NULL;
-    if (!all_moderate(values, count * size)) Py_RETURN_NONE;
+    if (!all_below_limit(values, count * size)) Py_RETURN_NONE;
 
     double *memory = PyMem_New(double, 2 * size + 1);
     if (!memory) return PyErr_NoMemory();

@@ -25,27 +25,27 @@ static inline Size sums_width(Size size) {
     return 1 + 2 * size;
 }
 
-static inline bool all_moderate(const double *values, Size count) {
-    bool moderate = true;
-    for (Size k = 0; k < count; k++) moderate &= fabs(values[k]) < LARGEST_NUMBER;
-    return moderate;
+static inline bool all_below_limit(const double *values, Size count) {
+    bool below = true;
+    for (Size k = 0; k < count; k++) below &= fabs(values[k]) < LARGEST_NUMBER;
+    return below;
 }
 
-static inline double within(double x, double limit) {
+static inline double clip_to(double x, double limit) {
     x = x < -limit ? -limit : x;
     return x > limit ? limit : x;
 }
 
 static inline void standardise(const Scales *s, const double *values, float *restrict out) {
     for (Size k = 0; k < s->size; k++) {
-        out[k] = (float)within((values[k] - s->mean[k]) * s->scale[k], NORMALIZE_CLIP);
+        out[k] = (float)clip_to((values[k] - s->mean[k]) * s->scale[k], NORMALIZE_CLIP);
     }
 }
 
 static inline void add_to_sums(const Scales *s, const double *values, double *restrict sums) {
     sums[0] += 1;
     for (Size k = 0; k < s->size; k++) {
-        const double deviation = within(values[k] - s->mean[k], s->reach[k]);
+        const double deviation = clip_to(values[k] - s->mean[k], s->reach[k]);
         sums[1 + k] += deviation;
         sums[1 + s->size + k] += deviation * deviation;
     }

@@ -18,7 +18,7 @@ bool end_pass(PoolObject *self, Status status) {
     return status == DONE;
 }
 
-void share_out(PoolObject *self, void (*run)(void *, Size, int), void *context, Size tasks) {
+void run_in_parallel(PoolObject *self, void (*run)(void *, Size, int), void *context, Size tasks) {
     begin_pass(self);
     pool_run(self->pool, &(Job){run, context, tasks, .threads = tasks, .keeps_subnormals = true});
     end_pass(self, DONE);

@@ -74,8 +74,10 @@ PyObject *deal_minibatches(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!members) return NULL;
     job.key = random_bits(random_bits(seed, 0), update);
     job.members = PyArray_DATA((PyArrayObject *)members);
-    job.tasks = min_size(min_size(steps * job.size / TASK_MEMBERS, job.size / 8), MAX_THREADS);
+    const Size members_a_line = CACHE_LINE / sizeof(int64_t); /* each task writes at least a line */
+    job.tasks =
+        min_size(min_size(steps * job.size / TASK_MEMBERS, job.size / members_a_line), MAX_THREADS);
     job.tasks = max_size(1, job.tasks);
-    share_out(threads, deal_rounds, &job, job.tasks);
+    run_in_parallel(threads, deal_rounds, &job, job.tasks);
     return members;
 }

@@ -1,5 +1,5 @@
-/* Writes a step of several arrays to each row's open segment, for vecenv/train/collect/storage.py.
- */
+/* Writes a step of several arrays to each row's open segment. It is the C of
+ * vecenv/train/collect/storage.py. */
 #include "core.h"
 
 static inline void copy_rows(char *to, const char *from, const int64_t *places, npy_intp count,

@@ -17,9 +17,9 @@ typedef struct {
     double mean, squares; /* the sum of the squared deviations from that mean */
 } Moments;
 
-/* Of some live samples. */
+/* The statistics of some live samples. */
 typedef struct {
-    alignas(64) Size count;
+    alignas(CACHE_LINE) Size count;
     Size episodes;
     Moments returns, advantages;
     Size rewards; /* that are not zero */
@@ -103,7 +103,8 @@ static Summary join_blocks(const Summary *blocks, Size count) {
     return total;
 }
 
-/* Of evenly spaced ones among the `count` rewards that are not zero, as RewardSizes.of has it. */
+/* The median size of the `count` rewards that are not zero. As in RewardSizes.of, it is taken from
+ * an evenly spaced sample of them. */
 static float median_reward(const Targets *job, Size count) {
     float some[2 * MEDIAN_SAMPLES];
     const Size stride = count / MEDIAN_SAMPLES | 1;
@@ -112,8 +113,8 @@ static float median_reward(const Targets *job, Size count) {
         const float *sizes = job->reward_sizes + block * job->block_segments * job->steps;
         for (; at < job->blocks[block].rewards; at += stride) some[taken++] = sizes[at];
     }
-    /* The smallest that at least half do not exceed. For so few, counting is quicker than a sort.
-     */
+    /* The median is the smallest value that at least half of them do not exceed. For so few,
+     * counting is quicker than a sort. */
     float median = count ? INFINITY : 0;
     for (Size k = 0; k < taken; k++) {
         if (some[k] >= median) continue;
@@ -154,7 +155,7 @@ PyObject *compute_targets(PyObject *Py_UNUSED(module), PyObject *args) {
 
     PyObject *result = NULL;
     if (!PyErr_Occurred()) {
-        share_out(threads, fill_block, &job, blocks);
+        run_in_parallel(threads, fill_block, &job, blocks);
         const Summary s = join_blocks(job.blocks, blocks);
         const double count = (double)max_size(s.count, 1);
         result = Py_BuildValue(
@@ -182,8 +183,8 @@ static void scale_some(void *context, Size task, int thread) {
     }
 }
 
-/* Even so little work is shared, as the values are then in the caches of the threads that use them.
- */
+/* This is very little work. It is still shared among the threads, because that leaves the values in
+ * the caches of the threads that use them. */
 PyObject *standardise_advantages(PyObject *Py_UNUSED(module), PyObject *args) {
     PoolObject *threads;
     PyArrayObject *values;
@@ -198,6 +199,6 @@ PyObject *standardise_advantages(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!(job.values = writable_data((PyObject *)values, NPY_FLOAT, job.count, 1, "advantage"))) {
         return NULL;
     }
-    share_out(threads, scale_some, &job, job.tasks);
+    run_in_parallel(threads, scale_some, &job, job.tasks);
     Py_RETURN_NONE;
 }

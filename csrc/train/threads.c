@@ -21,14 +21,15 @@
 #define POLL_NS 50000000 /* between calls of `interrupted` */
 #define STACK_BYTES (8 << 20) /* as the main thread has: a port may count on that */
 
+/* One thread of the pool. */
 typedef struct {
-    alignas(64) _Atomic uint64_t range; /* the end in the high half, the next task in the low */
-    alignas(64) _Atomic uint64_t calls; /* how many jobs it has been asked to join */
+    alignas(CACHE_LINE) _Atomic uint64_t range; /* of its tasks: see range_of */
+    alignas(CACHE_LINE) _Atomic uint64_t calls; /* how many jobs it has been asked to join */
     _Atomic bool sleeping;
     pthread_cond_t wake;
     pthread_t handle;
     ThreadPool *pool;
-    alignas(64) int64_t busy[MAX_THREADS + 1]; /* see pool_busy_time */
+    alignas(CACHE_LINE) int64_t busy[MAX_THREADS + 1]; /* see pool_busy_time */
 } Member;
 
 struct ThreadPool {
@@ -41,8 +42,8 @@ struct ThreadPool {
     _Atomic int joined; /* how many members the present job has */
     _Atomic bool cancelled, closing;
     pthread_mutex_t lock;
-    alignas(64) _Atomic Size finished;
-    alignas(64) int64_t next_poll, shared_time; /* the caller's */
+    alignas(CACHE_LINE) _Atomic Size finished;
+    alignas(CACHE_LINE) int64_t next_poll, shared_time; /* the caller's */
     Member members[];
 };
 
@@ -53,17 +54,21 @@ static void relax(int64_t spun) {
 #endif
 }
 
+static uint64_t range_of(uint64_t next, uint64_t end) {
+    return end << 32 | next;
+}
+
 /* The first task left in a member's range, or the last, or -1. Others take the last, which leaves
  * each thread with consecutive tasks. */
 static Size claim(Member *member, bool first) {
     uint64_t range = member->range;
-    while ((uint32_t)range < range >> 32) {
-        const uint64_t left = first ? range + 1 : range - (1ull << 32);
-        if (atomic_compare_exchange_weak(&member->range, &range, left)) {
-            return first ? (uint32_t)range : (Size)(left >> 32);
-        }
+    while (true) {
+        const uint64_t next = (uint32_t)range, end = range >> 32;
+        if (next >= end) return -1;
+        const uint64_t left = first ? range_of(next + 1, end) : range_of(next, end - 1);
+        if (atomic_compare_exchange_weak(&member->range, &range, left))
+            return first ? next : end - 1;
     }
-    return -1;
 }
 
 static void run_task(ThreadPool *pool, Size task, int thread) {
@@ -137,12 +142,14 @@ static void run_shared(ThreadPool *pool, int joined) {
     pool->finished = 0;
     pool->joined = joined;
     for (int k = 0; k < joined; k++) {
-        pool->members[k].range = (uint64_t)cut(tasks, joined, k + 1) << 32 | cut(tasks, joined, k);
+        pool->members[k].range = range_of(cut(tasks, joined, k), cut(tasks, joined, k + 1));
     }
     for (int k = 1; k < joined; k++) call(pool, &pool->members[k]);
     work(pool, 0);
-    for (int64_t start = now(); pool->finished < tasks; pool_cancelled(pool, 0)) {
+    const int64_t start = now();
+    while (pool->finished < tasks) {
         relax(now() - start);
+        pool_cancelled(pool, 0); /* so that a signal is noticed while the others finish */
     }
     pool->shared_time += now() - began;
 }

@@ -24,8 +24,8 @@ typedef struct {
 typedef enum { DONE, NO_MEMORY, INTERRUPTED } Status;
 
 /* During an interruptible job, the caller's thread asks `interrupted` now and then whether to give
- * the job up. NULL if memory is short. If threads cannot be started, the caller does their share.
- */
+ * the job up. NULL if memory is short. If threads cannot be started, the caller does the work
+ * that they would have done. */
 ThreadPool *pool_new(int threads, bool (*interrupted)(void *argument), void *argument);
 void pool_free(ThreadPool *pool);
 int pool_size(const ThreadPool *pool);
@@ -46,7 +46,8 @@ int64_t pool_busy_time(const ThreadPool *pool, int thread, int worth);
 #ifdef __x86_64__
 static inline unsigned flush_subnormals(void) {
     unsigned mode = _mm_getcsr();
-    _mm_setcsr(mode | 0x8040);
+    const unsigned flush_to_zero = 0x8000, denormals_are_zero = 0x0040;
+    _mm_setcsr(mode | flush_to_zero | denormals_are_zero);
     return mode;
 }
 static inline void restore_float_mode(unsigned mode) {

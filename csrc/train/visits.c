@@ -41,7 +41,7 @@ PyObject *add_to_hashes(PyObject *Py_UNUSED(module), PyObject *args) {
                    PyArray_DATA(part), NULL};
     job.hashes = writable_data((PyObject *)hashes, NPY_UINT64, samples, 1, "hash");
     if (!require(PyArray_IS_C_CONTIGUOUS(part), "input")) return NULL;
-    share_out(threads, hash_samples, &job, job.tasks);
+    run_in_parallel(threads, hash_samples, &job, job.tasks);
     Py_RETURN_NONE;
 }
 
@@ -138,7 +138,7 @@ PyObject *count_visits(PyObject *Py_UNUSED(module), PyObject *args) {
         PyErr_Occurred() ? NULL : PyArray_SimpleNew(2, PyArray_DIMS(hashes), NPY_FLOAT);
     if (!rarity) return NULL;
     job.rarity = PyArray_DATA((PyArrayObject *)rarity);
-    share_out(threads, visit_rows, &job, job.tasks);
-    share_out(threads, weigh_samples, &job, job.tasks);
+    run_in_parallel(threads, visit_rows, &job, job.tasks);
+    run_in_parallel(threads, weigh_samples, &job, job.tasks);
     return rarity;
 }

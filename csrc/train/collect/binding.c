@@ -151,14 +151,34 @@ static bool lies_within(Size offset, Size bytes, Size row_bytes) {
     return offset >= 0 && bytes >= 0 && offset <= row_bytes && bytes <= row_bytes - offset;
 }
 
-static void read_reader(CollectorObject *self, PyObject *given, const Part *part, Reader *reader) {
-    const Collector *c = &self->collector;
+static void read_normaliser(CollectorObject *self, PyObject *details, Size size, Reader *reader) {
+    PyObject *moments, *sums;
+    if (!PyArg_ParseTuple(details, "OdO", &moments, &reader->constant_below, &sums)) return;
+    reader->scales.size = size;
+    reader->moments = hold(self, moments, NPY_DOUBLE, 3, size, "moment");
+    reader->sums = hold(self, sums, NPY_DOUBLE, self->collector.rows, sums_width(size), "sum");
+}
+
+static void read_id_ranges(CollectorObject *self, PyObject *details, const Part *part,
+                           Reader *reader) {
     const Size size = part->entries;
-    PyObject *details, *first, *second, *third;
+    PyObject *sources, *lows, *counts;
+    if (!PyArg_ParseTuple(details, "OOO", &sources, &lows, &counts)) return;
+    reader->sources = hold(self, sources, NPY_INT64, size, 1, "source");
+    reader->lows = hold(self, lows, NPY_INT64, size, 1, "lowest id");
+    reader->counts = hold(self, counts, NPY_INT64, size, 1, "count of ids");
+    require(part->item_bytes != sizeof(int16_t), "id");
+    for (Size k = 0; k < size && !PyErr_Occurred(); k++) {
+        require(reader->sources[k] >= 0 && reader->sources[k] < size, "source");
+    }
+}
+
+static void read_reader(CollectorObject *self, PyObject *given, const Part *part, Reader *reader) {
+    PyObject *details;
     if (!require(PyTuple_Check(given), "reader") ||
         !PyArg_ParseTuple(given, "nniO!", &reader->offset, &reader->bytes, &reader->type,
                           &PyTuple_Type, &details) ||
-        !require(lies_within(reader->offset, reader->bytes, c->obs_bytes), "leaf")) {
+        !require(lies_within(reader->offset, reader->bytes, self->collector.obs_bytes), "leaf")) {
         return;
     }
     if (part->kind == INPUT_TEXT) {
@@ -166,25 +186,16 @@ static void read_reader(CollectorObject *self, PyObject *given, const Part *part
         require(part->item_bytes == sizeof(int16_t) && part->table_rows > 1, "text");
         return;
     }
-    if (!require(reader->bytes == size * item_bytes(reader->type), "leaf")) return;
+    if (!require(reader->bytes == part->entries * item_bytes(reader->type), "leaf")) return;
     if (part->kind == INPUT_VECTOR) {
-        if (!PyArg_ParseTuple(details, "OdO", &first, &reader->constant_below, &second)) return;
         reader->kind = READ_VECTOR;
-        reader->scales.size = size;
-        reader->moments = hold(self, first, NPY_DOUBLE, 3, size, "moment");
-        reader->sums = hold(self, second, NPY_DOUBLE, c->rows, sums_width(size), "sum");
-    } else if (!PyTuple_GET_SIZE(details)) {
+        read_normaliser(self, details, part->entries, reader);
+    } else if (PyTuple_GET_SIZE(details)) {
+        reader->kind = READ_IDS;
+        read_id_ranges(self, details, part, reader);
+    } else {
         reader->kind = reads_floats(part) ? READ_FLOATS : READ_BYTES;
         require(reader->bytes == input_bytes(part), "leaf");
-    } else if (PyArg_ParseTuple(details, "OOO", &first, &second, &third)) {
-        reader->kind = READ_IDS;
-        reader->sources = hold(self, first, NPY_INT64, size, 1, "source");
-        reader->lows = hold(self, second, NPY_INT64, size, 1, "lowest id");
-        reader->counts = hold(self, third, NPY_INT64, size, 1, "count of ids");
-        require(part->item_bytes != sizeof(int16_t), "id");
-        for (Size k = 0; k < size && !PyErr_Occurred(); k++) {
-            require(reader->sources[k] >= 0 && reader->sources[k] < size, "source");
-        }
     }
 }
 
@@ -302,7 +313,7 @@ static bool prepare(CollectorObject *self, PyObject *args) {
     }
     c->readers = calloc(parts, sizeof(Reader));
     c->storage.inputs = calloc(parts, sizeof(char *));
-    if (!c->readers || !c->storage.inputs) return PyErr_NoMemory();
+    if (!c->readers || !c->storage.inputs) return no_memory();
 
     c->states = hold(self, states, NPY_FLOAT, c->rows, state_floats(c->net), "state");
     c->steps = hold(self, steps, NPY_INT64, c->rows, 1, "count of steps");
@@ -317,7 +328,9 @@ static bool prepare(CollectorObject *self, PyObject *args) {
     c->sums_width = FIRST_INFO;
     if (stepper != Py_None && !PyErr_Occurred()) read_stepper(self);
     c->waiting_episodes = hold(self, waiting, NPY_DOUBLE, c->rows, c->sums_width, "sum");
-    return !PyErr_Occurred() && (collector_build(c, threads) || PyErr_NoMemory());
+    if (PyErr_Occurred()) return false;
+    if (!collector_build(c, threads)) return no_memory();
+    return true;
 }
 
 static PyObject *collector_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {

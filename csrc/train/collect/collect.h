@@ -43,6 +43,7 @@ typedef struct {
     int64_t offset, type, low;
 } Column;
 
+/* A continuous action x becomes centre + radius * x, clipped to between low and high. */
 typedef struct {
     double centre, radius, low, high;
 } Bounds;
@@ -106,8 +107,10 @@ enum { EPISODE_COUNT, TOTAL_RETURN, TOTAL_LENGTH, FIRST_INFO };
 typedef struct {
     /* Set before collector_build. */
     Network *net;
-    Size rows, batch_rows, obs_bytes, action_bytes, slots, native_arrays;
-    Size sums_width; /* of the episodes' sums */
+    Size rows, batch_rows, slots; /* the rows of all the envs, of a batch, and of one env */
+    Size obs_bytes, action_bytes;
+    Size native_arrays; /* NativeEnvs.num_arrays, or 0 if the envs are stepped elsewhere */
+    Size sums_width;    /* of the episodes' sums */
     uint64_t seed;
     pthread_mutex_t *port_lock; /* for a port that only one thread may call at a time, or NULL */
     Size num_leaves;            /* of the observation, which are the network's first parts */
@@ -152,7 +155,8 @@ static inline bool is_fed(const Collector *collector) {
 /* Fill entry `at` of the turn's fed inputs, for row `id`. They are zero if it is `first`. */
 void read_fed(const Collector *collector, int64_t id, double reward, bool first, const Turn *turn,
               Size at);
-void note_moves(const Collector *collector, const RowTile *tile);
+/* Keep the tile's actions, to feed them at the next step. */
+void remember_actions(const Collector *collector, const RowTile *tile);
 
 /* ---- decode.c ---- */
 

@@ -8,7 +8,7 @@ static bool read_vector(const Reader *reader, const char *leaf, int64_t id, floa
                         double *values) {
     const Size size = reader->scales.size;
     convert_numbers(leaf, reader->type, (char *)values, NPY_DOUBLE, size);
-    if (!all_moderate(values, size)) return false;
+    if (!all_below_limit(values, size)) return false;
     standardise(&reader->scales, values, out);
     if (id >= 0) add_to_sums(&reader->scales, values, reader->sums + id * sums_width(size));
     return true;

@@ -102,7 +102,8 @@ static bool observe(const Collector *c, RowTile *tile, const Rows *rows, const S
     return true;
 }
 
-/* The place in the storage of a row's last action. Before its first, this is overwritten. */
+/* The place in the storage of a row's last action. If its segment has none yet, it is the first
+ * place, and what is written there is later overwritten. */
 static Size last_place(const RowTile *tile, Size at) {
     return tile->starts[at] + max_size(tile->filled[at] - 1, 0);
 }
@@ -216,7 +217,7 @@ static bool move(const Collector *c, RowTile *tile, int64_t version, char *actio
         tile->steps[at]++;
         tile->acted += turn->live[at];
     }
-    note_moves(c, tile);
+    remember_actions(c, tile);
     float *next_state = made->next_state;
     made->next_state = turn->state;
     turn->state = next_state;
@@ -312,7 +313,7 @@ static bool play_step(const Stage *stage, RowTile *tile, const NativeEnvs *envs,
     const Collector *c = stage->collector;
     const int64_t began = timed ? now() : 0;
     if (!move(c, tile, stage->version, envs->rows.actions)) return false;
-    if (timed) tile->env_time -= now();
+    const int64_t envs_began = timed ? now() : 0;
     if (c->port_lock) pthread_mutex_lock(c->port_lock);
     Problem problem = step_envs(envs);
     if (c->port_lock) pthread_mutex_unlock(c->port_lock);
@@ -321,7 +322,7 @@ static bool play_step(const Stage *stage, RowTile *tile, const NativeEnvs *envs,
         tile->fault.problem = problem;
         return fail(tile, PORT_PROBLEM, 0);
     }
-    if (timed) tile->env_time += now();
+    if (timed) tile->env_time += now() - envs_began;
     if (!receive(c, tile, &envs->rows, thread)) return false;
     count_native_episodes(c, tile, envs);
     if (timed) tile->time += now() - began;

@@ -9,7 +9,7 @@
 #include "train/sizes.h"
 
 /* Floats in a cache line. A width or count marked "padded" is a multiple of it. */
-enum { LINE = 16 };
+enum { LINE = CACHE_LINE / sizeof(float) };
 
 typedef struct {
     float *data;
@@ -28,8 +28,8 @@ typedef struct {
     Matrix addend; /* none if its data is NULL; a bias if its stride is 0; may be c */
     Matrix c;
     bool relu; /* c is the ReLU of the result */
-    const float
-        *relu_out; /* or it is a gradient, which goes back through the ReLU that gave this */
+    /* If this is set, the result is a gradient, and goes back through the ReLU that gave this. */
+    const float *relu_out;
     const int32_t *row_offsets, *depth_offsets; /* for multiply_gathered and multiply_scattered */
 } Product;
 
@@ -121,8 +121,8 @@ typedef struct {
     void (*lru_forward)(const LruCell *cell);
     /* Each row of `after`, over its root mean square. The rows may be those of several steps. */
     void (*lru_normalize)(const LruCell *cell, ComplexArray normalized);
-    /* Turns the gates into their gradients, and d_later from that of `after` into that of `before`.
-     */
+    /* Turns the gates into their gradients, and d_later from the gradient of `after` into that of
+     * `before`. */
     void (*lru_backward)(const LruCell *cell, ComplexArray d_normalized, ComplexArray d_later);
     void (*embed)(const Lookup *lookup);          /* adds the table's rows to the sums */
     void (*embed_backward)(const Lookup *lookup); /* adds the sums to the table's rows */

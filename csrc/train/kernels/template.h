@@ -24,6 +24,7 @@ typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 #define AT(pointer) (*(Unaligned *)(pointer))
 
+/* x in every lane. */
 INLINE Vector splat(float x) {
     return x - (Vector){0};
 }
@@ -256,8 +257,8 @@ static TARGET void scale_pixels(const Pixels *given, Size count, const void *res
 
 /* ---- embeddings ---- */
 
-#define HELD                                                                                       \
-    (64 / LANES < 8 ? 64 / LANES : 8) /* sums, enough that none waits for its last addition */
+/* Vectors of sums that are held at once: enough that none waits for its last addition. */
+#define HELD (64 / LANES < 8 ? 64 / LANES : 8)
 
 /* `vectors` of one sample's columns, from `k`. They stay in registers over all its rows. */
 INLINE void embed_columns(const Lookup *l, Size sample, Size k, int vectors, bool backward) {

@@ -96,7 +96,11 @@ static PyObject *load(NetworkObject *self, PyObject *args) {
         return NULL;
     }
     begin_pass(self->threads);
-    (only_critic ? network_load_critic : network_load)(net);
+    if (only_critic) {
+        network_load_critic(net);
+    } else {
+        network_load(net);
+    }
     end_pass(self->threads, DONE);
     Py_RETURN_NONE;
 }
@@ -252,14 +256,14 @@ static bool prepare(NetworkObject *self, PyObject *args) {
 
     net->parts = calloc(PyTuple_GET_SIZE(parts), sizeof(Part));
     self->inputs = calloc(PyTuple_GET_SIZE(parts), sizeof(void *));
-    if (!net->parts || !self->inputs) return PyErr_NoMemory();
+    if (!net->parts || !self->inputs) return no_memory();
     self->parts = Py_NewRef(parts);
     while (!PyErr_Occurred() && net->num_parts < PyTuple_GET_SIZE(parts)) {
         read_part(net, PyTuple_GET_ITEM(parts, net->num_parts), &net->parts[net->num_parts]);
         net->num_parts++;
     }
     if (PyErr_Occurred()) return false;
-    if (!network_build(net, constants)) return PyErr_NoMemory();
+    if (!network_build(net, constants)) return no_memory();
 
     const Size bytes = net->size.flat * sizeof(float);
     if (pin(weights, bytes, &self->weights) < 0 || pin(gradient, bytes, &self->gradient) < 0 ||

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#define SLICE_FLOATS 4096
+#define SLICE_FLOATS 4096 /* the most in one Slice of a plain array */
 #define GROUP_FLOATS 4096 /* the most in any layer of a group of small images */
 
 /* ---- parameters ---- */
@@ -28,7 +28,7 @@ static Place add_array(Network *net, Size count) {
 static Panels take_panels(const Network *net, Arena *arena, Size depth, Size columns) {
     Size panel = min_size(net->kernels->panel, max_size(columns, LINE));
     Size floats = ceil_divide(columns, panel) * panel * depth;
-    return (Panels){take(arena, floats, sizeof(float)), depth, panel, depth * panel};
+    return (Panels){arena_take(arena, floats, sizeof(float)), depth, panel, depth * panel};
 }
 
 static void add_weight(Network *net, Arena *arena, Linear *linear, Size inputs, Size outputs,
@@ -62,7 +62,7 @@ static void add_linear(Network *net, Arena *arena, Linear *linear, Size inputs, 
                                .is_bias = true,
                                .first_output = b * block});
     }
-    linear->padded_bias = take(arena, blocks * block, sizeof(float));
+    linear->padded_bias = arena_take(arena, blocks * block, sizeof(float));
 }
 
 static void add_convolution(Network *net, Arena *arena, Convolution *layer, Size group) {
@@ -74,13 +74,14 @@ static void add_convolution(Network *net, Arena *arena, Convolution *layer, Size
             (Slice){.rows = LINE, .columns = taps, .convolution = layer, .first_output = first});
     }
     layer->bias = add_array(net, filters);
-    layer->patches = take(arena, group * pixels_of(layer->output), sizeof(int32_t));
-    layer->taps = take(arena, taps, sizeof(int32_t));
-    layer->tap_columns = take(arena, taps, sizeof(int32_t));
+    layer->patches = arena_take(arena, group * pixels_of(layer->output), sizeof(int32_t));
+    layer->taps = arena_take(arena, taps, sizeof(int32_t));
+    layer->tap_columns = arena_take(arena, taps, sizeof(int32_t));
     if (arena->base) fill_convolution_tables(layer, group);
     layer->forward = take_panels(net, arena, taps, filters);
     const Size patch = layer->kernel * layer->kernel * layer->input.pixel;
-    layer->backward = take(arena, layer->passes_gradient ? filters * patch : 0, sizeof(float));
+    layer->backward =
+        arena_take(arena, layer->passes_gradient ? filters * patch : 0, sizeof(float));
 }
 
 /* The most floats that a sample has in any layer. */
@@ -128,15 +129,15 @@ static void add_core_layer(Network *net, Arena *arena, Layer *layer) {
 
 static void lay_out_parameters(Network *net, Arena *arena) {
     const Size width = net->width;
-    net->slices = take(arena, net->num_slices, sizeof(Slice));
-    net->slice_squares = take(arena, net->num_slices, sizeof(double));
+    net->slices = arena_take(arena, net->num_slices, sizeof(Slice));
+    net->slice_squares = arena_take(arena, net->num_slices, sizeof(double));
     net->size = (Place){0, 0};
     net->num_slices = 0;
     for (Size k = 0; k < net->num_parts; k++) add_part(net, arena, &net->parts[k]);
     for (Size k = 0; k < net->num_layers; k++) add_core_layer(net, arena, &net->layers[k]);
-    net->spectrum.logits = take(arena, padded(width), sizeof(float));
-    net->spectrum.angles = take(arena, padded(width), sizeof(float));
-    net->spectrum.steering = take(arena, padded(width), sizeof(float));
+    net->spectrum.logits = arena_take(arena, padded(width), sizeof(float));
+    net->spectrum.angles = arena_take(arena, padded(width), sizeof(float));
+    net->spectrum.steering = arena_take(arena, padded(width), sizeof(float));
     add_linear(net, arena, &net->hidden, width, width, 2);
     if (net->has_privileged) add_weight(net, arena, &net->privileged, width, width, 1);
     add_linear(net, arena, &net->actor, width, net->num_logits + net->num_continuous, 1);
@@ -144,7 +145,8 @@ static void lay_out_parameters(Network *net, Arena *arena) {
     net->log_std = add_array(net, net->num_continuous);
 }
 
-/* An id, or a whole cell of a grid, costs about as much as two numbers do: see grid.c. */
+/* The multiply-adds of one sample's forward pass. An id, or a whole cell of a grid, costs about as
+ * much as two numbers do: see grid.c. */
 static Size count_work(const Network *net) {
     Size inputs = 0, convolutions = 0;
     for (const Part *part = net->parts; part < net->parts + net->num_parts; part++) {
@@ -178,10 +180,12 @@ static bool gains_from_repeats(const Network *net) {
 
 bool network_build(Network *net, const float *spectrum) {
     for (Size k = 0; k < net->num_discrete; k++) net->num_logits += net->choices[k];
-    lay_out_parameters(net, &(Arena){0}); /* which counts the slices */
+    /* The layout runs three times: to count the slices, to count the bytes, and to hand them out.
+     */
+    lay_out_parameters(net, &(Arena){0});
     Arena arena = {0};
     lay_out_parameters(net, &arena);
-    if (!(net->copies = allocate(&arena))) return false;
+    if (!(net->copies = arena_allocate(&arena))) return false;
     lay_out_parameters(net, &arena);
     if (spectrum) {
         const size_t bytes = net->width * sizeof(float);
@@ -208,7 +212,8 @@ void network_free(Network *net) {
 
 bool reserve_shards(Network *net, Size count) {
     for (Size k = 0; k < count; k++) {
-        if (!net->shards[k]) net->shards[k] = aligned_alloc(64, net->size.shard * sizeof(float));
+        if (!net->shards[k])
+            net->shards[k] = aligned_alloc(CACHE_LINE, net->size.shard * sizeof(float));
         if (!net->shards[k]) return false;
     }
     return true;
@@ -219,7 +224,7 @@ bool reserve_shards(Network *net, Size count) {
 static Matrix take_matrix(Arena *arena, Size rows, Size columns) {
     /* Rows a large power of two apart would compete for the same few sets of the cache. */
     Size stride = padded(columns) + (padded(columns) % 128 ? 0 : LINE);
-    return (Matrix){take(arena, rows * stride, sizeof(float)), stride};
+    return (Matrix){arena_take(arena, rows * stride, sizeof(float)), stride};
 }
 
 static LayerActivations take_layer(const Network *net, Capacity size, Arena *arena) {
@@ -231,34 +236,39 @@ static LayerActivations take_layer(const Network *net, Capacity size, Arena *are
         taken.state[part] = take_matrix(arena, size.rows + size.samples, width);
         taken.d_state[part] = take_matrix(arena, size.rows, width);
     }
-    *(core->is_linear ? &taken.output : &taken.h_before) = take_matrix(arena, size.samples, width);
+    if (core->is_linear) {
+        taken.output = take_matrix(arena, size.samples, width);
+    } else {
+        taken.h_before = take_matrix(arena, size.samples, width);
+    }
     return taken;
 }
 
 static ImageActivations take_image(const Image *image, Capacity size, Arena *arena) {
     ImageActivations taken = {.d_flat = take_matrix(arena, size.chunk, floats_of(image->last))};
-    taken.first = take(arena, image->group * floats_of(image->first), sizeof(float));
+    taken.first = arena_take(arena, image->group * floats_of(image->first), sizeof(float));
     for (int k = 0; k < 2; k++) {
-        taken.spare[k] = take(arena, image->group * largest_volume(image), sizeof(float));
+        taken.spare[k] = arena_take(arena, image->group * largest_volume(image), sizeof(float));
     }
     for (Size k = 0; k < image->num_layers; k++) {
         const Convolution *layer = &image->layers[k];
         const Size samples = k < image->num_layers - 1 ? size.samples : 0;
-        taken.outputs[k] = take(arena, samples * floats_of(layer->output), sizeof(float));
-        taken.d_filters[k] = take(arena, layer->num_taps * layer->output.depth, sizeof(float));
+        taken.outputs[k] = arena_take(arena, samples * floats_of(layer->output), sizeof(float));
+        taken.d_filters[k] =
+            arena_take(arena, layer->num_taps * layer->output.depth, sizeof(float));
     }
     return taken;
 }
 
 static void lay_out_workspace(const Network *net, Capacity size, Arena *arena, Workspace *space) {
     const Size width = padded(net->width), outputs = net->actor.outputs;
-    space->places = take(arena, size.samples, sizeof(Size));
-    space->begins = take(arena, size.samples, 1);
-    space->input_places = take(arena, size.samples, sizeof(Size));
-    space->numbers = take(arena, size.samples, sizeof(int16_t));
-    space->distinct_counts = take(arena, size.samples, sizeof(int32_t));
-    space->parts = take(arena, net->num_parts, sizeof(PartActivations));
-    space->layers = take(arena, net->num_layers, sizeof(LayerActivations));
+    space->places = arena_take(arena, size.samples, sizeof(Size));
+    space->begins = arena_take(arena, size.samples, 1);
+    space->input_places = arena_take(arena, size.samples, sizeof(Size));
+    space->distinct_indices = arena_take(arena, size.samples, sizeof(int16_t));
+    space->distinct_counts = arena_take(arena, size.samples, sizeof(int32_t));
+    space->parts = arena_take(arena, net->num_parts, sizeof(PartActivations));
+    space->layers = arena_take(arena, net->num_layers, sizeof(LayerActivations));
     Size strip = 0;
     for (Size k = 0; k < net->num_parts; k++) {
         const Part *part = &net->parts[k];
@@ -274,14 +284,14 @@ static void lay_out_workspace(const Network *net, Capacity size, Arena *arena, W
             taken.filters = take_matrix(arena, size.samples, part->filter.outputs);
             taken.d_filters = take_matrix(arena, size.chunk, part->filter.outputs);
             Size cells = part->entries / part->channels;
-            taken.rows = take(arena, size.samples * cells, sizeof(int32_t));
+            taken.rows = arena_take(arena, size.samples * cells, sizeof(int32_t));
         } else if (part->kind == INPUT_CATEGORY) {
-            taken.rows = take(arena, size.samples * part->entries, sizeof(int32_t));
+            taken.rows = arena_take(arena, size.samples * part->entries, sizeof(int32_t));
         } else {
             Size cells = part->entries / part->channels;
-            taken.rows = take(arena, size.samples * cells, sizeof(int32_t));
-            taken.owners = take(arena, size.samples * cells, sizeof(int32_t));
-            taken.ends = take(arena, size.samples * cells, sizeof(int32_t));
+            taken.rows = arena_take(arena, size.samples * cells, sizeof(int32_t));
+            taken.owners = arena_take(arena, size.samples * cells, sizeof(int32_t));
+            taken.ends = arena_take(arena, size.samples * cells, sizeof(int32_t));
             strip = max_size(strip, min_size(cells, STRIP));
         }
         if (space->parts) space->parts[k] = taken;
@@ -329,7 +339,7 @@ bool reserve_workspaces(Network *net, Capacity wanted) {
         Arena arena = {0};
         free(space->memory);
         lay_out_workspace(net, wanted, &arena, space);
-        if (!(space->memory = allocate(&arena))) return false;
+        if (!(space->memory = arena_allocate(&arena))) return false;
         lay_out_workspace(net, wanted, &arena, space);
     }
     net->capacity = wanted;

@@ -11,7 +11,7 @@ typedef struct {
     const Part *part;
     const uint8_t *ids;
     Size cells, cell_bytes;
-    int32_t *twins;      /* for each cell, an earlier one with the same ids, or else itself */
+    int32_t *sources;    /* for each cell, an earlier one with the same ids, or else itself */
     const float *filter; /* (FILTER_INPUTS, CELL_WIDTH) */
     float *outputs;      /* (cells, CELL_WIDTH) */
 } Grid;
@@ -24,28 +24,28 @@ static Grid grid_of(const Tile *tile, Size index, Size sample) {
                   .ids = (const uint8_t *)observation_of(tile, index, sample),
                   .cells = cells,
                   .cell_bytes = part->channels * part->item_bytes,
-                  .twins = kept->rows + sample * cells,
+                  .sources = kept->rows + sample * cells,
                   .filter = row_of(kept->filters, sample),
                   .outputs = row_of(kept->inputs, sample)};
 }
 
-static inline __attribute__((always_inline)) void find_twins_of(const Grid *grid, Size bytes) {
+static inline __attribute__((always_inline)) void find_sources_of(const Grid *grid, Size bytes) {
     int32_t last_seen[SLOTS] = {0};
     for (Size cell = 0; cell < grid->cells; cell++) {
         const uint8_t *ids = grid->ids + cell * bytes;
         uint32_t hash = 0;
         for (Size k = 0; k < bytes; k++) hash = hash * 7 + ids[k];
-        int32_t *twin = &last_seen[hash % SLOTS];
-        if (memcmp(ids, grid->ids + *twin * bytes, bytes)) *twin = (int32_t)cell;
-        grid->twins[cell] = *twin;
+        int32_t *source = &last_seen[hash % SLOTS];
+        if (memcmp(ids, grid->ids + *source * bytes, bytes)) *source = (int32_t)cell;
+        grid->sources[cell] = *source;
     }
 }
 
-static void find_twins(const Grid *grid) {
+static void find_sources(const Grid *grid) {
     if (grid->cell_bytes == 3) {
-        find_twins_of(grid, 3); /* MiniGrid's, as a constant */
+        find_sources_of(grid, 3); /* MiniGrid's, as a constant */
     } else {
-        find_twins_of(grid, grid->cell_bytes);
+        find_sources_of(grid, grid->cell_bytes);
     }
 }
 
@@ -63,7 +63,7 @@ static void embed_cell(const Grid *grid, const float *table, Size cell, float *r
 
 static void filter_cells(const Grid *grid, const float *table) {
     for (Size cell = 0; cell < grid->cells; cell++) {
-        if (grid->twins[cell] != cell) continue;
+        if (grid->sources[cell] != cell) continue;
         float embedding[FILTER_INPUTS], sums[CELL_WIDTH] = {0};
         embed_cell(grid, table, cell, embedding);
         for (int i = 0; i < FILTER_INPUTS; i++) {
@@ -74,7 +74,7 @@ static void filter_cells(const Grid *grid, const float *table) {
         for (int k = 0; k < CELL_WIDTH; k++) output[k] = sums[k] < 0 ? 0 : sums[k];
     }
     for (Size cell = 0; cell < grid->cells; cell++) {
-        memmove(grid->outputs + cell * CELL_WIDTH, grid->outputs + grid->twins[cell] * CELL_WIDTH,
+        memmove(grid->outputs + cell * CELL_WIDTH, grid->outputs + grid->sources[cell] * CELL_WIDTH,
                 CELL_WIDTH * sizeof(float));
     }
 }
@@ -87,7 +87,7 @@ void conditioned_forward(const Tile *tile, Size index, Matrix sums) {
                    bias_of(&part->filter), from_row(kept->filters, tile->start));
     for (Size s = tile->start; s < tile->start + tile->count; s++) {
         const Grid grid = grid_of(tile, index, s);
-        find_twins(&grid);
+        find_sources(&grid);
         filter_cells(&grid, net->weights + part->table.flat);
     }
     linear_forward(net, &part->linear, tile->count, from_row(kept->inputs, tile->start), sums,
@@ -98,15 +98,15 @@ static void add_to(float *restrict sum, const float *restrict added, int count) 
     for (int k = 0; k < count; k++) sum[k] += added[k];
 }
 
-/* `d_outputs` is from before the ReLU. From the last cell back, so that a twin has had its share
- * of every later cell when its turn comes. */
+/* `d_outputs` is from before the ReLU. From the last cell back, so that a source has the
+ * gradients of all its equal cells by the time that it is reached. */
 static void filter_backward(const Grid *grid, const float *table, float *d_outputs,
                             float *restrict d_filter, float *d_table) {
     memset(d_filter, 0, FILTER_INPUTS * CELL_WIDTH * sizeof(float));
     for (Size cell = grid->cells - 1; cell >= 0; cell--) {
         const float *d_output = d_outputs + cell * CELL_WIDTH;
-        if (grid->twins[cell] != cell) {
-            add_to(d_outputs + grid->twins[cell] * CELL_WIDTH, d_output, CELL_WIDTH);
+        if (grid->sources[cell] != cell) {
+            add_to(d_outputs + grid->sources[cell] * CELL_WIDTH, d_output, CELL_WIDTH);
             continue;
         }
         float embedding[FILTER_INPUTS], d_embedding[FILTER_INPUTS] = {0};

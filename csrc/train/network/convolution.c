@@ -82,7 +82,7 @@ void add_filter_gradient(const Tile *tile, const Convolution *layer, const float
     }
 }
 
-/* Each output pixel adds to its whole patch, and patches overlap. So a patch is cut into **spans**
+/* Each output pixel adds to its whole patch, and patches overlap. So a patch is cut into "spans"
  * of `stride` pixels in a row. The same span of two patches never overlaps, and is one product. */
 void convolution_backward(const Network *net, const Convolution *layer, Size samples,
                           const float *d_y, float *d_x) {

@@ -2,7 +2,8 @@
  *
  * The shards' gradients are added as a binary tree: shard 0 to 1 and 2 to 3, then those two sums,
  * and so on. A thread that has both halves of a sum adds them at once, while they are in its cache.
- * All the threads then do the remaining sums, a slice each. Who adds what changes no bit.
+ * All the threads then do the remaining sums, a slice each. The result has the same bits
+ * whichever thread does a sum.
  */
 #include "network.h"
 
@@ -10,13 +11,14 @@
 #include <stdalign.h>
 #include <string.h>
 
-#define SHARD_WORK 48 /* multiply-adds a shard should do for each float it sums */
+#define SHARD_WORK 48       /* multiply-adds a shard should do for each float it sums */
+#define SECOND_SHARD_WORK 8 /* the same, where there are only two shards */
 #define IMAGES_PER_SHARD 32
 #define SHARD_FLOATS ((Size)1 << 27) /* the most in all the shards' gradients */
 #define NORM_FLOATS 16384            /* whose squares are summed in float32 */
 
 typedef struct {
-    alignas(64) double terms[NUM_TERMS];
+    alignas(CACHE_LINE) double terms[NUM_TERMS];
     float *sum; /* of `span` shards from this one on. NULL once it is part of an earlier one's. */
     int span;
     bool is_out_of_range;
@@ -38,9 +40,10 @@ static Size count_shards(const Network *net, Size rows, Size steps) {
     /* An image's dense layer does not stay in cache, and each shard reads it three times. */
     if (net->has_convolutions) most = min_size(most, rows * steps / IMAGES_PER_SHARD);
     /* A recurrent product reads all its weights at each step, however few the rows. */
-    if (net->num_layers && !net->core->is_linear)
-        most = min_size(most, rows / (net->width <= NARROW ? 4 : 12));
-    if (work >= 2 * THREAD_WORK && work >= 16 * floats) most = max_size(most, 2);
+    const Size fewest_rows = net->width <= CACHED_WIDTH ? 4 : 12;
+    if (net->num_layers && !net->core->is_linear) most = min_size(most, rows / fewest_rows);
+    /* A second shard halves the time, so it is worth having for less work than later ones. */
+    if (work >= 2 * THREAD_WORK && work >= 2 * SECOND_SHARD_WORK * floats) most = max_size(most, 2);
     most = min_size(min_size(most, rows), max_size(2, SHARD_FLOATS / floats));
     Size shards = 1;
     while (2 * shards <= most) shards *= 2;
@@ -59,30 +62,37 @@ static bool find_places(const Learning *job, Size first_row, const Tile *tile) {
         if (!exists(job->samples, *segment)) return false;
         for (Size step = 0; step < job->steps; step++) {
             tile->space->places[step * tile->rows + row] = *segment * length + t;
-            if (++t == length) t = 0, segment++;
+            if (++t == length) {
+                t = 0;
+                segment++;
+            }
         }
     }
     return true;
 }
 
+static void select_chunk(Tile *tile, Size steps, Size chunks, Size chunk) {
+    tile->start = cut(steps, chunks, chunk) * tile->rows;
+    tile->count = cut(steps, chunks, chunk + 1) * tile->rows - tile->start;
+}
+
+/* Forward through the tile's chunks, and then back. False if an action is none of the choices. */
 static bool learn_from_tile(const Learning *job, Tile *tile, int thread, double *terms) {
     ThreadPool *pool = job->net->pool;
     const Size chunks =
         min_size(job->steps, ceil_divide(tile->rows * job->steps, chunk_samples(job->net)));
     core_load_state(tile);
-    for (Size k = 0; k < 2 * chunks && !pool_cancelled(pool, thread); k++) {
-        Size chunk = k < chunks ? k : 2 * chunks - 1 - k;
-        tile->start = cut(job->steps, chunks, chunk) * tile->rows;
-        tile->count = cut(job->steps, chunks, chunk + 1) * tile->rows - tile->start;
-        if (k < chunks) {
-            inputs_forward(tile);
-            Matrix trunk = core_forward(tile);
-            heads_forward(tile, trunk);
-            if (!heads_learn(tile, trunk, &job->minibatch->objective, terms)) return false;
-        } else {
-            core_backward(tile);
-            inputs_backward(tile);
-        }
+    for (Size chunk = 0; chunk < chunks && !pool_cancelled(pool, thread); chunk++) {
+        select_chunk(tile, job->steps, chunks, chunk);
+        inputs_forward(tile);
+        Matrix trunk = core_forward(tile);
+        heads_forward(tile, trunk);
+        if (!heads_learn(tile, trunk, &job->minibatch->objective, terms)) return false;
+    }
+    for (Size chunk = chunks - 1; chunk >= 0 && !pool_cancelled(pool, thread); chunk--) {
+        select_chunk(tile, job->steps, chunks, chunk);
+        core_backward(tile);
+        inputs_backward(tile);
     }
     return true;
 }
@@ -191,7 +201,9 @@ Status network_gradient(Network *net, const Samples *samples, Minibatch *minibat
     const Size steps = net->num_layers ? samples->steps : 1, chunk = chunk_samples(net);
     const Size rows = minibatch->count * samples->steps / steps;
     const Size count = count_shards(net, rows, steps);
-    const Size most_rows = max_size(net->width <= NARROW ? 12 : 48, chunk / steps);
+    /* Long segments still need several rows a tile, as each step reads all the recurrent weights.
+     */
+    const Size most_rows = max_size(net->width <= CACHED_WIDTH ? 12 : 48, chunk / steps);
     const Size tile_rows = min_size(most_rows, ceil_divide(rows, count));
     if (!reserve_workspaces(net, (Capacity){tile_rows, tile_rows * steps, chunk + tile_rows}) ||
         !reserve_shards(net, count)) {

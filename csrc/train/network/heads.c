@@ -175,8 +175,8 @@ static float distribution_backward(const Tile *tile, Size s, float d_log_prob, f
     return total_entropy;
 }
 
-/* These two add a sample's terms of the policy's loss, and return its log-probability's gradient.
- */
+/* These two add a sample's terms of the policy's loss, and return the gradient of its
+ * log-probability. */
 
 static float ppo_loss(const Tile *tile, Size s, float log_prob, const Objective *objective,
                       double *terms) {
@@ -185,12 +185,12 @@ static float ppo_loss(const Tile *tile, Size s, float log_prob, const Objective 
     const float low = 1 - objective->clip_coef, high = 1 + objective->clip_coef;
     float log_ratio = log_prob - tile->samples->log_probs[place];
     float ratio = expf(log_ratio), clipped = ratio < low ? low : ratio > high ? high : ratio;
-    bool held = advantage * clipped < advantage * ratio; /* the clip is what counts */
-    terms[POLICY_LOSS] -= advantage * (held ? clipped : ratio);
+    bool uses_clipped = advantage * clipped < advantage * ratio;
+    terms[POLICY_LOSS] -= advantage * (uses_clipped ? clipped : ratio);
     terms[APPROX_KL] += ratio - 1 - log_ratio;
     terms[CLIP_FRACTION] += ratio != clipped;
     /* Multiplied, not chosen, so that a ratio that is not finite reaches the gradient's norm. */
-    return -objective->sample_weight * advantage * !held * ratio;
+    return -objective->sample_weight * advantage * !uses_clipped * ratio;
 }
 
 static float cloning_loss(const Tile *tile, Size s, float log_prob, const Objective *objective,

@@ -145,7 +145,8 @@ static void group_backward(const Group *group, Matrix d_flat) {
         convolution_backward(tile->net, layer, group->count, d_y, d_x);
         if (k) tile->net->kernels->relu_backward(group->count * floats_of(layer->input), x, d_x);
         float *used = d_y;
-        d_y = d_x, d_x = used;
+        d_y = d_x;
+        d_x = used;
     }
     /* Only a board of ids gets here: its first layer passes the gradient on to the embeddings. */
     for (Size s = 0; s < group->count; s++) {

@@ -21,9 +21,9 @@ static inline Size floats_of(Volume volume) {
     return volume.planes * pixels_of(volume) * volume.pixel;
 }
 
-/* It is a matrix product, with a row for each pixel of the output. That row is a square **patch**
- * of the input, and each number in a patch is a **tap**. The patches are never copied out: tap t of
- * patch p is input[patches[p] + taps[t]]. */
+/* A convolution is a matrix product, with a row for each pixel of the output. That row is a square
+ * "patch" of the input, and each number in a patch is a "tap". The patches are never copied out:
+ * tap t of patch p is input[patches[p] + taps[t]]. */
 typedef struct {
     Volume input, output; /* the output's depth is a whole number of lines */
     Size kernel, stride, num_taps;

@@ -1,4 +1,5 @@
-/* The network of vecenv/train/model/, which is its definition. Only binding.c knows of Python.
+/* The network of vecenv/train/model/, which is its definition. Only binding.c and parts.c know of
+ * Python.
  *
  * Samples pass through in tiles that stay in a core's cache. A tile is some rows (segments) by all
  * their steps, stored time-major: sample `step * rows + row`. It is walked in chunks of whole
@@ -119,7 +120,7 @@ typedef struct {
 typedef struct {
     Matrix inputs; /* of the linear layer of a vector, an image or a conditioned grid */
     Matrix filters, d_filters, d_inputs; /* of a conditioned grid; the gradients are a chunk's */
-    int32_t *rows; /* what each sample looks up: a category's rows, a grid's entries, or twins */
+    int32_t *rows;          /* what each sample looks up: see encoder.c, grid.c and conditioned.c */
     int32_t *owners, *ends; /* see Strip in grid.c */
     ImageActivations image;
 } PartActivations;
@@ -140,7 +141,7 @@ typedef struct {
     /* See repeats.c: where each distinct observation of a chunk is, which one each sample has, and
      * at the chunk's first sample how many there are. */
     Size *input_places;
-    int16_t *numbers;
+    int16_t *distinct_indices;
     int32_t *distinct_counts;
     PartActivations *parts;
     LayerActivations *layers;
@@ -152,14 +153,16 @@ typedef struct {
     Matrix trunk, d_layer, hidden, d_hidden, outputs, probabilities, d_outputs, value, d_value;
     Matrix normalized[MAX_STATES]; /* a chunk each: what an LRU's readout reads */
     Adder adder;
-    char gap[64]; /* keeps the next thread's fields out of this one's cache lines */
+    char gap[CACHE_LINE]; /* keeps the next thread's fields out of this one's cache lines */
 } Workspace;
 
+/* What a Workspace has room for: the rows and samples of a tile, and the samples of a chunk. */
 typedef struct {
     Size rows, samples, chunk;
 } Capacity;
 
-typedef enum { POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION, NUM_TERMS } Term;
+/* The terms of the loss. */
+enum { POLICY_LOSS, VALUE_LOSS, ENTROPY, APPROX_KL, CLIP_FRACTION, NUM_TERMS };
 enum { ACTION_ERROR = APPROX_KL, ACCURACY = CLIP_FRACTION }; /* cloning's, in place of PPO's */
 
 typedef struct {
@@ -183,7 +186,7 @@ typedef struct {
     Place size; /* of all the parameters */
     Size work;  /* multiply-adds in one sample's forward pass */
     bool shares_repeats, has_convolutions, has_privileged, has_conditioning;
-    void *copies;
+    void *copies; /* one allocation, for the packed copies of the weights and the tables below */
     Slice *slices;
     Size num_slices;
     double *slice_squares; /* the sum of the squares of each one's gradient */
@@ -220,6 +223,7 @@ typedef struct {
     float sample_weight; /* 1 over the minibatch's live samples */
 } Objective;
 
+/* The tile that one thread is working on, and its present chunk. */
 typedef struct {
     const Network *net;
     const Samples *samples;
@@ -325,8 +329,8 @@ void core_save_state(const Tile *tile, float *next_state); /* after one step */
 /* A layer's product with its input. The first layer's adds its input's gradient to d_trunk. */
 void core_input_forward(const Tile *tile, Size layer);
 void core_input_backward(const Tile *tile, Size layer);
-/* All but that product of the first layer. It gives the trunk: the encoder's output plus its own.
- */
+/* The whole core, but for the first layer's product with its input. It returns the trunk, which is
+ * the encoder's output plus the core's. */
 Matrix core_forward(const Tile *tile);
 void core_backward(const Tile *tile);
 /* Fill and return h_before of the step whose first sample is `at`. */
@@ -347,11 +351,11 @@ bool heads_learn(const Tile *tile, Matrix trunk, const Objective *objective, dou
 /* ---- acting.c ---- */
 
 #define THREAD_WORK 500000 /* multiply-adds that are worth handing to another thread */
-#define NARROW 128         /* up to this width, an LSTM's weights stay in a core's cache */
+#define CACHED_WIDTH 128   /* up to this width, an LSTM's weights stay in a core's cache */
 
 /* Samples in a chunk. Weights that do not stay in cache must serve more on each visit. */
 static inline Size chunk_samples(const Network *net) {
-    return net->width <= NARROW ? 128 : 256;
+    return net->width <= CACHED_WIDTH ? 128 : 256;
 }
 
 /* How many tiles these threads should cut the rows into. It reserves their workspaces, and gives 0

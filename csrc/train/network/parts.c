@@ -25,8 +25,12 @@ static void read_table(const Network *net, PyObject *counts, Part *part) {
                 (part->kind != INPUT_CONDITIONED || !part->is_privileged);
     if (!require(fits, "table")) return;
     part->first_rows = read_counts(counts, &part->table_rows);
-    for (Size k = channels - 1, end = part->table_rows; !PyErr_Occurred() && k >= 0; k--) {
-        part->first_rows[k] = (int32_t)(end -= part->first_rows[k]);
+    /* Turn each channel's count of ids into the first of its rows. */
+    int32_t next_row = 0;
+    for (Size k = 0; !PyErr_Occurred() && k < channels; k++) {
+        const int32_t count = part->first_rows[k];
+        part->first_rows[k] = next_row;
+        next_row += count;
     }
 }
 
@@ -79,8 +83,12 @@ static void read_image(PyObject *details, Part *part) {
     image->mean = optional_data(mean, NPY_FLOAT, part->entries, 1, "mean image");
 
     Volume volume = *given;
-    volume.rows += 2 * image->border, volume.columns += 2 * image->border;
-    if (has_ids) volume.depth = CELL_WIDTH, volume.pixel = LINE; /* a gradient needs whole lines */
+    volume.rows += 2 * image->border;
+    volume.columns += 2 * image->border;
+    if (has_ids) {
+        volume.depth = CELL_WIDTH;
+        volume.pixel = LINE; /* a gradient needs whole lines */
+    }
     if (!require(is_volume(volume), "image")) return;
     image->first = volume;
     for (Size k = 0; k < count; k++) {
@@ -88,12 +96,20 @@ static void read_image(PyObject *details, Part *part) {
         image->layers[k].passes_gradient = k > 0 || has_ids;
         volume = image->layers[k].output;
     }
-    image->num_layers = count, image->last = volume;
+    image->num_layers = count;
+    image->last = volume;
+}
+
+static bool read_kind(const char *name, InputKind *kind) {
+    static const char *const NAMES[] = {"vector", "category",    "grid",
+                                        "text",   "conditioned", "image"};
+    for (*kind = INPUT_VECTOR; *kind <= INPUT_IMAGE; ++*kind) {
+        if (!strcmp(name, NAMES[*kind])) return true;
+    }
+    return false;
 }
 
 void read_part(const Network *net, PyObject *given, Part *part) {
-    static const char *const KINDS[] = {"vector", "category",    "grid",
-                                        "text",   "conditioned", "image"};
     const char *kind;
     PyObject *counts, *image;
     int is_privileged;
@@ -103,9 +119,8 @@ void read_part(const Network *net, PyObject *given, Part *part) {
         return;
     }
     part->is_privileged = is_privileged;
-    while (part->kind < INPUT_IMAGE && strcmp(kind, KINDS[part->kind])) part->kind++;
     part->channels = PyTuple_GET_SIZE(counts);
-    if (!require(!strcmp(kind, KINDS[part->kind]) && is_size(part->entries, 0), "part")) return;
+    if (!require(read_kind(kind, &part->kind) && is_size(part->entries, 0), "part")) return;
     if (part->kind == INPUT_VECTOR) {
         require(reads_floats(part), "vector");
         return;

@@ -3,8 +3,8 @@
  *
  * Observations that are only ids often repeat, as a grid does while its agent walks into a wall. So
  * that work is done once for each distinct one of a chunk. These are numbered in the order in which
- * they first appear, and take the chunk's first rows. No sample comes before its number, so results
- * are spread, and gradients gathered, in place.
+ * they first appear, and take the chunk's first rows. No sample comes before its observation's row,
+ * so results are spread, and gradients gathered, in place.
  */
 #include "network.h"
 
@@ -32,7 +32,8 @@ static bool are_equal(const Tile *tile, Size place, Size other) {
     return true;
 }
 
-/* Fill the chunk's `numbers` and `input_places`, and return how many observations are distinct. */
+/* Fill the chunk's `distinct_indices` and `input_places`, and return how many observations are
+ * distinct. */
 static Size find_distinct(const Tile *tile) {
     const Size *places = tile->space->places + tile->start;
     Size *distinct = tile->space->input_places + tile->start, count = 0;
@@ -40,7 +41,7 @@ static Size find_distinct(const Tile *tile) {
         memcpy(distinct, places, tile->count * sizeof(Size));
         return tile->count;
     }
-    int16_t *numbers = tile->space->numbers + tile->start, table[SLOTS];
+    int16_t *indices = tile->space->distinct_indices + tile->start, table[SLOTS];
     memset(table, 0xff, sizeof table);
     for (Size s = 0; s < tile->count; s++) {
         Size slot = hash_of(tile, places[s]) % SLOTS;
@@ -51,26 +52,26 @@ static Size find_distinct(const Tile *tile) {
             table[slot] = (int16_t)count;
             distinct[count++] = places[s];
         }
-        numbers[s] = table[slot];
+        indices[s] = table[slot];
     }
     return count;
 }
 
 static void spread(const Tile *tile, Matrix matrix, Size columns) {
-    const int16_t *numbers = tile->space->numbers + tile->start;
+    const int16_t *indices = tile->space->distinct_indices + tile->start;
     matrix = from_row(matrix, tile->start);
-    for (Size s = tile->count - 1; numbers[s] < s; s--) {
-        memcpy(row_of(matrix, s), row_of(matrix, numbers[s]), columns * sizeof(float));
+    for (Size s = tile->count - 1; indices[s] < s; s--) {
+        memcpy(row_of(matrix, s), row_of(matrix, indices[s]), columns * sizeof(float));
     }
 }
 
 /* The reverse. Each distinct observation gets the sum of its samples' rows, or else its first's. */
 static void gather(const Tile *tile, Matrix matrix, Size columns, bool summing) {
-    const int16_t *numbers = tile->space->numbers + tile->start;
+    const int16_t *indices = tile->space->distinct_indices + tile->start;
     matrix = from_row(matrix, tile->start);
     for (Size s = 0, seen = 0; s < tile->count; s++) {
-        float *to = row_of(matrix, numbers[s]);
-        if (numbers[s] < seen) {
+        float *to = row_of(matrix, indices[s]);
+        if (indices[s] < seen) {
             if (summing) tile->net->kernels->add(columns, to, row_of(matrix, s), to);
         } else if (seen++ < s) {
             memcpy(to, row_of(matrix, s), columns * sizeof(float));
