@@ -8,17 +8,29 @@ from numpy.typing import NDArray
 
 _Batch = TypeVar("_Batch")
 _Result = TypeVar("_Result")
+_Floats = NDArray[np.float32]
+_Doubles = NDArray[np.float64]
+_Indices = NDArray[np.int64]
+_Flags = NDArray[np.bool_]
+_Moments = tuple[int, float, float]  # a count, a mean and a variance
 
 RECYCLED_BYTES: int  # the size from which an array's memory is recycled
+LARGEST_REWARD: float  # the trainer refuses a reward of a larger size
 NORMALIZE_CLIP: float  # `normalize` keeps its results within this, either way
 NORMALIZE_EPSILON: float  # and adds this to each variance
 
+# ---- The engine ----
+
 class Codec:
+    """Checks a value of a space and packs it into a row of bytes, or builds one from a row."""
+
     def __init__(self, spec: tuple[Any, ...], nbytes: int, /) -> None: ...
     def pack(self, value: object, rows: NDArray[Any], row: int, /) -> None: ...
     def build(self, rows: NDArray[Any], row: int, /) -> Any: ...
 
 class InfoWriter:
+    """Encodes info dicts as one message, which `read_infos` decodes."""
+
     def __init__(
         self,
         keys: tuple[Any, ...] | None,
@@ -46,6 +58,8 @@ class Episodes:
         """The row has no agent: clear its `mask`, `first`, `obs` and `action_mask`."""
 
 class Stepper:
+    """Steps a worker's Gymnasium envs, and fills their rows of the block."""
+
     def __init__(
         self,
         *,
@@ -70,7 +84,10 @@ class Stepper:
     def reset(self, index: int, kwargs: dict[str, Any], /) -> None: ...
 
 class NativeStepper:
-    """For a port's error, a method raises ValueError(text, env), where env is None if unknown."""
+    """Steps a worker's envs of one port, and fills their rows of the block.
+
+    For a port's error, a method raises ValueError(text, env), where env is None if unknown.
+    """
 
     def __init__(
         self,
@@ -94,6 +111,8 @@ class NativeStepper:
     def step(self) -> None: ...
 
 class ActionWriter:
+    """Checks one leaf of a batch of actions, and writes it to the block."""
+
     def __init__(
         self,
         leaf: Codec,
@@ -105,9 +124,12 @@ class ActionWriter:
         slots: int,
         /,
     ) -> None: ...
-    def write(self, values: object, workers: tuple[int, ...], /) -> bool: ...
+    def write(self, values: object, workers: tuple[int, ...], /) -> bool:
+        """False if the values need converting, or are not valid. Some may then be written."""
 
 class Gatherer(Generic[_Batch]):
+    """Makes a batch from some workers' rows of the block."""
+
     def __init__(
         self,
         batch_type: type[_Batch],
@@ -124,6 +146,8 @@ class Gatherer(Generic[_Batch]):
         """The rows of these sorted workers, with no infos yet. Scattered rows are always copied."""
 
 class Exchange(Generic[_Batch]):
+    """The parent's usual send and recv with worker processes, each in one call."""
+
     def __init__(
         self,
         channel: ParentChannel,
@@ -143,6 +167,8 @@ class Exchange(Generic[_Batch]):
         """The next batch and its workers. None if time runs out or a message is not infos."""
 
 class ParentChannel:
+    """The parent's end of the signalling in csrc/ipc/channel.c."""
+
     def __init__(
         self,
         control: NDArray[np.uint8],
@@ -166,6 +192,8 @@ class ParentChannel:
     def stop(self) -> None: ...
 
 class WorkerChannel:
+    """A worker's end of the signalling in csrc/ipc/channel.c."""
+
     def __init__(
         self,
         control: NDArray[np.uint8],
@@ -217,16 +245,11 @@ def read_infos(
     /,
 ) -> None: ...
 
-_Floats = NDArray[np.float32]
-
-_Indices = NDArray[np.int64]
-_Flags = NDArray[np.bool_]
-_Doubles = NDArray[np.float64]
-_Moments = tuple[int, float, float]
-
-LARGEST_REWARD: float
+# ---- The trainer: csrc/train/ ----
 
 class ThreadPool:
+    """The threads that one policy's collecting and learning share."""
+
     def __init__(self, threads: int, /) -> None: ...
     def times(self) -> tuple[float, _Doubles]:
         """The seconds so far of the jobs on several threads, and of each thread's work in them.
@@ -339,6 +362,8 @@ _Image = tuple[
 _Part = tuple[str, int, int, tuple[int, ...], _Image | tuple[()], bool]
 
 class Network:
+    """The compiled network. model/compiled_network.py builds its arguments."""
+
     def __init__(
         self,
         parts: tuple[_Part, ...],
@@ -393,7 +418,7 @@ class Network:
 _Report = tuple[int, bool, bool, float]
 
 class Collector:
-    """collect/compiled.py builds its arguments.
+    """The compiled collector. collect/compiled.py builds its arguments.
 
     A stage reports how many live agents acted, whether any episode ended, whether any segment is
     full, and the share of its time that native envs took. For a value that cannot be learnt from it
@@ -421,11 +446,22 @@ class Collector:
         by_row: tuple[_Floats, _Indices, NDArray[np.float64]],
         /,
     ) -> None: ...
-    def receive(self, *fields_of_a_batch_and_whether_to_count_episodes: Any) -> _Report: ...
-    def take_episodes(self) -> NDArray[np.float64]:
-        """The sums of those that it has counted since the last call. collect.h has the columns."""
+    def receive(self, *args: Any) -> _Report:
+        """Store the outcome of the rows' last actions, and choose their next ones.
 
-    def decide(self) -> None: ...
-    def move(self, version: int, /) -> _Report: ...
+        The arguments are a Batch's ids, obs, mask, first, action_mask, rewards, terminated,
+        truncated, final_obs, episode_returns, episode_lengths and restarted, and then whether to
+        count the episodes that ended.
+        """
+
+    def take_episodes(self) -> NDArray[np.float64]:
+        """The sums of the episodes counted since the last call. collect.h has the columns."""
+
+    def decide(self) -> None:
+        """Choose the next actions again, after the weights have changed."""
+
+    def move(self, version: int, /) -> _Report:
+        """Store the chosen actions, and write them as the envs take them."""
+
     def play(self, steps: int, version: int, /) -> _Report:
         """`decide`, and then that many native steps. Errors are as in its stepper."""
