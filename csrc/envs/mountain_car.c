@@ -21,6 +21,7 @@ static void observe(const vecenv_batch *batch, size_t env, const Car *car) {
     obs[1] = (float)car->speed;
 }
 
+/* To float32, if `single`. */
 static double rounded(bool single, double value) {
     return single ? (float)value : value;
 }

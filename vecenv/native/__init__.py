@@ -29,11 +29,11 @@ _PORTS: dict[str, type[Shipped]] = {
 
 
 def _port_class(spec: Any) -> type[Shipped] | None:
+    """The port of a registered env, unless its spec has a wrapper or an unknown keyword."""
     port = _PORTS.get(spec.entry_point) if isinstance(spec.entry_point, str) else None
-    plain = (
-        port and not spec.additional_wrappers and set(spec.kwargs) <= set(port.keywords_of(spec))
-    )
-    return port if plain else None
+    if port is None or spec.additional_wrappers:
+        return None
+    return port if set(spec.kwargs) <= set(port.keywords_of(spec)) else None
 
 
 def _find_port(factory: Factory) -> tuple[Any, type[Shipped] | None]:
@@ -77,8 +77,7 @@ def port_of(factory: Factory) -> Factory:
     )
     raise InputError(
         f"{problem} There are ports of {others}, each MiniGrid- id but WFC's, each BabyAI- id, "
-        "and the factories "
-        f"{', '.join(games.PORTS)}"
+        f"and the factories {', '.join(games.PORTS)}"
     )
 
 

@@ -94,7 +94,7 @@ _GRAMMAR = ("locations", "unblocking", "implicit_unlock", "action_kinds", "instr
 
 
 def _generated(*fixed: str) -> Level:
-    """A subclass of LevelGen, which gives these keywords itself."""
+    """A subclass of LevelGen. It sets the `fixed` keywords itself, and takes the others."""
     keywords = (*_MAZE, "num_dists", "locked_room_prob", *_GRAMMAR)
     return Level("LevelGen", tuple(name for name in keywords if name not in fixed), _synthetic)
 

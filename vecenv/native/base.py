@@ -38,7 +38,7 @@ class _Original:
 
 
 @functools.lru_cache(maxsize=64)
-def _original(factory: Factory, pickled_kwargs: bytes) -> _Original:
+def _shared_original(factory: Factory, pickled_kwargs: bytes) -> _Original:
     """Building one takes far longer than all else, so equal envs share it, and its parameters."""
     return _Original(factory(**pickle.loads(pickled_kwargs)))
 
@@ -48,7 +48,9 @@ def name_of(wrapper: Any) -> str:
 
 
 class Shipped(NativeEnv):
-    symbol: ClassVar[str]
+    """A port that is built into `vecenv._C`, and stands in for a Python env."""
+
+    symbol: ClassVar[str]  # of its vecenv_port
     fields: ClassVar[str]  # the symbol of its state's StateFields
     keywords: ClassVar[tuple[str, ...]]  # of the original, which the port honours
     common_keywords: ClassVar[tuple[str, ...]] = ("max_episode_steps", "render_mode")
@@ -64,7 +66,7 @@ class Shipped(NativeEnv):
                 )
         if kwargs.get("render_mode") not in (None, "rgb_array"):
             raise InputError("a native port's render_mode can only be 'rgb_array'")
-        shared = _original(factory, pickle.dumps(kwargs))
+        shared = _shared_original(factory, pickle.dumps(kwargs))
         env = shared.env
         self._original = original = env.unwrapped
         self.metadata, self.render_mode = original.metadata, original.render_mode
@@ -73,7 +75,8 @@ class Shipped(NativeEnv):
         if shared.parameters is None:
             given = self._port_parameters(env, spec.kwargs | kwargs)
             shared.parameters = setting_values("parameter", instance.port.parameters, given)
-        instance.parameters, instance.may_hold_addresses = shared.parameters, False
+        instance.parameters = shared.parameters
+        instance.may_hold_addresses = False
 
     def _arguments(self, env: Any) -> dict[str, Any]:
         """Those of NativeEnv that follow from the original's interface, here Gymnasium's."""
@@ -103,7 +106,7 @@ class Shipped(NativeEnv):
         self._copy_state_to(original)
         return original.render()
 
-    def _numbers(self, *names: str) -> NDArray[Any]:
+    def _read_state(self, *names: str) -> NDArray[Any]:
         """A copy of these fields of the C state, one after another."""
         fields = {
             name: self.state[offset : offset + size].view(dtype)

@@ -19,7 +19,7 @@ class Acrobot(Shipped):
         return {}
 
     def _copy_state_to(self, original: Any) -> None:
-        original.state = self._numbers("angle", "spin")
+        original.state = self._read_state("angle", "spin")
 
 
 class CartPole(Shipped):
@@ -30,7 +30,7 @@ class CartPole(Shipped):
         return {"sutton_barto_reward": bool(kwargs.get("sutton_barto_reward"))}
 
     def _copy_state_to(self, original: Any) -> None:
-        original.state = self._numbers("x", "speed", "angle", "spin")
+        original.state = self._read_state("x", "speed", "angle", "spin")
 
 
 class MountainCar(Shipped):
@@ -41,7 +41,7 @@ class MountainCar(Shipped):
         return {"goal_velocity": env.unwrapped.goal_velocity, "single": _SINGLE}
 
     def _copy_state_to(self, original: Any) -> None:
-        original.state = self._numbers("x", "speed")
+        original.state = self._read_state("x", "speed")
 
 
 class MountainCarContinuous(MountainCar):
@@ -56,5 +56,5 @@ class Pendulum(Shipped):
         return {"g": env.unwrapped.g, "single": _SINGLE}
 
     def _copy_state_to(self, original: Any) -> None:
-        *original.state, torque = self._numbers("angle", "spin", "torque").tolist()
+        *original.state, torque = self._read_state("angle", "spin", "torque").tolist()
         original.last_u = None if math.isnan(torque) else torque

@@ -33,7 +33,7 @@ class TicTacToe(Game):
     keywords = ("screen_height",)
 
     def _copy_state_to(self, original: Any) -> None:
-        original.board.squares = self._numbers("cells")[:9].tolist()
+        original.board.squares = self._read_state("cells")[:9].tolist()
 
 
 class ConnectFour(Game):
@@ -41,7 +41,7 @@ class ConnectFour(Game):
     keywords = ("screen_scaling",)
 
     def _copy_state_to(self, original: Any) -> None:
-        original.board = self._numbers("cells").tolist()
+        original.board = self._read_state("cells").tolist()
 
 
 class Particles(Game):
@@ -52,10 +52,10 @@ class Particles(Game):
         return {name: kwargs[name] for name in self.keywords if name in kwargs}
 
     def _copy_state_to(self, original: Any) -> None:
-        places = self._numbers("places").reshape(-1, 2)
+        places = self._read_state("places").reshape(-1, 2)
         for entity, place in zip(original.world.entities, places, strict=False):
             entity.state.p_pos = place
-        original.original_cam_range = self._numbers("camera_range").item()
+        original.original_cam_range = self._read_state("camera_range").item()
 
 
 class Spread(Particles):

@@ -22,7 +22,7 @@ _COMMON = ("max_steps", "agent_view_size", "highlight", "tile_size", "screen_siz
 _PIXELS = "RGBImgPartialObsWrapper"
 VIEW_WRAPPERS = ("FullyObsWrapper", "ViewSizeWrapper", _PIXELS)
 _ARRAYS = ("ImgObsWrapper", "FlatObsWrapper")  # they leave a lone array, so they come last
-_BONUS = "use --exploration-bonus"
+# For wrappers that the port does not reproduce, what comes closest.
 _NEAREST = {
     "RGBImgObsWrapper": f"FullyObsWrapper shows the same cells as ids, and {_PIXELS} the view",
     "SymbolicObsWrapper": "FullyObsWrapper shows the same cells",
@@ -30,12 +30,12 @@ _NEAREST = {
     "DictObservationSpaceWrapper": "remove it, as the trainer reads the mission's words",
     "FlattenObservation": "use FlatObsWrapper",
     "ReseedWrapper": "pass seeds to reset",
-    **dict.fromkeys(("ActionBonus", "PositionBonus", "StateBonus"), _BONUS),
+    **dict.fromkeys(("ActionBonus", "PositionBonus", "StateBonus"), "use --exploration-bonus"),
 }
 
 
 def longest_mission(space: Any) -> str:
-    """Of a MissionSpace."""
+    """The longest text that a MissionSpace can give."""
     words = (max(options, key=len) for options in space.ordered_placeholders or ())
     return str(space.mission_func(*words))
 
@@ -54,7 +54,7 @@ def _layers(env: Any) -> Iterator[Any]:
 
 @functools.cache
 def installed_version() -> tuple[int, ...]:
-    """Of the minigrid package: its major and minor numbers."""
+    """The major and minor version of the minigrid package."""
     return tuple(map(int, importlib.metadata.version("minigrid").split(".")[:2]))
 
 
@@ -94,15 +94,18 @@ class MiniGrid(Shipped):
             resized = "ViewSizeWrapper" in views
             advice = "put agent_view_size in env_kwargs" if resized else "remove the other"
             return f"needs {_PIXELS} to be the only view: {advice}"
-        for place, wrapper in enumerate(wrappers, 1):
-            name = name_of(wrapper)
-            if _wrapper_name(wrapper) in _ARRAYS and place < len(wrappers):
-                following = cls.refusal_of(wrappers[place : place + 1])
-                return following or f"needs {name} to be the last wrapper: move it there"
-            if _wrapper_name(wrapper) not in (*VIEW_WRAPPERS, *_ARRAYS):
-                nearest = f"cannot run {name} in C: {_NEAREST[name]}" if name in _NEAREST else None
-                known = ", ".join((*VIEW_WRAPPERS, *_ARRAYS))
-                return f"has the wrappers {known}. It {nearest or super().refusal_of([wrapper])}"
+        ported = (*VIEW_WRAPPERS, *_ARRAYS)
+        for place, wrapper in enumerate(wrappers):
+            name, later = name_of(wrapper), wrappers[place + 1 :]
+            if _wrapper_name(wrapper) not in ported:
+                if name in _NEAREST:
+                    reason = f"cannot run {name} in C: {_NEAREST[name]}"
+                else:
+                    reason = str(super().refusal_of([wrapper]))
+                return f"has the wrappers {', '.join(ported)}. It {reason}"
+            if name in _ARRAYS and later:
+                misplaced = f"needs {name} to be the last wrapper: move it there"
+                return cls.refusal_of(later[:1]) or misplaced
         return None
 
     def _port_parameters(self, env: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -132,12 +135,12 @@ class MiniGrid(Shipped):
         from minigrid.core.grid import Grid
         from minigrid.core.world_object import WorldObj
 
-        original.agent_pos = tuple(self._numbers("agent").tolist())
-        original.agent_dir = self._numbers("direction").item()
-        original.carrying = WorldObj.decode(*self._numbers("carried")[:3].tolist())
-        # A border of wall lies above the first row and to the left of each.
+        original.agent_pos = tuple(self._read_state("agent").tolist())
+        original.agent_dir = self._read_state("direction").item()
+        original.carrying = WorldObj.decode(*self._read_state("carried")[:3].tolist())
+        # A border of wall lies above the first row and to the left of each. A Cell has 4 bytes.
         rows, columns = original.height + 1, original.width + 1
-        cells = self._numbers("cells")[: rows * columns * 4].reshape(rows, columns, 4)
+        cells = self._read_state("cells")[: rows * columns * 4].reshape(rows, columns, 4)
         original.grid, _ = Grid.decode(cells[1:, 1:, :3].swapaxes(0, 1))
 
 
@@ -149,9 +152,9 @@ def _letters(flat: Any) -> int:
 
 
 @functools.cache
-def _leaf_chooser(longest_mission: str) -> Any:
+def _leaf_chooser(longest: str) -> Any:
     """The same object for equal missions, so that the adapter calls it only once."""
-    return functools.partial(_choose_leaves, longest_mission)
+    return functools.partial(_choose_leaves, longest)
 
 
 def _choose_leaves(longest: str, leaves: Sequence[Leaf]) -> dict[str, Leaf]:

@@ -27,7 +27,9 @@ def _place(name: str, position: Any) -> Parameters:
 
 def _start(env: Any) -> Parameters:
     place = _place("start", env.agent_start_pos)
-    return place and place | {"start_direction": env.agent_start_dir}
+    if not place:
+        return {}  # a random place, and so a random direction
+    return place | {"start_direction": env.agent_start_dir}
 
 
 def _barrier(env: Any) -> Parameters:

@@ -15,7 +15,7 @@ _FACING_UP = 3
 
 @functools.cache
 def load_tiles(size: int) -> None:
-    """Only those that a level can show are drawn, as each takes some milliseconds."""
+    """Give the C the tiles that a level can show. Each takes some milliseconds to draw."""
     from minigrid.core import world_object as things
     from minigrid.core.constants import COLOR_NAMES, OBJECT_TO_IDX
     from minigrid.core.grid import Grid
@@ -34,5 +34,7 @@ def load_tiles(size: int) -> None:
         for thing in shown:
             ids = thing.encode() if thing else (OBJECT_TO_IDX["empty"], 0, 0)
             direction = _FACING_UP if has_agent else None
-            tiles[has_agent][ids] = Grid.render_tile(thing, direction, True, size)
+            tiles[has_agent][ids] = Grid.render_tile(
+                thing, direction, highlight=True, tile_size=size
+            )
     _C.minigrid_tiles(size, tiles.tobytes())

@@ -71,9 +71,9 @@ typedef struct {
     World world;
     Instruction instruction;
     Marks carried_marks;
-    /* Both are laid out like the world's cells. `marks` moves with the objects. The original looks
-     * for their places again only when the agent tries to drop something, and so an object that
-     * was taken away can still be gone to. `known_marks` is what it last found. */
+    /* Both arrays are laid out like the world's cells. `marks` moves with the objects. The original
+     * looks for their places again only when the agent tries to drop something, and so an object
+     * that was taken away can still be gone to. `known_marks` is what it last found. */
     Marks marks[MAX_CELLS], known_marks[MAX_CELLS];
     Options options;
     char text[MAX_TEXT + 1];
@@ -113,13 +113,12 @@ typedef struct {
 
 /* Draw a level until one is accepted. False if none was. */
 bool build_level(Game *game, const BabyLevel *level, vecenv_rng *rng);
+/* Give up this level, and draw another. */
 _Noreturn void reject(Builder *b);
 
+/* The original's `_rand_bool`. */
 static inline bool coin(Builder *b) {
     return vecenv_integers(b->rng, 0, 2) == 0;
-}
-static inline bool is_same_room(Point a, Point b) {
-    return !distance(a, b);
 }
 
 Cell add_item(Builder *b, Point room, int type, int colour); /* either may be ANY */

@@ -1,7 +1,7 @@
 /* The steps that BabyAI's levels are built from, and the loop that draws a level again. */
 #include "babyai.h"
 
-/* The original would go on for ever. */
+/* The original has no such limit, and would try for ever. */
 enum { MAX_LEVEL_TRIES = 10000 };
 
 void reject(Builder *b) {
@@ -13,7 +13,8 @@ static bool try_level(Game *game, const BabyLevel *level, Builder *b) {
     clear_world(&game->world);
     begin_room_grid(&b->grid, &game->world, b->rng);
     b->grid.start_again = &start_again;
-    b->kinds = b->num_things = 0;
+    b->kinds = 0;
+    b->num_things = 0;
     game->instruction = (Instruction){0};
     if (setjmp(start_again)) return false;
     level->build(b);
@@ -23,8 +24,10 @@ static bool try_level(Game *game, const BabyLevel *level, Builder *b) {
 
 bool build_level(Game *game, const BabyLevel *level, vecenv_rng *rng) {
     Builder b; /* which is too large to clear for every episode */
-    b.world = &game->world, b.rng = rng;
-    b.options = &game->options, b.instruction = &game->instruction;
+    b.world = &game->world;
+    b.rng = rng;
+    b.options = &game->options;
+    b.instruction = &game->instruction;
     for (int tries = 0; tries < MAX_LEVEL_TRIES; tries++) {
         if (try_level(game, level, &b)) return true;
     }
@@ -37,7 +40,7 @@ static Point put_in_room(Builder *b, Point room, Cell cell) {
 }
 
 static Point room_or_random(Builder *b, Point room) {
-    return is_same_room(room, ANY_ROOM) ? random_room(&b->grid) : room;
+    return same_place(room, ANY_ROOM) ? random_room(&b->grid) : room;
 }
 
 Cell add_item(Builder *b, Point room, int type, int colour) {
@@ -72,7 +75,7 @@ void fill_other_rooms(Builder *b, Point locked_room, int count) {
     for (int x = 0; x < b->grid.columns; x++) {
         for (int y = 0; y < b->grid.rows; y++) {
             const Point room = {x, y};
-            if (!is_same_room(room, locked_room)) add_distractors(b, room, count, false);
+            if (!same_place(room, locked_room)) add_distractors(b, room, count, false);
             b->num_things = 0;
         }
     }
@@ -82,7 +85,7 @@ void add_key_elsewhere(Builder *b, Point locked_room, int colour) {
     Point room;
     do {
         room = random_room(&b->grid);
-    } while (is_same_room(room, locked_room));
+    } while (same_place(room, locked_room));
     add_item(b, room, KEY, colour);
 }
 
@@ -95,7 +98,7 @@ void add_agent_elsewhere(Builder *b, Point locked_room) {
     do {
         room = random_room(&b->grid);
         add_agent(b, room);
-    } while (is_same_room(room, locked_room));
+    } while (same_place(room, locked_room));
 }
 
 Cell draw_thing(Builder *b) {

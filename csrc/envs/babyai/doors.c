@@ -95,7 +95,8 @@ static void key_in_the_room(Builder *b) {
 static void key_in_a_box(Builder *b) {
     const Cell locked = add_door_to(b, MIDDLE_ROOM, ANY, ANY, LOCKED);
     Cell box = object(BOX, random_colour(b->rng));
-    box.holds_key = true, box.key_colour = locked.colour;
+    box.holds_key = true;
+    box.key_colour = locked.colour;
     add_object(&b->grid, MIDDLE_ROOM, box);
     add_agent(b, MIDDLE_ROOM);
     ask(b, OPEN_DOOR, any_of(DOOR));

@@ -42,7 +42,7 @@ static bool can_be_found(const Maze *maze, Description wanted) {
     const Builder *b = maze->b;
     Point places[MAX_SIDE * MAX_SIDE];
     const int count = find_matches(b->world, wanted, places);
-    if (b->options->implicit_unlock || is_same_room(maze->locked_room, NOWHERE)) return count;
+    if (b->options->implicit_unlock || same_place(maze->locked_room, NOWHERE)) return count;
     for (int k = 0; k < count; k++) {
         if (!is_inside(area_of(&b->grid, maze->locked_room), places[k])) return true;
     }

@@ -36,8 +36,10 @@ static bool is_in_earlier_stage(const Instruction *instruction, int task) {
 static void hand_over_target(Game *game) {
     for (int index = 0; index < num_cells(game); index++) {
         if (!(game->marks[index] & target_mark(0))) continue;
-        game->world.carried = game->world.cells[index], game->world.cells[index] = NOTHING;
-        game->carried_marks = game->marks[index], game->marks[index] = 0;
+        game->world.carried = game->world.cells[index];
+        game->world.cells[index] = NOTHING;
+        game->carried_marks = game->marks[index];
+        game->marks[index] = 0;
     }
 }
 
@@ -122,8 +124,14 @@ Outcome act_and_verify(Game *game, int action) {
                          .took = is_carrying && !was_carrying,
                          .dropped = was_carrying && !is_carrying};
     Marks *in_front = &game->marks[event.front];
-    if (event.took) game->carried_marks = *in_front, *in_front = 0;
-    if (event.dropped) *in_front = game->carried_marks, game->carried_marks = 0;
+    if (event.took) {
+        game->carried_marks = *in_front;
+        *in_front = 0;
+    }
+    if (event.dropped) {
+        *in_front = game->carried_marks;
+        game->carried_marks = 0;
+    }
     if (action == TOGGLE && faced_box) *in_front = 0;
     if (action == DROP) memcpy(game->known_marks, game->marks, num_cells(game));
     return verify(game, event);

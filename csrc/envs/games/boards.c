@@ -1,5 +1,5 @@
-/* PettingZoo's tic-tac-toe and Connect Four, with the wrapper that ends a game at an illegal move.
- */
+/* PettingZoo's tic-tac-toe and Connect Four, as they are under the wrapper that ends a game at an
+ * illegal move. */
 #include "envs/shipped.h"
 
 #include <stdbool.h>
@@ -31,7 +31,8 @@ static int run_from(const Board *board, Rules rules, int cell, int down, int rig
     int length = 0, row = cell / rules.columns + down, column = cell % rules.columns + right;
     for (; row >= 0 && row < rules.rows && column >= 0 && column < rules.columns; length++) {
         if (board->cells[row * rules.columns + column] != board->cells[cell]) break;
-        row += down, column += right;
+        row += down;
+        column += right;
     }
     return length;
 }
@@ -63,7 +64,10 @@ static inline void step_game(const vecenv_batch *batch, size_t env, Rules rules)
         }
         board->cells[cell] = (uint8_t)(player + 1);
         const bool has_won = completes_a_line(board, rules, cell);
-        if (has_won) batch->rewards[first + player] = 1, batch->rewards[first + other] = -1;
+        if (has_won) {
+            batch->rewards[first + player] = 1;
+            batch->rewards[first + other] = -1;
+        }
         board->is_over = ++board->pieces == size || has_won;
     }
     memset(batch->terminated + first, board->is_over, PLAYERS);
@@ -72,11 +76,12 @@ static inline void step_game(const vecenv_batch *batch, size_t env, Rules rules)
 
 static inline void observe(const vecenv_batch *batch, size_t env, size_t player, Rules rules) {
     const Board *board = VECENV_AT(Board, batch->states, env);
+    const size_t other = 1 - player;
     int8_t *planes = VECENV_OBS(int8_t, batch, env, player, PLANES);
     int8_t *mask = VECENV_OBS(int8_t, batch, env, player, MASK);
     for (int cell = 0; cell < rules.rows * rules.columns; cell++) {
         planes[2 * cell] = board->cells[cell] == player + 1;
-        planes[2 * cell + 1] = board->cells[cell] == 2 - player;
+        planes[2 * cell + 1] = board->cells[cell] == other + 1;
     }
     /* At the end PettingZoo gives each player a last turn, in which it sees the moves. */
     const bool has_turn = board->is_over || batch->turns[env] == player;

@@ -36,12 +36,15 @@ static void add_contact(const Particles *world, int a, int b, double touching, V
     const double depth = softplus(overlap) * CONTACT_MARGIN;
     const Vector force = {CONTACT_FORCE * apart.x / distance * depth,
                           CONTACT_FORCE * apart.y / distance * depth};
-    forces[a].x += force.x, forces[a].y += force.y;
-    forces[b].x -= force.x, forces[b].y -= force.y;
+    forces[a].x += force.x;
+    forces[a].y += force.y;
+    forces[b].x -= force.x;
+    forces[b].y -= force.y;
 }
 
 static void integrate(Vector *place, Vector *velocity, Vector force, double max_speed) {
-    place->x += velocity->x * DT, place->y += velocity->y * DT;
+    place->x += velocity->x * DT;
+    place->y += velocity->y * DT;
     velocity->x = velocity->x * (1 - DAMPING) + force.x * DT;
     velocity->y = velocity->y * (1 - DAMPING) + force.y * DT;
     const double speed = length_of(*velocity);

@@ -48,7 +48,8 @@ static inline double distance_between(const Particles *world, int a, int b) {
 
 /* Returns the place after it. */
 static inline float *put_vector(float *obs, Vector vector) {
-    obs[0] = (float)vector.x, obs[1] = (float)vector.y;
+    obs[0] = (float)vector.x;
+    obs[1] = (float)vector.y;
     return obs + 2;
 }
 

@@ -46,7 +46,10 @@ static void step_game(const vecenv_batch *batch, size_t env) {
     const Particles *world = VECENV_AT(Particles, batch->states, env);
     const int agents = world->agents;
     const Body *bodies[MAX_DISCS];
-    for (int k = 0; k < agents; k++) bodies[k] = &AGENT, bodies[agents + k] = &LANDMARK;
+    for (int k = 0; k < agents; k++) {
+        bodies[k] = &AGENT;
+        bodies[agents + k] = &LANDMARK;
+    }
     move_discs(batch, env, bodies);
 
     double shared = 0;

@@ -38,8 +38,10 @@ void put_walls(World *world, Area area) {
     int right = area.x + area.width - 1, bottom = area.y + area.height - 1;
     fill(world, area.x, area.y, right, area.y, A_WALL);
     fill(world, area.x, bottom, right, bottom, A_WALL);
-    for (int y = area.y; y < bottom; y++)
-        put(world, area.x, y, A_WALL), put(world, right, y, A_WALL);
+    for (int y = area.y; y < bottom; y++) {
+        put(world, area.x, y, A_WALL);
+        put(world, right, y, A_WALL);
+    }
 }
 
 int random_colour(vecenv_rng *rng) {
@@ -76,7 +78,7 @@ Point place_where(World *world, vecenv_rng *rng, Area area, Cell cell,
             return found;
         }
     }
-    world->problem = "the grid has no room for all of the level's objects: make it larger";
+    world->problem = NO_FREE_PLACE;
     return (Point){1, 1};
 }
 
@@ -97,8 +99,7 @@ void start_agent(World *world, vecenv_rng *rng) {
 }
 
 static bool is_allowed(const World *world, Point at) {
-    bool inside = at.x > 0 && at.x < world->width - 1 && at.y > 0 && at.y < world->height - 1;
-    return inside || !distance(at, NOWHERE);
+    return is_inside_walls(world, at) || same_place(at, NOWHERE);
 }
 
 const char *check_places(const World *world) {

@@ -28,8 +28,8 @@ static void memory(World *world, vecenv_rng *rng) {
 
 static Outcome choose(World *world, int action, vecenv_rng *rng) {
     act(world, action == PICK_UP ? TOGGLE : action, rng);
-    if (!distance(world->agent, world->success)) return WON;
-    return distance(world->agent, world->failure) ? PLAYING : LOST;
+    if (same_place(world->agent, world->success)) return WON;
+    return same_place(world->agent, world->failure) ? LOST : PLAYING;
 }
 
 static const char *check_memory(const World *world) {

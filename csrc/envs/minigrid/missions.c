@@ -123,7 +123,8 @@ static void put_near(World *world, vecenv_rng *rng) {
         fixed = vecenv_integers(rng, 0, world->keywords.count);
     } while (fixed == moved);
     Cell target = world->target = *cell_at(world, places[moved]);
-    Cell other = world->landmark = *cell_at(world, world->success = places[fixed]);
+    world->success = places[fixed];
+    Cell other = world->landmark = *cell_at(world, places[fixed]);
     SET_MISSION(world, "put the ", colour_name(target), " ", type_name(target), " near the ",
                 colour_name(other), " ", type_name(other));
 }

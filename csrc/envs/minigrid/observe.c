@@ -3,7 +3,8 @@
 
 #include <string.h>
 
-enum { USUAL_VIEW = 7, LETTER_CODES = 28 };
+enum { USUAL_VIEW = 7 }; /* as a constant, it lets the compiler unroll the loops */
+enum { SPACE_CODE = 26, COMMA_CODE, LETTER_CODES }; /* FlatObsWrapper's, after those of a to z */
 
 static int clamp(int value, int size) {
     return value < -1 ? -1 : value > size ? size : value;
@@ -45,10 +46,11 @@ INLINE uint32_t runs_holding(uint32_t lit, uint32_t clear, int view) {
 /* Light spreads along a row through clear cells, and from those to the three cells beyond. */
 INLINE void write_lit_cells(const World *world, int view, const int *across,
                             uint8_t *restrict image) {
-    /* Unseen. In two halves, as GCC clears the whole with a string instruction that is slow to
-     * start. */
+    /* An unseen cell is all zeros. The image is cleared in two halves, as GCC would clear the whole
+     * with a string instruction that is slow to start. */
     const int bytes = view * view * 3;
-    memset(image, 0, bytes / 2), memset(image + bytes / 2, 0, bytes - bytes / 2);
+    memset(image, 0, bytes / 2);
+    memset(image + bytes / 2, 0, bytes - bytes / 2);
     uint32_t seen = 1u << view / 2;
     for (int ahead = 0; ahead < view && seen; ahead++) {
         const Cell *row = world->cells + offset_along(world, world->direction, ahead);
@@ -99,7 +101,7 @@ static void write_letters(const World *world, const char *mission, uint8_t *code
     memset(codes, 0, (size_t)world->letters * LETTER_CODES);
     for (int k = 0; k < world->letters && mission[k]; k++, codes += LETTER_CODES) {
         const char c = mission[k];
-        codes[c == ' ' ? 26 : c == ',' ? 27 : c - 'a'] = 1;
+        codes[c == ' ' ? SPACE_CODE : c == ',' ? COMMA_CODE : c - 'a'] = 1;
     }
 }
 

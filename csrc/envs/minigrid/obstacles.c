@@ -41,11 +41,9 @@ typedef struct {
 } Frontier;
 
 static void add_to_frontier(World *world, Frontier *frontier, Point at) {
-    const bool is_inside =
-        at.x > 0 && at.y > 0 && at.x < world->width - 1 && at.y < world->height - 1;
-    if (!is_inside || cell_at(world, at)->type == EMPTY) return;
+    if (!is_inside_walls(world, at) || cell_at(world, at)->type == EMPTY) return;
     for (int k = 0; k < frontier->count; k++) {
-        if (!distance(frontier->places[k], at)) return;
+        if (same_place(frontier->places[k], at)) return;
     }
     frontier->places[frontier->count++] = at;
 }
@@ -59,7 +57,10 @@ static void try_to_dig(World *world, Frontier *frontier, Point at) {
                                      [NORTH] = {SOUTH, WEST, EAST}};
     int passages = 0, from = 0;
     for (int side = 0; side < 4; side++) {
-        if (cell_at(world, towards(at, side))->type == EMPTY) passages++, from = side;
+        if (cell_at(world, towards(at, side))->type == EMPTY) {
+            passages++;
+            from = side;
+        }
     }
     if (passages != 1) return;
     *cell_at(world, at) = NOTHING;
@@ -76,8 +77,8 @@ static Point random_passage(World *world, vecenv_rng *rng, Point first, int dire
     return found[vecenv_integers(rng, 0, count)];
 }
 
-/* Prim's algorithm, from a random cell. The agent starts on the left, and the goal is on the right.
- */
+/* Prim's algorithm, from a random cell. The agent starts on the left, and the goal is on the
+ * right. */
 static void maze(World *world, vecenv_rng *rng) {
     const int last = world->width - 2;
     fill(world, 1, 1, last, last, begin_with_barrier(world));
@@ -161,7 +162,7 @@ static const char *check_dist_shift(const World *world) {
 
 const Level DIST_SHIFT = {"DistShift", 3, check_dist_shift, dist_shift, act};
 
-enum { OBSTACLE_TRIES = 101 };
+enum { OBSTACLE_TRIES = 101 }; /* the original's limit */
 
 static void dynamic_obstacles(World *world, vecenv_rng *rng) {
     empty_room(world, rng);

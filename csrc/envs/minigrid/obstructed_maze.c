@@ -4,7 +4,7 @@
 static void add_locked_door(RoomGrid *grid, Point room, int side, int colour) {
     Point at = add_door(grid, room, side, door(colour, LOCKED));
     if (grid->world->keywords.blocked) {
-        *cell_at(grid->world, towards(at, (side + 2) % 4)) = object(BALL, GREEN);
+        *cell_at(grid->world, towards(at, opposite(side))) = object(BALL, GREEN);
     }
 }
 

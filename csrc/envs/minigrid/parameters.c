@@ -40,11 +40,16 @@ const char *init_world(World *world, const double *values, int num_levels) {
     const char *problem = read_whole_numbers(values, &p, sizeof p);
     if (problem || (problem = check(&p, num_levels))) return problem;
     world->level = p.level;
-    world->width = p.width, world->height = p.height, world->max_steps = p.max_steps;
-    world->view_size = p.view_size, world->see_through = p.see_through;
-    world->shows_direction = p.direction_bytes, world->shows_image = p.image_bytes;
+    world->width = p.width;
+    world->height = p.height;
+    world->max_steps = p.max_steps;
+    world->view_size = p.view_size;
+    world->see_through = p.see_through;
+    world->shows_direction = p.direction_bytes != 0;
+    world->shows_image = p.image_bytes != 0;
     world->tile_size = p.tile_size;
-    world->letters = p.letters, world->mission_bytes = p.mission_bytes;
+    world->letters = p.letters;
+    world->mission_bytes = p.mission_bytes;
     if ((p.image_bytes && (size_t)p.image_bytes != image_bytes(world)) ||
         (p.direction_bytes && p.direction_bytes != sizeof(int64_t))) {
         return "the observation space is not the one that the port would fill";

@@ -1,5 +1,5 @@
-/* The agent's view as RGBImgPartialObsWrapper draws it. Python supplies the original's own tiles.
- */
+/* The agent's view as RGBImgPartialObsWrapper draws it. The tiles are the original's own, from
+ * vecenv/native/minigrid_tiles.py. */
 #include "envs/shipped.h"
 #include "world.h"
 
@@ -10,6 +10,7 @@ enum { NUM_CELL_TYPES = AGENT }; /* a view shows every type below that one */
 /* By their side in pixels. A world holds only that side, so its snapshot suits any process. */
 static const uint8_t *tile_sets[MAX_TILE_SIZE + 1];
 
+/* A set is [without or with the agent][type][colour][state][row][column][RGB]. */
 size_t minigrid_tiles_bytes(long size) {
     if (size < 1 || size > MAX_TILE_SIZE) return 0;
     return (size_t)2 * NUM_CELL_TYPES * NUM_COLOURS * NUM_DOOR_STATES * size * size * 3;

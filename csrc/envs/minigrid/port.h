@@ -12,6 +12,7 @@
     X(level, 0) X(width, 8) X(height, 8) X(max_steps, 100) X(see_through, 0) X(view_size, 7)       \
     X(letters, 0) X(direction_bytes, 0) X(image_bytes, 0) X(mission_bytes, 0) X(tile_size, 0)
 // clang-format on
+/* To pass as X: they make the fields of a struct, a list of vecenv_setting, and a count. */
 #define AS_FIELD(name, value) int32_t name;
 #define AS_SETTING(name, value) {#name, value},
 #define AS_ONE(name, value) +1

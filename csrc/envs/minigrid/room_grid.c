@@ -1,3 +1,4 @@
+/* The original's RoomGrid: its walls, its doors, and placing things in its rooms. */
 #include "room_grid.h"
 
 /* The original's limits. BabyAI goes on drawing after one is reached, so they must be exact. */
@@ -103,7 +104,7 @@ static Point free_place(RoomGrid *grid, Point room, int least_distance) {
         const bool is_free = try_place(world, grid->rng, area, &found);
         if (is_free && distance(found, world->agent) >= least_distance) return found;
     }
-    give_up(grid, "the grid has no room for all of the level's objects: make it larger");
+    give_up(grid, NO_FREE_PLACE);
     return (Point){1, 1};
 }
 

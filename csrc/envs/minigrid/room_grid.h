@@ -42,8 +42,8 @@ Point add_object(RoomGrid *grid, Point room, Cell cell);
 void place_agent_in_room(RoomGrid *grid, Point room);
 /* Add random doors between rooms that are not locked, until every room can be reached. */
 void connect_all(RoomGrid *grid);
-void connect_all_except(RoomGrid *grid,
-                        unsigned colours); /* a bit for each that no door may have */
+/* `colours` has a bit for each colour that no new door may have. */
+void connect_all_except(RoomGrid *grid, unsigned colours);
 
 /* Add the object that the mission is to pick up, and a Level's `step` that waits for that. */
 void add_wanted_object(RoomGrid *grid, Point room, Cell cell);

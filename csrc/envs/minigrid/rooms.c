@@ -12,7 +12,8 @@ static void four_rooms(World *world, vecenv_rng *rng) {
     if (world->keywords.start.x < 0) {
         place_agent(world, rng, whole_grid(world));
     } else {
-        *cell_at(world, world->agent = world->keywords.start) = NOTHING;
+        world->agent = world->keywords.start;
+        *cell_at(world, world->agent) = NOTHING;
         world->direction = vecenv_integers(rng, 0, 4);
     }
     if (world->keywords.goal.x < 0) {
@@ -60,8 +61,8 @@ typedef struct {
     Point entries[MAX_CHAIN];
 } Chain;
 
-/* As the original has it: one cell stricter to the left of and above a room than on its far sides.
- */
+/* As in the original, a room must keep one cell further away to the left of an old room, or above
+ * it, than on its other sides. */
 static bool is_apart(Area added, Area old) {
     return added.x + added.width < old.x || old.x + old.width <= added.x ||
            added.y + added.height < old.y || old.y + old.height <= added.y;
@@ -108,10 +109,10 @@ static bool grow_chain(const World *world, vecenv_rng *rng, Chain *chain, int le
     if (!add_room(world, rng, chain, entry_wall, corner)) return false;
     for (int tries = 0; chain->count < length;) {
         int exit_wall = vecenv_integers(rng, 0, 3);
-        exit_wall += exit_wall >= entry_wall;
+        if (exit_wall >= entry_wall) exit_wall++; /* any wall but that one */
         Point exit = random_exit(rng, chain->rooms[chain->count - 1], exit_wall);
-        if (add_room(world, rng, chain, (exit_wall + 2) % 4, exit)) {
-            entry_wall = (exit_wall + 2) % 4;
+        if (add_room(world, rng, chain, opposite(exit_wall), exit)) {
+            entry_wall = opposite(exit_wall);
             tries = 0;
         } else if (++tries == EXIT_TRIES) {
             return false;
@@ -130,10 +131,10 @@ static void multi_room(World *world, vecenv_rng *rng) {
     }
     fill(world, 0, 0, world->width - 1, world->height - 1, NOTHING);
     put_walls(world, chain.rooms[0]);
-    for (int k = 1, last_colour = 0; k < length; k++) {
+    for (int k = 1, last_colour_bit = 0; k < length; k++) {
         put_walls(world, chain.rooms[k]);
-        int colour = random_colour_except(rng, last_colour);
-        last_colour = 1 << colour;
+        int colour = random_colour_except(rng, last_colour_bit);
+        last_colour_bit = 1 << colour;
         *cell_at(world, chain.entries[k]) = door(colour, CLOSED);
     }
     place_agent(world, rng, chain.rooms[0]);

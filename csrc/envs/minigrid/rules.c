@@ -22,10 +22,16 @@ Outcome act(World *world, int action, vecenv_rng *rng) {
         if (!cell->opaque && !portable) world->agent = front;
         return cell->type == GOAL ? WON : cell->type == LAVA ? LOST : PLAYING;
     case PICK_UP:
-        if (portable && world->carried.type == EMPTY) world->carried = *cell, *cell = NOTHING;
+        if (portable && world->carried.type == EMPTY) {
+            world->carried = *cell;
+            *cell = NOTHING;
+        }
         break;
     case DROP:
-        if (cell->type == EMPTY) *cell = world->carried, world->carried = NOTHING;
+        if (cell->type == EMPTY) {
+            *cell = world->carried;
+            world->carried = NOTHING;
+        }
         break;
     case TOGGLE: toggle(cell, world->carried); break;
     }

@@ -52,8 +52,8 @@ const Level UNLOCK_PICKUP = {"UnlockPickup", 3, check_two_rooms, unlock_pickup, 
 const Level BLOCKED_UNLOCK_PICKUP = {"BlockedUnlockPickup", 3, check_two_rooms,
                                      blocked_unlock_pickup, pick_up_wanted};
 
-/* The second column is a corridor. The object is locked in on its right, and the key on its left.
- */
+/* The second column is a corridor. The object is locked in on its right, and the key is on its
+ * left. */
 Cell fill_key_corridor(RoomGrid *grid) {
     vecenv_rng *rng = grid->rng;
     for (int row = 0; row < grid->rows - 1; row++) remove_wall(grid, (Point){1, row}, SOUTH);

@@ -1,7 +1,8 @@
 /* A MiniGrid world, and what its levels are built from.
  *
- * Each level makes the draws that the original makes, in the same order: that is what gives a seed
- * the same episodes. So no two draws may share an expression, whose order C leaves open.
+ * "The original" is the minigrid package. Each level makes the random draws that the original
+ * makes, in the same order: that is what gives a seed the same episodes. So no two draws may share
+ * an expression, whose order C leaves open.
  */
 #ifndef VECENV_MINIGRID_WORLD_H
 #define VECENV_MINIGRID_WORLD_H
@@ -121,11 +122,20 @@ static inline Point towards(Point from, int direction) {
     static const int dx[] = {1, 0, -1, 0}, dy[] = {0, 1, 0, -1};
     return (Point){from.x + dx[direction], from.y + dy[direction]};
 }
+static inline int opposite(int direction) {
+    return (direction + 2) % 4;
+}
 static inline Point front_of(const World *world) {
     return towards(world->agent, world->direction);
 }
 static inline int distance(Point a, Point b) {
     return abs(a.x - b.x) + abs(a.y - b.y);
+}
+static inline bool same_place(Point a, Point b) {
+    return a.x == b.x && a.y == b.y;
+}
+static inline bool is_inside_walls(const World *world, Point at) {
+    return at.x > 0 && at.x < world->width - 1 && at.y > 0 && at.y < world->height - 1;
 }
 static inline bool same_kind(Cell a, Cell b) {
     return a.type == b.type && a.colour == b.colour;
@@ -138,6 +148,7 @@ static inline Area whole_grid(const World *world) {
     return (Area){0, 0, world->width, world->height};
 }
 
+/* The mission is these strings joined, of which there must be fewer than MAX_PHRASES. */
 #define SET_MISSION(world, ...) set_mission(world, (const char *[MAX_PHRASES]){__VA_ARGS__})
 
 /* ---- rules.c ---- */
@@ -156,8 +167,10 @@ bool has_tiles(int size);
 /* From the view's ids, as `write_image` would give them. */
 void draw_view(const World *world, const uint8_t *cells, uint8_t *pixels);
 
-/* ---- building.c. A function that fails sets `problem`, and still gives a place in the grid. ----
- */
+/* ---- building.c ---- */
+
+/* A function that finds no place sets the world's `problem` to this, and still returns a place. */
+#define NO_FREE_PLACE "the grid has no room for all of the level's objects: make it larger"
 
 /* In the order of their names, which is the one that the original draws from. */
 extern const uint8_t SORTED_COLOURS[NUM_COLOURS];
@@ -178,7 +191,7 @@ Cell random_object(vecenv_rng *rng, int types); /* of the first `types` of key, 
 static inline bool try_place(World *world, vecenv_rng *rng, Area area, Point *found) {
     found->x = vecenv_integers(rng, area.x, area.x + area.width);
     found->y = vecenv_integers(rng, area.y, area.y + area.height);
-    return cell_at(world, *found)->type == EMPTY && distance(*found, world->agent);
+    return cell_at(world, *found)->type == EMPTY && !same_place(*found, world->agent);
 }
 /* Put `cell` at such a place. `suits`, if given, may turn one down. */
 Point place_where(World *world, vecenv_rng *rng, Area area, Cell cell,
@@ -192,13 +205,19 @@ const char *check_places(const World *world);
 
 /* ---- The levels, by their files ---- */
 
-extern const Level EMPTY_ROOM, LAVA_GAP, CROSSING, MAZE, DIST_SHIFT,
-    DYNAMIC_OBSTACLES;                                                         /* obstacles.c */
-extern const Level DOOR_KEY, RED_BLUE_DOORS, LOCKED_ROOM;                      /* doors.c */
-extern const Level FETCH, GO_TO_DOOR, GO_TO_OBJECT, PUT_NEAR;                  /* missions.c */
-extern const Level FOUR_ROOMS, PLAYGROUND, MULTI_ROOM;                         /* rooms.c */
-extern const Level MEMORY;                                                     /* memory.c */
-extern const Level UNLOCK, UNLOCK_PICKUP, BLOCKED_UNLOCK_PICKUP, KEY_CORRIDOR; /* unlock.c */
-extern const Level MAZE_ONE_DOOR, MAZE_FULL, MAZE_FULL_V1; /* obstructed_maze.c */
+/* obstacles.c */
+extern const Level EMPTY_ROOM, LAVA_GAP, CROSSING, MAZE, DIST_SHIFT, DYNAMIC_OBSTACLES;
+/* doors.c */
+extern const Level DOOR_KEY, RED_BLUE_DOORS, LOCKED_ROOM;
+/* missions.c */
+extern const Level FETCH, GO_TO_DOOR, GO_TO_OBJECT, PUT_NEAR;
+/* rooms.c */
+extern const Level FOUR_ROOMS, PLAYGROUND, MULTI_ROOM;
+/* memory.c */
+extern const Level MEMORY;
+/* unlock.c */
+extern const Level UNLOCK, UNLOCK_PICKUP, BLOCKED_UNLOCK_PICKUP, KEY_CORRIDOR;
+/* obstructed_maze.c */
+extern const Level MAZE_ONE_DOOR, MAZE_FULL, MAZE_FULL_V1;
 
 #endif
