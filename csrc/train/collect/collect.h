@@ -156,7 +156,7 @@ static inline bool is_fed(const Collector *collector) {
 void read_fed(const Collector *collector, int64_t id, double reward, bool first, const Turn *turn,
               Size at);
 /* Keep the tile's actions, to feed them at the next step. */
-void remember_actions(const Collector *collector, const RowTile *tile);
+void note_moves(const Collector *collector, const RowTile *tile);
 
 /* ---- decode.c ---- */
 

@@ -37,7 +37,7 @@ void read_fed(const Collector *c, int64_t id, double reward, bool first, const T
         ((float *)*inputs)[at] = first ? 0 : fed_reward(reward, *feed->reward_unit);
 }
 
-void remember_actions(const Collector *c, const RowTile *tile) {
+void note_moves(const Collector *c, const RowTile *tile) {
     const Feed *feed = &c->feed;
     const Decisions *made = &tile->turn.decisions;
     const Size discrete = c->net->num_discrete, continuous = c->net->num_continuous;

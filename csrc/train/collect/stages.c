@@ -217,7 +217,7 @@ static bool move(const Collector *c, RowTile *tile, int64_t version, char *actio
         tile->steps[at]++;
         tile->acted += turn->live[at];
     }
-    remember_actions(c, tile);
+    note_moves(c, tile);
     float *next_state = made->next_state;
     made->next_state = turn->state;
     turn->state = next_state;
