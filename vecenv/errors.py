@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import operator
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -83,37 +84,41 @@ _Error = TypeVar("_Error", bound=VecEnvError)
 
 
 def also(error: _Error, kind: type[BaseException]) -> _Error:
-    """`error` as an instance of `kind` too, or of as much of it as the catching process has."""
-    names = [(base.__module__, base.__qualname__) for base in kind.__mro__]
-    return _blend(type(error), names, error.args, vars(error))
+    """A copy of `error` that `except kind` catches too, even once it has been pickled.
+
+    A process that has not imported `kind` gets the nearest of its base classes instead.
+    """
+    class_names = [(base.__module__, base.__qualname__) for base in kind.__mro__]
+    return _combined_error(type(error), class_names, error.args, vars(error))
 
 
-def _blend(
-    own: type[_Error], names: Sequence[tuple[str, str]], args: tuple[Any, ...], state: Any
+def _combined_error(
+    own: type[_Error], class_names: Sequence[tuple[str, str]], args: tuple[Any, ...], state: Any
 ) -> _Error:
+    """An instance of `own`, and of the first named class that is loaded and can be a base."""
     error = None
-    for module, name in names:
+    for module, name in class_names:
         try:
-            other = functools.reduce(getattr, name.split("."), sys.modules[module])
+            other = operator.attrgetter(name)(sys.modules[module])
             if isinstance(other, type) and not issubclass(other, VecEnvError):
-                error = _both(own, other)()
+                error = _subclass_of_both(own, other)()
                 break
         except (AttributeError, KeyError, TypeError):
             continue
     assert error is not None, "every error is a BaseException"
     error.args = args
-    vars(error).update(state, _recipe=(own, names))
+    vars(error).update(state, _recipe=(own, class_names))
     return error
 
 
 @functools.cache
-def _both(own: type, other: type) -> Any:
+def _subclass_of_both(own: type, other: type) -> Any:
     def reduce(error: Any) -> tuple[Any, ...]:
-        return _blend, (*vars(error)["_recipe"], error.args, vars(error))
+        return _combined_error, (*vars(error)["_recipe"], error.args, vars(error))
 
     members = {
         "__module__": own.__module__,
-        "__init__": lambda _: None,  # the other's may need anything
+        "__init__": lambda _: None,  # the other class's __init__ may need any arguments
         "__str__": Exception.__str__,
         "__reduce__": reduce,
     }

@@ -17,4 +17,7 @@ def exports(
         namespace[name] = getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
         return namespace[name]
 
-    return load, lambda: sorted({*namespace, *namespace["__all__"]})
+    def names() -> list[str]:
+        return sorted({*namespace, *namespace["__all__"]})
+
+    return load, names

@@ -14,8 +14,9 @@ _SHARERS = ContextVar("sharers", default=1)
 
 def affinity() -> frozenset[int]:
     """The cores that this process may run on."""
-    known = hasattr(os, "sched_getaffinity")
-    return frozenset(os.sched_getaffinity(0) if known else range(os.cpu_count() or 1))
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
 
 
 @contextlib.contextmanager
@@ -30,16 +31,17 @@ def sharing_cores(processes: int) -> Iterator[None]:
 
 def usable_cores() -> int:
     cores = len(affinity())
-    for group in _groups("cpu"):
-        quota = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        if len(quota) == 2:
-            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    for group in _cgroups("cpu"):
+        limit = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(limit) == 2:
+            quota, period = limit
+            cores = min(cores, math.ceil(quota / period))
     return max(1, cores // _SHARERS.get())
 
 
 def usable_memory() -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for group in _groups("memory"):
+    for group in _cgroups("memory"):
         limits += _numbers(group, "memory.max", "memory.limit_in_bytes")
     return min(limits)
 
@@ -54,18 +56,19 @@ def reserve_standard_streams() -> None:
     os.close(fd)
 
 
-def _groups(controller: str) -> list[Path]:
-    return _groups_in(_CGROUPS, _read(_MEMBERSHIP), controller)
+def _cgroups(controller: str) -> list[Path]:
+    return _cgroups_in(_CGROUPS, _read(_MEMBERSHIP), controller)
 
 
 @functools.cache
-def _groups_in(mount: Path, membership: str, controller: str) -> list[Path]:
+def _cgroups_in(mount: Path, membership: str, controller: str) -> list[Path]:
     """This process's cgroups, of version 1 and 2, and all above them: any may set the limit."""
     groups = [mount, mount / controller]
     for line in membership.splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
-            root, own = mount / (controllers and controller), Path(path.lstrip("/"))
+            root = mount / controller if controllers else mount  # version 2 lists no controllers
+            own = Path(path.lstrip("/"))
             groups += [root / folder for folder in (own, *own.parents)]
     return list(dict.fromkeys(groups))
 
