@@ -18,7 +18,7 @@ from vecenv.validation import as_numbers, cast, describe
 def part_at(nested: Any, path: Path) -> Any:
     """None if `nested` has nothing there."""
     for key in path:
-        if isinstance(nested, np.ndarray):  # its first axis is its rows, and no Tuple's parts
+        if isinstance(nested, np.ndarray):  # indexing it would give a row, not a Tuple's part
             return None
         try:
             nested = nested[key]
@@ -32,13 +32,14 @@ def pack_rows(layout: Layout, nested: Any) -> NDArray[Any]:
     if not layout.packed:
         return _values(layout.leaves[0], nested)
     columns = [_values(leaf, part_at(nested, leaf.path)) for leaf in layout.leaves]
-    rows, counters = np.zeros((len(columns[0]), layout.nbytes), np.uint8), structure_of(layout.root)
+    rows = np.zeros((len(columns[0]), layout.nbytes), np.uint8)
+    structure = structure_of(layout.root)
     for leaf, values in zip(layout.leaves, columns, strict=True):
         if len(values) != len(rows):
             raise InputError(
                 f"{leaf.name} has {len(values)} rows, but {layout.leaves[0].name} has {len(rows)}"
             )
-        if leaf.path in counters:
+        if leaf.path in structure:
             _require_in_range(leaf, values)
         leaf.view(rows)[...] = values
     return rows
@@ -58,7 +59,7 @@ def _strings(leaf: TextLeaf, given: Any) -> NDArray[np.bytes_]:
     if isinstance(given, str | bytes) or not isinstance(given, Sequence | np.ndarray):
         raise InputError(f"{leaf.name}: expected a string for each row, got {describe(given)}")
     texts = np.array(given, object)
-    encoded = {}
+    encoded = {}  # each distinct string is checked once
     for text in texts.flat:
         if not isinstance(text, str | bytes) or text not in encoded:
             plain = text.decode(errors="replace") if isinstance(text, bytes) else text

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from vecenv.errors import InputError
 from vecenv.machine import usable_memory
+from vecenv.rows.layout import round_up
 from vecenv.rows.plan import Plan
 from vecenv.rows.spec import EnvKind, SpaceSpec
 
@@ -118,7 +119,8 @@ class Block:
         """The rows as that worker reads and writes them."""
         rows = self.rows[worker * self.rows_per_worker : (worker + 1) * self.rows_per_worker]
         own = {name: array[worker, : len(rows.mask)] for name, array in self.by_worker.items()}
-        return replace(rows, **{"acting": own["mask"]} | own)
+        own.setdefault("acting", own["mask"])
+        return replace(rows, **own)
 
 
 def block_bytes(spec: SpaceSpec, plan: Plan) -> int:
@@ -142,15 +144,12 @@ def _places(spec: SpaceSpec, plan: Plan) -> dict[str, tuple[slice, DTypeLike, tu
         dtype, entry_shape = column.metadata["entry"](spec)
         rows = 1 if column.name in _FLAGS else plan.num_workers * per_worker
         arrays[column.name] = dtype, (rows, *entry_shape)
+    whole_lines = round_up(per_worker, _CACHE_LINE)
     for name in _ONE_BYTE:
-        arrays[f"{name} by worker"] = np.bool_, (plan.num_workers, _in_whole_lines(per_worker))
+        arrays[f"{name} by worker"] = np.bool_, (plan.num_workers, whole_lines)
     places, start = {}, 0
     for name, (dtype, shape) in arrays.items():
         stop = start + math.prod(shape) * np.dtype(dtype).itemsize
         places[name] = (slice(start, stop), dtype, shape)
-        start = _in_whole_lines(stop)
+        start = round_up(stop, _CACHE_LINE)
     return places
-
-
-def _in_whole_lines(count: int) -> int:
-    return count + -count % _CACHE_LINE

@@ -33,7 +33,9 @@ def _readings(text: str, space: Space) -> Iterator[Path]:
             rest = text.removeprefix(f"{key}.")
             yield from ((key, *path) for path in _readings(rest, part))
     if isinstance(space, spaces.Dict):
-        yield (text if text in parts else next((k for k in parts if str(k) == text), text),)
+        # "3" stands for the key 3, unless the space has the key "3" as well.
+        lookalikes = [key for key in parts if str(key) == text]
+        yield (lookalikes[0],) if lookalikes and text not in parts else (text,)
 
 
 def declares(space: Space, path: Path) -> bool:
@@ -43,8 +45,11 @@ def declares(space: Space, path: Path) -> bool:
 
 def declared_paths(keys: Sequence[str], space: Space) -> list[Path]:
     """The path of each dotted key that the space has."""
-    options = ([x for x in Dotted(key).readings(space) if declares(space, x)] for key in keys)
-    return [paths[0] for paths in options if paths]
+    paths = []
+    for key in keys:
+        if declared := [path for path in Dotted(key).readings(space) if declares(space, path)]:
+            paths.append(declared[0])
+    return paths
 
 
 def undeclared_paths(keys: Sequence[str], space: Space) -> list[Path]:
@@ -57,31 +62,43 @@ def paths_to_drop(
     keys: Sequence[Path], observation_spaces: Sequence[Space], samples: Iterator[Any]
 ) -> tuple[Path, ...]:
     """A path for each key. One that no space has must turn up in `samples`, or is a mistake."""
-    paths, missing, known = [], {}, set()
+    paths: list[Path] = []
+    declared_keys: set[Path] = set()
+    missing: dict[Path, tuple[Space, list[Path]]] = {}  # a space without it, and what it may mean
     for key, space in itertools.product(keys, observation_spaces):
-        dotted = key[0] if isinstance(key[0], Dotted) else None
-        options = (dotted.readings(space) or [(dotted.text,)]) if dotted else [key]
-        if declared := [path for path in options if declares(space, path)]:
+        candidates = _candidates(key, space)
+        if declared := [path for path in candidates if declares(space, path)]:
             paths.append(declared[0])
-            known.add(key)
+            declared_keys.add(key)
         else:
-            missing[key] = (space, options)
-    missing = {key: entry for key, entry in missing.items() if key not in known}
-    if any(isinstance(_part_at(s, p[0][:-1]), spaces.Dict) for s, p in missing.values()):
+            missing[key] = (space, candidates)
+    missing = {key: entry for key, entry in missing.items() if key not in declared_keys}
+
+    # Only a Dict's value can hold a key that its space lacks.
+    parents = (_part_at(space, candidates[0][:-1]) for space, candidates in missing.values())
+    if any(isinstance(parent, spaces.Dict) for parent in parents):
         for obs in _a_few(samples):
-            for key, (_, options) in list(missing.items()):
-                if held := [path for path in options if _holds(obs, path)]:
+            for key, (_, candidates) in list(missing.items()):
+                if held := [path for path in candidates if _holds(obs, path)]:
                     paths.append(held[0])
                     del missing[key]
             if not missing:
                 break
-    for space, options in missing.values():
-        raise InputError(_no_such_key(space, options[0]))
+    if missing:
+        space, candidates = next(iter(missing.values()))
+        raise InputError(_no_such_key(space, candidates[0]))
     return tuple(dict.fromkeys(paths))
 
 
+def _candidates(key: Path, space: Space) -> list[Path]:
+    """The paths that an entry of `drop_keys` may mean. There is always at least one."""
+    if isinstance(dotted := key[0], Dotted):
+        return dotted.readings(space) or [(dotted.text,)]
+    return [key]
+
+
 def _a_few(samples: Iterator[Any]) -> Iterable[Any]:
-    deadline = None
+    deadline = None  # counted from the first sample, for which an env has to be built
     try:
         for obs in itertools.islice(samples, _MOST_SAMPLES):
             yield obs

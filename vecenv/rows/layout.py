@@ -44,22 +44,22 @@ class Layout:
         self.nbytes = 0
         self.varies = False  # it has a Sequence, a Graph or a OneOf
         self.root = self._place(space, (), ())
-        self.nbytes = _round_up(
-            self.nbytes, max((x.dtype.alignment for x in self.leaves), default=1)
-        )
+        alignment = max((leaf.dtype.alignment for leaf in self.leaves), default=1)
+        self.nbytes = round_up(self.nbytes, alignment)
         # A lone array keeps its own shape and dtype in the block; all else is a row of bytes.
         self.packed = type(self.root) is not Leaf
         self.shape = (self.nbytes,) if self.packed else self.leaves[0].shape
         self.dtype = np.dtype(np.uint8) if self.packed else self.leaves[0].dtype
 
     def _place(self, space: Space, path: Path, outer: Shape) -> Leaf | Branch:
+        """Put the space's leaves at the end of the row. `outer` is as for a Leaf."""
         name = label(self.role, path)
         if inside := contents(space):
             return self._place_variable(space, inside, path, outer)
         if (parts := children(space)) is not None:
             nodes = {key: self._place(part, (*path, key), outer) for key, part in parts.items()}
-            gone = tuple(entry[-1] for entry in self.dropped if entry[:-1] == path)
-            return Branch(name, path, isinstance(space, spaces.Dict), nodes, gone)
+            dropped = tuple(entry[-1] for entry in self.dropped if entry[:-1] == path)
+            return Branch(name, path, isinstance(space, spaces.Dict), nodes, dropped)
         leaf: Leaf
         if is_text(space):
             dtype: np.dtype[Any] = np.dtype(f"S{text_width(space, self.text_bytes)}")
@@ -67,7 +67,7 @@ class Layout:
         else:
             dtype = np.dtype(space.dtype).newbyteorder("=")
             shape = (*outer, *map(int, space.shape or ()))
-            offset = _round_up(self.nbytes, dtype.alignment)
+            offset = round_up(self.nbytes, dtype.alignment)
             leaf = Leaf(name, path, space, dtype, shape, offset, outer)
         self.leaves.append(leaf)
         self.nbytes = leaf.offset + leaf.nbytes
@@ -77,24 +77,37 @@ class Layout:
         self, space: Space, inside: dict[Hashable, Space], path: Path, outer: Shape
     ) -> Variable:
         """As a Dict of fixed size. variable.py says what each of its keys holds."""
-        most, start, self.varies = self.max_items, self.nbytes, True
-        count, each = spaces.Discrete(most + 1), (*outer, most)
+        self.varies = True
+        start, max_items = self.nbytes, self.max_items
+        count, per_item = spaces.Discrete(max_items + 1), (*outer, max_items)
         kind: type[Variable]
-        parts: dict[Hashable, tuple[Space, Shape]] = {k: (x, each) for k, x in inside.items()}
+        parts: dict[Hashable, tuple[Space, Shape]]  # each one's space and outer axes
         if isinstance(space, spaces.Sequence):
             kind = SequenceNode
-            parts["length"] = count, outer
+            parts = {"items": (inside["items"], per_item), "length": (count, outer)}
         elif isinstance(space, spaces.Graph):
             kind = GraphNode
-            parts["edge_links"] = spaces.Box(0, most - 1, (2,), np.int32), each
-            parts |= {"num_nodes": (count, outer), "num_edges": (count, outer)}
+            parts = {key: (part, per_item) for key, part in inside.items()}
+            parts["edge_links"] = spaces.Box(0, max_items - 1, (2,), np.int32), per_item
+            parts["num_nodes"] = count, outer
+            parts["num_edges"] = count, outer
         else:
             kind = OneOfNode
-            parts = {"index": (spaces.Discrete(len(inside)), outer)}
-            parts["values"] = spaces.Tuple(inside.values()), outer
+            parts = {
+                "index": (spaces.Discrete(len(inside)), outer),
+                "values": (spaces.Tuple(inside.values()), outer),
+            }
         nodes = {key: self._place(part, (*path, key), axes) for key, (part, axes) in parts.items()}
-        span = slice(start, self.nbytes)
-        return kind(label(self.role, path), path, True, nodes, (), space, most, span)
+        return kind(
+            name=label(self.role, path),
+            path=path,
+            is_dict=True,
+            parts=nodes,
+            dropped=(),
+            space=space,
+            max_items=max_items,
+            span=slice(start, self.nbytes),
+        )
 
     def codec(self) -> _C.Codec:
         return _C.Codec(self.root.codec_spec(), self.nbytes)
@@ -116,7 +129,7 @@ class Layout:
 
     def flatten(self, nested: Any) -> list[Any]:
         """The leaves of a value that is nested like the space, in the order of `leaves`."""
-        return list(_walk(self.root, nested))
+        return list(_flatten(self.root, nested))
 
     def nest(self, leaves: Iterable[Any]) -> Any:
         """The reverse of `flatten`."""
@@ -130,7 +143,7 @@ def _nest(node: Leaf | Branch, leaves: Iterator[Any]) -> Any:
     return parts if node.is_dict else tuple(parts.values())
 
 
-def _walk(node: Leaf | Branch, value: Any) -> Iterator[Any]:
+def _flatten(node: Leaf | Branch, value: Any) -> Iterator[Any]:
     if isinstance(node, Leaf):
         yield value
         return
@@ -140,8 +153,8 @@ def _walk(node: Leaf | Branch, value: Any) -> Iterator[Any]:
         raise InputError(f"{node.name}: expected a {kind} of arrays, got {describe(value)}")
     value = node.conform(value)
     for key, part in node.parts.items():
-        yield from _walk(part, value[key])
+        yield from _flatten(part, value[key])
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple

@@ -25,13 +25,15 @@ def mask_in_observation(observation_space: Space, choices: int) -> bool:
     """Whether the env's own space, dropped keys included, has a mask for `choices`."""
     if not isinstance(observation_space, spaces.Dict) or KEY not in observation_space.spaces:
         return False
-    return _entries(observation_space[KEY]) == choices > 0
+    return choices > 0 and _entries(observation_space[KEY]) == choices
 
 
 def own_choices(action_spaces: Iterable[Space], size: int) -> NDArray[np.bool_] | None:
     """For each agent, which of `size` choices are no padding. None if all have equally many."""
     counts = [mask_size(space) for space in action_spaces]
-    return np.arange(size) < np.array(counts)[:, None] if len(set(counts)) > 1 else None
+    if len(set(counts)) <= 1:
+        return None
+    return np.arange(size) < np.array(counts)[:, None]
 
 
 def _entries(space: Space) -> int:
@@ -40,7 +42,7 @@ def _entries(space: Space) -> int:
 
 
 class _Mask(Leaf):
-    """`space` is the action space."""
+    """An action mask. Its `space` is the action space."""
 
     def conform(self, value: Any) -> Any:
         array = _side_by_side(value, self.space)
@@ -85,4 +87,5 @@ def mask_codec(action_space: Space, row_choices: int) -> _C.Codec:
     """Packs a mask for `action_space` at the start of a row of `row_choices`."""
     choices = mask_size(action_space) if row_choices else 0
     leaf = _Mask(KEY, (), action_space, np.dtype(np.bool_), (choices,), 0)
+    # Not leaf.codec_spec(), which would describe an action of that space instead of its mask.
     return _C.Codec(("array", leaf.conform, 0, leaf.dtype, leaf.shape, (), 0), row_choices)

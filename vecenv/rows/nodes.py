@@ -14,7 +14,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from vecenv.errors import InputError
-from vecenv.rows.spaces import Path, Space
+from vecenv.rows.spaces import Path, Space, drop_keys_for
 from vecenv.validation import as_numbers, cast, describe, require_shape
 
 # NumPy scalars are immutable, so the values of a small Discrete are made once and handed out.
@@ -47,6 +47,7 @@ class Leaf:
         return cast(array, self.dtype, self.name)
 
     def codec_spec(self) -> tuple[Any, ...]:
+        """For `_C.Codec`: kind, conform, offset, dtype, shape, ready-made scalars, first value."""
         place = (self.conform, self.offset, self.dtype, self.shape)
         if not isinstance(self.space, spaces.Discrete):
             return ("text" if self.dtype.kind == "S" else "array", *place, (), 0)
@@ -71,18 +72,15 @@ class TextLeaf(Leaf):
         if value.endswith("\0"):
             raise InputError(f"{self.name}: a string may not end with a NUL character")
         if length > (width := self.dtype.itemsize):
-            stated = isinstance(self.space, spaces.Text)
-            widen = (
-                "Raise the Text space's max_length"
-                if stated
-                else f"Pass text_bytes={length} or more"
-            )
-            key = self.path[0] if len(self.path) == 1 else self.path
-            droppable = self.path and self.name.startswith("observation")
+            if isinstance(self.space, spaces.Text):
+                remedy = "Raise the Text space's max_length"
+            else:
+                remedy = f"Pass text_bytes={length} or more"
+            if self.path and self.name.startswith("observation"):
+                remedy += f", or leave it out with {drop_keys_for(self.path)}"
             raise InputError(
                 f"{self.name}: a string of {length} bytes does not fit its field of {width}. "
-                + widen
-                + (f", or leave it out with drop_keys=[{key!r}]" if droppable else "")
+                + remedy
             )
         return value
 
@@ -116,14 +114,14 @@ class Branch:
         if extra := [key for key in value if key not in self.parts and key not in self.dropped]:
             remedy = "Add it to the space"
             if self.name.startswith("observation"):
-                path = (*self.path, extra[0]) if self.path else extra[0]
-                remedy += f", or leave it out with drop_keys=[{path!r}]"
+                remedy += f", or leave it out with {drop_keys_for((*self.path, extra[0]))}"
             raise InputError(
                 f"{self.name}: the key {extra[0]!r} is not among the space's {keys}. {remedy}"
             )
         return dict.fromkeys(self.dropped) | {key: value[key] for key in keys}
 
     def codec_spec(self) -> tuple[Any, ...]:
+        """For `_C.Codec`: kind, conform, keys, their specs, and how many keys a value has."""
         parts = tuple(part.codec_spec() for part in self.parts.values())
         kind = "dict" if self.is_dict else "tuple"
         return (kind, self.conform, tuple(self.parts), parts, len(parts) + len(self.dropped))

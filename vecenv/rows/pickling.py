@@ -36,6 +36,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             lines = None if os.path.exists(name) else linecache.getlines(name)
             return _load_code, (marshal.dumps(value), lines)
         reduced = super().reducer_override(value)
+        # A class that goes by value reduces to six items, the last of which fills it in.
         if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
             return self.reduce_class(value, reduced)
         return reduced
@@ -81,6 +82,7 @@ def _class_of(key: str) -> type:
 
 
 def _filled_once(by_value: tuple[Any, ...], key: str) -> tuple[Any, ...]:
+    """cloudpickle's reduction of a class, changed to leave a class that is known as it is."""
     make, arguments, state, _, _, fill = by_value
     return make, arguments, (key, fill, state), None, None, _fill_if_new
 

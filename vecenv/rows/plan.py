@@ -49,7 +49,7 @@ def split(num_envs: int, num_workers: int | None, batch_size: int | None, cores:
     if batch == num_envs:
         per_worker = math.ceil(num_envs / (num_workers or cores))
     else:
-        per_worker = _pool_share(num_envs, num_workers, batch, cores)
+        per_worker = _envs_per_pool_worker(num_envs, num_workers, batch, cores)
     plan = Plan(num_envs, per_worker, batch)
     if plan.num_workers > MAX_WORKERS:
         raise InputError(
@@ -59,17 +59,18 @@ def split(num_envs: int, num_workers: int | None, batch_size: int | None, cores:
     return plan
 
 
-def _pool_share(num_envs: int, num_workers: int | None, batch: int, cores: int) -> int:
-    """Envs a worker in a pool, where workers are equal and a batch is a whole number of them."""
+def _envs_per_pool_worker(num_envs: int, num_workers: int | None, batch: int, cores: int) -> int:
+    """Envs for each worker of a pool. Its workers are equal, and a batch holds whole ones."""
     common = math.gcd(num_envs, batch)
+    # The numbers of workers that would do, from the fewest to the most.
     counts = [num_envs // share for share in range(common, 0, -1) if common % share == 0]
     if num_workers is None:
         return num_envs // max((n for n in counts if n <= cores), default=counts[0])
     share = math.ceil(num_envs / num_workers)
     if common % share:
-        nearest = [n for n in counts if n < num_workers][-1:] + [
-            n for n in counts if n > num_workers
-        ][:1]
+        fewer = [n for n in counts if n < num_workers]
+        more = [n for n in counts if n > num_workers]
+        nearest = fewer[-1:] + more[:1]
         raise InputError(
             f"a pool needs equal workers and a batch of whole ones, but num_workers={num_workers} "
             f"gives each {share} of num_envs={num_envs}, with batch_size={batch}. "

@@ -24,6 +24,12 @@ def label(role: str, path: Path) -> str:
     return role + "".join(f"[{key!r}]" for key in path)
 
 
+def drop_keys_for(path: Path) -> str:
+    """The argument of `make` that leaves this part of an observation out, for an error message."""
+    key = path[0] if len(path) == 1 else path
+    return f"drop_keys=[{key!r}]"
+
+
 def children(space: Space) -> dict[Hashable, Space] | None:
     """A Dict's or Tuple's parts in order, by key or index; None for any other space."""
     if isinstance(space, spaces.Dict):
@@ -69,7 +75,9 @@ def select(space: Space, role: str, dropped: Sequence[Path] = (), path: Path = (
         for key, part in parts.items()
         if (*path, key) not in dropped
     ]
-    return spaces.Dict(kept) if isinstance(space, spaces.Dict) else spaces.Tuple(p for _, p in kept)  # type: ignore[arg-type]
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(kept)  # type: ignore[arg-type]
+    return spaces.Tuple(part for _, part in kept)
 
 
 def _unsupported(space: object, role: str, path: Path) -> str:
@@ -77,8 +85,7 @@ def _unsupported(space: object, role: str, path: Path) -> str:
     if kind.__module__.startswith("gym."):
         remedy = "It is from the old `gym` package: port the env to Gymnasium, or wrap it (Shimmy)"
     elif role == "observation" and path:
-        key = path[0] if len(path) == 1 else path
-        remedy = f"Leave it out with drop_keys=[{key!r}], or convert it in a wrapper"
+        remedy = f"Leave it out with {drop_keys_for(path)}, or convert it in a wrapper"
     else:
         remedy = "Convert it in a wrapper"
     return (
@@ -100,8 +107,10 @@ def difference(a: Space, b: Space, role: str, path: Path = ()) -> str | None:
             f"{label(role, path)} has the keys {reprlib.repr(list(parts_a))} in one "
             f"and {reprlib.repr(list(parts_b))} in the other"
         )
-    found = (difference(part, parts_b[key], role, (*path, key)) for key, part in parts_a.items())
-    return next(filter(None, found), None)
+    for key, part in parts_a.items():
+        if found := difference(part, parts_b[key], role, (*path, key)):
+            return found
+    return None
 
 
 def _container(space: Space) -> tuple[bool, ...]:
@@ -183,8 +192,10 @@ def choice_counts(space: Space) -> list[NDArray[np.int64]]:
     """For each discrete leaf of an action space, in order, how many choices each entry has."""
     if (parts := children(space)) is not None:
         return [counts for part in parts.values() for counts in choice_counts(part)]
-    found = discrete_range(space)
-    return [np.ravel(found[1] - found[0] + 1)] if found else []
+    if (bounds := discrete_range(space)) is None:
+        return []
+    low, high = bounds
+    return [np.ravel(high - low + 1)]
 
 
 def mask_size(action_space: Space) -> int:

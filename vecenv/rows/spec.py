@@ -11,10 +11,11 @@ from gymnasium.spaces import Box
 
 from vecenv.errors import InputError, suggest
 from vecenv.rows import spaces
-from vecenv.rows.layout import Layout
+from vecenv.rows.layout import Layout, round_up
 from vecenv.rows.spaces import MAX_ITEMS, Path, Space
 
-Agents = dict[Any, tuple[Space, Space]]  # each one's observation and action space; None is all
+# Each agent's observation and action space, by its name. Agents without names share the key None.
+Agents = dict[Any, tuple[Space, Space]]
 
 
 class EnvKind(enum.Enum):
@@ -73,8 +74,9 @@ class SpaceSpec:
 
     @cached_property
     def obs(self) -> Layout:
-        sizes = (self.text_bytes, self.drop_keys, self.max_items)
-        return Layout(self.observation_space, "observation", *sizes)
+        return Layout(
+            self.observation_space, "observation", self.text_bytes, self.drop_keys, self.max_items
+        )
 
     @cached_property
     def actions(self) -> Layout:
@@ -128,14 +130,23 @@ def build_spec(
     names = () if None in agents else tuple(agents)
     if teams:
         built = []
-        for prefix, slots in slots_by_prefix(teams, names).items():
+        for prefix, slots in _slots_by_prefix(teams, names).items():
             members = {names[slot]: agents[names[slot]] for slot in slots}
             spec = build_spec(members, len(slots), drop_keys, text_bytes, max_items, kind)
             built.append(Team(slots, spec, prefix))
-        obs_row = _bytes(max(team.spec.obs.nbytes for team in built))
-        action_row = _bytes(max(team.spec.actions.nbytes for team in built))
+        obs_row = _row_of_bytes(max(team.spec.obs.nbytes for team in built))
+        action_row = _row_of_bytes(max(team.spec.actions.nbytes for team in built))
         return SpaceSpec(
-            obs_row, action_row, count, (), (), text_bytes, names, max_items, kind, tuple(built)
+            observation_space=obs_row,
+            action_space=action_row,
+            agents_per_env=count,
+            unpadded=(),
+            drop_keys=(),
+            text_bytes=text_bytes,
+            agents=names,
+            max_items=max_items,
+            kind=kind,
+            teams=tuple(built),
         )
     observations, actions = {}, {}
     for name, (observation, action) in agents.items():
@@ -146,21 +157,28 @@ def build_spec(
     padded = len(own) > 1 and any(
         spaces.difference(o, observation, "") or spaces.difference(a, action, "") for o, a in own
     )
-    unpadded, dropped = own if padded else (), tuple(drop_keys)
     spec = SpaceSpec(
-        observation, action, count, unpadded, dropped, text_bytes, names, max_items, kind
+        observation_space=observation,
+        action_space=action,
+        agents_per_env=count,
+        unpadded=own if padded else (),
+        drop_keys=tuple(drop_keys),
+        text_bytes=text_bytes,
+        agents=names,
+        max_items=max_items,
+        kind=kind,
     )
     if not spec.obs.nbytes:
         raise InputError(f"the observation space {observation} holds nothing to observe")
     return spec
 
 
-def _bytes(count: int) -> Space:
+def _row_of_bytes(count: int) -> Space:
     """Rounded up, so that every row is aligned for any dtype."""
-    return Box(0, 255, (count + -count % 16,), np.uint8)
+    return Box(0, 255, (round_up(count, 16),), np.uint8)
 
 
-def slots_by_prefix(teams: Sequence[str], agents: Sequence[Any]) -> dict[str, tuple[int, ...]]:
+def _slots_by_prefix(teams: Sequence[str], agents: Sequence[Any]) -> dict[str, tuple[int, ...]]:
     """Each team's slots. Every agent must be in one team, and every team must have an agent."""
     names = list(map(str, agents))
     if not names:
@@ -169,7 +187,10 @@ def slots_by_prefix(teams: Sequence[str], agents: Sequence[Any]) -> dict[str, tu
             "with `agents`, or a BatchedEnv whose `agent_names` lists each agent once"
         )
     listed = f"The teams are {list(teams)}, and the agents are {names}"
-    slots = {p: tuple(i for i, name in enumerate(names) if name.startswith(p)) for p in teams}
+    slots = {
+        prefix: tuple(slot for slot, name in enumerate(names) if name.startswith(prefix))
+        for prefix in teams
+    }
     for prefix, found in slots.items():
         if not found:
             hint = suggest(prefix, [name.rstrip("0123456789_") for name in names])

@@ -13,7 +13,7 @@ from vecenv.rows.nodes import TextLeaf
 from vecenv.rows.recycling import is_large, recycled
 from vecenv.rows.spec import SpaceSpec, Team
 
-_PLAIN_FIELDS = (
+_SCALAR_FIELDS = (
     *("rewards", "terminated", "truncated", "episode_returns", "episode_lengths"),
     *("mask", "acting", "first", "restarted"),
 )
@@ -41,7 +41,7 @@ def split_batch(spec: SpaceSpec, batch: Batch) -> list[Batch]:
             action_mask=None if masks is None else masks[places, : own.mask_size],
             infos={},
             final_infos={},
-            **{name: getattr(batch, name)[places] for name in _PLAIN_FIELDS},
+            **{name: getattr(batch, name)[places] for name in _SCALAR_FIELDS},
         )
         shares.append(share)
     return shares

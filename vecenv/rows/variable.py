@@ -26,6 +26,8 @@ Index = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Variable(Branch):
+    """A Sequence, a Graph or a OneOf."""
+
     space: Space
     max_items: int
     span: slice  # its bytes in the row
@@ -50,7 +52,7 @@ class Variable(Branch):
         """For each part that may be absent, where it is not. It is nested like the parts."""
         raise NotImplementedError
 
-    def _count(self, items: Sequence[Any], what: str) -> int:
+    def _checked_count(self, items: Sequence[Any], what: str) -> int:
         if len(items) > self.max_items:
             raise InputError(
                 f"{self.name} has {len(items):,} {what}, but max_items is {self.max_items:,}. "
@@ -58,7 +60,8 @@ class Variable(Branch):
             )
         return len(items)
 
-    def _first(self, counts: NDArray[Any]) -> Flags:
+    def _within(self, counts: NDArray[Any]) -> Flags:
+        """Which of the `max_items` places come before each count."""
         return np.arange(self.max_items) < counts[..., None]
 
 
@@ -68,11 +71,11 @@ class SequenceNode(Variable):
     def write(self, views: Any, at: Index, value: Any) -> None:
         node, stacked = self.parts["items"], getattr(self.space, "stack", False)
         items = _unstacked(node, value, self.name) if stacked else _listed(value, self.name)
-        views["length"][at] = self._count(items, "items")
+        views["length"][at] = self._checked_count(items, "items")
         _write_all(node, views["items"], at, items)
 
     def present(self, views: Any) -> dict[Any, Any]:
-        return {"items": self._first(views["length"])}
+        return {"items": self._within(views["length"])}
 
 
 class GraphNode(Variable):
@@ -81,12 +84,13 @@ class GraphNode(Variable):
     def write(self, views: Any, at: Index, value: Any) -> None:
         if not isinstance(value, tuple) or len(value) != 3:
             raise InputError(f"{self.name}: expected a GraphInstance, got {describe(value)}")
-        nodes = _unstacked(self.parts["nodes"], value[0], f"{self.name}.nodes")
-        views["num_nodes"][at] = self._count(nodes, "nodes")
+        given_nodes, given_edges, given_links = value
+        nodes = _unstacked(self.parts["nodes"], given_nodes, f"{self.name}.nodes")
+        views["num_nodes"][at] = self._checked_count(nodes, "nodes")
         _write_all(self.parts["nodes"], views["nodes"], at, nodes)
 
-        links = () if value[2] is None else _listed(value[2], f"{self.name}.edge_links")
-        views["num_edges"][at] = count = self._count(links, "edges")
+        links = () if given_links is None else _listed(given_links, f"{self.name}.edge_links")
+        views["num_edges"][at] = count = self._checked_count(links, "edges")
         _write_all(self.parts["edge_links"], views["edge_links"], at, links)
         ends = views["edge_links"][at][:count]
         if (wrong := (ends < 0) | (ends >= len(nodes))).any():
@@ -95,17 +99,17 @@ class GraphNode(Variable):
             )
 
         if (node := self.parts.get("edges")) is None:
-            if value[1] is not None and np.size(value[1]):
+            if given_edges is not None and np.size(given_edges):
                 raise InputError(f"{self.name} has edges, but its space has no edge_space")
             return
-        edges = () if value[1] is None else _unstacked(node, value[1], f"{self.name}.edges")
+        edges = () if given_edges is None else _unstacked(node, given_edges, f"{self.name}.edges")
         if len(edges) != count:
             raise InputError(f"{self.name} has {len(edges)} edges but {count} edge_links")
         _write_all(node, views["edges"], at, edges)
 
     def present(self, views: Any) -> dict[Any, Any]:
-        edges = self._first(views["num_edges"])
-        return {"nodes": self._first(views["num_nodes"]), "edges": edges, "edge_links": edges}
+        edges = self._within(views["num_edges"])
+        return {"nodes": self._within(views["num_nodes"]), "edges": edges, "edge_links": edges}
 
 
 class OneOfNode(Variable):
@@ -191,14 +195,17 @@ def structure_of(node: Leaf | Branch) -> set[Path]:
 
 def presence(node: Leaf | Branch, views: Any, live: Flags) -> Iterator[tuple[Path, Flags]]:
     """Each leaf's path, and where it holds a value: (rows, *outer), from `live` rows of `views`."""
-    yield from _presence(node, views, live, {})
+    return _presence(node, views, live, {})
 
 
 def _presence(
     node: Leaf | Branch, views: Any, here: Flags, limits: Any
 ) -> Iterator[tuple[Path, Flags]]:
+    """`limits` is what the enclosing Variable's `present` says of this node, or of its parts."""
     if isinstance(limits, np.ndarray):
-        here, limits = limits & (here[..., None] if limits.ndim > here.ndim else here), {}
+        has_item_axis = limits.ndim > here.ndim
+        here = limits & (here[..., None] if has_item_axis else here)
+        limits = {}
     if isinstance(node, Leaf):
         yield node.path, here
         return
