@@ -1,5 +1,6 @@
 """What PettingZoo's two kinds of env share: a row for each possible agent, alive or not."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ class Slot:
     def __init__(
         self, spec: SpaceSpec, team: SpaceSpec, place: int, declared: Space, rows: Rows
     ) -> None:
-        """It is the agent at `place` in `team`, and its env has `declared` its observations."""
+        """For the agent at `place` in `team`. `declared` is the observation space its env gives."""
         obs_space, action_space = team.observation_space, team.action_space
         if team.unpadded:
             obs_space, action_space = team.unpadded[place]
@@ -35,14 +36,14 @@ class Slot:
         self.actions = _C.Codec(team.actions.root.codec_spec(), spec.actions.nbytes)
         self.mask = masks.mask_codec(action_space, spec.mask_size)
         self.choices = mask_size(action_space)
-        self.is_masked = self.choices < team.mask_size
+        self.has_padded_choices = self.choices < team.mask_size
         self.mask_in_obs = masks.mask_in_observation(declared, self.choices)
-        self.action_part = _part(action_space, team.action_space)
-        self.corners: NDArray[Any] | None = None
-        if obs_part := _part(obs_space, team.observation_space):
+        self.action_corner = _own_corner(action_space, team.action_space)
+        self.corners: NDArray[Any] | None = None  # of every row, if the observation is padded
+        if obs_corner := _own_corner(obs_space, team.observation_space):
             self.obs = Layout(obs_space, "observation", spec.text_bytes).codec()
             self.scratch = np.zeros(obs_space.shape or (), team.obs.dtype)
-            self.corners = team.obs.root.view(rows.obs_bytes())[(slice(None), *obs_part)]
+            self.corners = team.obs.root.view(rows.obs_bytes())[(slice(None), *obs_corner)]
 
     def write_obs(self, value: Any, row: int) -> None:
         if self.corners is None:
@@ -61,10 +62,10 @@ class Slot:
 
     def read_action(self, row: int) -> Any:
         action = self.actions.build(self.rows.actions, row)
-        return action[self.action_part].copy() if self.action_part else action
+        return action[self.action_corner].copy() if self.action_corner else action
 
 
-def _part(own: Space, padded: Space) -> tuple[slice, ...]:
+def _own_corner(own: Space, padded: Space) -> tuple[slice, ...]:
     """The corner of a padded Box that is the agent's own; empty if that is all of it."""
     if not isinstance(own, spaces.Box) or own.shape == padded.shape:
         return ()
@@ -92,7 +93,7 @@ class AgentsAdapter(Adapter):
         self.reward = scalar_codec("reward", np.float64)
         self.terminated = scalar_codec("terminated", np.bool_)
         self.truncated = scalar_codec("truncated", np.bool_)
-        if any(slot.is_masked for slot in by_slot.values()):
+        if any(slot.has_padded_choices for slot in by_slot.values()):
             self.rows.has_action_mask[0] = True
 
     @staticmethod
@@ -114,7 +115,8 @@ class AgentsAdapter(Adapter):
         for index in range(len(self.envs)):
             self.current_env[0] = index
             self.step_env(index)
-            own, final_state = slice(index * count, (index + 1) * count), None
+            own = slice(index * count, (index + 1) * count)
+            final_state = None
             if self.pack_state and self.rows.truncated[own].any():
                 final_state = self.pack_state(self.envs[index])
             if not self.live[index]:
@@ -133,13 +135,13 @@ class AgentsAdapter(Adapter):
         info = {STATE_KEY: (self.pack_state(self.envs[index]), final_state)}
         self.infos.add(index * self.spec.agents_per_env, info, False)
 
+    @abstractmethod
     def reset_env(self, index: int, kwargs: dict[str, Any]) -> None:
         """Reset one env, and observe its agents."""
-        raise NotImplementedError
 
+    @abstractmethod
     def step_env(self, index: int) -> None:
         """Step one env, whose outcomes are cleared, and update its entry in `live`."""
-        raise NotImplementedError
 
     def begin_game(self, index: int) -> dict[Any, int]:
         """Start an episode for each agent of an env that has just been reset, and return them."""
@@ -161,7 +163,7 @@ class AgentsAdapter(Adapter):
                 self.terminated.pack(terminated, self.rows.terminated, row)
                 self.truncated.pack(truncated, self.rows.truncated, row)
         except InputError as error:
-            raise about(agent, error) from None
+            raise agent_error(agent, error) from None
 
     def observe(self, agent: Any, row: int, obs: Any, info: Any) -> None:
         slot = self.slots[row]
@@ -171,7 +173,7 @@ class AgentsAdapter(Adapter):
             if slot.choices:
                 slot.write_mask(obs, info, row)
         except InputError as error:
-            raise about(agent, error) from None
+            raise agent_error(agent, error) from None
 
     def retire(self, agent: Any, row: int, obs: Any, info: Any, acted: bool) -> None:
         """End the agent's episode. With `obs` None, the last one stands as the final one."""
@@ -181,7 +183,7 @@ class AgentsAdapter(Adapter):
             if obs is not None:
                 self.slots[row].write_obs(obs, row)
         except InputError as error:
-            raise about(agent, error) from None
+            raise agent_error(agent, error) from None
         self.infos.add(row, info, True)
         self.episodes.record(row, acted)
         self.episodes.vacate(row)
@@ -192,5 +194,5 @@ class AgentsAdapter(Adapter):
         return self.row_of[index][agent]
 
 
-def about(agent: Any, error: InputError | str) -> InputError:
+def agent_error(agent: Any, error: InputError | str) -> InputError:
     return InputError(f"agent {agent!r}: {error}")

@@ -19,30 +19,31 @@ _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, 
 
 def own_copy(value: Any) -> Any:
     """A deep copy, but for code, envs, what is read-only or shared, and what cannot be copied."""
-    kind, plain = type(value), type(value) in (tuple, list, dict)
-    if _is_constant(value):
+    if type(value) in _IMMUTABLE:
         return value
-    if plain and all(map(_is_flat, value.values() if kind is dict else value)):
-        return _by_item(value, copy.copy)  # as most calls' arguments are: pickle costs far more
+    is_container = type(value) in (tuple, list, dict)
+    if is_container and all(map(_is_flat, _items(value))):
+        return _by_item(value, copy.copy)  # the usual arguments of a call: pickle costs far more
     try:
-        pickler = _Pickler(file := io.BytesIO())
+        file = io.BytesIO()
+        pickler = _Pickler(file)
         pickler.dump(value)
         return _Unpickler(io.BytesIO(file.getvalue()), pickler.kept).load()
     except RecursionError:
         return value
     except Exception:
-        return _by_item(value, own_copy) if plain else value
-
-
-def _is_constant(value: Any) -> bool:
-    return type(value) in _IMMUTABLE
+        return _by_item(value, own_copy) if is_container else value
 
 
 def _is_flat(value: Any) -> bool:
-    kind = type(value)
-    if kind in (tuple, dict):
-        return all(map(_is_constant, value.values() if kind is dict else value))
-    return kind in _IMMUTABLE
+    """Whether a shallow copy of it is as good as a deep one."""
+    if type(value) in (tuple, dict):
+        return all(type(item) in _IMMUTABLE for item in _items(value))
+    return type(value) in _IMMUTABLE
+
+
+def _items(container: Any) -> Any:
+    return container.values() if type(container) is dict else container
 
 
 def _by_item(container: Any, copier: Callable[[Any], Any]) -> Any:
@@ -64,15 +65,15 @@ def own_factory(factory: Callable[[], Any]) -> Callable[[], Any]:
         return factory
     held, defaults, keywords = own_copy((held, factory.__defaults__, factory.__kwdefaults__))
     cells = tuple(map(types.CellType, held))
-    twin = types.FunctionType(factory.__code__, factory.__globals__, None, defaults, cells)
-    twin.__kwdefaults__ = keywords
-    return twin
+    copied = types.FunctionType(factory.__code__, factory.__globals__, None, defaults, cells)
+    copied.__kwdefaults__ = keywords
+    return copied
 
 
 def is_env(value: Any) -> bool:
     kind = type(value)
-    stepped = hasattr(kind, "step") and hasattr(kind, "reset")
-    return stepped and any("observation_space" in name for name in dir(value))
+    can_step = hasattr(kind, "step") and hasattr(kind, "reset")
+    return can_step and any("observation_space" in name for name in dir(value))
 
 
 def shared_owner(value: Any) -> Any:
@@ -100,6 +101,7 @@ def shared_owner(value: Any) -> Any:
 
 
 def _is_kept(value: Any) -> bool:
+    """Whether every env gets this very object, and not a copy."""
     return (
         isinstance(value, _CODE)
         or type(value) is object  # a sentinel
@@ -118,14 +120,15 @@ class _Pickler(pickle.Pickler):
         self.kept: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
-        if value is _kept or not _is_kept(value):
+        if value is _kept_object or not _is_kept(value):
             return NotImplemented
         self.kept.append(value)
-        return _kept, (len(self.kept) - 1,)
+        return _kept_object, (len(self.kept) - 1,)
 
 
-def _kept(index: int) -> Any:
-    raise AssertionError("_Unpickler stands in for this")
+def _kept_object(index: int) -> Any:
+    """Only a name in the pickle: _Unpickler replaces it with a lookup in the pickler's list."""
+    raise AssertionError("never called")
 
 
 class _Unpickler(pickle.Unpickler):
@@ -134,6 +137,6 @@ class _Unpickler(pickle.Unpickler):
         self.kept = kept
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, _kept.__name__):
+        if (module, name) == (__name__, _kept_object.__name__):
             return self.kept.__getitem__
         return super().find_class(module, name)

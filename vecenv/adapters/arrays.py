@@ -12,7 +12,7 @@ from vecenv.adapters.attributes import mask_method
 from vecenv.adapters.base import Adapter, Binding
 from vecenv.rows.block import Rows
 from vecenv.rows.masks import KEY
-from vecenv.rows.spaces import Space
+from vecenv.rows.spec import Agents
 from vecenv.validation import as_numbers, cast, require_int, require_shape
 
 
@@ -35,7 +35,7 @@ class ArrayAdapter(Adapter):
         self.episodes = [_C.Episodes(rows) for rows in self.env_rows]
 
     @staticmethod
-    def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
+    def spaces(env: Any) -> tuple[Agents, int]:
         pair = (env.single_observation_space, env.single_action_space)
         return {None: pair}, require_int("num_agents", env.num_agents)
 

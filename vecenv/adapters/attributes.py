@@ -9,7 +9,7 @@ from vecenv.errors import InputError, MissingAttributeError, suggest
 _ABSENT = object()
 
 
-def _held(layer: Any, name: str) -> Any:
+def _stored(layer: Any, name: str) -> Any:
     """An attribute that is stored, not computed or forwarded.
 
     Reading `__dict__` would do, but makes CPython build one, which slows the env and costs memory.
@@ -26,8 +26,9 @@ def layers(env: Any) -> list[Any]:
     """The env and what it wraps, outermost first."""
     found = [env]
     while True:
-        inner = _held(found[-1], "env")
-        inner = _held(found[-1], "aec_env") if inner is _ABSENT else inner
+        inner = _stored(found[-1], "env")
+        if inner is _ABSENT:
+            inner = _stored(found[-1], "aec_env")
         if not hasattr(inner, "step") or any(inner is layer for layer in found):
             return found
         found.append(inner)
@@ -37,7 +38,7 @@ def owner(env: Any, name: str) -> Any:
     """The outermost layer that has `name` itself, not by forwarding; None if none has."""
     for layer in layers(env):
         in_class = any(name in vars(kind) for kind in type(layer).__mro__)
-        if in_class or _held(layer, name) is not _ABSENT:
+        if in_class or _stored(layer, name) is not _ABSENT:
             return layer
     return None
 
@@ -58,17 +59,20 @@ def set_attr(env: Any, name: str, value: Any) -> None:
     setattr(layers(env)[-1] if layer is None else layer, name, value)
 
 
-def read_in_layer(env: Any, depth: int, name: str) -> tuple[bool, bool, Any]:
-    """Whether the attribute is a layer, whether it is a method, and its depth or its value."""
+def read_in_layer(env: Any, depth: int, name: str) -> tuple[str, Any]:
+    """What the attribute is: ("layer", its depth), ("method", None) or ("value", itself)."""
     value = get_attr(layers(env)[depth], name)
-    for at, layer in enumerate(layers(env)):
+    for its_depth, layer in enumerate(layers(env)):
         if value is layer:
-            return True, False, at
-    return (False, True, None) if inspect.isroutine(value) else (False, False, value)
+            return "layer", its_depth
+    return ("method", None) if inspect.isroutine(value) else ("value", value)
 
 
-def call_in_layer(env: Any, depth: int, *how: Any) -> Any:
-    return call(layers(env)[depth], *how)
+def call_in_layer(
+    env: Any, depth: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """`call`, from the wrapper at `depth` inwards."""
+    return call(layers(env)[depth], name, args, kwargs)
 
 
 def set_in_layer(env: Any, depth: int, name: str, value: Any) -> None:

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from vecenv import _C
 from vecenv.rows.block import Rows
-from vecenv.rows.spaces import Space
-from vecenv.rows.spec import EnvKind, SpaceSpec
+from vecenv.rows.spec import Agents, EnvKind, SpaceSpec
 
 
 class Autoreset(enum.IntEnum):
@@ -46,6 +45,8 @@ class Binding:
 
 
 class Adapter(ABC):
+    """Steps a worker's envs, which are all of one kind, and writes their rows."""
+
     env_kind = EnvKind.SIMULTANEOUS
 
     def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
@@ -57,7 +58,7 @@ class Adapter(ABC):
 
     @staticmethod
     @abstractmethod
-    def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
+    def spaces(env: Any) -> tuple[Agents, int]:
         """Each agent's observation and action space, or one pair for all; and how many agents."""
 
     @classmethod

@@ -124,9 +124,8 @@ class BatchedAdapter(ArrayAdapter):
         if own.drop_keys:
             raise InputError("drop_keys cannot apply to a BatchedEnv, which writes its own rows")
         self.actions = [own.actions.root.view(rows.actions) for rows in self.env_rows]
-        self.has_infos = binding.wants_final_infos and callable(
-            getattr(envs[0], "episode_infos", 0)
-        )
+        has_infos = callable(getattr(envs[0], "episode_infos", None))
+        self.delivers_infos = has_infos and binding.wants_final_infos
         for env, rows in zip(envs, self.env_rows, strict=True):
             env.np_random = np.random.default_rng()
             vars(env).update(
@@ -143,7 +142,9 @@ class BatchedAdapter(ArrayAdapter):
             names = agent_names(env.agent_names)
         except InputError:
             names = ()  # an env may have an attribute of that name for its own use
-        return dict.fromkeys(names, for_all[None]) if len(names) == count else for_all, count
+        if len(names) != count:
+            return for_all, count
+        return dict.fromkeys(names, for_all[None]), count
 
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:
         env = self.envs[index]
@@ -164,7 +165,7 @@ class BatchedAdapter(ArrayAdapter):
             rows.game_over[:] = any_done and (rows.terminated | rows.truncated).all()
         if any_done:
             done = rows.terminated | rows.truncated
-            if self.has_infos:
+            if self.delivers_infos:
                 self._add_final_infos(index, np.flatnonzero(done))
             episodes.begin_where(done)
             # The env's reset may zero these fields, for any agent, which would lose the outcome.
@@ -181,7 +182,8 @@ class BatchedAdapter(ArrayAdapter):
         columns = {}
         for key, values in infos.items():
             name = f"episode_infos()[{key!r}]"
-            require_shape(array := as_numbers(values, name), (self.count,), name)
+            array = as_numbers(values, name)
+            require_shape(array, (self.count,), name)
             columns[key] = array[ended].tolist()
         for place, agent in enumerate(ended.tolist()):
             info = {key: values[place] for key, values in columns.items()}

@@ -24,9 +24,10 @@ from vecenv.adapters.results import conform_result, reward_codec
 from vecenv.rows.nodes import Branch, Leaf
 from vecenv.rows.plan import MAX_ENVS
 from vecenv.rows.spaces import ARRAY_SPACES, Space, children, is_text
+from vecenv.rows.spec import Agents
 
 REWARD_ROWS = MAX_ENVS
-_GIVEN_ACTIONS: dict[int, Any] = {}  # by the env's address
+_GIVEN_ACTIONS: dict[int, Any] = {}  # by id(env)
 
 
 def fits_a_row(space: Space) -> bool:
@@ -65,20 +66,23 @@ class _Detour:
         return self._rerouted(*conform_result("step", 5, self.env.step(action)))
 
     def _rerouted(self, obs: Any, *rest: Any) -> tuple[Any, ...]:
-        return (obs, *rest) if self.obs_fits else (0, *rest[:-1], {"obs": obs, "info": rest[-1]})
+        if self.obs_fits:
+            return obs, *rest
+        *outcome, info = rest
+        return 0, *outcome, {"obs": obs, "info": info}
 
 
 class DropInAdapter(GymnasiumAdapter):
     def __init__(self, envs: Sequence[Any], binding: Binding) -> None:
         assert binding.drop_in
         keywords = binding.drop_in.reset_keywords
-        direct = fits_a_row(envs[0].observation_space) and fits_a_row(envs[0].action_space)
-        direct = direct and not is_scalar_box(envs[0].action_space)
+        obs, action = envs[0].observation_space, envs[0].action_space
+        direct = fits_a_row(obs) and fits_a_row(action) and not is_scalar_box(action)
         super().__init__(envs if direct else [_Detour(env) for env in envs], binding)
         self.always_passed = [_accepted(env.reset, keywords) for env in envs]
 
     @staticmethod
-    def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
+    def spaces(env: Any) -> tuple[Agents, int]:
         return {None: (_row_space(env.observation_space), _row_space(env.action_space))}, 1
 
     def codecs(self) -> tuple[_C.Codec, _C.Codec, _C.Codec]:
@@ -98,6 +102,7 @@ class DropInAdapter(GymnasiumAdapter):
 
 
 def _accepted(reset: Callable[..., Any], keywords: Sequence[str]) -> dict[str, None]:
+    """The keywords, each as None, if `reset` takes them all; or else no keywords."""
     try:
         inspect.signature(reset).bind_partial(**dict.fromkeys(keywords))
     except (TypeError, ValueError):
@@ -106,6 +111,7 @@ def _accepted(reset: Callable[..., Any], keywords: Sequence[str]) -> dict[str, N
 
 
 def _ignoring_extra_keys(node: Leaf | Branch) -> tuple[Any, ...]:
+    """The node's codec spec, changed to pass over the keys that a Dict space lacks."""
     if isinstance(node, Leaf):
         return node.codec_spec()
     kind, conform, keys, _, declared = node.codec_spec()
@@ -120,9 +126,10 @@ def _ignoring_extra_keys(node: Leaf | Branch) -> tuple[Any, ...]:
 
 def _with_scalars(node: Leaf | Branch) -> tuple[Any, ...]:
     """An action of shape () is built as a NumPy scalar, as indexing a batch would give."""
-    kind, *rest = node.codec_spec()
     if isinstance(node, Branch):
-        rest[2] = tuple(map(_with_scalars, node.parts.values()))
-    elif kind == "array" and not node.shape:
-        kind = "discrete"
+        kind, conform, keys, _, declared = node.codec_spec()
+        return kind, conform, keys, tuple(map(_with_scalars, node.parts.values())), declared
+    kind, *rest = node.codec_spec()
+    if kind == "array" and not node.shape:
+        kind = "discrete"  # the only kind for which the codec builds scalars
     return kind, *rest

@@ -43,7 +43,7 @@ class Registered:
 
 
 class Wrapped:
-    """The factory of another's env inside wrappers, the first of them innermost."""
+    """A factory that wraps another factory's env. The first wrapper is the innermost."""
 
     def __init__(self, factory: Factory, wrappers: Sequence[Wrapper]) -> None:
         self.factory, self.wrappers = factory, wrappers
@@ -65,10 +65,12 @@ def with_wrappers(factory: Factory, wrappers: Any) -> Factory:
     """`wrappers` is the argument of `make`."""
     if not isinstance(wrappers, list | tuple) or not all(map(callable, wrappers)):
         raise InputError(f"wrappers must be a list of classes or functions, got {wrappers!r}")
-    pairs = [
-        (x.func, x.keywords) if type(x) is functools.partial and not x.args else (x, {})
-        for x in wrappers
-    ]
+    pairs: list[Wrapper] = []
+    for wrapper in wrappers:
+        if type(wrapper) is functools.partial and not wrapper.args:
+            pairs.append((wrapper.func, wrapper.keywords))
+        else:
+            pairs.append((wrapper, {}))
     return Wrapped(factory, pairs) if pairs else factory
 
 
@@ -123,16 +125,11 @@ def resolve(env: Any) -> Factory:
 def _resolve_name(text: str) -> Factory:
     module_name, _, name = text.rpartition(":")
     module = _import(module_name, text) if module_name else None
-    for prefix, (registrar, package) in _REGISTERED_BY_IMPORT.items():
-        if name.startswith(prefix) and _find_spec(name) is None:
-            found = _import(registrar, text, f" Install it with: pip install {package}")
-            function = _REGISTERED_BY_CALL.get(registrar)
-            if function and not any(x.startswith(prefix) for x in gymnasium.registry):
-                getattr(found, function)()
+    _register_by_prefix(name, text)
     if name in gymnasium.registry:
         return Registered(gymnasium.registry[name])
     # A module's own class comes before an id without its version, which may be anybody's.
-    attribute = module and attribute_at(module, name)
+    attribute = None if module is None else attribute_at(module, name)
     if callable(attribute):
         return resolve(attribute)
     if attribute is None and not _find_spec(name) and importlib.util.find_spec("ale_py"):
@@ -148,6 +145,16 @@ def _resolve_name(text: str) -> Factory:
         f"{name!r} is neither a registered id nor an attribute of the module {module_name!r}."
         + suggest(name, [*dir(module), *gymnasium.registry])
     )
+
+
+def _register_by_prefix(name: str, text: str) -> None:
+    """Have a known package register its ids, if `name` is like them and is not yet registered."""
+    for prefix, (module_name, package) in _REGISTERED_BY_IMPORT.items():
+        if name.startswith(prefix) and _find_spec(name) is None:
+            module = _import(module_name, text, f" Install it with: pip install {package}")
+            function = _REGISTERED_BY_CALL.get(module_name)
+            if function and not any(known.startswith(prefix) for known in gymnasium.registry):
+                getattr(module, function)()
 
 
 def imported(name: str, what: str) -> Callable[..., Any]:

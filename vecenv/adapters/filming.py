@@ -7,7 +7,9 @@ from typing import Any
 
 def filming_its_endings(factory: Callable[..., Any], /, **kwargs: Any) -> Any:
     """The factory's env, whose `vecenv_endings()` hands over a frame from before each reset."""
-    env, frames, started = factory(**kwargs), [], False
+    env = factory(**kwargs)
+    frames: list[Any] = []
+    started = False
     reset = getattr(env, "reset", None)  # a native env has none
 
     def filmed_reset(*args: Any, **given: Any) -> Any:
@@ -17,7 +19,12 @@ def filming_its_endings(factory: Callable[..., Any], /, **kwargs: Any) -> Any:
         started = True
         return reset(*args, **given)  # type: ignore[misc]
 
-    env.vecenv_endings = lambda: [frames.pop(0) for _ in list(frames)]
+    def take_frames() -> list[Any]:
+        taken = frames.copy()
+        frames.clear()
+        return taken
+
+    env.vecenv_endings = take_frames
     if reset:
         env.reset = filmed_reset
     return env

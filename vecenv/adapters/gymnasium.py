@@ -10,7 +10,7 @@ from vecenv.adapters.attributes import mask_method
 from vecenv.adapters.base import Adapter, Autoreset, Binding
 from vecenv.adapters.results import conform_result, reward_codec, scalar_codec
 from vecenv.rows.masks import mask_codec, mask_in_observation
-from vecenv.rows.spaces import Space
+from vecenv.rows.spec import Agents
 
 
 class GymnasiumAdapter(Adapter):
@@ -42,7 +42,7 @@ class GymnasiumAdapter(Adapter):
         return self.spec.obs.codec(), self.spec.actions.codec(), reward_codec()
 
     @staticmethod
-    def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
+    def spaces(env: Any) -> tuple[Agents, int]:
         return {None: (env.observation_space, env.action_space)}, 1
 
     @staticmethod

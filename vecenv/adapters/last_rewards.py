@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.adapters.agents import about
+from vecenv.adapters.agents import agent_error
 from vecenv.adapters.attributes import owner
 from vecenv.adapters.results import scalar_codec
 from vecenv.errors import InputError
@@ -75,7 +75,7 @@ class LastRewards:
         try:
             self.codec.pack(reward, self.number, 0)
         except InputError as error:
-            raise about(agent, error) from None
+            raise agent_error(agent, error) from None
         return self.number.item()
 
     def _disagree(self, agent: Any, shown: float, why: str) -> None:

@@ -21,22 +21,22 @@ def split_infos(
     """Some members' own infos, from Gymnasium's dict of arrays, where `_key` says who has `key`."""
     each: list[dict[Any, Any]] = [{} for _ in members]
     for key in infos if keys is None else (key for key in keys if key in infos):
-        if isinstance(key, str) and key.startswith("_") and _is_a_mask(key, infos):
+        if isinstance(key, str) and key.startswith("_") and _marks_another_key(key, infos):
             continue
         values, has_it = infos[key], infos.get(f"_{key}")
         if isinstance(values, Mapping):
             values = split_infos(values, None, members, count)
+        elif _is_batch(values, count):
+            values = [values[member] for member in members]
         else:
-            values = (
-                [values[m] for m in members] if _is_batch(values, count) else [values] * len(each)
-            )
+            values = [values] * len(members)
         for member, info, value in zip(members, each, values, strict=True):
             if has_it is None or has_it[member]:
                 info[key] = value
     return each
 
 
-def _is_a_mask(key: str, infos: Mapping[Any, Any]) -> bool:
+def _marks_another_key(key: str, infos: Mapping[Any, Any]) -> bool:
     return any(key[1:] == str(other) for other in infos)
 
 
@@ -45,6 +45,7 @@ def _is_batch(values: Any, count: int) -> bool:
 
 
 def member_of(batch: Any, member: int, count: int) -> Any:
+    """One member's part of a batch of action masks."""
     if isinstance(batch, Mapping):
         return {
             k: member_of(x, member, count) for k, x in batch.items() if not str(k).startswith("_")

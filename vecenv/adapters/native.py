@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import math
 import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,11 +15,12 @@ from vecenv.adapters.port_leaves import PortLeaves
 from vecenv.adapters.ports import PortError, PortInstance, instance_of, setting_values
 from vecenv.errors import InputError
 from vecenv.machine import usable_memory
+from vecenv.rows.layout import round_up
 from vecenv.rows.spaces import Space
 from vecenv.rows.spec import Agents, EnvKind
 
 _STATE_ALIGNMENT = 64
-_GENERATOR_BYTES = 16 + 16 + 4 + 4  # PCG64's state and increment, and the half of a draw it keeps
+_GENERATOR_BYTES = 16 + 16 + 4 + 4  # PCG64's state, inc, has_uint32 and uinteger
 
 
 class Identity(NamedTuple):
@@ -46,7 +46,7 @@ class NativeAdapter(Adapter):
         self.is_thread_safe = all(instance.is_thread_safe for instance in instances)
         leaves = PortLeaves(first, list(self.spaces(envs[0])[0].values()), self.spec, self.rows)
         self.default_options = setting_values("option", port.options, {})
-        self.states = _states(count, port.state_bytes)
+        self.states = _allocate_states(count, port.state_bytes)
         game_steps, turns = np.zeros((2, count), np.uint64)
         self.info_values = np.zeros((count * agents, len(port.infos)))
         self.stepper = _C.NativeStepper(
@@ -62,7 +62,7 @@ class NativeAdapter(Adapter):
         parameters = np.array([instance.parameters for instance in instances])
         self._init_envs(parameters)
         self.settings = [x.settings() + x.time_limit.to_bytes(8, "little") for x in instances]
-        self.owner = uuid.uuid4().hex  # stands for the memory that a state may point into
+        self.owner = uuid.uuid4().hex  # names this adapter, as a state may point into its memory
         # With the generators and the rows, this is all that there is to an env.
         per_env = (self.states, parameters, game_steps, turns, self.info_values, leaves.aside)
         self.env_bytes = [x.reshape(count, -1).view(np.uint8) for x in per_env if x.size]
@@ -79,10 +79,11 @@ class NativeAdapter(Adapter):
             except ValueError as error:
                 raise InputError(error.args[0]) from None
             instance.parameters = parameters[index]
-            instance.give_parameters = functools.partial(_set, self.stepper, index)
+            instance.give_parameters = functools.partial(_set_parameters, self.stepper, index)
             instance.attach(self.states[index, : self.port.state_bytes])
 
     def _with_leaf_sizes(self, instance: PortInstance) -> NDArray[np.float64]:
+        """The env's parameters, with the sizes of any leaves that its `choose_leaves` picks."""
         if not instance.choose_leaves:
             return instance.parameters
         chosen = instance.choose_leaves(self.spec.obs.leaves)
@@ -95,15 +96,15 @@ class NativeAdapter(Adapter):
         obs, action, names = env.observation_space, env.action_space, instance_of(env).agents
         if not names:
             return {None: (obs, action)}, 1
-        return {name: (_own(obs, name), _own(action, name)) for name in names}, len(names)
+        return {name: (_space_of(obs, name), _space_of(action, name)) for name in names}, len(names)
 
     @classmethod
     def kind_of(cls, env: Any) -> EnvKind:
         return EnvKind.TURN_BASED if instance_of(env).takes_turns else EnvKind.SIMULTANEOUS
 
     def reset(self, index: int, kwargs: dict[str, Any]) -> None:
-        given, options = kwargs.get("options"), self.default_options
-        if given:
+        options = self.default_options
+        if given := kwargs.get("options"):
             options = setting_values("option", self.port.options, given)
         generator = self.instances[index].generator
         if "seed" in kwargs or generator is None:
@@ -135,7 +136,7 @@ class NativeAdapter(Adapter):
             self.add_final_infos()
 
     def add_final_infos(self) -> None:
-        """Those of the rows that are done."""
+        """Deliver the port's infos for the rows that are done."""
         ended = np.flatnonzero(self.rows.terminated | self.rows.truncated)
         if not (len(ended) and self.delivers_infos):
             return
@@ -148,9 +149,13 @@ class NativeAdapter(Adapter):
     # Snapshots. engine/snapshots.py has the parent's side.
 
     def identities(self) -> list[Identity]:
-        port, layouts = self.port, [(x.spec.obs, x.spec.actions) for x in self.spec.groups]
-        rows = [(x.key, x.dtype.str, x.shape) for pair in layouts for y in pair for x in y.leaves]
-        shared = repr((rows, [group.slots for group in self.spec.groups])).encode()
+        port, groups = self.port, self.spec.groups
+        leaves = [
+            (leaf.key, leaf.dtype.str, leaf.shape)
+            for group in groups
+            for leaf in (*group.spec.obs.leaves, *group.spec.actions.leaves)
+        ]
+        shared = repr((leaves, [group.slots for group in groups])).encode()
         digests = {own: hashlib.sha256(shared + own).hexdigest() for own in set(self.settings)}
         build = f"{port.build} {port.state_bytes}"
         return [Identity(port.name, build, digests[own]) for own in self.settings]
@@ -170,7 +175,8 @@ class NativeAdapter(Adapter):
 
     def load(self, saved: Sequence[bytes]) -> None:
         """The reverse of `save`."""
-        joined, start = np.frombuffer(b"".join(saved), np.uint8).reshape(len(saved), -1), 0
+        joined = np.frombuffer(b"".join(saved), np.uint8).reshape(len(saved), -1)
+        start = 0
         for array in self.env_bytes:
             array[:] = joined[:, start : start + array.shape[1]]
             start += array.shape[1]
@@ -180,14 +186,14 @@ class NativeAdapter(Adapter):
             self._use_generator(index, generator)
 
 
-def _set(stepper: _C.NativeStepper, index: int, parameters: NDArray[np.float64]) -> None:
+def _set_parameters(stepper: _C.NativeStepper, index: int, parameters: NDArray[np.float64]) -> None:
     try:
         stepper.set(index, parameters)
     except ValueError as error:
         raise InputError(error.args[0]) from None
 
 
-def _own(spaces: Any, agent: Any) -> Space:
+def _space_of(spaces: Any, agent: Any) -> Space:
     if not isinstance(spaces, dict):
         return spaces  # type: ignore[no-any-return]
     if agent not in spaces:
@@ -195,8 +201,8 @@ def _own(spaces: Any, agent: Any) -> Space:
     return spaces[agent]  # type: ignore[no-any-return]
 
 
-def _states(count: int, state_bytes: int) -> NDArray[np.uint8]:
-    stride = max(1, math.ceil(state_bytes / _STATE_ALIGNMENT)) * _STATE_ALIGNMENT
+def _allocate_states(count: int, state_bytes: int) -> NDArray[np.uint8]:
+    stride = round_up(max(1, state_bytes), _STATE_ALIGNMENT)
     if count * stride > usable_memory():
         raise InputError(f"{count:,} states of {state_bytes:,} bytes do not fit in memory")
     memory = np.zeros(count * stride + _STATE_ALIGNMENT, np.uint8)
@@ -208,15 +214,13 @@ def _generator_bytes(generator: np.random.BitGenerator | None) -> bytes:
     if generator is None:
         raise InputError("it has not been reset since its worker was replaced")
     state = generator.state
-    numbers = (
-        state["state"]["state"],
-        state["state"]["inc"],
-        state["has_uint32"],
-        state["uinteger"],
+    saved: bytes = (
+        state["state"]["state"].to_bytes(16, "little")
+        + state["state"]["inc"].to_bytes(16, "little")
+        + state["has_uint32"].to_bytes(4, "little")
+        + state["uinteger"].to_bytes(4, "little")
     )
-    return b"".join(
-        x.to_bytes(size, "little") for x, size in zip(numbers, (16, 16, 4, 4), strict=True)
-    )
+    return saved
 
 
 def _generator_state(saved: bytes) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from vecenv.adapters.agents import AgentsAdapter, about
+from vecenv.adapters.agents import AgentsAdapter, agent_error
 from vecenv.adapters.results import conform_result
 from vecenv.errors import InputError
 from vecenv.validation import describe
@@ -50,7 +50,7 @@ class ParallelAdapter(AgentsAdapter):
     ) -> None:
         for agent, row in live.items():
             if agent not in obs:
-                raise about(agent, "it is in env.agents but has no observation")
+                raise agent_error(agent, "it is in env.agents but has no observation")
             self.observe(agent, row, obs[agent], infos.get(agent, {}))
 
 

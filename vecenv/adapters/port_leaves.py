@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from vecenv.adapters.ports import ANY, PortInstance
 from vecenv.errors import InputError
 from vecenv.rows.block import Rows
-from vecenv.rows.layout import Layout
+from vecenv.rows.layout import Layout, round_up
 from vecenv.rows.masks import KEY, mask_in_observation
 from vecenv.rows.nodes import Leaf
 from vecenv.rows.spaces import Space, mask_size
@@ -23,7 +23,10 @@ class Place(NamedTuple):
 
 
 class PortLeaves:
-    """`spaces` has each agent's own observation and action space, before any key is dropped."""
+    """What `_C.NativeStepper` needs to know of the rows.
+
+    `spaces` has each agent's own observation and action space, before any key is dropped.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,7 @@ class PortLeaves:
         ]
         # The port writes every leaf. Those of `drop_keys` go here, where nobody reads them.
         drops = not instance.choose_leaves and any(x.spec.drop_keys for x in spec.groups)
-        aside_bytes = max(-(-obs.nbytes // 16) * 16 for obs, _ in own) if drops else 0
+        aside_bytes = max(round_up(obs.nbytes, 16) for obs, _ in own) if drops else 0
         self.aside = np.zeros((count, agents * aside_bytes), np.uint8)
         obs_rows, action_rows = rows.obs_bytes().reshape(count, -1), rows.actions.reshape(count, -1)
         group_of = {slot: group.spec for group in spec.groups for slot in group.slots}
@@ -50,7 +53,8 @@ class PortLeaves:
             in_row, obs_start = group_of[agent], agent * spec.obs.nbytes
             if instance.choose_leaves:
                 chosen = instance.choose_leaves(in_row.obs.leaves)
-                starts = [chosen[x].offset if x in chosen else 0 for x, _, _ in port.observations]
+                keys = [key for key, _, _ in port.observations]
+                starts = [chosen[key].offset if key in chosen else 0 for key in keys]
                 places = [Place(obs_rows, start, 0) for start in starts]
             else:
                 found = {
@@ -74,7 +78,7 @@ class PortLeaves:
 
 
 def _places(own: Layout, in_row: Layout, rows: NDArray[np.uint8], start: int) -> dict[str, Place]:
-    """Of the leaves that the row keeps. An agent's smaller Box is the beginning of the row's."""
+    """Where each leaf that the row keeps lies. An agent's smaller Box begins the padded one."""
     leaves = {leaf.key: leaf for leaf in own.leaves}
     for leaf in in_row.leaves:
         if leaves[leaf.key].shape[1:] != leaf.shape[1:]:

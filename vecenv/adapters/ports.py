@@ -34,7 +34,7 @@ def get_include() -> str:
 
 
 class Port(NamedTuple):
-    """A vecenv_port. Its first two fields are ours, and the rest come from the C."""
+    """A vecenv_port. All but its first two fields come from `_C.load_port`."""
 
     name: str
     build: str  # a digest of its code
@@ -104,9 +104,9 @@ class PortInstance:
     info_dtypes: Sequence[np.dtype[Any]] = ()  # of the port's infos, if they are not all floats
     compiles = False  # when it is loaded, which may take a while
     may_hold_addresses = True  # in its state
-    # For a shipped port whose observation depends on its parameters: from the leaves that a row
-    # keeps to those that the port is to write, by the port's keys. It is told each one's size in
-    # the parameter KEY_bytes, and leaves alone those of size 0.
+    # For a shipped port whose observation depends on its parameters. This function takes the leaves
+    # that a row keeps, and returns those that the port is to write, by the port's keys. The port is
+    # told each one's size in the parameter KEY_bytes, and skips a leaf of size 0.
     choose_leaves: Callable[[Sequence[Leaf]], Mapping[str, Leaf]] | None = None
 
     def __init__(
@@ -127,10 +127,10 @@ class PortInstance:
         self.generator: np.random.BitGenerator | None = None  # once it has been reset
 
     def load(self, first: "PortInstance") -> None:
-        """Set `port`, if that has waited for an engine. `first` is the worker's first env."""
+        """Set `port`, if it is built only in an engine. `first` is the worker's first env."""
 
     def attach(self, state: NDArray[np.uint8]) -> None:
-        """Take this env's state, which the port's `init` has had."""
+        """Keep a view of this env's state, after the port's `init` has filled it."""
         self.state = np.asarray(state.data.toreadonly())
 
     def settings(self) -> bytes:

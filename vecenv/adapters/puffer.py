@@ -16,7 +16,7 @@ from vecenv.adapters.base import Binding
 from vecenv.adapters.gymnasium import GymnasiumAdapter
 from vecenv.errors import InputError
 from vecenv.rows.block import Rows
-from vecenv.rows.spaces import Space
+from vecenv.rows.spec import Agents
 
 
 def _seed_only(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -31,7 +31,7 @@ class NativePufferAdapter(ArrayAdapter):
         self.actions = [self.spec.actions.root.view(rows.actions) for rows in self.env_rows]
 
     @staticmethod
-    def spaces(env: Any) -> tuple[dict[Any, tuple[Space, Space]], int]:
+    def spaces(env: Any) -> tuple[Agents, int]:
         agents, count = ArrayAdapter.spaces(env)
         observation, action = agents[None]
         return {None: (_from_gym(observation), _from_gym(action))}, count
@@ -55,7 +55,7 @@ class NativePufferAdapter(ArrayAdapter):
         assign(rows.rewards, env.rewards, "rewards")
         assign(rows.terminated, env.terminals, "terminals")
         assign(rows.truncated, env.truncations, "truncations")
-        rows.terminated[:] |= ~(env.masks | rows.truncated)
+        rows.terminated[:] |= ~(env.masks | rows.truncated)  # an agent that has left has ended
         if not acted.all():
             rows.clear_outcomes(~acted)
         # The env has already reset itself, so `final_obs` gets the observation before this step.

@@ -16,13 +16,15 @@ _VALUES = {"reset": "(obs, info)", "step": "(obs, reward, terminated, truncated,
 
 
 def conform_result(method: str, size: int, result: Any) -> tuple[Any, ...]:
+    """What the env's `reset` or `step` returned, as a tuple of `size` values."""
     if isinstance(result, tuple | list) and len(result) == size:
         return tuple(result)
-    counted = isinstance(result, tuple)
-    message = f"{method} must return {_VALUES[method]}, got " + (
-        f"{len(result)} values" if counted else describe(result)
-    )
-    if (counted and len(result) == 4) or (method == "reset" and not counted):
+    if isinstance(result, tuple):
+        got, is_old_api = f"{len(result)} values", len(result) == 4
+    else:
+        got, is_old_api = describe(result), method == "reset"
+    message = f"{method} must return {_VALUES[method]}, got {got}"
+    if is_old_api:
         message += ". That is the old Gym API: port the env to Gymnasium, or wrap it (Shimmy)"
     raise InputError(message)
 

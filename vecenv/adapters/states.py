@@ -30,7 +30,7 @@ def state_space_of(factory: Callable[[], Any]) -> Space | None:
     except NotImplementedError:  # as PettingZoo's base classes raise
         return None
     except AttributeError as error:
-        if error.name == "metadata":  # from which they word that error
+        if error.name == "metadata":  # which those classes read to word that error
             return None
         raise
     finally:

@@ -51,7 +51,8 @@ class TurnBasedAdapter(AgentsAdapter):
         self.last_rewards[index].begin_game(self._next_turn(index, list(live)))
 
     def step(self) -> None:
-        if self.unmoved:  # Episodes finds the endings that it must clear by their lengths
+        # Episodes.clear_outcomes finds ended rows by their lengths, so it misses a length of 0.
+        if self.unmoved:
             self.rows.clear_outcomes(self.unmoved)
             self.unmoved = []
         super().step()
@@ -93,8 +94,9 @@ class TurnBasedAdapter(AgentsAdapter):
 
     def _pay_late(self, row: int, reward: float) -> None:
         """Add to the reward of a row whose step has been recorded."""
-        recorded, self.rows.rewards[row] = self.rows.rewards[row], reward
-        self.episodes.record(row, False)
+        recorded = self.rows.rewards[row]
+        self.rows.rewards[row] = reward
+        self.episodes.record(row, False)  # adds only the late reward to the episode's return
         self.rows.rewards[row] += recorded
 
     def _remove_finished(self, index: int, ended: dict[Any, int]) -> None:

@@ -63,14 +63,14 @@ class VectorAdapter(ArrayAdapter):
         declared = envs[0].single_observation_space
         self.mask_in_obs = masks.mask_in_observation(declared, spec.mask_size)
         self.mask_sources = [_mask_method(env) if spec.mask_size else None for env in envs]
-        self.mask_methods = [None] * len(envs)  # masks come with each observation instead
+        self.mask_methods = [None] * len(envs)  # ArrayAdapter then leaves the masks to this class
 
     @staticmethod
     def spaces(env: Any) -> tuple[Agents, int]:
         count = require_int("a vector env's num_envs", env.num_envs)
         if getattr(layers(env)[-1], "batch_size", count) != count:
-            raise asynchronous(env)
-        autoreset_of(env)
+            raise asynchronous_error(env)
+        autoreset_of(env)  # refuses an unknown mode
         return {None: (env.single_observation_space, env.single_action_space)}, count
 
     @staticmethod
@@ -86,7 +86,7 @@ class VectorAdapter(ArrayAdapter):
         everyone = np.ones(self.count, np.bool_)
         self.obs_writers[index](obs)
         self.episodes[index].begin_where(everyone)
-        self._describe(index, obs, infos, everyone)
+        self._write_infos_and_masks(index, obs, infos, everyone)
 
     def reset_env(self, index: int, kwargs: dict[str, Any]) -> Any:
         return self.envs[index].reset(**kwargs)
@@ -98,11 +98,13 @@ class VectorAdapter(ArrayAdapter):
         assign(rows.rewards, rewards, "rewards")
         assign(rows.terminated, terminated, "terminations")
         assign(rows.truncated, truncated, "truncations")
+        # In the NextStep mode, a member that ended in the last step is absent, and now returns.
         if any_returning := np.count_nonzero(rows.mask) < self.count:
             returning = ~rows.mask
             rows.rewards[returning] = rows.terminated[returning] = rows.truncated[returning] = 0
         done, mode = rows.terminated.copy(), self.modes[index]
-        if np.count_nonzero(rows.truncated):  # seldom, as `|` uses AVX-512 and so slows some cores
+        # `|` is skipped when it can be: NumPy uses AVX-512 for it, which slows some cores.
+        if np.count_nonzero(rows.truncated):
             done |= rows.truncated
         ended = done.nonzero()[0].tolist()
         if ended and mode is Autoreset.SAME_STEP:
@@ -114,12 +116,12 @@ class VectorAdapter(ArrayAdapter):
             episodes.begin_where(returning)
         self._add_infos(index, infos, ended, final=True)
         if ended and mode is Autoreset.DISABLED:
-            self._describe(index, obs, infos, ~done)
+            self._write_infos_and_masks(index, obs, infos, ~done)
             self._reset_members(index, done)
             return
         for member in ended:
             episodes.vacate(member)
-        self._describe(index, obs, infos, rows.mask)
+        self._write_infos_and_masks(index, obs, infos, rows.mask)
 
     def _end_in_this_step(
         self, index: int, obs: Any, infos: Any, done: Flags, ended: list[int]
@@ -137,7 +139,7 @@ class VectorAdapter(ArrayAdapter):
         self.obs_writers[index](obs)
         self._add_infos(index, infos.get(_FINAL_INFO, {}), ended, final=True)
         rest = {key: x for key, x in infos.items() if key not in _FINAL_KEYS}
-        self._describe(index, obs, rest, rows.mask)
+        self._write_infos_and_masks(index, obs, rest, rows.mask)
 
     def _reset_members(self, index: int, chosen: Flags) -> None:
         rows = self.env_rows[index]
@@ -147,9 +149,9 @@ class VectorAdapter(ArrayAdapter):
         self.obs_writers[index](obs)
         rows.obs[~chosen] = others
         self.episodes[index].begin_where(chosen)
-        self._describe(index, obs, infos, chosen)
+        self._write_infos_and_masks(index, obs, infos, chosen)
 
-    def _describe(self, index: int, obs: Any, infos: Any, members: Flags) -> None:
+    def _write_infos_and_masks(self, index: int, obs: Any, infos: Any, members: Flags) -> None:
         """Write the infos and the action masks that go with these members' observations."""
         if type(infos) is not dict and not isinstance(infos, Mapping):
             raise InputError(f"a vector env's infos must be a dict, got {describe(infos)}")
@@ -183,7 +185,7 @@ class VectorAdapter(ArrayAdapter):
             self.infos.add(index * self.count + member, info, final)
 
 
-def asynchronous(env: Any) -> InputError:
+def asynchronous_error(env: Any) -> InputError:
     return InputError(
         f"{type(env).__name__} steps only some of its members at a time. Leave out its batch_size; "
         "for a pool, build several and give vecenv the batch_size"

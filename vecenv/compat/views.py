@@ -18,10 +18,10 @@ class EnvView:
             raise AttributeError(name)
         if name == "unwrapped":
             return EnvView(self._engine, self._env, -1)
-        is_layer, is_method, value = self._apply(attributes.read_in_layer, name)
-        if is_layer:
+        kind, value = self._apply(attributes.read_in_layer, name)
+        if kind == "layer":
             return EnvView(self._engine, self._env, value)
-        return self._method(name) if is_method else value
+        return self._method(name) if kind == "method" else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._apply(attributes.set_in_layer, name, value)
