@@ -62,6 +62,19 @@ def test_assignments_reach_the_block_and_are_checked(make):
         envs.step([0, 0, 0, 0, 0, 99])
 
 
+class Updating(Tally):
+    def step(self, actions):
+        self.obs.update(sum=actions)
+        self.obs |= {"on": actions % 2}
+
+
+def test_updating_a_dict_of_observations_reaches_the_block(start):
+    envs = start(Updating, backend="serial")
+    envs.reset()
+    obs = envs.unpack(envs.step([5, 6, 7]).obs)
+    assert (obs["sum"].tolist(), obs["on"].tolist()) == ([5, 6, 7], [1, 0, 1])
+
+
 class Eager(Tally):
     def __init__(self):
         self.obs = None

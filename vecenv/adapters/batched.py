@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,8 +49,20 @@ def _copy_into(target: Any, value: Any, name: str) -> None:
 
 
 class _DictOfViews(dict[Any, Any]):
+    """A Dict's `obs`. Its entries stay views of the block: assigning to one copies into it."""
+
     def __setitem__(self, key: Any, value: Any) -> None:
         _copy_into(self[key], value, f"obs[{key!r}]")
+
+    # dict's own versions of these two do not call __setitem__.
+
+    def update(self, other: Any = (), /, **entries: Any) -> None:
+        for key, value in dict(other, **entries).items():
+            self[key] = value
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[misc]
+        self.update(other)
+        return self
 
 
 def _guarded(views: Any) -> Any:
