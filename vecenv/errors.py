@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import operator
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -99,7 +98,7 @@ def _combined_error(
     error = None
     for module, name in class_names:
         try:
-            other = operator.attrgetter(name)(sys.modules[module])
+            other = functools.reduce(getattr, name.split("."), sys.modules[module])
             if isinstance(other, type) and not issubclass(other, VecEnvError):
                 error = _subclass_of_both(own, other)()
                 break
