@@ -156,8 +156,9 @@ BUSY_SCRIPT = """
     from tests.gates import hang
 
     # A stuck worker is signalled soon, and then has all the time that it needs to answer.
-    vecenv.backends.process.backend.GRACE_SECONDS = (0.5, 1000)
-    vecenv.backends.process.spawn.GRACE_SECONDS = (0.5, 1000)
+    vecenv.backends.process.backend.FINISH_SECONDS = 0.5
+    vecenv.backends.process.backend.SIGNAL_SECONDS = 1000
+    vecenv.backends.process.spawn.SIGNAL_SECONDS = 1000
 
     def stall():
         Path("child").write_text(str(subprocess.Popen(["sleep", "1000"]).pid))

@@ -7,7 +7,7 @@ _SPAWN_KEY = (0x6167656E, 0)
 
 
 class EnvStream:
-    """One env's. It depends only on the env's last seed, and not on the env's number or worker.
+    """One env's stream. It depends only on the env's last seed, not on its number or worker.
 
     Few envs ever draw from it, so the generator is built at the first draw.
     """

@@ -27,11 +27,12 @@ from vecenv.rows.pickling import become_worker, dumps
 from vecenv.rows.plan import Plan
 
 _INFOS, _PICKLED = b"i", b"p"  # a reply's first byte
-_PARENT = 0
+_PARENT = 0  # as a process in `address_of`, where a worker is its index plus 1
 # Added to `timeout` for each env's construction, since imports alone can take seconds.
 STARTUP_SECONDS = 5.0
-# How long a worker that is to close has to finish its request, and then to answer a signal.
-GRACE_SECONDS = (2.0, 1.0)
+# A worker that is to close has this long to finish its request, and is then sent a signal.
+FINISH_SECONDS = 2.0
+SIGNAL_SECONDS = 1.0  # to react to that signal, before it is killed
 
 
 class Stop(BaseException):
@@ -55,7 +56,7 @@ class RemoteBackend:
     def allowing(self, seconds: float) -> Iterator[None]:
         """Meanwhile, a worker has this much longer than `timeout` to answer."""
         timeout = self.timeout
-        self.timeout = timeout and timeout + seconds
+        self.timeout = None if timeout is None else timeout + seconds
         try:
             yield
         finally:
@@ -75,21 +76,27 @@ class Pauses:
     """
 
     def __init__(self, timeout: float | None) -> None:
-        self.counted = max(0.1, (timeout or 0) / 10)
+        self.counted = max(0.1, (timeout or 0) / 10)  # the seconds of a gap that do count
         self.last_look = 0.0
         self.gaps: deque[tuple[float, float]] = deque(maxlen=64)
 
     def note(self, now: float) -> None:
+        """Record that the parent is looking at its workers."""
         if now - self.last_look > self.counted:
             self.gaps.append((self.last_look, now))
         self.last_look = now
 
     def since(self, start: float) -> float:
+        """The seconds since `start` that do not count."""
         return sum(max(0.0, end - max(begin, start) - self.counted) for begin, end in self.gaps)
 
 
 class RemoteWorker(Worker):
     """The parts of a worker that only make sense in a process of its own."""
+
+    inherited: dict[
+        int, Any
+    ]  # the envs that the factories brought along, by their id in the parent
 
     def is_envs_fault(self, error: BaseException) -> bool:
         return not isinstance(error, Stop | SystemExit)  # Ctrl-C does not reach a worker
@@ -109,7 +116,7 @@ class RemoteWorker(Worker):
         return self.run([command])
 
     def unpack_and_build(
-        self, inheritance: Inheritance, factories: bytes, registry: Sequence[bytes]
+        self, inheritance: Inheritance, packed: bytes, registry: Sequence[bytes]
     ) -> Message | None:
         inheritance.adopt()
         become_worker()
@@ -117,15 +124,15 @@ class RemoteWorker(Worker):
         if os.environ.get("PYTHONBREAKPOINT", "").partition(".")[0] in ("", "ray"):
             sys.breakpointhook = _refuse_breakpoint
         self.current_env[0] = 0
-        built, self.inherited = shipping.unpack_factories(factories)
+        factories, self.inherited = shipping.unpack_factories(packed)
         shipping.install_registry(registry)
-        if self.settings.drop_in and len(built) > 1:
-            built = [own_factory(factory) for factory in built]
-        answer = self.build(built)
-        gc.freeze()  # what has been imported and built stays, so the collector need not scan it
+        if self.settings.drop_in and len(factories) > 1:
+            factories = [own_factory(factory) for factory in factories]
+        answer = self.build(factories)
+        gc.freeze()  # what has been imported and built stays, so gc need not scan it
         return answer
 
-    def identify(self, env: object) -> tuple[int, int]:
+    def address_of(self, env: object) -> tuple[int, int]:
         for address, instance in self.inherited.items():
             if instance is env:
                 return _PARENT, address
@@ -194,7 +201,9 @@ def decode(data: bytes, worker: int) -> Message:
 
 def worker_name(plan: Plan, worker: int) -> str:
     envs = plan.envs_of(worker)
-    return f"worker {worker} (env{f's {envs[0]} to' if len(envs) > 1 else ''} {envs[-1]})"
+    if len(envs) == 1:
+        return f"worker {worker} (env {envs[0]})"
+    return f"worker {worker} (envs {envs[0]} to {envs[-1]})"
 
 
 def import_path() -> list[str]:

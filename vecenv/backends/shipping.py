@@ -116,6 +116,7 @@ def _named_in_script(spec: EnvSpec) -> dict[str, Any]:
 
 
 def _spec_with(fields: dict[str, Any], named: dict[str, Any]) -> EnvSpec:
+    """An EnvSpec, with what it names in the script put into this process's `__main__`."""
     vars(sys.modules["__main__"]).update(named)
     spec = object.__new__(EnvSpec)
     vars(spec).update(fields)
@@ -135,14 +136,14 @@ def _can_reopen(whole: np.memmap[Any, Any]) -> bool:
     if not whole.filename or not os.path.isfile(whole.filename):
         return False
     # A copy-on-write map may no longer say what its file does.
-    return whole.mode != "c" or _open_map(*_place(whole), "r").data == _bytes_of(whole).data
+    return whole.mode != "c" or _open_map(*_file_span(whole), "r").data == _bytes_of(whole).data
 
 
 def _bytes_of(whole: np.memmap[Any, Any]) -> NDArray[np.uint8]:
     return whole.ravel("K").view(np.uint8)
 
 
-def _place(whole: np.memmap[Any, Any]) -> tuple[str, int, int]:
+def _file_span(whole: np.memmap[Any, Any]) -> tuple[str, int, int]:
     return str(whole.filename), whole.offset, whole.nbytes
 
 
@@ -151,7 +152,8 @@ def _open_map(path: str, offset: int, nbytes: int, mode: Any) -> np.memmap[Any, 
 
 
 def _reduce_map(view: NDArray[Any], whole: np.memmap[Any, Any]) -> tuple[Any, ...]:
-    opening = *_place(whole), "r+" if whole.mode == "w+" else whole.mode
+    """Pickle a view of a memmap as where it lies in the file, which the worker maps again."""
+    opening = *_file_span(whole), "r+" if whole.mode == "w+" else whole.mode
     start = view.ctypes.data - whole.ctypes.data
     layout = view.shape, view.dtype, start, view.strides
     return _view_of_map, (opening, layout, isinstance(view, np.memmap), view.flags.writeable)

@@ -9,15 +9,16 @@ from typing import Any
 
 @contextlib.contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Python's signal handlers, any of which may raise, run only once the block is over."""
+    """Python's signal handlers, any of which may raise, run only after the `with` statement."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    handlers = {n: h for n in signal.valid_signals() if callable(h := signal.getsignal(n))}
+    current = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    handlers = {number: handler for number, handler in current.items() if callable(handler)}
     arrived: list[tuple[Any, Any]] = []
     try:
         for number in handlers:
-            signal.signal(number, lambda *both: arrived.append(both))
+            signal.signal(number, lambda number, frame: arrived.append((number, frame)))
         yield
     finally:
         for number, handler in handlers.items():

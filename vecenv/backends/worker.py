@@ -45,10 +45,12 @@ class _SpacesDifferError(InputError):
 
 
 class Built(NamedTuple):
+    """What a worker reports once it has built its envs."""
+
     spec: SpaceSpec
-    kind: str  # the adapter's name
-    identities: dict[tuple[int, int], int]  # (process, address) -> env
-    compiles: bool  # when it is bound
+    adapter_name: str
+    addresses: dict[tuple[int, int], int]  # (process, id) -> env, to find an instance used twice
+    compiles: bool  # binding it may compile a JitEnv, which takes a while
 
 
 def shared_instance(other_env: int) -> str:
@@ -74,7 +76,7 @@ class Worker:
         self.envs: list[Any] = []
         self.streams: defaultdict[int, EnvStream] = defaultdict(EnvStream)  # by index in `envs`
         self.infos = info_writer(settings.info_keys, settings.summarise)
-        self.kind: type[Adapter]
+        self.adapter_class: type[Adapter]
         self.adapter: Adapter
 
     def step(self) -> Message | None:
@@ -92,7 +94,8 @@ class Worker:
             try:
                 message = getattr(self, method)(*args)
             except BaseException as error:
-                message = self._failure(args[0].__name__ if method == "apply" else method, error)
+                doing = args[0].__name__ if method == "apply" else method  # the applied function
+                message = self._failure(doing, error)
             if isinstance(message, Failure):
                 break
             if infos and not isinstance(message, Answer):
@@ -115,63 +118,65 @@ class Worker:
             warnings.warn(f"closing {type(env).__name__} raised {error!r}", stacklevel=2)
 
     def is_envs_fault(self, error: BaseException) -> bool:
-        """In the user's own process, anything else may come from a signal's handler."""
+        """In the user's own process, another BaseException may come from a signal's handler."""
         cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", Exception)
         return isinstance(error, (Exception, cancelled))
 
     def remedy(self, error: BaseException) -> str:
+        """Advice to add to the message of an env's error."""
         return ""
+
+    def address_of(self, env: object) -> tuple[int, int]:
+        """A number for the process that made the env, and the env's `id` there."""
+        return 0, id(env)
 
     # The commands.
 
     def build(self, factories: Sequence[Callable[[], Any]]) -> Answer:
-        identities: dict[tuple[int, int], int] = {}
+        addresses: dict[tuple[int, int], int] = {}
         dropped: tuple[Path, ...] = ()
         for index, factory in enumerate(factories):
             self.current_env[0] = index
             env = factory()
-            identity = self.identify(attributes.layers(env)[-1])
-            if identity in identities:
-                raise InputError(shared_instance(identities[identity]))
-            identities[identity] = self.env_ids[index]
+            address = self.address_of(attributes.layers(env)[-1])
+            if address in addresses:
+                raise InputError(shared_instance(addresses[address]))
+            addresses[address] = self.env_ids[index]
             self.envs.append(env)
-            kind = adapter_for(env)
-            if self.settings.drop_in:
-                if kind is not GymnasiumAdapter:
-                    raise InputError(
-                        f"{type(env).__name__} is not a Gymnasium env: use vecenv.make"
-                    )
-                kind = DropInAdapter
-            if index and kind is self.kind and _share_spaces(env, self.envs[0]):
+            adapter_class = self._adapter_class_for(env)
+            if index and adapter_class is self.adapter_class and _share_spaces(env, self.envs[0]):
                 continue
-            agents, count = kind.spaces(env)
+            agents, count = adapter_class.spaces(env)
             if index == 0 and self.settings.drop_keys:
                 spaces = [observation for observation, _ in agents.values()]
-                samples = _sample_observations(kind, factory)
-                with contextlib.closing(samples):
+                with contextlib.closing(_sample_observations(adapter_class, factory)) as samples:
                     dropped = paths_to_drop(self.settings.drop_keys, spaces, samples)
-            sizes = self.settings.text_bytes, self.settings.max_items
             spec = build_spec(
-                agents, count, dropped, *sizes, kind.kind_of(env), self.settings.teams
+                agents,
+                count,
+                dropped,
+                self.settings.text_bytes,
+                self.settings.max_items,
+                adapter_class.kind_of(env),
+                self.settings.teams,
             )
             if index == 0:
                 block_bytes(spec, self.settings.plan)  # refuse before building the rest
+                self.adapter_class = adapter_class
                 # A copy, so that the user's sampling never draws from an env's own spaces.
-                self.kind, self.spec = kind, copy.deepcopy(spec)
-            self._require_same(spec, kind.__name__, self.env_ids[0])
+                self.spec = copy.deepcopy(spec)
+            self._require_same(spec, adapter_class.__name__, self.env_ids[0])
         wants_state = STATE_KEY in (self.settings.info_keys or ())
-        if wants_state and not self.index and issubclass(self.kind, AgentsAdapter):
+        if wants_state and self.index == 0 and issubclass(self.adapter_class, AgentsAdapter):
             self.current_env[0] = 0
             self.spec = replace(self.spec, state_space=state_space_of(factories[0]))
-        compiles = self.kind is NativeAdapter and instance_of(self.envs[0]).compiles
-        return Answer(Built(self.spec, self.kind.__name__, identities, compiles))
+        compiles = self.adapter_class is NativeAdapter and instance_of(self.envs[0]).compiles
+        return Answer(Built(self.spec, self.adapter_class.__name__, addresses, compiles))
 
-    def identify(self, env: object) -> tuple[int, int]:
-        return 0, id(env)
-
-    def bind(self, spec: SpaceSpec, kind: str) -> None:
+    def bind(self, spec: SpaceSpec, adapter_name: str) -> None:
+        """Take this worker's rows of the block. The arguments are what worker 0 reported."""
         self.current_env[0] = 0
-        self._require_same(spec, kind, 0)
+        self._require_same(spec, adapter_name, 0)
         self.spec = spec  # env 0's order of Dict keys holds for all
         self.rows = Block(self.open_block(), spec, self.settings.plan).rows_of(self.index)
         binding = Binding(
@@ -184,7 +189,7 @@ class Worker:
             current_env=self.current_env,
             drop_in=self.settings.drop_in,
         )
-        self.adapter = self.kind(self.envs, binding)
+        self.adapter = self.adapter_class(self.envs, binding)
 
     def reset(
         self, seeds: Mapping[int, int | None], options: Mapping[int, dict[str, Any]]
@@ -202,7 +207,7 @@ class Worker:
             self.adapter.reset(index, {k: v for k, v in given.items() if v is not None})
         return self.infos.take()
 
-    def begin(self) -> None:
+    def skip_reset(self) -> None:
         """Let envs be stepped that the engine has not reset, as their factories may have."""
         self.rows.mask[:] = True
 
@@ -238,13 +243,21 @@ class Worker:
         assert isinstance(self.adapter, NativeAdapter)
         return self.adapter
 
-    def _require_same(self, spec: SpaceSpec, kind: str, other_env: int) -> None:
-        if kind != self.kind.__name__:
+    def _adapter_class_for(self, env: Any) -> type[Adapter]:
+        adapter_class = adapter_for(env)
+        if not self.settings.drop_in:
+            return adapter_class
+        if adapter_class is not GymnasiumAdapter:
+            raise InputError(f"{type(env).__name__} is not a Gymnasium env: use vecenv.make")
+        return DropInAdapter
+
+    def _require_same(self, spec: SpaceSpec, adapter_name: str, other_env: int) -> None:
+        if adapter_name != self.adapter_class.__name__:
             raise InputError(f"it is not the same kind of env as env {other_env}")
-        loosely = self.settings.drop_in and not self.settings.drop_in.same_bounds
-        if differs := self.spec.difference(spec, bounds=not loosely):
+        drop_in = self.settings.drop_in
+        if differs := self.spec.difference(spec, bounds=drop_in is None or drop_in.same_bounds):
             remedy = "Make them equal in a wrapper, or use an engine for each"
-            if self.settings.drop_in and not self.spec.difference(spec, bounds=False):
+            if drop_in and not self.spec.difference(spec, bounds=False):
                 remedy = "Only their bounds differ, which observation_mode='different' allows"
             raise _SpacesDifferError(
                 f"its spaces differ from those of env {other_env}: {differs}. {remedy}"
@@ -254,7 +267,7 @@ class Worker:
         if not self.is_envs_fault(error):
             raise error
         made = self._user_error(method, error)
-        # The drop-ins' originals let an env's own exception through.
+        # Gymnasium and SB3 let an env's own exception through, so a drop-in's is of that type too.
         kind = RuntimeError if isinstance(error, _SpacesDifferError) else type(error)
         return Failure(also(made, kind) if self.settings.drop_in else made)
 
@@ -294,12 +307,12 @@ def stream_of_calling_env() -> EnvStream | None:
 
 
 def _sample_observations(
-    kind: type[Adapter], factory: Callable[[], Any]
+    adapter_class: type[Adapter], factory: Callable[[], Any]
 ) -> Generator[Any, None, None]:
     """From an env of their own, which is built only if they are asked for."""
     env = factory()
     try:
-        yield from kind.sample_observations(env)
+        yield from adapter_class.sample_observations(env)
     finally:
         if hasattr(env, "close"):
             env.close()

@@ -66,7 +66,7 @@ class Engine:
     """VecEnv documents the methods that it shares with this."""
 
     def __init__(self, pool: Pool, spec: SpaceSpec, is_native: bool) -> None:
-        self.spec = spec  # the spaces, their layouts, and the agents an env
+        self.spec = spec  # an env's agents, spaces and their layouts
         self.is_native = is_native  # its envs are C ports or JitEnvs
         self.plan = pool.plan
         self.pool = pool
@@ -89,22 +89,24 @@ class Engine:
             allowed += [State.NEW, State.INTERRUPTED]
         if self.state not in allowed:
             raise self.refusal("reset" if env_ids is None else "reset(env_ids=...)")
-        chosen = _chosen(env_ids, self.plan.num_envs)
+        chosen = _envs_to_reset(env_ids, self.plan.num_envs)
         members = self.spec.agents_per_env if self.spec.kind is EnvKind.VECTOR else 1
-        resets = self.pool.prepare_reset(_seeds(seed, chosen, members), _options(options, chosen))
+        resets = self.pool.prepare_reset(
+            _seeds_by_env(seed, chosen, members), _options_by_env(options, chosen)
+        )
         with self._guard(then=State.IN_FLIGHT):
             self.pool.reset(resets)
 
     def skip_reset(self) -> None:
         """Let new envs be stepped as their factories left them."""
         with self._guard(then=State.IN_FLIGHT):
-            self.pool.reset(dict.fromkeys(self.pool.all_workers, Reset({}, Command("begin"))))
+            self.pool.reset(dict.fromkeys(self.pool.all_workers, Reset({}, Command("skip_reset"))))
         self.recv()
 
     def send(self, actions: Any) -> None:
         if self.state is not _DELIVERED:
             raise self.refusal("send or step")
-        if exchange := self.pool.exchange:
+        if exchange := self.pool.exchange:  # C checks, writes and sends them, or declines
             self.state = _INTERRUPTED
             if exchange.send(self.c_writer, actions, self._workers):
                 self.state = _IN_FLIGHT
@@ -129,7 +131,7 @@ class Engine:
         return batch
 
     def wait_for_batch(self, seconds: float) -> None:
-        """Wait until `recv` need not, or raise DeadlineError with the batch still on its way."""
+        """Wait until a batch is ready, or raise DeadlineError with the batch still on its way."""
         if self.state is State.IN_FLIGHT:
             with self._guard(then=State.IN_FLIGHT):
                 arrived = self.pool.wait_for_batch(seconds)
@@ -170,7 +172,7 @@ class Engine:
         if self.state is not State.DELIVERED:
             raise self.refusal("snapshot")
         with self._asking_workers():
-            return self._ready_snapshots().take(self._workers)
+            return self._get_snapshots().take(self._workers)
 
     def async_restore(self, snapshot: Any) -> None:
         """`recv` then gives the batch that was the last when the snapshot was taken."""
@@ -178,7 +180,7 @@ class Engine:
         if self.state not in (State.NEW, State.IN_FLIGHT, State.DELIVERED, State.INTERRUPTED):
             raise self.refusal("restore")
         with self._asking_workers():
-            restore = self._ready_snapshots().prepare_restore(snapshot)
+            restore = self._get_snapshots().prepare_restore(snapshot)
         with self._guard(then=State.IN_FLIGHT):
             self.pool.restore(restore)
 
@@ -189,12 +191,12 @@ class Engine:
                 "Make the envs with native=True, if they have a port"
             )
 
-    def _ready_snapshots(self) -> Snapshots:
+    def _get_snapshots(self) -> Snapshots:
         self._snapshots = self._snapshots or Snapshots(self.pool)
         return self._snapshots
 
     def native_envs(self) -> NativeAdapter | None:
-        """If all the envs are native, and one worker in this process has them.
+        """The envs' adapter, if they are native and one worker in this process has them all.
 
         Whoever holds the last batch may then step them in the block, in place of `send` and `recv`.
         """
@@ -206,8 +208,8 @@ class Engine:
 
     def close(self) -> None:
         self.state = State.CLOSED
-        for holds_the_block in ("pool", "write_actions", "c_writer", "_snapshots"):
-            vars(self).pop(holds_the_block, None)
+        for name in ("pool", "write_actions", "c_writer", "_snapshots"):  # these hold the block
+            vars(self).pop(name, None)
         self._free_spare_memory()
         self._finalizer()
 
@@ -220,7 +222,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _guard(self, then: State) -> Iterator[None]:
-        """Around work that must not stop half way."""
+        """The state is INTERRUPTED until the work ends, and `then` if it ends without an error."""
         self.state = State.INTERRUPTED
         try:
             yield
@@ -247,7 +249,7 @@ class Engine:
         self._failure = WorkerError(str(error).partition("\n")[0], error.env_index)
 
 
-def _chosen(env_ids: Any, num_envs: int) -> list[int]:
+def _envs_to_reset(env_ids: Any, num_envs: int) -> list[int]:
     if env_ids is None:
         return list(range(num_envs))
     if np.ndim(env_ids) != 1:
@@ -258,7 +260,7 @@ def _chosen(env_ids: Any, num_envs: int) -> list[int]:
     return chosen
 
 
-def _seeds(seed: Any, envs: Sequence[int], members: int) -> dict[int, int | None]:
+def _seeds_by_env(seed: Any, envs: Sequence[int], members: int) -> dict[int, int | None]:
     """A vector env seeds its `members` with consecutive numbers."""
     if seed is None:
         return dict.fromkeys(envs)
@@ -277,7 +279,7 @@ def _seeds(seed: Any, envs: Sequence[int], members: int) -> dict[int, int | None
     return dict(zip(envs, seeds, strict=True))
 
 
-def _options(options: Any, envs: Sequence[int]) -> dict[int, dict[str, Any]]:
+def _options_by_env(options: Any, envs: Sequence[int]) -> dict[int, dict[str, Any]]:
     each = options if isinstance(options, list | tuple) else [options] * len(envs)
     if len(each) != len(envs) or not all(x is None or isinstance(x, Mapping) for x in each):
         raise InputError(

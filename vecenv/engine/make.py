@@ -90,7 +90,7 @@ def make(
         WorkerError: An env's constructor raised, or a worker died while starting.
     """
     engine = start(
-        factories_of(env, num_envs, env_kwargs, native, wrappers),
+        _factories_of(env, num_envs, env_kwargs, native, wrappers),
         backend=backend,
         num_workers=num_workers,
         batch_size=batch_size,
@@ -109,11 +109,11 @@ def make(
 def make_with(env: Any, arguments: Mapping[str, Any]) -> VecEnv:
     """`make`, with any arguments of `start` too. All those that `start` needs must be given."""
     rest = dict(arguments)
-    choice = [rest.pop(name) for name in ("num_envs", "env_kwargs", "native")]
-    return VecEnv(start(factories_of(env, *choice), **rest))
+    factories = _factories_of(env, rest.pop("num_envs"), rest.pop("env_kwargs"), rest.pop("native"))
+    return VecEnv(start(factories, **rest))
 
 
-def factories_of(
+def _factories_of(
     env: Any, num_envs: int | None, env_kwargs: Any, native: bool, wrappers: Any = ()
 ) -> list[Callable[[], Any]]:
     """One factory for each env, from these arguments of `make`."""
@@ -163,21 +163,22 @@ def start(
         info_keys=None if info_keys is None else _keys("info_keys", info_keys),
         summarise=summarise,
         drop_in=drop_in,
-        close_timeout=_seconds("close_timeout", close_timeout, ""),
+        close_timeout=_seconds("close_timeout", close_timeout),
         max_items=require_int("max_items", max_items, high=_LARGEST_MAX_ITEMS),
         teams=tuple(teams),
     )
-    if backend == "multiprocessing":
-        _check_process_count(settings.plan, chosen=num_workers is not None)
     runner: Backend
-    if backend == "ray":
+    if backend == "serial":
+        runner = Serial(settings)
+    elif backend == "multiprocessing":
+        _check_process_count(settings.plan, chosen=num_workers is not None)
+        runner = Multiprocessing(settings, timeout)
+    else:
         if importlib.util.find_spec("ray") is None:
             raise InputError("backend='ray' needs a package: pip install ray")
         from vecenv.backends.ray.backend import Ray
 
         runner = Ray(lambda cores: replace(settings, plan=plan_for(cores)), timeout)
-    else:
-        runner = Serial(settings) if backend == "serial" else Multiprocessing(settings, timeout)
     try:
         return _start_workers(runner, factories, copy, max_restarts, meanwhile)
     except BaseException:
@@ -200,7 +201,7 @@ def _start_workers(
     _require_distinct(built)
     spec = built[0].spec
     block = backend.allocate(spec)
-    bind = backend.serialize(Command("bind", (spec, built[0].kind)))
+    bind = backend.serialize(Command("bind", (spec, built[0].adapter_name)))
     with contextlib.ExitStack() as stack:
         if isinstance(backend, RemoteBackend) and any(report.compiles for report in built):
             stack.enter_context(backend.allowing(_COMPILE_SECONDS))
@@ -213,15 +214,15 @@ def _start_workers(
         pool = ProcessPool(backend, block, copy)
     else:
         pool = Pool(backend, block, copy)
-    return Engine(pool, spec, is_native=built[0].kind == NativeAdapter.__name__)
+    return Engine(pool, spec, is_native=built[0].adapter_name == NativeAdapter.__name__)
 
 
 def _require_distinct(built: Sequence[Built]) -> None:
     seen: dict[tuple[int, int], int] = {}
     for report in built:
-        for identity, env in report.identities.items():
-            if seen.setdefault(identity, env) != env:
-                raise InputError(f"env {env}: {shared_instance(seen[identity])}")
+        for address, env in report.addresses.items():
+            if seen.setdefault(address, env) != env:
+                raise InputError(f"env {env}: {shared_instance(seen[address])}")
 
 
 def _keys(name: str, keys: Any) -> tuple[Hashable, ...]:
@@ -237,21 +238,24 @@ def _keys(name: str, keys: Any) -> tuple[Hashable, ...]:
 def _check_timeout(timeout: Any, backend: str) -> None:
     if timeout is None:
         return
-    _seconds("timeout", timeout, " or None")
+    _seconds("timeout", timeout, or_else=" or None")
     if backend == "serial":
         raise InputError(
             "timeout needs backend='multiprocessing': the serial backend cannot interrupt an env"
         )
 
 
-def _seconds(name: str, value: Any, or_else: str) -> float:
+def _seconds(name: str, value: Any, or_else: str = "") -> float:
     if not isinstance(value, numbers.Real) or not 0 < float(value) <= math.inf:
         raise InputError(f"{name} must be a positive number of seconds{or_else}, got {value!r}")
     return float(value)
 
 
 def _check_process_count(plan: Plan, chosen: bool) -> None:
-    """A pool's workers must be equal, so sizes with no common factor need a process an env."""
+    """Refuse more processes than fit in memory, and warn of many that the user has not `chosen`.
+
+    A pool's workers must be equal, so sizes with no common factor need a process for each env.
+    """
     count, cores = plan.num_workers, usable_cores()
     needed, memory = count * PROCESS_BYTES, usable_memory()
     cost = f"{count:,} worker processes, which take at least {needed / 2**30:,.1f} GiB"

@@ -10,7 +10,8 @@ from vecenv import _C
 from vecenv.backends.process import child, files, spawn
 from vecenv.backends.protocol import Command, DeadWorker, Message, Settings
 from vecenv.backends.remote import (
-    GRACE_SECONDS,
+    FINISH_SECONDS,
+    SIGNAL_SECONDS,
     STARTUP_SECONDS,
     RemoteBackend,
     decode,
@@ -35,7 +36,8 @@ class Multiprocessing(RemoteBackend):
         self.settings = settings
         self.launcher = spawn.Launcher()
         count, cores = settings.plan.num_workers, usable_cores()
-        self.cores, self.crowded = cores, count >= cores  # the parent needs a core too
+        self.cores = cores
+        self.crowded = count >= cores  # the parent needs a core too
         self.startup_seconds = STARTUP_SECONDS * math.ceil(count / cores)
         self.descriptors: list[int] = []
         self.processes: dict[int, spawn.Process] = {}
@@ -86,7 +88,7 @@ class Multiprocessing(RemoteBackend):
         return Block(_C.map_file(self.block_fd), spec, self.settings.plan)
 
     def step(self, workers: tuple[int, ...]) -> None:
-        self.channel.post(workers, 0)
+        self.channel.post(workers, 0)  # a request of no bytes is a step
 
     def request(self, worker: int, commands: Sequence[Command]) -> None:
         message = pickle.dumps((self.settings, commands))
@@ -119,13 +121,13 @@ class Multiprocessing(RemoteBackend):
         for worker, waited in waits.items():
             if waited and (error := self._death_or_timeout(worker, waited, now)):
                 # An env that is stuck may be stuck in `close` too, and the error must not wait.
-                self._end([worker], grace=0, seconds=GRACE_SECONDS[1])
+                self._end([worker], grace=0, seconds=SIGNAL_SECONDS)
                 self.channel.forget(worker)
                 dead.append((worker, DeadWorker(error)))
         return dead
 
     def _death_or_timeout(self, worker: int, waited: float, now: float) -> WorkerError | None:
-        current = self._current(worker)
+        current = self._current_env(worker)
         envs = self.settings.plan.envs_of(worker)
         env = None if current == child.STARTING else envs[0] + current
         who = worker_name(self.settings.plan, worker)
@@ -135,7 +137,7 @@ class Multiprocessing(RemoteBackend):
             return WorkerError(f"{who} {reason}, {where}", env)
         if process.closing is None:
             self.leaving.pop(worker, None)
-        elif now - self.leaving.setdefault(worker, now) > GRACE_SECONDS[0]:
+        elif now - self.leaving.setdefault(worker, now) > FINISH_SECONDS:
             return WorkerError(f"{who} is exiting, after sys.exit or SIGTERM in env {env}", env)
         if self.timeout is None or worker in self.leaving:
             return None
@@ -143,7 +145,9 @@ class Multiprocessing(RemoteBackend):
         if worker in self.starting:
             if self.starting[worker][0] != current:
                 self.starting[worker] = (current, now)
-            waited, allowance = min(waited, now - self.starting[worker][1]), self.startup_seconds
+            # The clock starts again for each env that is built.
+            waited = min(waited, now - self.starting[worker][1])
+            allowance = self.startup_seconds
         waited -= self.pauses.since(now - waited) + allowance
         if waited <= self.timeout:
             return None
@@ -173,7 +177,7 @@ class Multiprocessing(RemoteBackend):
             self.processes[worker] = spawn.Process(self.launcher.launch(arguments), closing)
 
     def _end(self, workers: Iterable[int], grace: float, seconds: float) -> list[int]:
-        """Returns the envs whose `close` was cut short or never called."""
+        """End the workers, and return the envs whose `close` was cut short or never called."""
         envs_of, close_timeout = self.settings.plan.envs_of, self.settings.close_timeout
         endings = {
             w: spawn.Ending(self.processes[w], len(envs_of(w)), close_timeout, grace)
@@ -183,13 +187,13 @@ class Multiprocessing(RemoteBackend):
         return [envs_of(w)[at] for w, ending in endings.items() for at in sorted(ending.unclosed)]
 
     def close(self) -> None:
-        unclosed, seconds = [], self.settings.close_timeout
+        unclosed: list[int] = []
         try:
             if self.processes:
                 self.channel.stop()
-                # One that is still starting has built no env.
-                unbuilt = [w for w in self.processes if self._current(w) == child.STARTING]
-                unclosed = self._end(self.processes, GRACE_SECONDS[0], math.inf)
+                # A worker that is still starting has built no env, so none of its envs is lost.
+                unbuilt = [w for w in self.processes if self._current_env(w) == child.STARTING]
+                unclosed = self._end(self.processes, FINISH_SECONDS, math.inf)
                 per_worker = self.settings.plan.envs_per_worker
                 unclosed = [env for env in unclosed if env // per_worker not in unbuilt]
         finally:
@@ -198,7 +202,7 @@ class Multiprocessing(RemoteBackend):
                 os.close(self.descriptors.pop())
             for mapped in ("channel", "control"):
                 vars(self).pop(mapped, None)
-        warn_unclosed(unclosed, seconds)
+        warn_unclosed(unclosed, self.settings.close_timeout)
 
-    def _current(self, worker: int) -> int:
+    def _current_env(self, worker: int) -> int:
         return int(child.current_env(self.control, worker)[0])

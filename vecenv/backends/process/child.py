@@ -5,7 +5,9 @@ import os
 import pickle
 import signal
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import resource_tracker
 from typing import NoReturn
 
@@ -57,7 +59,7 @@ def current_env(control: NDArray[np.uint8], worker: int) -> NDArray[np.int64]:
 
 
 def closing_env(control: NDArray[np.uint8], worker: int) -> NDArray[np.int64]:
-    """Where it says how far it is with closing: 0 before, then each env's place counted from 1."""
+    """Where a worker says which env it is closing, counted from 1. It is 0 until then."""
     return _status(control, worker)[1:2]
 
 
@@ -85,9 +87,10 @@ def main(*values: int) -> None:
     )
     if (length := channel.wait()) < 0:
         return
+    settings, _ = pickle.loads(files.read(arguments.message_fd, length))
     worker = RemoteWorker(
         arguments.index,
-        pickle.loads(files.read(arguments.message_fd, length))[0],
+        settings,
         lambda: _C.map_file(arguments.block),
         current_env(control, arguments.index),
     )
@@ -125,10 +128,19 @@ def _prepare_process() -> None:
             signal.signal(number, _ignore)
             signal.siginterrupt(number, False)  # an env's system calls carry on
     signal.pthread_sigmask(signal.SIG_UNBLOCK, USER_SIGNALS)
-    # A tracker of the worker's own would unlink any SharedMemory that an env had only attached to.
-    for name in ("register", "unregister"):
-        track = getattr(resource_tracker, name)
-        setattr(resource_tracker, name, lambda n, k, f=track: k == "shared_memory" or f(n, k))
+    _stop_tracking_shared_memory()
+
+
+def _stop_tracking_shared_memory() -> None:
+    """A tracker of the worker's own would unlink a SharedMemory that an env only attached to."""
+
+    def unless_shared_memory(track: Callable[[str, str], None], name: str, kind: str) -> None:
+        if kind != "shared_memory":
+            track(name, kind)
+
+    for function in ("register", "unregister"):
+        original = getattr(resource_tracker, function)
+        setattr(resource_tracker, function, partial(unless_shared_memory, original))
 
 
 def _restore_default_handlers() -> None:
@@ -140,10 +152,11 @@ def _restore_default_handlers() -> None:
 
 
 def _serve(worker: RemoteWorker, channel: _C.WorkerChannel, message_fd: int, length: int) -> None:
+    """Answer requests. The `length` of one is 0 for a step, and negative for the end."""
     wait, reply, step = channel.wait, channel.reply, worker.step
 
     def run(length: int) -> Message | None:
-        commands = pickle.loads(files.read(message_fd, length))[1]
+        _, commands = pickle.loads(files.read(message_fd, length))
         os.ftruncate(message_fd, 0)
         return worker.run(commands)
 

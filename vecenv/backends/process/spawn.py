@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vecenv.backends.process.child import USER_SIGNALS, WorkerArguments
-from vecenv.backends.remote import GRACE_SECONDS, import_path
+from vecenv.backends.remote import SIGNAL_SECONDS, import_path
 
 _THREAD_CAPS = (
     "OPENBLAS_NUM_THREADS",
@@ -86,7 +86,7 @@ class Process:
 
     @property
     def closing(self) -> int | None:
-        """Which of its envs it is closing."""
+        """Which of its envs it is closing: None before the first, and huge after the last."""
         return int(self._closing[0]) - 1 if self._closing[0] else None
 
     def exit_reason(self) -> str | None:
@@ -112,7 +112,7 @@ class Process:
 
 
 class Ending:
-    """Sees one process out. Each of its phases has a time limit, then a signal, then SIGKILL.
+    """The shutdown of one process. Each phase has a time limit, then a signal, then SIGKILL.
 
     The phases are finishing a request, closing each env, and the interpreter's exit.
     """
@@ -121,28 +121,39 @@ class Ending:
         self.process = process
         self.num_envs = num_envs
         self.close_timeout, self.grace = close_timeout, grace
-        self.env: int | None = None
-        self.waited = 0.0
+        self.env: int | None = None  # `process.closing`, when it was last read
+        self.waited = 0.0  # in this phase, or since its signal
         self.signalled = False
         self.unclosed: set[int] = set()
 
+    @property
+    def is_closing_an_env(self) -> bool:
+        return self.env is not None and self.env < self.num_envs
+
     def advance(self, seconds: float) -> bool:
-        """Whether the process still runs."""
+        """Count `seconds` against the time limit, and return whether the process still runs."""
         if self.process.exit_reason() is not None:
             return False
         if (closing := self.process.closing) != self.env:
             self.env, self.waited, self.signalled = closing, 0.0, False
         self.waited += seconds
-        env = self.env if self.env is not None and self.env < self.num_envs else None
-        if self.signalled and self.waited > GRACE_SECONDS[1]:
+        if not self.signalled:
+            if self.waited > (self.close_timeout if self.is_closing_an_env else self.grace):
+                self._signal()
+        elif self.waited > SIGNAL_SECONDS:
             self.unclosed.update(range(self.env or 0, self.num_envs))
             self.process.kill()
             return False
-        if not self.signalled and self.waited > (self.grace if env is None else self.close_timeout):
-            self.process.send_signal(signal.SIGTERM if env is None else signal.SIGALRM)
-            self.unclosed.update(() if env is None else (env,))
-            self.waited, self.signalled = 0.0, True
         return True
+
+    def _signal(self) -> None:
+        if self.is_closing_an_env:
+            assert self.env is not None
+            self.process.send_signal(signal.SIGALRM)
+            self.unclosed.add(self.env)
+        else:
+            self.process.send_signal(signal.SIGTERM)
+        self.waited, self.signalled = 0.0, True
 
 
 def end(endings: Iterable[Ending], seconds: float) -> None:
@@ -157,8 +168,9 @@ def end(endings: Iterable[Ending], seconds: float) -> None:
             tick, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
             still = [ending for ending in running if ending.advance(tick)]
             if len(still) < len(running):
-                for ending in still:  # with many to a core, an exit shows that the rest are coming
-                    if ending.env is None or ending.env >= ending.num_envs:
+                # Workers may be queuing for a core. While some exit, the rest get more time to.
+                for ending in still:
+                    if not ending.is_closing_an_env:
                         ending.waited = 0.0
             running = still
     finally:

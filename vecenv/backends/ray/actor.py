@@ -43,7 +43,7 @@ class Host:
         return self._reply(self.worker.step)
 
     def run(self, commands: bytes, cleared: bool) -> Reply:
-        """`cleared` says that the parent's copy of the rows holds no outcome, so nor must ours."""
+        """`cleared` says that the parent's copy of the rows has no outcome, so ours drops any."""
         if cleared and hasattr(self.worker, "rows"):
             self.worker.rows.clear_outcomes()
         return self._reply(lambda: self.worker.run(pickle.loads(commands)))

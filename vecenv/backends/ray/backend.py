@@ -19,7 +19,8 @@ from vecenv.backends.ray.handshake import Address
 from vecenv.backends.ray.link import ParentEnd, Reply
 from vecenv.backends.ray.packing import unpack_rows
 from vecenv.backends.remote import (
-    GRACE_SECONDS,
+    FINISH_SECONDS,
+    SIGNAL_SECONDS,
     STARTUP_SECONDS,
     RemoteBackend,
     decode,
@@ -81,11 +82,11 @@ class Ray(RemoteBackend):
         self.places: dict[int, cluster.Node] = {}
         self.starting: set[int] = set()
         self.requests: dict[int, _Request] = {}  # by worker, oldest first
-        # Each of these is by worker. One that has no link steps through Ray.
+        # The next three are by worker. A worker that has no link steps through Ray.
         self.addresses: dict[int, Any] = {}  # Ray's reference to each that is yet to be tried
         self.links: dict[int, ParentEnd] = {}
         self.serving: dict[int, Any] = {}  # Ray's reference to the call that serves the link
-        self.unreachable: set[str] = set()
+        self.unreachable: set[str] = set()  # hosts to which a link has failed
         self.next_poll = 0.0
         self.rows: list[Rows] = []
         self.connection = cluster.Connection()
@@ -119,11 +120,11 @@ class Ray(RemoteBackend):
                     self.serving[worker] = self.actors[worker].do.remote("serve")
             link.begin_step(actions)
             self.requests[worker] = _Request(None, 0.0)
-            with contextlib.suppress(OSError):  # `wait` meets it again
+            with contextlib.suppress(OSError):  # `wait` gets the same error, and reports it
                 link.send()
 
     def _connect(self, worker: int) -> None:
-        """The actor has answered a later call than the one for its address."""
+        """Try to open a link. The address has arrived, as the actor has answered a later call."""
         address: Address | None = None
         with contextlib.suppress(ray.exceptions.RayError):
             address = ray.get(self.addresses.pop(worker), timeout=1)
@@ -154,7 +155,8 @@ class Ray(RemoteBackend):
         if not self.requests:
             return ()
         cluster.require_connected()
-        started, messages = time.monotonic(), _Messages()
+        started = time.monotonic()
+        messages: _Messages = []
         calls = {x.reference: worker for worker, x in self.requests.items() if x.reference}
         if len(calls) < len(self.requests):
             seconds = _MIXED_POLL_SECONDS if calls else _POLL_SECONDS
@@ -214,7 +216,8 @@ class Ray(RemoteBackend):
     def _wait_for_calls(
         self, calls: dict[Any, int], need: int, ready: list[int], messages: _Messages
     ) -> None:
-        references, done = list(calls), list[Any]()
+        references = list(calls)
+        done: list[Any] = []
         if need:
             done, references = ray.wait(references, num_returns=need, timeout=_POLL_SECONDS)
         if references:
@@ -285,7 +288,7 @@ class Ray(RemoteBackend):
         """One env of each actor at a time. Returns those that were not closed."""
         envs_of = self.settings.plan.envs_of
         unclosed: list[int] = []
-        deadline = time.monotonic() + sum(GRACE_SECONDS)
+        deadline = time.monotonic() + FINISH_SECONDS + SIGNAL_SECONDS
         # By Ray's reference: the worker, how many of its envs are open, and the deadline.
         waits = {
             actor.do.remote("count_open"): (worker, len(envs_of(worker)), deadline)
