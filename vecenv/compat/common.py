@@ -40,14 +40,14 @@ class Driver:
         self._copy: Callable[[Any], Any] = recycled(np.ndarray.copy) if large else np.ndarray.copy
         try:
             self.observation_space = self._own_space("observation", drop_in.same_bounds)
-            self.action_space = self._own_space("action", True)
+            self.action_space = self._own_space("action", all_equal=True)
         except BaseException:
             envs.close()
             raise
         self.obs_fits = fits_a_row(self.observation_space)
         self.action_fits = fits_a_row(self.action_space)
         self.scalar_action = is_scalar_box(self.action_space)
-        self.direct = False  # the engine has been reset, and takes actions as they come
+        self.direct = False  # actions can go straight to `engine.send`. Set in the first step
         self.raw_obs: list[Any] = [None] * envs.num_envs  # each env's last, if they do not fit
 
     def _own_space(self, role: str, all_equal: bool) -> Space:
@@ -65,6 +65,7 @@ class Driver:
         return [EnvView(self.engine, env) for env in range(self.envs.num_envs)]
 
     def first_attribute(self, name: str, default: Any) -> Any:
+        """Env 0's attribute."""
         return self.engine.apply(getattr, {0: (name, default)})[0]
 
     def skip_reset_if_new(self) -> None:
@@ -76,8 +77,8 @@ class Driver:
 
     def send(self, actions: Any) -> None:
         """Start a step with actions that fit a row."""
-        listed = self.scalar_action and np.shape(actions) == (self.envs.num_envs,)
-        if listed and np.asarray(actions).dtype != self.action_space.dtype:
+        are_scalars = self.scalar_action and np.shape(actions) == (self.envs.num_envs,)
+        if are_scalars and np.asarray(actions).dtype != self.action_space.dtype:
             self.send_each(actions)
         else:
             self.engine.send(actions)
@@ -124,7 +125,8 @@ def _with_diverted_rewards(batch: Batch) -> NDArray[np.float64]:
     """(num_envs, *shape). An env that gave one number, as for a reset, has it in each place."""
     rows = [row for row in batch.infos if row >= REWARD_ROWS]
     diverted = {row - REWARD_ROWS: batch.infos.pop(row)["reward"] for row in rows}
-    first, shape = next((env, reward.shape) for env, reward in diverted.items())
+    first = next(iter(diverted))
+    shape = diverted[first].shape
     rewards = np.multiply.outer(batch.rewards, np.ones(shape))
     for env, reward in diverted.items():
         if reward.shape != shape:

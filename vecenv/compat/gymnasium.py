@@ -4,7 +4,7 @@ import copy
 import multiprocessing
 import warnings
 from collections.abc import Callable, Iterable, Sequence, Sized
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
@@ -40,16 +40,20 @@ except ImportError:
 
 Infos = dict[str, Any]
 Seed = int | Sequence[int | None] | None
+_Result = TypeVar("_Result")
 
 
-class _Unasked(int):
-    """The default of `shared_memory`: true where the space allows, as SyncVectorEnv has none."""
+class _DefaultTrue(int):
+    """The default of `shared_memory`. It reads as True, but does not refuse a custom space.
+
+    Code that was written for SyncVectorEnv may have such a space, and never passes this argument.
+    """
 
     def __repr__(self) -> str:
         return "True"
 
 
-_UNASKED: Any = _Unasked(1)
+_DEFAULT_TRUE: Any = _DefaultTrue(1)
 
 
 class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
@@ -83,7 +87,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
     def __init__(
         self,
         env_fns: Iterable[Factory],
-        shared_memory: bool = _UNASKED,
+        shared_memory: bool = _DEFAULT_TRUE,
         copy: bool = True,
         context: str | None = None,
         daemon: bool = True,
@@ -102,17 +106,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
             raise InputError("worker= cannot be honoured: move its logic into a wrapper of the env")
         if not isinstance(copy, bool | np.bool_):
             raise InputError(f"copy must be True or False, got {copy!r}: pass arguments by name")
-        custom = isinstance(observation_mode, tuple) and len(observation_mode) == 2
-        if not (
-            all(isinstance(space, gymnasium.Space) for space in observation_mode)
-            if custom
-            else observation_mode in ("same", "different")
-        ):
-            error = InputError(
-                "observation_mode must be 'same', 'different', or the batch's and one env's "
-                f"spaces, got {observation_mode!r}"
-            )
-            raise also(error, TypeError) if custom else error
+        _check_observation_mode(observation_mode)
         multiprocessing.get_context(context)  # refuses an unknown one
         if max_concurrency is not None:
             most = require_int("max_concurrency", max_concurrency)
@@ -192,7 +186,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         chosen = None
         if options is not None and "reset_mask" in options:
             # Taken out of the caller's dict, as Gymnasium does: its wrappers look for it there.
-            chosen = self._masked(options.pop("reset_mask"))
+            chosen = self._envs_in_mask(options.pop("reset_mask"))
             if isinstance(seed, Sequence | np.ndarray):
                 if len(seed) != self.num_envs:
                     raise InputError(f"seed has {len(seed)} entries for {self.num_envs} envs")
@@ -239,7 +233,10 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
             )
             raise also(StateError(message), AssertionError)
         try:
-            (self._engine.send if self._driver.direct else self._send)(actions)
+            if self._driver.direct:
+                self._engine.send(actions)
+            else:
+                self._send(actions)
         except InputError as error:
             if isinstance(actions, Sized) and getattr(actions, "shape", None) != ():
                 raise
@@ -288,7 +285,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         self._require_pending("call")
         self._pending = None
         each = dict.fromkeys(range(self.num_envs), self._call)
-        return _in_time("call_wait", lambda: self._engine.apply(attributes.call, each, timeout))  # type: ignore[no-any-return]
+        return _in_time("call_wait", lambda: self._engine.apply(attributes.call, each, timeout))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """`call(name)`: one value for each env."""
@@ -345,7 +342,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
                         merged = self._add_info(merged, infos[env], env)
         return merged
 
-    def _masked(self, mask: Any) -> list[int]:
+    def _envs_in_mask(self, mask: Any) -> list[int]:
         name = "options['reset_mask']"
         if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
             raise TypeError(f"{name} must be a NumPy array of bool, got {describe(mask)}")
@@ -370,6 +367,18 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
             raise ClosedEnvironmentError("this GymnasiumVectorEnv is closed: make a new one")
 
 
+def _check_observation_mode(mode: Any) -> None:
+    error = InputError(
+        "observation_mode must be 'same', 'different', or the batch's and one env's "
+        f"spaces, got {mode!r}"
+    )
+    if isinstance(mode, tuple) and len(mode) == 2:
+        if not all(isinstance(space, gymnasium.Space) for space in mode):
+            raise also(error, TypeError)
+    elif mode not in ("same", "different"):
+        raise error
+
+
 def _is_custom(space: Space) -> bool:
     if (parts := children(space)) is not None:
         return any(map(_is_custom, parts.values()))
@@ -377,7 +386,8 @@ def _is_custom(space: Space) -> bool:
     return not any(kind.__module__.startswith("gymnasium.") for kind in kinds)
 
 
-def _in_time(method: str, wait: Callable[[], Any]) -> Any:
+def _in_time(method: str, wait: Callable[[], _Result]) -> _Result:
+    """`wait()`, with the error that AsyncVectorEnv raises when its `timeout` has passed."""
     try:
         return wait()
     except DeadlineError as error:

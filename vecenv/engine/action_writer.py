@@ -23,7 +23,8 @@ class Writers(NamedTuple):
 
 
 def action_writers(spec: SpaceSpec, rows: Rows, per_worker: int, drop_in: bool) -> Writers:
-    layout, number_writer = spec.actions, _DropInWriter if drop_in else _NumberWriter
+    layout = spec.actions
+    number_writer = _DropInWriter if drop_in else _NumberWriter
     writers = [
         (_TextWriter if isinstance(leaf, TextLeaf) else number_writer)(leaf, spec, rows, per_worker)
         for leaf in layout.leaves
@@ -50,6 +51,7 @@ class _LeafWriter:
         raise NotImplementedError
 
     def ids(self, workers: Workers) -> NDArray[np.int64]:
+        """The numbers of these workers' rows."""
         ids = np.add.outer(np.array(workers) * self.per_worker, np.arange(self.per_worker))
         return ids[ids < len(self.rows.mask)]  # type: ignore[no-any-return]
 
@@ -80,26 +82,26 @@ class _NumberWriter(_LeafWriter):
         self.in_c = _C.ActionWriter(
             self.codec, rows.actions, rows.acting, self.bounds, len(rows.mask), per_worker, len(own)
         )
-        self.fast = self.in_c.write
+        self.write_in_c = self.in_c.write  # returns False if it declines the values
 
     def write(self, values: Any, workers: Workers) -> None:
-        if self.fast(values, workers):
+        if self.write_in_c(values, workers):
             return
         array = self.as_array(values)
-        if array is not values and self.fast(array, workers):
+        if array is not values and self.write_in_c(array, workers):
             return
         ids = self.ids(workers)
         require_shape(array, (len(ids), *self.leaf.shape), f"{self.leaf.name} (one for each row)")
         array = array.copy()
-        array[~self.rows.acting[ids]] = 0
+        array[~self.rows.acting[ids]] = 0  # these are ignored, so they need not fit the dtype
         array = cast(array, self.leaf.dtype, self.leaf.name)
-        if not self.fast(array, workers):
-            raise InputError(self._fault(array, ids))
+        if not self.write_in_c(array, workers):
+            raise InputError(self._describe_wrong_action(array, ids))
 
     def as_array(self, values: Any) -> NDArray[Any]:
         return as_numbers(values, self.leaf.name)
 
-    def _fault(self, array: NDArray[Any], ids: NDArray[np.int64]) -> str:
+    def _describe_wrong_action(self, array: NDArray[Any], ids: NDArray[np.int64]) -> str:
         if self.bounds.size:
             bounds = self.bounds[ids % len(self.bounds)]
             wrong = (array < bounds[..., 0]) | (array > bounds[..., 1])

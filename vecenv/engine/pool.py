@@ -24,7 +24,7 @@ from vecenv.rows.infos import Infos, encode_infos, read_infos
 
 
 class DeadlineError(Exception):
-    """A wait of the caller's own choosing is over. The workers go on. Users never see this."""
+    """The caller's own time limit has passed. The workers go on. Users never see this class."""
 
     def __init__(self, seconds: float | None) -> None:
         super().__init__(f"the envs have not answered after {seconds:g} s")
@@ -131,17 +131,18 @@ class Pool:
     ) -> dict[int, Reset]:
         """The share of each worker that has an env to reset. This may raise; it changes nothing."""
         shares = zip(self.plan.shares(seeds), self.plan.shares(options), strict=True)
-        return {
-            worker: Reset(share[0], self.backend.serialize(Command("reset", share)))
-            for worker, share in enumerate(shares)
-            if share[0]
-        }
+        resets = {}
+        for worker, (own_seeds, own_options) in enumerate(shares):
+            if own_seeds:
+                command = self.backend.serialize(Command("reset", (own_seeds, own_options)))
+                resets[worker] = Reset(own_seeds, command)
+        return resets
 
     def reset(self, resets: Mapping[int, Reset]) -> None:
         """Start the resets. Other envs keep their observations, and any outcome not yet seen."""
         self.wait_for_all()
         for worker in self.all_workers:
-            if worker not in self.ready:
+            if worker not in self.ready:  # so its last outcomes have been delivered
                 self.worker_rows[worker].clear_outcomes()
                 self.infos.pop(worker, None)
                 if worker not in resets:
@@ -186,14 +187,19 @@ class Pool:
         """Forget the undelivered infos of envs that are about to be reset."""
         agents_per_env = self.block.rows_per_worker // self.plan.envs_per_worker
         first_env = self.plan.envs_of(worker)[0]
-        found: tuple[Infos, Infos] = ({}, {})
+        infos: Infos = {}
+        final_infos: Infos = {}
         for message in self.infos.pop(worker):
-            read_infos(message, 0, *found)
-        kept = (
-            {row: x for row, x in infos.items() if first_env + row // agents_per_env not in envs}
-            for infos in found
-        )
-        if encoded := encode_infos(*kept):
+            read_infos(message, 0, infos, final_infos)
+
+        def kept(by_row: Infos) -> Infos:
+            return {
+                row: info
+                for row, info in by_row.items()
+                if first_env + row // agents_per_env not in envs
+            }
+
+        if encoded := encode_infos(kept(infos), kept(final_infos)):
             self.infos[worker] = [encoded]
 
     def _deliver_infos(self, batch: Batch, workers: Workers) -> None:
@@ -217,13 +223,18 @@ class ProcessPool(Pool):
 
     def __init__(self, backend: Multiprocessing, block: Block, copy: bool) -> None:
         super().__init__(backend, block, copy)
-        ends = backend.channel, tuple(backend.message_fds)
         self.exchange = _C.Exchange(
-            *ends, self.batches, self.ready, self.infos, self.per_batch, copy
+            backend.channel,
+            tuple(backend.message_fds),
+            self.batches,
+            self.ready,
+            self.infos,
+            self.per_batch,
+            copy,
         )
 
     def recv(self) -> tuple[Batch, Workers]:
-        # Only until the backend is due to check that its workers are alive.
+        # C waits only until the backend is due to check that its workers are alive.
         result = self.exchange.recv(self.backend.next_poll - time.monotonic())
         if result is None:
             return super().recv()

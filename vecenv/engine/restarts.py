@@ -59,7 +59,9 @@ class RestartingPool(Pool):
     ) -> None:
         """`setup` has, for each worker, the commands that build its envs and bind them."""
         super().__init__(backend, block, copy_batches)
-        del self.step  # for the method: storing that here would be a cycle, and keep the block
+        # Pool's attribute would hide the method `step`. Storing the method in it instead would make
+        # a reference cycle, which would keep the block alive.
+        del self.step
         self.setup = setup
         self.max_restarts = max_restarts
         self.restarts = 0
@@ -132,7 +134,7 @@ class RestartingPool(Pool):
             super()._handle(worker, message)
 
     def _replace(self, worker: int, cause: WorkerError, call: Sequence[Command] = ()) -> None:
-        """To REPLACED if it died in this `call`, which is repeated; or else on to RESET."""
+        """Start a new worker. It repeats the `call` in which the old one died, or else is reset."""
         limit = self.max_restarts
         if self.restarts == limit:
             raise type(cause)(f"{cause}; max_restarts={limit} is used up", cause.env_index)
@@ -149,7 +151,7 @@ class RestartingPool(Pool):
             self.backend.request(worker, [*setup, *(call or self._reset_replacement(worker))])
 
     def _reset_replacement(self, worker: int) -> list[Command]:
-        """To RESET. Returns the commands that reset every env, ending with any of the user's."""
+        """Mark it RESET, and return commands that reset all its envs. A user's reset comes last."""
         self.states[worker] = WorkerState.RESET
         self.infos.pop(worker, None)
         asked = self.resets.get(worker)
@@ -159,14 +161,17 @@ class RestartingPool(Pool):
         return [reset, asked.command] if asked else [reset]
 
     def _new_seed(self, env: int) -> int | None:
-        """One that follows from the user's, but replays no episode."""
+        """A seed that follows from the user's, but replays no episode."""
         if env not in self.seeds:
             return None
         sequence = np.random.SeedSequence([self.seeds[env], env, self.restarts])
         return int(sequence.generate_state(1)[0] >> 1)
 
     def _with_truncations(self, original: Batch, workers: Workers) -> Batch:
-        """To RUNNING. Marks restarted workers' rows in a copy, as `original` may view the block."""
+        """The batch with the rows of RESET workers truncated. Those workers become RUNNING.
+
+        It is a copy, as `original` may view the block.
+        """
         batch = self.batches.make(workers, True)
         batch.infos, batch.final_infos = original.infos, original.final_infos
         for place, worker in enumerate(workers):

@@ -37,22 +37,28 @@ class _Snapshot(msgspec.Struct):
         return checksum
 
 
+def _digest(texts: Sequence[str]) -> str:
+    return hashlib.sha256(" ".join(texts).encode()).hexdigest()
+
+
 class Snapshots:
     """No worker may be busy when one of these methods is called."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool, self.plan = pool, pool.plan
-        envs = [env for worker in self._ask("identities") for env in worker]
-        names, *digests = (list(column) for column in zip(*envs, strict=True))
-        joined = (hashlib.sha256(" ".join(column).encode()).hexdigest() for column in digests)
-        self.identity = Identity(" and ".join(dict.fromkeys(names)), *joined)
+        envs: list[Identity] = [env for worker in self._ask("identities") for env in worker]
+        self.identity = Identity(
+            name=" and ".join(dict.fromkeys(env.name for env in envs)),
+            build=_digest([env.build for env in envs]),
+            settings=_digest([env.settings for env in envs]),
+        )
 
     def _ask(self, method: str) -> list[Any]:
         command = self.pool.backend.serialize(Command(method))
         return self.pool.call([command] * self.plan.num_workers, None)
 
     def _owner(self) -> str:
-        """It changes when a worker is replaced."""
+        """A name for the present workers. It changes when one of them is replaced."""
         return " ".join(self._ask("owner"))
 
     def take(self, last_batch: Workers) -> dict[str, Any]:
@@ -79,8 +85,8 @@ class Snapshots:
             raise InputError(
                 f"expected what snapshot() gave, got {describe(given)}: {error}"
             ) from None
-        if misfit := self._misfit(snapshot):
-            raise InputError(f"the snapshot {misfit}")
+        if reason := self._why_unfit(snapshot):
+            raise InputError(f"the snapshot {reason}")
         plan, serialize = self.plan, self.pool.backend.serialize
         by_env = {
             name: np.frombuffer(snapshot.rows[name], np.uint8).reshape(plan.num_envs, -1)
@@ -100,7 +106,8 @@ class Snapshots:
     def _workers_of(self, envs: Sequence[int]) -> list[int]:
         return list(dict.fromkeys(env // self.plan.envs_per_worker for env in envs))
 
-    def _misfit(self, snapshot: _Snapshot) -> str | None:
+    def _why_unfit(self, snapshot: _Snapshot) -> str | None:
+        """Why it cannot be restored here, as the rest of a sentence; None if it can."""
         ours, plan = self.identity, self.plan
         if snapshot.checksum != snapshot.computed_checksum():
             return "is damaged"

@@ -161,7 +161,7 @@ class VecEnv:
             CallError: An env raised, or its result cannot be pickled. The engine is still usable.
             InputError: `name` is `reset`, `step` or `close`.
         """
-        attributes.require_callable_name(_named(name))
+        attributes.require_callable_name(_require_str(name))
         each = dict.fromkeys(range(self.num_envs), (name, args, kwargs))
         return self._engine.apply(attributes.call, each)
 
@@ -174,7 +174,7 @@ class VecEnv:
         Raises:
             MissingAttributeError: No layer of some env has it.
         """
-        each = dict.fromkeys(range(self.num_envs), (_named(name),))
+        each = dict.fromkeys(range(self.num_envs), (_require_str(name),))
         return self._engine.apply(attributes.get_attr, each)
 
     def set_attr(self, name: str, values: Any) -> None:
@@ -195,7 +195,7 @@ class VecEnv:
                 f"set_attr({name!r}) got {len(values)} values for {self.num_envs} envs. "
                 "To give every env the same list, pass [value] * num_envs"
             )
-        each = {env: (_named(name), value) for env, value in enumerate(values)}
+        each = {env: (_require_str(name), value) for env, value in enumerate(values)}
         self._engine.apply(attributes.set_attr, each)
 
     def render(self) -> tuple[Any, ...]:
@@ -259,7 +259,7 @@ def engine_of(envs: VecEnv) -> Engine:
     return envs._engine  # noqa: SLF001
 
 
-def _named(name: Any) -> str:
+def _require_str(name: Any) -> str:
     if not isinstance(name, str):
         raise InputError(f"the name must be a str, got {describe(name)}")
     return name
