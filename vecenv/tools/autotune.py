@@ -24,7 +24,8 @@ from vecenv.rows.plan import MAX_ENVS, split
 from vecenv.tools.random_actions import random_actions
 from vecenv.validation import require_int
 
-_ROUNDS = 7
+_RACE_RUNS = 7  # of each side, when a candidate races the leader
+_CLEAR_LOSS = 0.7  # of the leader's rate
 _MARGIN = 1.03  # simpler settings are tried first, and a later one must win by this much
 # A warm-up goes in rounds, in each of which every env steps once. It ends after a few quick rounds
 # in a row, or at one of the two limits.
@@ -86,7 +87,10 @@ def autotune(
     candidates = list(_candidates(count, usable_cores(), **held))
     search = _Search(partial(make, env, count, **arguments), seconds, max_memory_mb)
     with contextlib.closing(search):
-        trials = [search.attempt(c, len(candidates) - at) for at, c in enumerate(candidates)]
+        trials = [
+            search.attempt(settings, candidates_left=len(candidates) - tried)
+            for tried, settings in enumerate(candidates)
+        ]
         if search.leader is None:
             least = min(trial["memory_mb"] or math.inf for trial in trials)
             raise InputError(
@@ -124,6 +128,8 @@ def _candidates(
 
 
 class _Runner:
+    """An engine with one candidate's settings, warmed up and ready to be timed."""
+
     def __init__(
         self, open_engine: Callable[..., VecEnv], settings: dict[str, Any], quick_seconds: float
     ) -> None:
@@ -164,7 +170,7 @@ class _Runner:
         return rounds
 
     def run(self, seconds: float) -> float:
-        """Env steps a second. Nothing is left in flight to slow the next runner down."""
+        """Step at least once, and return env steps a second. No step is left in flight."""
         assert self.envs
         steps, started = 0, time.perf_counter()
         while not steps or time.perf_counter() - started < seconds:
@@ -190,8 +196,8 @@ class _Search:
         self.deadline = time.perf_counter() + seconds
         self.cap_mb = cap_mb
         self.leader: _Runner | None = None
-        self.memory: dict[int, float] = {}  # by the number of worker processes
-        self.start_seconds = 0.0  # for each process, the last time
+        self.memory: dict[int, float] = {}  # in MB, by the number of worker processes
+        self.start_seconds = 0.0  # for each process, when the last runner started
 
     def attempt(self, settings: dict[str, Any], candidates_left: int) -> dict[str, Any]:
         trial = settings | {"steps_per_second": None, "memory_mb": None, "skipped": None}
@@ -227,13 +233,13 @@ class _Search:
     def _beats_leader(self, runner: _Runner, seconds: float) -> bool:
         leader, until = self.leader, time.perf_counter() + seconds
         rates, ratios = [], []
-        for _ in range(_ROUNDS if leader else 2):
-            rates.append(runner.run(seconds / _ROUNDS / 2))
+        for _ in range(_RACE_RUNS if leader else 2):
+            rates.append(runner.run(seconds / _RACE_RUNS / 2))
             if leader:
-                rival = leader.run(seconds / _ROUNDS / 2) if leader.envs else leader.rate
+                rival = leader.run(seconds / _RACE_RUNS / 2) if leader.envs else leader.rate
                 ratios.append(rates[-1] / rival)
             # A clear loser leaves its time to the close races.
-            if time.perf_counter() > until or (len(ratios) > 1 and max(ratios) < 0.7):
+            if time.perf_counter() > until or (len(ratios) > 1 and max(ratios) < _CLEAR_LOSS):
                 break
         runner.rate = statistics.median(rates)
         return not leader or statistics.median(ratios) > _MARGIN

@@ -8,7 +8,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -27,20 +27,22 @@ from vecenv.rows.infos import encode_infos, read_infos
 from vecenv.rows.layout import Layout
 from vecenv.rows.nodes import TextLeaf
 from vecenv.rows.spaces import discrete_range
-from vecenv.rows.spec import EnvKind
+from vecenv.rows.spec import EnvKind, SpaceSpec
 from vecenv.rows.teams import split_batch
 from vecenv.rows.variable import presence
 from vecenv.tools.check_port import check_port
 from vecenv.tools.random_actions import random_actions
 
-_SECONDS, _MOST_STEPS, _RESETS = 1.0, 2000, 3
+_PLAY_SECONDS = 1.0
+_MOST_STEPS = 2000
+_TIMED_RESETS = 3
 ENOUGH_STEPS = 50  # with fewer, finding no fault says little
 _FEWEST_STEPS = 5
 _PATIENCE_SECONDS = 10.0  # for an env whose steps stay slow
 _REPLAY_SECONDS = 2.0
 _TIMEOUT = 30.0
 _PAIRED_STEPS = 300
-_ROUNDING = 1e-4  # by which a JitEnv's two forms may drift apart
+_ROUNDING = 1e-4  # by which a JitEnv's two forms may drift has_worker_each
 
 
 @dataclass
@@ -62,20 +64,28 @@ class Report:
     faults: list[str] = field(default_factory=list)
 
 
+class _Played(NamedTuple):
+    checksums: list[int]  # of the reset's batch, and then of each step's
+    step_seconds: float  # the median
+    info_us: float  # the mean for a step, as is the next
+    info_bytes: float
+    episodes: int  # that ended
+
+
 def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any]) -> Report:
     """Examine one env, in an engine made with `make_with`'s `arguments`.
 
     In a worker process, an env that crashes or hangs is reported like any other fault.
     """
     report = Report(name)
-    plain = factory if arguments["native"] else _ResetRecorder(factory)
+    recording = factory if arguments["native"] else _ResetRecorder(factory)
     timeout = arguments["timeout"] or (None if arguments["backend"] == "serial" else _TIMEOUT)
-    own_workers = arguments["backend"] != "serial" and arguments["num_workers"]
-    apart = own_workers and own_workers >= arguments["num_envs"]
+    processes = None if arguments["backend"] == "serial" else arguments["num_workers"]
+    has_worker_each = bool(processes) and processes >= arguments["num_envs"]
     arguments = arguments | {"num_envs": 1, "num_workers": 1, "batch_size": None}
     arguments |= {"max_restarts": 0, "info_keys": None, "timeout": timeout, "copy": True}
     try:
-        with make_with(plain, arguments) as envs:
+        with make_with(recording, arguments) as envs:
             checksums = _examine(envs, seed, report)
             (is_jit,) = engine_of(envs).apply(isinstance, {0: (JitEnv,)})
     except (WorkerError, InputError) as error:
@@ -85,11 +95,14 @@ def check_env(name: str, factory: Factory, seed: int, arguments: dict[str, Any])
         _compare_forms(factory, arguments["env_kwargs"], seed, report)
         return report
     comparable = report.seed_reproduces and not arguments["native"]
-    if comparable and (mixing := _mixing(factory, arguments, seed, checksums[:_PAIRED_STEPS])):
-        (report.notes if apart else report.faults).append(
+    if comparable and (
+        interference := _interference(factory, arguments, seed, checksums[:_PAIRED_STEPS])
+    ):
+        section = report.notes if has_worker_each else report.faults
+        section.append(
             "two envs in one process disturb each other, as when a simulator is global to the "
-            f"process: {mixing}. Use a worker for each env (--num-workers equal to --num-envs, "
-            "and not --vec serial), or give each its own simulator"
+            f"process: {interference}. Use a worker for each env (--num-workers equal to "
+            "--num-envs, and not --vec serial), or give each its own simulator"
         )
     return report
 
@@ -111,47 +124,47 @@ def _compare_forms(factory: Factory, kwargs: Any, seed: int, report: Report) -> 
         report.notes.append(f"as_python was not compared with the compiled env: {error}")
 
 
-def _mixing(factory: Factory, arguments: dict[str, Any], seed: int, alone: list[int]) -> str | None:
-    """How an env that has a neighbour in its worker departs from what it did alone."""
+def _interference(
+    factory: Factory, arguments: dict[str, Any], seed: int, alone: list[int]
+) -> str | None:
+    """How an env with a neighbour in its worker differs from its checksums when `alone`."""
     pair: list[Factory] = [factory, functools.partial(_neighbour, factory)]
-    found = _departure(pair, arguments, seed, alone)
-    # An env whose constructor draws at random departs with no neighbour too.
-    return found if found and not _departure([factory], arguments, seed, alone) else None
+    found = _replay_difference(pair, arguments, seed, alone)
+    # An env whose constructor draws at random differs with no neighbour too.
+    return found if found and not _replay_difference([factory], arguments, seed, alone) else None
 
 
-def _departure(
+def _replay_difference(
     factories: list[Factory], arguments: dict[str, Any], seed: int, expected: list[int]
 ) -> str | None:
     arguments = arguments | {"num_envs": len(factories)}
     try:
         with make_with(factories, arguments) as envs:
-            played = zip(expected, _play(envs, seed), strict=False)
-            for step, (checksum, (batch, _)) in enumerate(played):
-                if _checksum(batch, envs.num_agents // envs.num_envs) != checksum:
-                    return f"beside another, an env gave other results at step {step}"
+            step = _first_other_step(envs, seed, expected)
     except (WorkerError, InputError) as error:
         return str(error).partition("\n")[0]
-    return None
+    return None if step is None else f"beside another, an env gave other results at step {step}"
 
 
 def _neighbour(factory: Factory, /, **kwargs: Any) -> Any:
     """An env that leaves the global generators as it found them: sharing those does no harm."""
 
-    def unnoticed(method: Callable[..., Any], /, *args: Any, **given: Any) -> Any:
+    def keeping_generators(method: Callable[..., Any], /, *args: Any, **given: Any) -> Any:
         torch = sys.modules.get("torch")
-        states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        torch_state = torch.get_rng_state() if torch else None
         try:
             return method(*args, **given)
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
             if torch:
-                torch.set_rng_state(states[2])
+                torch.set_rng_state(torch_state)
 
     env = factory(**kwargs)
     for name in ("reset", "step"):
         if hasattr(env, name):  # a native env has neither
-            setattr(env, name, functools.partial(unnoticed, getattr(env, name)))
+            setattr(env, name, functools.partial(keeping_generators, getattr(env, name)))
     return env
 
 
@@ -175,11 +188,11 @@ class _ResetRecorder:
 
 
 def _play_for_a_while(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
-    """`_play` for about `_SECONDS`, of which a slow step uses only a small share.
+    """`_play` for about `_PLAY_SECONDS`, of which a slow step uses only a small share.
 
     The first reset and steps may take far longer than the rest, as when Numba compiles them.
     """
-    share = _SECONDS / ENOUGH_STEPS
+    share = _PLAY_SECONDS / ENOUGH_STEPS
     used = waited = 0.0
     previous = time.perf_counter()
     for step, (batch, took) in enumerate(_play(envs, seed)):
@@ -190,15 +203,42 @@ def _play_for_a_while(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
             waited += took
         previous = now
         stays_slow = step >= _FEWEST_STEPS and waited > _PATIENCE_SECONDS and took > share
-        if step >= _MOST_STEPS or used > _SECONDS or stays_slow:
+        if step >= _MOST_STEPS or used > _PLAY_SECONDS or stays_slow:
             return
 
 
 def _examine(envs: VecEnv, seed: int, report: Report) -> list[int]:
-    """Returns the checksums of the first batches: as many as there is time to replay."""
+    """Fill in the report. Returns the checksums of as many batches as there is time to replay."""
     spec = engine_of(envs).spec
-    teams = [(f"{team.name}: ", team.spec) for team in spec.teams] or [("", spec)]
-    report.agents_per_env = envs.num_agents
+    _report_spaces(spec, report)
+    played = _report_play(envs, seed, report)
+    report.faults += _reward_faults(envs)
+
+    replayed_steps = max(2, int(_REPLAY_SECONDS / played.step_seconds))
+    checksums = played.checksums[: 1 + replayed_steps]
+    _report_replay(envs, seed, checksums, report)
+
+    reset_seconds = [next(_play(envs, reset_seed))[1] for reset_seed in range(_TIMED_RESETS)]
+    report.reset_us = 1e6 * statistics.median(reset_seconds)
+    report.step_us = 1e6 * played.step_seconds
+    report.info_us, report.info_bytes = played.info_us, played.info_bytes
+    report.steps = len(played.checksums) - 1
+    if report.steps < ENOUGH_STEPS:
+        report.notes.append(f"the env is so slow that only {report.steps} steps were played")
+    report.notes += _conversions(envs, spec.obs)
+    if not played.episodes:
+        report.notes.append(f"no episode ended in {report.steps:,} steps")
+    return checksums
+
+
+def _teams(spec: SpaceSpec) -> list[tuple[str, SpaceSpec]]:
+    """Each team's prefix in the report, and its spec. An env without teams counts as one."""
+    return [(f"{team.name}: ", team.spec) for team in spec.teams] or [("", spec)]
+
+
+def _report_spaces(spec: SpaceSpec, report: Report) -> None:
+    teams = _teams(spec)
+    report.agents_per_env = spec.agents_per_env
     report.observation_space = "; ".join(f"{name}{own.observation_space}" for name, own in teams)
     report.action_space = "; ".join(f"{name}{own.action_space}" for name, own in teams)
     report.row_bytes = spec.obs.nbytes
@@ -208,49 +248,51 @@ def _examine(envs: VecEnv, seed: int, report: Report) -> list[int]:
         for leaf in own.obs.leaves
     ]
 
+
+def _report_play(envs: VecEnv, seed: int, report: Report) -> _Played:
+    """Play for a while, and report each kind of wrong value the first time that it is seen."""
+    spec = engine_of(envs).spec
     reported: set[tuple[str, bool]] = set()
-    checksums, seconds, info_costs, episodes = [], [], [], 0
-    for batch, took in _play_for_a_while(envs, seed):
+    checksums, seconds, info_costs = [], [], []
+    episodes = 0
+    for step, (batch, took) in enumerate(_play_for_a_while(envs, seed)):
         checksums.append(_checksum(batch))
         seconds.append(took)
         info_costs.append(_info_cost(batch))
         episodes += int((batch.terminated | batch.truncated).sum())
         report.action_masks |= batch.action_mask is not None
-        for (team, own), share in zip(teams, split_batch(spec, batch), strict=True):
+        for (team, own), share in zip(_teams(spec), split_batch(spec, batch), strict=True):
             for name, is_fault, text in _findings(own.obs, share):
                 if (team + name, is_fault) not in reported:
                     reported.add((team + name, is_fault))
-                    said = report.faults if is_fault else report.notes
-                    said.append(f"{team}{text}, at step {len(checksums) - 1}")
-    steps, step_seconds = len(checksums) - 1, statistics.median(seconds[1:])
-    report.faults += _reward_faults(envs)
+                    section = report.faults if is_fault else report.notes
+                    section.append(f"{team}{text}, at step {step}")
+    info_us, info_bytes = np.mean(info_costs[1:], axis=0).tolist()
+    return _Played(checksums, statistics.median(seconds[1:]), info_us, info_bytes, episodes)
 
-    del checksums[1 + max(2, int(_REPLAY_SECONDS / step_seconds)) :]
-    replay = zip(checksums, _play(envs, seed), strict=False)
-    differs_at = next(
-        (n for n, (was, (now, _)) in enumerate(replay) if was != _checksum(now)), None
-    )
-    if differs_at is not None:
+
+def _report_replay(envs: VecEnv, seed: int, checksums: list[int], report: Report) -> None:
+    step = _first_other_step(envs, seed, checksums)
+    report.seed_reproduces = step is None
+    if report.seed_reproduces:
+        return
+    if engine_of(envs).is_native:
+        remedy = "In reset, set every part of the state that an episode can change"
+    else:
         remedy = (
             "Call super().reset(seed=seed), draw from self.np_random, and keep nothing "
             "across resets"
         )
-        if engine_of(envs).is_native:
-            remedy = "In reset, set every part of the state that an episode can change"
-        report.faults.append(
-            f"the same seed and actions gave other results at step {differs_at}. {remedy}"
-        )
-    report.seed_reproduces = differs_at is None
-    report.reset_us = 1e6 * statistics.median(next(_play(envs, n))[1] for n in range(_RESETS))
-    report.step_us = 1e6 * step_seconds
-    report.info_us, report.info_bytes = np.mean(info_costs[1:], axis=0).tolist()
-    report.steps = steps
-    if steps < ENOUGH_STEPS:
-        report.notes.append(f"the env is so slow that only {steps} steps were played")
-    report.notes += _conversions(envs, spec.obs)
-    if not episodes:
-        report.notes.append(f"no episode ended in {report.steps:,} steps")
-    return checksums
+    report.faults.append(f"the same seed and actions gave other results at step {step}. {remedy}")
+
+
+def _first_other_step(envs: VecEnv, seed: int, checksums: list[int]) -> int | None:
+    """Play again, and find the first step at which env 0 does not give these checksums."""
+    rows = engine_of(envs).spec.agents_per_env
+    for step, (checksum, (batch, _)) in enumerate(zip(checksums, _play(envs, seed), strict=False)):
+        if _checksum(batch, rows) != checksum:
+            return step
+    return None
 
 
 def _play(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
@@ -263,10 +305,11 @@ def _play(envs: VecEnv, seed: int) -> Iterator[tuple[Batch, float]]:
     batch = envs.reset(seed=seed)
     while True:
         yield batch, time.perf_counter() - started
+        masks = batch.action_mask
+        if masks is None:
+            masks = np.ones((envs.num_agents, spec.mask_size), np.bool_)
         each = []
         for env, rng in enumerate(rngs):
-            masks = batch.action_mask
-            masks = np.ones((envs.num_agents, spec.mask_size), np.bool_) if masks is None else masks
             own = masks[env * count : (env + 1) * count] if spec.mask_size else None
             each.append(spec.actions.flatten(random_actions(spec, count, own, rng)))
         chosen = spec.actions.nest(map(np.concatenate, zip(*each, strict=True)))
@@ -300,20 +343,19 @@ def _findings(layout: Layout, batch: Batch) -> Iterator[tuple[str, bool, str]]:
     for leaf in layout.leaves:
         if isinstance(leaf, TextLeaf):
             continue
-        values, space = (leaf.view(rows) if layout.packed else rows)[present[leaf.path]], leaf.space
+        values = (leaf.view(rows) if layout.packed else rows)[present[leaf.path]]
+        space = leaf.space
         bounds = (space.low, space.high) if isinstance(space, spaces.Box) else discrete_range(space)
         assert bounds
-        if (wrong := ~((values >= bounds[0]) & (values <= bounds[1]) & np.isfinite(values))).any():
-            far = wrong & ~_within_rounding(values, *bounds)
-            if far.any():
-                yield (
-                    leaf.name,
-                    True,
-                    f"{leaf.name} holds {values[far][0]}, outside its space {space}",
-                )
-            else:
-                text = f"{leaf.name} holds {values[wrong][0]}, a rounding error past its bound"
-                yield leaf.name, False, text
+        low, high = bounds
+        outside = ~((values >= low) & (values <= high) & np.isfinite(values))
+        if not outside.any():
+            continue
+        if (far := outside & ~_within_rounding(values, low, high)).any():
+            yield leaf.name, True, f"{leaf.name} holds {values[far][0]}, outside its space {space}"
+        else:
+            text = f"{leaf.name} holds {values[outside][0]}, a rounding error past its bound"
+            yield leaf.name, False, text
 
 
 @np.errstate(all="ignore")
@@ -347,8 +389,10 @@ def _conversions(envs: VecEnv, layout: Layout) -> list[str]:
         ((obs, _),) = envs.get_attr("vecenv_last_reset")
     except (AttributeError, RuntimeError):
         return []
+    if layout.varies:
+        return []
     notes = []
-    for leaf in () if layout.varies else layout.leaves:
+    for leaf in layout.leaves:
         value = obs
         for key in leaf.path:
             value = value[key]

@@ -52,44 +52,44 @@ def check_port(
     seeds, steps = list(seeds), require_int("steps", steps)
     if port is None and is_jit_class(found := resolve(original)):
         original, port = found.as_python, found
-    factory, instances = with_wrappers(resolve(original), wrappers), []
+    factory = with_wrappers(resolve(original), wrappers)
+    instances: list[Any] = []
 
     def make_original(**kwargs: Any) -> Any:
         instances.append(factory(**kwargs))
         return instances[-1]
 
     common: dict[str, Any] = {"backend": "serial", "env_kwargs": env_kwargs, "info_keys": ()}
-    count, rng, episodes = (
-        require_int("the number of seeds", len(seeds)),
-        np.random.default_rng(0),
-        0,
-    )
+    count = require_int("the number of seeds", len(seeds))
     with (
         make(port or factory, count, native=port is None, **common) as ported,
         make(make_original, count, **common) as plain,
     ):
-        spec = engine_of(plain).spec
-        if differs := spec.difference(engine_of(ported).spec):
+        spec, ported_spec = engine_of(plain).spec, engine_of(ported).spec
+        if differs := spec.difference(ported_spec):
             raise MismatchError(f"the spaces differ: {differs}", None, None, "spaces")
-        expected, got = (envs.reset(seed=seeds, options=options) for envs in (plain, ported))
+        rng = np.random.default_rng(0)
+        episodes = 0
+        expected = plain.reset(seed=seeds, options=options)
+        got = ported.reset(seed=seeds, options=options)
         for step in range(steps + 1):
-            theirs = dict(_fields(engine_of(ported).spec, got))
+            got_fields = dict(_fields(ported_spec, got))
             for field, values in _fields(spec, expected):
-                if (at := _first_difference(values, theirs[field], tolerance)) is not None:
+                if (at := _first_difference(values, got_fields[field], tolerance)) is not None:
                     seed = seeds[at[0] // spec.agents_per_env]
-                    raise MismatchError(
+                    message = (
                         f"seed {seed}, step {step}, {field}{list(at[1:]) or ''}: the original "
-                        f"gives {values[at]}, and the port {theirs[field][at]}",
-                        *(seed, step, field),
+                        f"gives {values[at]}, and the port {got_fields[field][at]}"
                     )
+                    raise MismatchError(message, seed, step, field)
             episodes += int((expected.terminated | expected.truncated).sum())
-            if step < steps:
-                actions = (
-                    _stacked(spec, map(policy, instances))
-                    if policy
-                    else random_actions(spec, len(expected.mask), expected.action_mask, rng)
-                )
-                expected, got = plain.step(actions), ported.step(actions)
+            if step == steps:
+                break
+            if policy:
+                actions = _stacked(spec, map(policy, instances))
+            else:
+                actions = random_actions(spec, len(expected.mask), expected.action_mask, rng)
+            expected, got = plain.step(actions), ported.step(actions)
     return episodes
 
 
@@ -118,6 +118,7 @@ def _first_difference(
 
 
 def _stacked(spec: SpaceSpec, by_env: Iterable[Any]) -> Any:
+    """A batch of actions, from what the policy chose for each env."""
     rows = []
     for chosen in by_env:
         if spec.agents and spec.kind is not EnvKind.TURN_BASED:
