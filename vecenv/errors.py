@@ -82,7 +82,7 @@ class NotFiniteError(VecEnvError, FloatingPointError):
 _Error = TypeVar("_Error", bound=VecEnvError)
 
 
-def also(error: _Error, kind: type[BaseException]) -> _Error:
+def also_instance_of(error: _Error, kind: type[BaseException]) -> _Error:
     """A copy of `error` that `except kind` catches too, even once it has been pickled.
 
     A process that has not imported `kind` gets the nearest of its base classes instead.

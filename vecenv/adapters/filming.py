@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def filming_its_endings(factory: Callable[..., Any], /, **kwargs: Any) -> Any:
+def with_final_frames(factory: Callable[..., Any], /, **kwargs: Any) -> Any:
     """The factory's env, whose `vecenv_endings()` hands over a frame from before each reset."""
     env = factory(**kwargs)
     frames: list[Any] = []

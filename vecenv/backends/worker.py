@@ -31,7 +31,7 @@ from vecenv.errors import (
     MissingAttributeError,
     VecEnvError,
     WorkerError,
-    also,
+    also_instance_of,
 )
 from vecenv.rows.block import Block, block_bytes
 from vecenv.rows.dropping import paths_to_drop
@@ -269,7 +269,7 @@ class Worker:
         made = self._user_error(method, error)
         # Gymnasium and SB3 let an env's own exception through, so a drop-in's is of that type too.
         kind = RuntimeError if isinstance(error, _SpacesDifferError) else type(error)
-        return Failure(also(made, kind) if self.settings.drop_in else made)
+        return Failure(also_instance_of(made, kind) if self.settings.drop_in else made)
 
     def _user_error(self, method: str, error: BaseException) -> VecEnvError:
         """The error for the user. It keeps the original's text, which may not survive pickling."""

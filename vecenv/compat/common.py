@@ -14,7 +14,7 @@ from vecenv.compat.views import EnvView
 from vecenv.engine.core import State
 from vecenv.engine.make import start
 from vecenv.engine.vec_env import VecEnv, engine_of
-from vecenv.errors import InputError, WorkerError, also
+from vecenv.errors import InputError, WorkerError, also_instance_of
 from vecenv.rows.batch import Batch
 from vecenv.rows.nodes import TextLeaf
 from vecenv.rows.recycling import is_large, recycled
@@ -58,7 +58,7 @@ class Driver:
         for env, other in enumerate(others, 1):
             if type(other) is not type(first) or (all_equal and other != first):
                 message = f"env {env}: its {role} space is {other}, but env 0's is {first}"
-                raise also(InputError(message), RuntimeError)
+                raise also_instance_of(InputError(message), RuntimeError)
         return first  # type: ignore[no-any-return]
 
     def views(self) -> list[EnvView]:
@@ -131,6 +131,6 @@ def _with_diverted_rewards(batch: Batch) -> NDArray[np.float64]:
     for env, reward in diverted.items():
         if reward.shape != shape:
             message = f"env {env}'s reward has the shape {reward.shape}, but env {first}'s {shape}"
-            raise also(WorkerError(message, env), ValueError)
+            raise also_instance_of(WorkerError(message, env), ValueError)
         rewards[env] = reward
     return rewards

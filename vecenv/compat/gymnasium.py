@@ -17,7 +17,7 @@ from vecenv.adapters.factories import Factory
 from vecenv.compat.common import Driver
 from vecenv.engine.make import CLOSE_TIMEOUT
 from vecenv.engine.pool import DeadlineError
-from vecenv.errors import InputError, StateError, also
+from vecenv.errors import InputError, StateError, also_instance_of
 from vecenv.machine import usable_cores
 from vecenv.rows.batch import Batch
 from vecenv.rows.spaces import Space, children
@@ -231,7 +231,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
                 f"envs {np.flatnonzero(self._ended).tolist()} have ended and autoreset is "
                 "disabled: call reset(options={'reset_mask': mask}) first"
             )
-            raise also(StateError(message), AssertionError)
+            raise also_instance_of(StateError(message), AssertionError)
         try:
             if self._driver.direct:
                 self._engine.send(actions)
@@ -240,7 +240,7 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
         except InputError as error:
             if isinstance(actions, Sized) and getattr(actions, "shape", None) != ():
                 raise
-            raise also(error, TypeError) from None
+            raise also_instance_of(error, TypeError) from None
         self._pending = "step"
 
     def step_wait(
@@ -374,7 +374,7 @@ def _check_observation_mode(mode: Any) -> None:
     )
     if isinstance(mode, tuple) and len(mode) == 2:
         if not all(isinstance(space, gymnasium.Space) for space in mode):
-            raise also(error, TypeError)
+            raise also_instance_of(error, TypeError)
     elif mode not in ("same", "different"):
         raise error
 

@@ -27,7 +27,7 @@ def part_at(nested: Any, path: Path) -> Any:
     return nested
 
 
-def pack_rows(layout: Layout, nested: Any) -> NDArray[Any]:
+def as_rows(layout: Layout, nested: Any) -> NDArray[Any]:
     """`nested` has an array for each leaf, with the rows first. Any other keys are left out."""
     if not layout.packed:
         return _values(layout.leaves[0], nested)

@@ -80,7 +80,7 @@ def test_choices_are_each_tried_once_and_a_misfit_does_not_end_the_search(capsys
         ({"hidden_size": {"low": 1.5, "high": 3}}, "a whole number"),
         ({"gamma": {"low": 0.9, "high": 0.1}}, "at most its high"),
         ({"gamma": {"low": 0, "high": 1, "log": True}}, "a low above 0"),
-        ({"core": {"low": "a", "high": "b"}}, "no number"),
+        ({"core": {"low": "a", "high": "b"}}, "not a number"),
     ],
 )
 def test_a_wrong_search_is_refused(search, message):

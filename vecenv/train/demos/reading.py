@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from vecenv.errors import InputError, ObservationError
 from vecenv.machine import usable_memory
 from vecenv.rows import masks
-from vecenv.rows.arrays import pack_rows, part_at
+from vecenv.rows.arrays import as_rows, part_at
 from vecenv.rows.dropping import declared_paths
 from vecenv.rows.layout import Layout
 from vecenv.rows.spaces import Space, children, difference, is_text, select
@@ -121,7 +121,7 @@ def _steps_of(
     """Its observations, two kinds of action, masks and rewards, and whether it terminated."""
     rewards = np.asarray(episode["rewards"], np.float64).reshape(-1)
     steps, actions = len(rewards), policy.actions.layout
-    obs, taken = pack_rows(layout, episode["observations"]), pack_rows(actions, episode["actions"])
+    obs, taken = as_rows(layout, episode["observations"]), as_rows(actions, episode["actions"])
     if len(obs) != steps + 1 or len(taken) != steps:
         raise InputError(
             f"it has {steps} rewards, so it needs as many actions and one more observation, but "

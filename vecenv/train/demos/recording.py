@@ -20,7 +20,7 @@ from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
 from vecenv.machine import usable_memory
-from vecenv.rows.arrays import pack_rows
+from vecenv.rows.arrays import as_rows
 from vecenv.rows.batch import Batch
 from vecenv.rows.spec import SpaceSpec
 from vecenv.train.demos.reading import TEAM_KEY
@@ -135,7 +135,7 @@ def _play(
             return  # there are enough episodes, and only the end of a game was awaited
         is_wanted = quota.is_open[share.ids // quota.size]
         open_episodes.forget(share.ids[~is_wanted])
-        rows = pack_rows(spec.actions, actions[group])
+        rows = as_rows(spec.actions, actions[group])
         open_episodes.add_actions(share, share.acting & is_wanted, rows)
 
 

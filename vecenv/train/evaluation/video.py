@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from vecenv.adapters.factories import Factory
-from vecenv.adapters.filming import filming_its_endings
+from vecenv.adapters.filming import with_final_frames
 from vecenv.config.launch import env_factory, factory_for, start_envs
 from vecenv.config.settings import Config
 from vecenv.engine.vec_env import VecEnv, engine_of
@@ -83,7 +83,7 @@ def film(
     """In the Python env, whose last frame can be had before it resets."""
     config = config.updated(_ONE_PYTHON_ENV)
     uncompiled = functools.partial(build_uncompiled, env_factory(config, env))
-    recording = functools.partial(filming_its_endings, uncompiled)
+    recording = functools.partial(with_final_frames, uncompiled)
     with start_envs(
         config, recording, env_kwargs=_kwargs_with_mode(config, env, "rgb_array")
     ) as envs:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from vecenv.errors import InputError, ObservationError
 from vecenv.machine import usable_cores
 from vecenv.rows import masks
-from vecenv.rows.arrays import pack_rows, part_at
+from vecenv.rows.arrays import as_rows, part_at
 from vecenv.train.inference.fed_state import joined_state, split_state
 from vecenv.train.inference.raw_policy import RawPolicy
 from vecenv.train.model.reader import Features
@@ -115,7 +115,7 @@ class BatchPolicy:
         features = self.policy.features
         whole = features.layout
         if not whole.packed:
-            return _Observed(pack_rows(whole, self._without_padding(obs)), features, True)
+            return _Observed(as_rows(whole, self._without_padding(obs)), features, True)
         is_packed = isinstance(obs, np.ndarray) and obs.dtype == np.uint8 and obs.ndim == 2
         if is_packed:
             has_critic_keys = self._packed_has_critic_keys(obs)
@@ -127,7 +127,7 @@ class BatchPolicy:
         else:
             has_critic_keys = all(part_at(obs, path) is not None for path in features.critic_paths)
         reader = features if has_critic_keys else self._actor_features
-        rows = np.ascontiguousarray(obs) if is_packed else pack_rows(reader.source, obs)
+        rows = np.ascontiguousarray(obs) if is_packed else as_rows(reader.source, obs)
         return _Observed(rows, reader, has_critic_keys)
 
     def _packed_has_critic_keys(self, rows: NDArray[np.uint8]) -> bool:
