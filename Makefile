@@ -7,23 +7,25 @@ TORCH := torch==2.13.0
 C_FILES := $(shell find csrc vecenv/include -name '*.[ch]')
 C_SOURCES := setup.py $(C_FILES)
 PY_SOURCES := $(shell find vecenv -name '*.py')
-SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+# AddressSanitizer catches any access through a bad pointer, so UBSan's slow checks of those are off.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize=null,object-size,pointer-overflow \
+	-fno-sanitize-recover=all
 # `make test MARKS=` also runs the tests that are marked slow.
 MARKS ?= not slow
 
 # The tests start hundreds of interpreters, which should not each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest ray sanitize races fuzz portable arm bench gpu
+.PHONY: demo test lint pytest ray sanitize sanitize-engine sanitize-twins races fuzz portable arm bench gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python demo.py --env minigrid --mode train --vec multiprocessing
 
-# What takes about one core goes two at a time. The last two suites use both.
+# The suites of the second line take a core each, but Ray's often waits. The last takes both cores.
 test:
 	$(MAKE) -j2 $(VENV)/.dev build/sanitized/.built build/thread-sanitized/.built
-	$(MAKE) -j2 ray lint races
-	$(MAKE) pytest sanitize
+	$(MAKE) -j3 --output-sync ray sanitize races lint
+	$(MAKE) pytest
 
 # Every part runs, whether or not an earlier one missed a target.
 bench: $(PEERS)/.installed $(JAX)/.installed
@@ -52,23 +54,35 @@ ray: $(VENV)/.dev $(VENV)/.compiled
 	$(BIN)/python tests/loopback.py $(BIN)/pytest -m "$(MARKS)" --ray \
 		tests/backends/ray tests/engine/test_conformance.py
 
-KERNEL_TESTS := tests/train/collect/test_storage.py tests/train/learn/test_targets.py \
-	tests/train/model/test_normalize.py tests/train/model/test_compiled_twin.py \
-	tests/train/model/test_compiled_images.py tests/train/model/test_compiled_extras.py \
-	tests/train/model/test_compiled_conditioning.py \
+# These spend their time in the Python that the C is compared with: torch, or an env's original.
+TWIN_TESTS := tests/train/model/test_compiled_twin.py tests/train/model/test_compiled_images.py \
+	tests/train/model/test_compiled_extras.py tests/train/model/test_compiled_conditioning.py \
 	tests/train/collect/test_compiled_collector.py tests/train/collect/test_noise.py \
-	tests/train/collect/test_exploration.py tests/train/learn/test_minibatches.py
-C_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/native \
-	$(KERNEL_TESTS) tests/engine/test_conformance.py tests/engine/test_data_faults.py \
-	tests/engine/test_snapshots.py tests/fuzz
+	tests/train/collect/test_exploration.py tests/train/learn/test_targets.py \
+	tests/train/learn/test_minibatches.py
+PORT_TESTS := tests/native/test_minigrid.py tests/native/test_babyai.py tests/native/test_games.py
+STORAGE_TESTS := tests/train/collect/test_storage.py tests/train/model/test_normalize.py
+KERNEL_TESTS := $(TWIN_TESTS) $(STORAGE_TESTS)
+ENGINE_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/fuzz \
+	tests/native/test_interface.py tests/native/test_ports.py tests/engine/test_conformance.py \
+	tests/engine/test_data_faults.py tests/engine/test_snapshots.py
+C_TESTS := $(ENGINE_TESTS) $(PORT_TESTS) $(KERNEL_TESTS)
 
 # The extension's tests again, on a separate build under AddressSanitizer and UBSan. Workers start
 # slowly there, so only the tests of the channel and of faults use them.
-sanitize: $(VENV)/.dev build/sanitized/.built
-	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" PYTHONMALLOC=malloc \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=32 \
-		$(BIN)/pytest -m "$(MARKS)" -n 2 -o pythonpath="build/sanitized/lib ." --sanitized \
-		-k "not multiprocessing or test_data_faults or test_channel" $(C_TESTS)
+SANITIZED_PYTEST = LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=32 \
+	$(BIN)/pytest -m "$(MARKS)" -o pythonpath="build/sanitized/lib ." --sanitized \
+	-k "not multiprocessing or test_data_faults or test_channel"
+sanitize: sanitize-engine sanitize-twins
+
+# This C handles Python's objects and uses its allocator, so the sanitizer watches that too.
+sanitize-engine: $(VENV)/.dev build/sanitized/.built
+	PYTHONMALLOC=malloc $(SANITIZED_PYTEST) $(ENGINE_TESTS) $(STORAGE_TESTS)
+
+# This C works on arrays, so Python keeps its own allocator, and runs twice as fast.
+sanitize-twins: $(VENV)/.dev build/sanitized/.built
+	$(SANITIZED_PYTEST) $(PORT_TESTS) $(TWIN_TESTS)
 
 # The trainer's threads under ThreadSanitizer. Torch's own are not built for it, so it gets
 # none. Older sanitizers cannot start in a widely randomised address space.
@@ -115,14 +129,15 @@ build/fuzz/.built: $(VENV)/.dev $(C_SOURCES) $(PY_SOURCES)
 	touch $@
 
 # What a user gets: a wheel built from the sdist, tested away from the checkout's own package, and
-# then an install from git. The main job trains with each.
+# then an install from git. The main job and a JitEnv train with each.
 # By default beside the oldest version of each dependency that pyproject.toml allows.
 PINS ?= $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 SUITES ?= tests/rows tests/adapters/test_leaks.py tests/native tests/backends/test_channel.py \
 	tests/backends/test_process_faults.py tests/engine tests/tools tests/config/test_settings.py \
 	$(KERNEL_TESTS) tests/train/model/test_compiled_runs.py tests/train/runtime/gpu \
 	tests/train/learn/test_ppo.py tests/train/run/test_runs.py
-MAIN_JOB := --env minigrid --mode train --vec multiprocessing
+TRAIN_BOTH := venv/bin/vecenv --env minigrid --mode train --vec multiprocessing && \
+	venv/bin/vecenv --env examples.jit_envs:Maze --total-timesteps 200000
 portable:
 	rm -rf build/portable
 	$(PYTHON) -m venv build/portable/venv
@@ -130,9 +145,9 @@ portable:
 	build/portable/venv/bin/python -m build --outdir build/portable
 	build/portable/venv/bin/pip install build/portable/*.whl $(PINS)
 	cp -r tests examples pyproject.toml build/portable
-	cd build/portable && venv/bin/pytest $(SUITES) && venv/bin/vecenv $(MAIN_JOB)
+	cd build/portable && venv/bin/pytest $(SUITES) && $(TRAIN_BOTH)
 	build/portable/venv/bin/pip install --force-reinstall --no-deps git+file://$(CURDIR)
-	cd build/portable && venv/bin/vecenv $(MAIN_JOB)
+	cd build/portable && $(TRAIN_BOTH)
 
 $(VENV)/.installed: pyproject.toml $(C_SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

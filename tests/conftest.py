@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -56,9 +57,15 @@ def pytest_collection_modifyitems(items):
     cases = Counter()
     for item in items:
         if sampled := item.get_closest_marker("sampled"):
+            if sampled.kwargs.get("in_workers") and item.callspec.params["backend"] == "serial":
+                continue
             if cases[item.function] % sampled.args[0]:
                 item.add_marker(pytest.mark.slow)
             cases[item.function] += 1
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would scan all that the tests have imported
 
 
 def pytest_generate_tests(metafunc):

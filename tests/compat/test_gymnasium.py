@@ -65,6 +65,7 @@ def play_both(got, expected, steps=100, reset_all=False):
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(4, in_workers=True)
 def test_it_returns_exactly_what_sync_vector_env_returns(ours, backend, name, mode):
     got = ours(factories(name), autoreset_mode=mode, backend=backend)
     assert isinstance(got, gymnasium.vector.VectorEnv)

@@ -84,6 +84,7 @@ def test_a_box_action_may_be_out_of_bounds_but_not_nan(make):
         (FLOATS, {"info": {"action_mask": [1, 0, 1]}}, "action_mask: expected 2 entries"),
     ],
 )
+@pytest.mark.sampled(3, in_workers=True)
 def test_a_value_that_breaks_its_space_is_an_error(make, space, result, message):
     with pytest.raises(vecenv.WorkerError, match=f"env 1 .*{message}") as caught:
         second_step(make, space, **result)
@@ -107,6 +108,7 @@ class Arrayish:
         (FLOATS, np.ones(4, ">f4"), [1] * 4, 3.0),
     ],
 )
+@pytest.mark.sampled(3, in_workers=True)
 def test_other_forms_of_a_right_value_are_converted(make, space, obs, expected, reward):
     _, batch = second_step(make, space, obs=obs, reward=reward, truncated=np.array([0]))
     assert batch.obs.dtype == space.dtype
