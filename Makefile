@@ -141,7 +141,7 @@ TRAIN_BOTH := venv/bin/vecenv --env minigrid --mode train --vec multiprocessing 
 portable:
 	rm -rf build/portable
 	$(PYTHON) -m venv build/portable/venv
-	build/portable/venv/bin/pip install build mpe2 numba "pettingzoo[classic]" pytest pytest-timeout tensorboard $(PINS)
+	build/portable/venv/bin/pip install build numba pettingzoo pytest pytest-timeout tensorboard $(PINS)
 	build/portable/venv/bin/python -m build --outdir build/portable
 	build/portable/venv/bin/pip install build/portable/*.whl $(PINS)
 	cp -r tests examples pyproject.toml build/portable
