@@ -14,6 +14,7 @@ from tests.envs import Counter, OneLegal, Sampler, Scripted, Village
 from tests.games import Table
 from tests.oracle import compare
 from tests.random_spaces import random_space, random_variable_space
+from tests.versions import needs
 
 
 @pytest.mark.parametrize(
@@ -44,9 +45,7 @@ def test_random_nested_spaces_round_trip(make, backend):
 
 
 SPLITS = pytest.mark.parametrize("batch_size", [None, 2], ids=["synchronous", "pool"])
-SINCE_1_1 = pytest.mark.skipif(
-    not hasattr(gymnasium.vector, "AutoresetMode"), reason="this Gymnasium is older than 1.1"
-)
+SINCE_1_1 = needs("gymnasium", 1, 1)
 
 
 @SINCE_1_1

@@ -13,16 +13,21 @@ from tests.jit.envs import Corridor, Nested, Nim
 from tests.jit.test_forms import assert_same_batch
 from tests.native.test_interface import EXAMPLE, build, corridor
 from tests.processes import kill
+from tests.versions import NEEDS_BABYAI, NEEDS_GAMES
 from vecenv.engine.vec_env import engine_of
 from vecenv.presets.tasks import TASKS
 from vecenv.tools.random_actions import random_actions
 
 KINDS = [
     ("MiniGrid-Fetch-5x5-N2-v0", {"native": True}),
-    ("BabyAI-MiniBossLevel-v0", {"native": True, "env_kwargs": {"max_steps": 9}}),
+    pytest.param(
+        "BabyAI-MiniBossLevel-v0",
+        {"native": True, "env_kwargs": {"max_steps": 9}},
+        marks=NEEDS_BABYAI,
+    ),
     ("Pendulum-v1", {"native": True, "env_kwargs": {"max_episode_steps": 9}}),
-    (TASKS["tag"].env, {"native": True}),
-    (TASKS["tictactoe"].env, {"native": True}),
+    pytest.param(TASKS["tag"].env, {"native": True}, marks=NEEDS_GAMES),
+    pytest.param(TASKS["tictactoe"].env, {"native": True}, marks=NEEDS_GAMES),
     (Nested, {"drop_keys": ["action_mask"]}),
     (Forage, {}),
     (Nim, {}),

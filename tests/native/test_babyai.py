@@ -12,8 +12,10 @@ from minigrid.envs.babyai.core import verifier
 import vecenv
 from tests.native.babyai_players import Player, act_on
 from tests.native.solver import PICKUP, TOGGLE, play, things
+from tests.versions import NEEDS_BABYAI
 from vecenv.native import babyai, ported_ids
 
+pytestmark = NEEDS_BABYAI
 IDS = [name for name in ported_ids() if name.startswith("BabyAI")]
 # Steps in which the bot wins most episodes, where that is more than 30.
 LONG = {
@@ -178,7 +180,7 @@ def test_a_level_that_cannot_be_built_is_an_error_and_not_a_hang(start, name, kw
 @pytest.mark.parametrize(
     ("module", "name", "value", "message"),
     [
-        (babyai, "installed_version", lambda: (3, 2), "minigrid 3.3 and later"),
+        (babyai, "installed_version", lambda _: (3, 2), "minigrid 3.3 and later"),
         (verifier, "use_done_actions", "1", "unset BABYAI_DONE_ACTIONS"),
     ],
 )

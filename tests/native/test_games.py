@@ -9,12 +9,14 @@ from gymnasium import spaces
 import vecenv
 from tests.native.test_interface import build
 from tests.processes import ROOT
+from tests.versions import NEEDS_GAMES
 from vecenv.config.launch import make_envs
 from vecenv.config.settings import configure
 from vecenv.engine.vec_env import engine_of
 from vecenv.presets.tasks import TASKS
 from vecenv.tools.random_actions import random_actions
 
+pytestmark = NEEDS_GAMES
 SPREAD, TAG, TICTACTOE, CONNECT_FOUR = (
     TASKS[name].env for name in ("spread", "tag", "tictactoe", "connect-four")
 )
@@ -43,6 +45,13 @@ def test_a_game_equals_its_original(request, env, kwargs):
 @pytest.mark.parametrize("env", [TICTACTOE, CONNECT_FOUR])
 def test_an_illegal_move_ends_the_game_as_in_the_original(env):
     assert vecenv.check_port(env, seeds=[0], steps=30, policy=lambda _: 1) > 4
+
+
+@pytest.mark.parametrize("env", [TICTACTOE, CONNECT_FOUR])
+def test_a_pettingzoo_with_other_rules_is_refused(start, monkeypatch, env):
+    monkeypatch.setattr("vecenv.native.games.installed_version", lambda _: (1, 24))
+    with pytest.raises(vecenv.InputError, match=r"PettingZoo 1\.25 and later"):
+        start(env, backend="serial", native=True)
 
 
 def test_a_full_board_is_a_draw():

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 from vecenv import _C
 from vecenv.adapters.factories import Factory
 from vecenv.errors import InputError
-from vecenv.native.minigrid import MiniGrid, installed_version
+from vecenv.native.base import installed_version
+from vecenv.native.minigrid import MiniGrid
 from vecenv.native.minigrid_levels import Level, Parameters, object_type
 
 LONGEST_MISSION = 321  # bytes, in any level
@@ -160,7 +161,7 @@ class BabyAI(MiniGrid):
     def __init__(self, factory: Factory, spec: Any, /, **kwargs: Any) -> None:
         from minigrid.envs.babyai.core import verifier
 
-        if installed_version() < _OLDEST_PORTED:
+        if installed_version("minigrid") < _OLDEST_PORTED:
             raise InputError(
                 "the native BabyAI has the rules of minigrid 3.3 and later: run "
                 "`pip install --upgrade minigrid`, or leave out --native"

@@ -5,6 +5,7 @@ That instance supplies the spaces and the defaults, so they cannot drift apart, 
 
 import copy
 import functools
+import importlib.metadata
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,6 +42,12 @@ class _Original:
 def _shared_original(factory: Factory, pickled_kwargs: bytes) -> _Original:
     """Building one takes far longer than all else, so equal envs share it, and its parameters."""
     return _Original(factory(**pickle.loads(pickled_kwargs)))
+
+
+@functools.cache
+def installed_version(package: str) -> tuple[int, ...]:
+    """Its major and minor number."""
+    return tuple(map(int, importlib.metadata.version(package).split(".")[:2]))
 
 
 def name_of(wrapper: Any) -> str:

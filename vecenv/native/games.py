@@ -3,7 +3,14 @@
 import functools
 from typing import Any, ClassVar
 
-from vecenv.native.base import Shipped
+from vecenv.adapters.factories import Factory
+from vecenv.errors import InputError
+from vecenv.native.base import Shipped, installed_version
+
+_OLDEST_PORTED = (
+    1,
+    25,
+)  # of PettingZoo, which until then ended a game otherwise at an illegal move
 
 
 @functools.lru_cache(maxsize=64)
@@ -28,16 +35,29 @@ class Game(Shipped):
         return {}
 
 
-class TicTacToe(Game):
-    title, symbol, fields = "tictactoe", "vecenv_tictactoe", "vecenv_board_fields"
+class BoardGame(Game):
+    fields = "vecenv_board_fields"
+
+    def __init__(self, factory: Factory, spec: Any, /, **kwargs: Any) -> None:
+        if installed_version("pettingzoo") < _OLDEST_PORTED:
+            raise InputError(
+                f"the native {self.title} has the rules of PettingZoo 1.25 and later: run "
+                "`pip install --upgrade pettingzoo`, or leave out --native"
+            )
+        super().__init__(factory, spec, **kwargs)
+
+
+class TicTacToe(BoardGame):
+    title, symbol = "tictactoe", "vecenv_tictactoe"
     keywords = ("screen_height",)
 
     def _copy_state_to(self, original: Any) -> None:
+        original.reset()  # older versions make their screen there
         original.board.squares = self._read_state("cells")[:9].tolist()
 
 
-class ConnectFour(Game):
-    title, symbol, fields = "connect_four", "vecenv_connect_four", "vecenv_board_fields"
+class ConnectFour(BoardGame):
+    title, symbol = "connect_four", "vecenv_connect_four"
     keywords = ("screen_scaling",)
 
     def _copy_state_to(self, original: Any) -> None:

@@ -12,7 +12,7 @@ from vecenv import _C
 from vecenv.adapters.factories import Factory
 from vecenv.adapters.ports import instance_of
 from vecenv.errors import InputError
-from vecenv.native.base import Shipped, name_of
+from vecenv.native.base import Shipped, installed_version, name_of
 from vecenv.native.minigrid_levels import LEVELS, Level
 from vecenv.native.minigrid_tiles import load_tiles
 from vecenv.rows.nodes import Leaf
@@ -53,15 +53,10 @@ def _layers(env: Any) -> Iterator[Any]:
 
 
 @functools.cache
-def installed_version() -> tuple[int, ...]:
-    """The major and minor version of the minigrid package."""
-    return tuple(map(int, importlib.metadata.version("minigrid").split(".")[:2]))
-
-
 @functools.cache
 def _warn_if_unchecked() -> None:
     """A new MiniGrid may change a level's rules, which the port would not follow."""
-    if installed_version() > _NEWEST_CHECKED:
+    if installed_version("minigrid") > _NEWEST_CHECKED:
         version = importlib.metadata.version("minigrid")
         warnings.warn(
             f"the native ports have not been checked against minigrid {version}. To see that a "

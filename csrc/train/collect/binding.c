@@ -47,7 +47,10 @@ static PyObject *receive(CollectorObject *self, PyObject *const *args, Py_ssize_
     PoolObject *threads = self->network->threads;
     if (!is_idle(threads) || check_nargs(nargs, 13) < 0) return NULL;
     const Size count = c->batch_rows;
-    Received batch = {.rows = {count, c->obs_bytes, c->action_bytes, c->net->num_logits}};
+    Received batch = {.rows = {.count = count,
+                               .obs_bytes = c->obs_bytes,
+                               .action_bytes = c->action_bytes,
+                               .mask_size = c->net->num_logits}};
     Rows *rows = &batch.rows;
     batch.ids = data_of(*args++, NPY_INT64, count, 1, "row");
     rows->obs = bytes_of(*args++, count * c->obs_bytes, "observation");

@@ -18,6 +18,7 @@ from tests.envs import Counter, Village
 from tests.games import Duel
 from tests.random_spaces import random_space
 from tests.train.collect.ports import plain_port, random_port
+from tests.versions import NEEDS_GAMES, needs
 from vecenv.config.launch import make_envs
 from vecenv.config.settings import configure
 from vecenv.rows.spaces import mask_size
@@ -160,8 +161,14 @@ def test_both_collectors_store_the_same_from_multiprocessing(start, seed):
     [
         ("CartPole-v1", {"num_envs": 200, "lstm_layers": 0}),
         ("Pendulum-v1", {"num_envs": 9, "env_kwargs": {"max_episode_steps": 7}}),
-        ("spread", {"num_envs": 21, "env_kwargs": {"max_cycles": 7}}),
-        ("mpe2.simple_tag_v4:parallel_env", {"num_envs": 2, "env_kwargs": {"num_adversaries": 29}}),
+        pytest.param(
+            "spread", {"num_envs": 21, "env_kwargs": {"max_cycles": 7}}, marks=NEEDS_GAMES
+        ),
+        pytest.param(
+            "mpe2.simple_tag_v4:parallel_env",
+            {"num_envs": 2, "env_kwargs": {"num_adversaries": 29}},
+            marks=NEEDS_GAMES,
+        ),
         ("MiniGrid-PutNear-6x6-N2", {"preset": "minigrid", "num_envs": 70}),
     ],
 )
@@ -193,7 +200,11 @@ def test_both_collectors_store_the_same_in_a_pool(start):
         (Village, {"lstm_layers": 0}),
         (Village, {"num_workers": 2, "env_batch_size": 2}),
         (Counter, {"log_infos": ["t"]}),
-        (partial(gymnasium.make_vec, "CartPole-v1", 3, "sync", max_episode_steps=9), {}),
+        pytest.param(
+            partial(gymnasium.make_vec, "CartPole-v1", 3, "sync", max_episode_steps=9),
+            {},
+            marks=needs("gymnasium", 1, 0),
+        ),
     ],
     ids=["agents that die", "those in a pool", "infos", "a vector env's reset steps"],
 )

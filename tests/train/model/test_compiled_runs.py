@@ -19,6 +19,7 @@ from tests.processes import PATIENCE_SECONDS, eventually, finish, script
 from tests.train.model.test_compiled_twin import random_case
 from tests.train.model.twins import compiled_copy, compiled_gradient
 from tests.train.run.test_runs import untimed
+from tests.versions import NEEDS_BABYAI
 from vecenv.train.saving import checkpoint
 
 IMAGES = partial(Sampler, spaces.Box(0, 255, (32, 32, 3), np.uint8), spaces.Discrete(2))
@@ -53,7 +54,9 @@ def test_a_finished_run_leaves_no_helper_threads(fit, monkeypatch):
     assert eventually(lambda: psutil.Process().num_threads() == during[-1] - 7)
 
 
-@pytest.mark.parametrize("env", ["cartpole", "pendulum", "BabyAI-GoToLocal-v0", "Taxi"])
+@pytest.mark.parametrize(
+    "env", ["cartpole", "pendulum", pytest.param("BabyAI-GoToLocal-v0", marks=NEEDS_BABYAI), "Taxi"]
+)
 def test_both_paths_draw_the_same_actions_and_log_the_same_metrics(fit, env):
     settings = {"env_kwargs": {"max_episode_steps": 5}, "update_epochs": 2, "learning_rate": 1e-3}
     settings |= {"condition_on_text": True, "native": True} if "BabyAI" in env else {}

@@ -96,7 +96,7 @@ def test_normalisers_are_saved_and_frozen(fit):
 
 
 def test_an_agent_plays_one_ordinary_env_within_its_mask(fit):
-    agent, env = load_agent(fit("Taxi")[0].run_dir), gymnasium.make("Taxi-v4")
+    agent, env = load_agent(fit("Taxi")[0].run_dir), gymnasium.make("Taxi")
     (obs, info), state = env.reset(seed=0), None
     for _ in range(30):
         action, state = agent.act(obs, state, action_mask=info["action_mask"])

@@ -13,6 +13,7 @@ from tests.envs import Sampler
 from tests.games import Needle
 from tests.train.runtime.gpu.cases import CASES
 from tests.train.runtime.gpu.pretend import pretended_gpu
+from tests.versions import needs
 from vecenv.train import evaluate, load_agent
 from vecenv.train.runtime.transfer import download, upload
 
@@ -43,6 +44,7 @@ def encoder(space):
     return Casting(*space.shape, 4)
 
 
+@needs("torch", 2, 10)
 @pytest.mark.parametrize("case", RUNS)
 def test_a_run_trains_and_evaluates_with_no_float64_on_the_device(fit, case):
     env, settings = RUNS[case]
