@@ -75,6 +75,38 @@ def test_updating_a_dict_of_observations_reaches_the_block(start):
     assert (obs["sum"].tolist(), obs["on"].tolist()) == ([5, 6, 7], [1, 0, 1])
 
 
+class Delayed(vecenv.BatchedEnv):
+    num_agents = 2
+    single_observation_space = spaces.Dict(a=spaces.Discrete(9), b=spaces.Discrete(9))
+    single_action_space = spaces.Discrete(9)
+
+    def __init__(self, write):
+        self.write = write
+
+    def reset(self, agents, options):
+        self.obs = {"a": [1, 2], "b": [0, 0]}
+
+    def step(self, actions):
+        self.write(self, {"a": actions, "b": self.obs["a"]})
+
+
+@pytest.mark.parametrize(
+    "write", [lambda env, new: env.obs.update(new), lambda env, new: setattr(env, "obs", new)]
+)
+def test_a_new_observation_may_hold_an_entry_of_the_last(start, write):
+    envs = start(Delayed, backend="serial", env_kwargs={"write": write})
+    envs.reset()
+    obs = envs.unpack(envs.step([5, 6]).obs)
+    assert (obs["a"].tolist(), obs["b"].tolist()) == ([5, 6], [1, 2])
+
+
+def test_an_entry_cannot_be_removed(start):
+    envs = start(Delayed, backend="serial", env_kwargs={"write": lambda env, _: env.obs.pop("a")})
+    envs.reset()
+    with pytest.raises(vecenv.WorkerError, match="remove none"):
+        envs.step([0, 0])
+
+
 class Eager(Tally):
     def __init__(self):
         self.obs = None

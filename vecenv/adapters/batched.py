@@ -1,8 +1,8 @@
 """The base class for envs that simulate many agents at once, and its adapter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,16 +36,39 @@ class _View:
 
 
 def _copy_into(target: Any, value: Any, name: str) -> None:
-    if value is target:  # after `self.obs += 1`
+    if isinstance(target, np.ndarray):
+        if value is not target:  # as it is after `self.obs += 1`
+            assign(target, value, name)
+        return
+    leaves = list(_leaves_to_assign(target, value, name))
+    # In `obs = {"now": new, "before": obs["now"]}`, one write must not change the next value.
+    values = [
+        new.copy() if _is_part_of(new, [view for view, _, _ in leaves]) else new
+        for _, new, _ in leaves
+    ]
+    for (view, _, path), new in zip(leaves, values, strict=True):
+        assign(view, new, path)
+
+
+def _leaves_to_assign(
+    target: Any, value: Any, name: str
+) -> Iterator[tuple[NDArray[Any], Any, str]]:
+    """Each view in `target` that gets another value, with that value and the view's name."""
+    if value is target:
         return
     if isinstance(target, np.ndarray):
-        assign(target, value, name)
+        yield target, value, name
         return
     keys = list(target) if isinstance(target, Mapping) else list(range(len(target)))
     if not isinstance(value, Mapping | tuple | list) or len(value) != len(keys):
         raise InputError(f"{name}: expected a value for each of {keys}")
     for key in keys:
-        _copy_into(target[key], value[key], f"{name}[{key!r}]")
+        yield from _leaves_to_assign(target[key], value[key], f"{name}[{key!r}]")
+
+
+def _is_part_of(value: Any, views: list[NDArray[Any]]) -> bool:
+    is_view = isinstance(value, np.ndarray) and value.base is not None
+    return is_view and any(np.may_share_memory(value, view) for view in views)
 
 
 class _DictOfViews(dict[Any, Any]):
@@ -57,12 +80,17 @@ class _DictOfViews(dict[Any, Any]):
     # dict's own versions of these two do not call __setitem__.
 
     def update(self, other: Any = (), /, **entries: Any) -> None:
-        for key, value in dict(other, **entries).items():
-            self[key] = value
+        values = dict(other, **entries)
+        _copy_into({key: self[key] for key in values}, values, "obs")
 
     def __ior__(self, other: Any) -> Self:  # type: ignore[misc]
         self.update(other)
         return self
+
+    def _refuse_to_remove(self, *_: Any) -> NoReturn:
+        raise InputError("obs keeps the keys of its space: assign to an entry, but remove none")
+
+    __delitem__ = pop = popitem = clear = _refuse_to_remove
 
 
 def _guarded(views: Any) -> Any:
