@@ -7,9 +7,10 @@ TORCH := torch==2.13.0
 C_FILES := $(shell find csrc vecenv/include -name '*.[ch]')
 C_SOURCES := setup.py $(C_FILES)
 PY_SOURCES := $(shell find vecenv -name '*.py')
-# AddressSanitizer catches any access through a bad pointer, so UBSan's slow checks of those are off.
-SANITIZE := -fsanitize=address,undefined -fno-sanitize=null,object-size,pointer-overflow \
-	-fno-sanitize-recover=all
+# UBSan's three checks of pointers make the kernels twice as slow to build and to test. They are left
+# to `make fuzz`, and to `make sanitize UNCHECKED=` after `rm -r build/sanitized`.
+UNCHECKED ?= -fno-sanitize=null,object-size,pointer-overflow
+SANITIZE := -fsanitize=address,undefined $(UNCHECKED) -fno-sanitize-recover=all
 # `make test MARKS=` also runs the tests that are marked slow.
 MARKS ?= not slow
 
@@ -21,7 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.installed
 	$(BIN)/python demo.py --env minigrid --mode train --vec multiprocessing
 
-# The suites of the second line take a core each, but Ray's often waits. The last takes both cores.
+# sanitize, races and lint keep a core busy each, and ray often waits. pytest uses both cores.
 test:
 	$(MAKE) -j2 $(VENV)/.dev build/sanitized/.built build/thread-sanitized/.built
 	$(MAKE) -j3 --output-sync ray sanitize races lint
@@ -60,12 +61,12 @@ TWIN_TESTS := tests/train/model/test_compiled_twin.py tests/train/model/test_com
 	tests/train/collect/test_compiled_collector.py tests/train/collect/test_noise.py \
 	tests/train/collect/test_exploration.py tests/train/learn/test_targets.py \
 	tests/train/learn/test_minibatches.py
-PORT_TESTS := tests/native/test_minigrid.py tests/native/test_babyai.py tests/native/test_games.py
+PORT_TESTS := tests/native/test_minigrid.py tests/native/test_babyai.py
 STORAGE_TESTS := tests/train/collect/test_storage.py tests/train/model/test_normalize.py
 KERNEL_TESTS := $(TWIN_TESTS) $(STORAGE_TESTS)
 ENGINE_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/fuzz \
-	tests/native/test_interface.py tests/native/test_ports.py tests/engine/test_conformance.py \
-	tests/engine/test_data_faults.py tests/engine/test_snapshots.py
+	tests/native/test_interface.py tests/native/test_ports.py tests/native/test_games.py \
+	tests/engine/test_conformance.py tests/engine/test_data_faults.py tests/engine/test_snapshots.py
 C_TESTS := $(ENGINE_TESTS) $(PORT_TESTS) $(KERNEL_TESTS)
 
 # The extension's tests again, on a separate build under AddressSanitizer and UBSan. Workers start
@@ -130,7 +131,8 @@ build/fuzz/.built: $(VENV)/.dev $(C_SOURCES) $(PY_SOURCES)
 
 # What a user gets: a wheel built from the sdist, tested away from the checkout's own package, and
 # then an install from git. The main job and a JitEnv train with each.
-# By default beside the oldest version of each dependency that pyproject.toml allows.
+# By default beside the oldest version of each dependency that pyproject.toml allows. mpe2 needs a
+# newer Gymnasium, so it is installed only with `PINS=`.
 PINS ?= $(shell sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 SUITES ?= tests/rows tests/adapters/test_leaks.py tests/native tests/backends/test_channel.py \
 	tests/backends/test_process_faults.py tests/engine tests/tools tests/config/test_settings.py \
@@ -141,7 +143,8 @@ TRAIN_BOTH := venv/bin/vecenv --env minigrid --mode train --vec multiprocessing 
 portable:
 	rm -rf build/portable
 	$(PYTHON) -m venv build/portable/venv
-	build/portable/venv/bin/pip install build numba pettingzoo pytest pytest-timeout tensorboard $(PINS)
+	build/portable/venv/bin/pip install build numba pettingzoo pytest pytest-timeout tensorboard \
+		$(or $(PINS),mpe2)
 	build/portable/venv/bin/python -m build --outdir build/portable
 	build/portable/venv/bin/pip install build/portable/*.whl $(PINS)
 	cp -r tests examples pyproject.toml build/portable

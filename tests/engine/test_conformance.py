@@ -29,7 +29,6 @@ from tests.versions import needs
         (4, 4, 3, False),
     ],
 )
-@pytest.mark.sampled(2, in_workers=True)
 def test_every_split_gives_what_a_plain_loop_gives(make, num_envs, num_workers, batch_size, copy):
     factory = partial(Counter, delay=0.0005 if batch_size else 0)
     envs = make(factory, num_envs, num_workers=num_workers, batch_size=batch_size, copy=copy)

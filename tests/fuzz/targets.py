@@ -202,7 +202,7 @@ def snapshot_envs():
 
 
 def snapshot(data):
-    """Whatever is restored plays as the original does."""
+    """Whatever is restored plays as the original does. One with the right checksum is trusted."""
     envs, _, expected = snapshot_envs()
     try:
         given = msgspec.msgpack.decode(data)
@@ -214,7 +214,10 @@ def snapshot(data):
 
 
 def level_keywords(data):
-    """The first byte chooses a level of MiniGrid or BabyAI, and each other a keyword's value."""
+    """The first byte chooses a level of MiniGrid or BabyAI, and each other a keyword's value.
+
+    An original may refuse a value with any exception, so this finds only crashes and hangs.
+    """
     spec = LEVELS[data[0] % len(LEVELS)] if data else LEVELS[0]
     keywords = (MiniGrid.levels | BabyAI.levels)[spec.entry_point].keywords
     pairs = zip((*keywords, "max_steps", "agent_view_size"), data[1:], strict=False)

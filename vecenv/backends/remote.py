@@ -94,9 +94,8 @@ class Pauses:
 class RemoteWorker(Worker):
     """The parts of a worker that only make sense in a process of its own."""
 
-    inherited: dict[
-        int, Any
-    ]  # the envs that the factories brought along, by their id in the parent
+    # The envs that the factories brought along, by their id in the parent.
+    inherited: dict[int, Any]
 
     def is_envs_fault(self, error: BaseException) -> bool:
         return not isinstance(error, Stop | SystemExit)  # Ctrl-C does not reach a worker

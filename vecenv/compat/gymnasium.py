@@ -368,15 +368,17 @@ class GymnasiumVectorEnv(VectorEnv[Any, Any, NDArray[Any]]):
 
 
 def _check_observation_mode(mode: Any) -> None:
-    error = InputError(
-        "observation_mode must be 'same', 'different', or the batch's and one env's "
-        f"spaces, got {mode!r}"
-    )
-    if isinstance(mode, tuple) and len(mode) == 2:
-        if not all(isinstance(space, gymnasium.Space) for space in mode):
-            raise also_instance_of(error, TypeError)
-    elif mode not in ("same", "different"):
-        raise error
+    is_pair = isinstance(mode, tuple) and len(mode) == 2
+    if is_pair:
+        is_valid = all(isinstance(space, gymnasium.Space) for space in mode)
+    else:
+        is_valid = mode in ("same", "different")
+    if not is_valid:
+        error = InputError(
+            "observation_mode must be 'same', 'different', or the batch's and one env's "
+            f"spaces, got {mode!r}"
+        )
+        raise also_instance_of(error, TypeError) if is_pair else error
 
 
 def _is_custom(space: Space) -> bool:

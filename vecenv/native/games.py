@@ -7,10 +7,8 @@ from vecenv.adapters.factories import Factory
 from vecenv.errors import InputError
 from vecenv.native.base import Shipped, installed_version
 
-_OLDEST_PORTED = (
-    1,
-    25,
-)  # of PettingZoo, which until then ended a game otherwise at an illegal move
+# Before PettingZoo 1.25, an illegal move ended a game differently.
+_OLDEST_PORTED = (1, 25)
 
 
 @functools.lru_cache(maxsize=64)

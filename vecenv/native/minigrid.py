@@ -53,7 +53,6 @@ def _layers(env: Any) -> Iterator[Any]:
 
 
 @functools.cache
-@functools.cache
 def _warn_if_unchecked() -> None:
     """A new MiniGrid may change a level's rules, which the port would not follow."""
     if installed_version("minigrid") > _NEWEST_CHECKED:

@@ -42,7 +42,7 @@ _PATIENCE_SECONDS = 10.0  # for an env whose steps stay slow
 _REPLAY_SECONDS = 2.0
 _TIMEOUT = 30.0
 _PAIRED_STEPS = 300
-_ROUNDING = 1e-4  # by which a JitEnv's two forms may drift has_worker_each
+_ROUNDING = 1e-4  # by which a JitEnv's two forms may drift apart
 
 
 @dataclass
@@ -67,8 +67,8 @@ class Report:
 class _Played(NamedTuple):
     checksums: list[int]  # of the reset's batch, and then of each step's
     step_seconds: float  # the median
-    info_us: float  # the mean for a step, as is the next
-    info_bytes: float
+    info_us: float  # the mean for a step
+    info_bytes: float  # the mean for a step
     episodes: int  # that ended
 
 
@@ -140,7 +140,7 @@ def _replay_difference(
     arguments = arguments | {"num_envs": len(factories)}
     try:
         with make_with(factories, arguments) as envs:
-            step = _first_other_step(envs, seed, expected)
+            step = _first_differing_step(envs, seed, expected)
     except (WorkerError, InputError) as error:
         return str(error).partition("\n")[0]
     return None if step is None else f"beside another, an env gave other results at step {step}"
@@ -272,7 +272,7 @@ def _report_play(envs: VecEnv, seed: int, report: Report) -> _Played:
 
 
 def _report_replay(envs: VecEnv, seed: int, checksums: list[int], report: Report) -> None:
-    step = _first_other_step(envs, seed, checksums)
+    step = _first_differing_step(envs, seed, checksums)
     report.seed_reproduces = step is None
     if report.seed_reproduces:
         return
@@ -286,7 +286,7 @@ def _report_replay(envs: VecEnv, seed: int, checksums: list[int], report: Report
     report.faults.append(f"the same seed and actions gave other results at step {step}. {remedy}")
 
 
-def _first_other_step(envs: VecEnv, seed: int, checksums: list[int]) -> int | None:
+def _first_differing_step(envs: VecEnv, seed: int, checksums: list[int]) -> int | None:
     """Play again, and find the first step at which env 0 does not give these checksums."""
     rows = engine_of(envs).spec.agents_per_env
     for step, (checksum, (batch, _)) in enumerate(zip(checksums, _play(envs, seed), strict=False)):

@@ -168,7 +168,7 @@ def end(endings: Iterable[Ending], seconds: float) -> None:
             tick, before = min(time.monotonic() - before, _LONGEST_TICK), time.monotonic()
             still = [ending for ending in running if ending.advance(tick)]
             if len(still) < len(running):
-                # Workers may be queuing for a core. While some exit, the rest get more time to.
+                # Workers may be queuing for a core. So each exit restarts the others' time limit.
                 for ending in still:
                     if not ending.is_closing_an_env:
                         ending.waited = 0.0

@@ -49,7 +49,7 @@ class _Parents(NamedTuple):
 
 
 class Constants:
-    """Those of one function.
+    """The constants that one function reads.
 
     Attributes:
         self_variable: The variable that holds `self`, or None if the function is not a method.

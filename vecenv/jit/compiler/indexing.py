@@ -93,7 +93,10 @@ def _check_part(context: Any, builder: Any, part: Any, value: Any, sizes: Sequen
 
 
 def _first_outside(indices: Any, size: int) -> int:
-    """Or -1 if all are inside. Only on an empty axis can -1 be outside, so there it gives 0."""
+    """The first index that is out of bounds, or -1 if there is none.
+
+    Only on an empty axis can -1 itself be out of bounds, so there it gives 0.
+    """
     for index in indices.flat:
         if not -size <= index < size:
             return int(index) if size else 0
@@ -122,7 +125,11 @@ def _applying(function: Any, given: Any, result: Any) -> Any:
 
 @intrinsic
 def usable_container(_typing: Any, container: Any, index: Any) -> Any:
-    """It also gives a tuple's numbers one type, which Numba needs if the index can vary."""
+    """The container, in a form that Numba can index.
+
+    An array under a mask of several axes is flattened. A tuple's numbers get one type, which Numba
+    needs if the index can vary.
+    """
     if not _is_whole_mask(container, index):
         wanted = of_one_type(container)
         return wanted(container, index), converting(container, wanted, 0)
@@ -134,7 +141,10 @@ def usable_container(_typing: Any, container: Any, index: Any) -> Any:
 
 @intrinsic
 def usable_index(_typing: Any, index: Any, container: Any) -> Any:
-    """It also lets a bool choose from a tuple or a list, as in Python."""
+    """The index, in a form that Numba takes.
+
+    A mask of several axes is flattened. A bool can choose from a tuple or a list, as in Python.
+    """
     if _is_whole_mask(container, index):
         flat = types.boolean[::1]
         return flat(index, container), _applying(lambda mask: mask.flatten(), index, flat)

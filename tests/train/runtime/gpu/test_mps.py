@@ -44,7 +44,7 @@ def encoder(space):
     return Casting(*space.shape, 4)
 
 
-@needs("torch", 2, 10)
+@needs("torch", 2, 10)  # `pick_device` refuses MPS with an older one
 @pytest.mark.parametrize("case", RUNS)
 def test_a_run_trains_and_evaluates_with_no_float64_on_the_device(fit, case):
     env, settings = RUNS[case]
