@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 from functools import partial
@@ -322,6 +323,34 @@ def test_an_envs_children_end_with_the_engine(start):
     assert all(map(alive, children))
     envs.close()
     assert eventually(lambda: not any(map(alive, children)))
+
+
+@pytest.mark.parametrize(
+    "start_workers",
+    [
+        "vecenv.make(Mine)",
+        pytest.param(
+            "vecenv.train.train(Mine, seeds=[1, 2], jobs=2, vec='serial')", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_module_that_starts_workers_as_it_is_imported_does_not_do_so_without_end(start_workers):
+    source = f"""
+        import os, vecenv.train
+        from tests.envs import Counter
+
+        os.environ["DEPTH"] = os.environ.get("DEPTH", "") + "+"
+        assert len(os.environ["DEPTH"]) <= 2, "the workers went on"
+
+        class Mine(Counter):
+            pass
+
+        {start_workers}
+    """
+    Path("unguarded.py").write_text(textwrap.dedent(source))
+    code, out, err = finish(script("import unguarded"))
+    assert code == 1
+    assert "importing the module unguarded starts workers" in out + err
 
 
 def test_a_script_needs_no_main_guard(backend):

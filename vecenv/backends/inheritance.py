@@ -3,8 +3,14 @@
 import logging
 import multiprocessing
 import sys
+import traceback
 from dataclasses import dataclass
 from typing import NamedTuple, Self
+
+from vecenv.errors import InputError
+
+# The modules that this process's ancestors were importing when they started their workers.
+_importing_above: set[str] = set()
 
 
 class _Handler(NamedTuple):
@@ -23,6 +29,7 @@ class Inheritance:
     log_levels: dict[str, int]
     logging_disabled_up_to: int
     handlers: list[_Handler]
+    importing: set[str]
 
     @classmethod
     def of_this_process(cls, same_machine: bool) -> Self:
@@ -39,10 +46,12 @@ class Inheritance:
             },
             root.manager.disable,
             [handler for handler in handlers if handler and (same_machine or not handler.path)],
+            _modules_being_imported(),
         )
 
     def adopt(self) -> None:
         sys.argv = self.argv
+        _importing_above.update(self.importing)
         if self.authkey:
             multiprocessing.current_process().authkey = self.authkey
         for name, level in self.log_levels.items():
@@ -59,6 +68,20 @@ class Inheritance:
             logging.getLogger().addHandler(handler)
         if logging.lastResort:
             logging.lastResort.setLevel(logging.NOTSET)  # it stands in for any other handler
+
+
+def _modules_being_imported() -> set[str]:
+    """Here or in an ancestor. One that is in both would start workers without end."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    specs = (x.f_globals.get("__spec__") for x in frames if x.f_code.co_name == "<module>")
+    script = getattr(sys.modules["__main__"], "__spec__", None)
+    here = {spec.name for spec in specs if spec and spec is not script}
+    if repeated := here & _importing_above:
+        raise InputError(
+            f"importing the module {min(repeated)} starts workers, and each of them imports it "
+            'again. In that module, put the code that does so under `if __name__ == "__main__":`'
+        )
+    return here | _importing_above
 
 
 def _described(handler: logging.Handler) -> _Handler | None:
