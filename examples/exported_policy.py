@@ -1,7 +1,7 @@
 """Plays CartPole with an exported agent, with neither vecenv nor torch.
 
-python -m vecenv --env cartpole --run-dir runs/pole
-python -m vecenv --mode export --checkpoint runs/pole --output pole.onnx
+python -m vecenv --env cartpole --run-dir runs/balance
+python -m vecenv --mode export --checkpoint runs/balance --output pole.onnx
 python examples/exported_policy.py pole.onnx
 """
 

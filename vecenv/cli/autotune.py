@@ -30,6 +30,7 @@ def run(command: Command, settings: dict[str, Any]) -> None:
             or f"{trial['steps_per_second']:>11,.0f} steps/s {trial['memory_mb']:>7,.0f} MB"
         )
         print(f"  {_flags(trial, config.num_envs):<74}{outcome}")
+    print("Each candidate raced the best before it. The rates above are from different moments.")
     print(f"fastest: {flags}")
 
 

@@ -95,20 +95,22 @@ def _unsupported(space: object, role: str, path: Path) -> str:
     )
 
 
-def difference(a: Space, b: Space, role: str, path: Path = ()) -> str | None:
+def difference(
+    a: Space, b: Space, role: str, path: Path = (), names: tuple[str, str] = ("one", "the other")
+) -> str | None:
     """Where two supported spaces first differ, in words; None if one row layout serves both."""
     parts_a, parts_b = contents(a) or children(a), contents(b) or children(b)
     if parts_a is None or parts_b is None or _container(a) != _container(b):
         if parts_a is None and parts_b is None and _same_leaf(a, b):
             return None
-        return f"{label(role, path)} is {a} in one and {b} in the other"
+        return f"{label(role, path)} is {a} in {names[0]} and {b} in {names[1]}"
     if parts_a.keys() != parts_b.keys():
         return (
-            f"{label(role, path)} has the keys {reprlib.repr(list(parts_a))} in one "
-            f"and {reprlib.repr(list(parts_b))} in the other"
+            f"{label(role, path)} has the keys {reprlib.repr(list(parts_a))} in {names[0]} "
+            f"and {reprlib.repr(list(parts_b))} in {names[1]}"
         )
     for key, part in parts_a.items():
-        if found := difference(part, parts_b[key], role, (*path, key)):
+        if found := difference(part, parts_b[key], role, (*path, key), names):
             return found
     return None
 

@@ -166,7 +166,7 @@ def test_a_recording_replaces_nothing_and_leaves_nothing_if_it_fails(fit, capsys
 
 
 def test_other_spaces_are_named(fit):
-    with pytest.raises(InputError, match=r"observation is Discrete\(4\) in one and Box"):
+    with pytest.raises(InputError, match=r"observation is Discrete\(4\) in the demos and Box"):
         fit(Aim, demos=demonstrate(Recall, 1))
     with pytest.raises(InputError, match="downloads nothing"):
         fit(Aim, demos="D4RL/door/human-v2")

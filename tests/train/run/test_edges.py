@@ -139,6 +139,23 @@ def test_the_display_and_the_closing_line_follow_recent_episodes(fit, capsys):
     assert "Finished with a mean return of 10.000" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("steps", "is_early"), [(16, True), (256, False)])
+def test_the_closing_line_says_if_only_the_shortest_episodes_have_ended(
+    fit, capsys, steps, is_early
+):
+    fit(
+        "CartPole-v1",
+        native=True,
+        num_envs=64,
+        segment_length=16,
+        batch_size=1024,
+        minibatch_size=1024,
+        total_timesteps=64 * steps,
+        quiet=False,
+    )
+    assert ("mean is of the shortest" in capsys.readouterr().out) == is_early
+
+
 def test_the_closing_line_suggests_only_what_can_work(fit, capsys):
     fit(lambda: Counter(), quiet=False, run_dir="a")
     assert "evaluate(load_agent('a'), env=...)" in capsys.readouterr().out

@@ -56,8 +56,9 @@ class Dataset:
         with self._reading():
             stored = _without(self.storage.observation_space, unread)
             wanted = _without(observation_space, unread)
-        differs = difference(_any_text(stored), _any_text(wanted), "observation")
-        return differs or difference(self.storage.action_space, action_space, "action")
+        names = ("the demos", "the env")
+        differs = difference(_any_text(stored), _any_text(wanted), "observation", names=names)
+        return differs or difference(self.storage.action_space, action_space, "action", names=names)
 
     def read(self, policy: Policy) -> Demonstrations:
         """For a policy whose spaces have no `mismatch`."""

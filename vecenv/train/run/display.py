@@ -115,6 +115,9 @@ class PlainDisplay(Display):
         if (rate := number(self.optional_metrics, "success_rate")) is not None:
             outcome += f" and a success rate of {rate:.2f}"
         print(f"{outcome}. The run is in {folder}")
+        episodes = number(self.recent[-1], "episodes") if self.recent else None
+        if episodes and episodes < self.config.num_envs:
+            print("  Some envs have yet to end an episode, so that mean is of the shortest ones.")
         resume, evaluate = self._commands(folder)
         if not complete:
             print(f"  continue it:  {resume}")
