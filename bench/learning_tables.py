@@ -71,7 +71,7 @@ def _row(task: Task, outcomes: list[Outcome], targets: bool) -> list[str]:
         f"{steps / 1e6:.2g}M" if steps >= 999_000 else f"{steps / 1e3:.0f}k",
         f"**{number(statistics.fmean(outcome.score for outcome in outcomes))}**",
         ", ".join(number(outcome.score) for outcome in outcomes),
-        ", ".join(f"{outcome.seconds:,.0f}" for outcome in outcomes),
+        ", ".join(f"{outcome.cpu_seconds or outcome.seconds:,.0f}" for outcome in outcomes),
         *([target + ("" if met(task, outcomes) else " (missed)")] if targets else []),
         *([episodes] if task.counts_wins else []),
         *task.published.values(),
