@@ -7,9 +7,9 @@ TORCH := torch==2.13.0
 C_FILES := $(shell find csrc vecenv/include -name '*.[ch]')
 C_SOURCES := setup.py $(C_FILES)
 PY_SOURCES := $(shell find vecenv -name '*.py')
-# UBSan's three checks of pointers make the kernels twice as slow to build and to test. They are left
-# to `make fuzz`, and to `make sanitize UNCHECKED=` after `rm -r build/sanitized`.
-UNCHECKED ?= -fno-sanitize=null,object-size,pointer-overflow
+# These four checks make the kernels three times as slow to build and to test. They are left to
+# `make fuzz`, and to `make sanitize UNCHECKED=` after `rm -r build/sanitized`.
+UNCHECKED ?= -fno-sanitize=null,object-size,pointer-overflow -fno-sanitize-address-use-after-scope
 SANITIZE := -fsanitize=address,undefined $(UNCHECKED) -fno-sanitize-recover=all
 # `make test MARKS=` also runs the tests that are marked slow.
 MARKS ?= not slow
@@ -25,8 +25,8 @@ demo: $(VENV)/.installed
 # sanitize, races and lint keep a core busy each, and ray often waits. pytest uses both cores.
 test:
 	$(MAKE) -j2 $(VENV)/.dev build/sanitized/.built build/thread-sanitized/.built
-	$(MAKE) -j3 --output-sync ray sanitize races lint
-	$(MAKE) pytest
+	$(MAKE) -j3 --output-sync lint sanitize ray races
+	$(MAKE) pytest IGNORED="$(if $(MARKS),$(WHOLLY_SANITIZED))"
 
 # Every part runs, whether or not an earlier one missed a target.
 bench: $(PEERS)/.installed $(JAX)/.installed
@@ -48,7 +48,7 @@ lint: $(VENV)/.dev
 
 # Many tests wait for processes, so a third runner keeps two cores busy.
 pytest: $(VENV)/.dev $(VENV)/.compiled
-	$(BIN)/pytest -m "$(MARKS)" -n 3 --dist worksteal
+	$(BIN)/pytest -m "$(MARKS)" -n 3 --dist worksteal $(IGNORED:%=--ignore=%)
 
 # Ray runs only through the wrapper, which keeps it on this machine's loopback.
 ray: $(VENV)/.dev $(VENV)/.compiled
@@ -68,6 +68,9 @@ ENGINE_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_chan
 	tests/native/test_interface.py tests/native/test_ports.py tests/native/test_games.py \
 	tests/engine/test_conformance.py tests/engine/test_data_faults.py tests/engine/test_snapshots.py
 C_TESTS := $(ENGINE_TESTS) $(PORT_TESTS) $(KERNEL_TESTS)
+# Long files that `sanitize` runs whole. Only `make test MARKS=` repeats them on the ordinary build.
+WHOLLY_SANITIZED := tests/fuzz tests/engine/test_data_faults.py tests/native/test_babyai.py \
+	tests/train/model/test_compiled_twin.py
 
 # The extension's tests again, on a separate build under AddressSanitizer and UBSan. Workers start
 # slowly there, so only the tests of the channel and of faults use them.

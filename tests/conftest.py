@@ -62,6 +62,11 @@ def pytest_collection_modifyitems(items):
             if cases[item.function] % sampled.args[0]:
                 item.add_marker(pytest.mark.slow)
             cases[item.function] += 1
+    # Each engine takes seconds to start on Ray, whose workers are the same as the others'.
+    on_ray = [x for x in items if x.path.name == "test_conformance.py" and "[ray" in x.name]
+    for place, item in enumerate(on_ray):
+        if place % 3:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

@@ -34,6 +34,7 @@ def test_the_batched_env():
     assert "arrivals" in run(ROOT / "examples/batched_env.py")
 
 
+@pytest.mark.slow
 def test_the_jit_envs():
     assert run(ROOT / "examples/jit_envs.py").count("equals") == 4
 

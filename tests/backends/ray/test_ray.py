@@ -194,6 +194,7 @@ def test_an_engine_whose_ray_was_shut_down_fails_and_starts_no_other(cluster, mo
     assert err.strip().endswith("WorkerError: Ray was shut down while this engine was using it")
 
 
+@pytest.mark.slow
 def test_a_cluster_that_engines_started_ends_with_the_last_of_them(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     code, out, err = finish(

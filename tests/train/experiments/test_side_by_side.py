@@ -116,6 +116,7 @@ def stepping(count):
 GATED = f"-m vecenv --env {__name__}:Gated {TINY} --total-timesteps 256 --resume-or-start"
 
 
+@pytest.mark.slow
 def test_a_killed_jobs_trial_is_taken_over_and_none_is_lost_or_repeated():
     line = f"{GATED} --mode sweep --trials 5 --run-dir s".split()
     with_jobs, joined = launch(*line, "--jobs", "2"), launch(*line)

@@ -290,6 +290,7 @@ def test_a_branch_in_a_users_module_is_refused_or_warned_of(fit, capfd):
         export(on_one_row, "agent.onnx")
 
 
+@pytest.mark.slow
 def test_a_file_reads_a_mission_gives_probabilities_and_says_what_it_is_for(fit):
     level, wrapper = "MiniGrid-GoToDoor-5x5-v0", "gymnasium.wrappers:RecordEpisodeStatistics"
     agent = fit(

@@ -82,6 +82,7 @@ def test_cuda_ranks_with_a_gpu_each_sum_through_nccl(job):
     assert code == 0, err
 
 
+@pytest.mark.slow
 def test_where_no_namespace_is_allowed_torchrun_listens_only_on_the_loopback(job):
     """This test's own namespace stands for the container, whose `unshare` is refused."""
     Path("unshare").write_text("#!/bin/sh\nexit 1\n")
