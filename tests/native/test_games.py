@@ -37,8 +37,8 @@ TOLERANCE = {TAG: 1e-15}
         (CONNECT_FOUR, {}),
     ],
 )
-def test_a_game_equals_its_original(request, env, kwargs):
-    seeds, tolerance = range(request.config.getoption("--port-seeds")), TOLERANCE.get(env, 0)
+def test_a_game_equals_its_original(seeds, env, kwargs):
+    tolerance = TOLERANCE.get(env, 0)
     assert vecenv.check_port(env, seeds=seeds, steps=100, env_kwargs=kwargs, tolerance=tolerance)
 
 

@@ -30,8 +30,7 @@ LAVA, DOOR = "MiniGrid-LavaGapS7-v0", "MiniGrid-DoorKey-5x5-v0"
         ("Pendulum-v1", {"g": 9.81, "max_episode_steps": 30}, {"x_init": 0.5}),
     ],
 )
-def test_classic_control_agrees_to_float32_rounding(request, name, kwargs, options):
-    seeds = range(request.config.getoption("--port-seeds"))
+def test_classic_control_agrees_to_float32_rounding(seeds, name, kwargs, options):
     settings = {"env_kwargs": kwargs, "options": options, "tolerance": np.finfo(np.float32).eps}
     assert vecenv.check_port(name, seeds=seeds, steps=410, **settings) >= 2 * len(seeds)
 
@@ -53,11 +52,10 @@ def test_a_balanced_pole_is_truncated_with_the_original():
         ("MountainCarContinuous-v0", {"goal_velocity": 0.02}, [-3.0], [1.0]),
     ],
 )
-def test_swinging_reaches_the_goal_with_the_original(request, name, kwargs, back, forth):
+def test_swinging_reaches_the_goal_with_the_original(seeds, name, kwargs, back, forth):
     def swing(env):
         return forth if env.unwrapped.state[-1] > 0 else back
 
-    seeds = range(request.config.getoption("--port-seeds"))
     settings = {"env_kwargs": kwargs, "policy": swing, "tolerance": np.finfo(np.float32).eps}
     # No time limit is as short as 199 steps, so these episodes ended at the goal.
     assert vecenv.check_port(name, seeds=seeds, steps=199, **settings) >= 0.9 * len(seeds)

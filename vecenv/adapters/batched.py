@@ -41,11 +41,9 @@ def _copy_into(target: Any, value: Any, name: str) -> None:
             assign(target, value, name)
         return
     leaves = list(_leaves_to_assign(target, value, name))
+    views = [view for view, _, _ in leaves]
     # In `obs = {"now": new, "before": obs["now"]}`, one write must not change the next value.
-    values = [
-        new.copy() if _is_part_of(new, [view for view, _, _ in leaves]) else new
-        for _, new, _ in leaves
-    ]
+    values = [new.copy() if _is_part_of(new, views) else new for _, new, _ in leaves]
     for (view, _, path), new in zip(leaves, values, strict=True):
         assign(view, new, path)
 

@@ -252,6 +252,7 @@ def _report_spaces(spec: SpaceSpec, report: Report) -> None:
 def _report_play(envs: VecEnv, seed: int, report: Report) -> _Played:
     """Play for a while, and report each kind of wrong value the first time that it is seen."""
     spec = engine_of(envs).spec
+    teams = _teams(spec)
     reported: set[tuple[str, bool]] = set()
     checksums, seconds, info_costs = [], [], []
     episodes = 0
@@ -261,7 +262,7 @@ def _report_play(envs: VecEnv, seed: int, report: Report) -> _Played:
         info_costs.append(_info_cost(batch))
         episodes += int((batch.terminated | batch.truncated).sum())
         report.action_masks |= batch.action_mask is not None
-        for (team, own), share in zip(_teams(spec), split_batch(spec, batch), strict=True):
+        for (team, own), share in zip(teams, split_batch(spec, batch), strict=True):
             for name, is_fault, text in _findings(own.obs, share):
                 if (team + name, is_fault) not in reported:
                     reported.add((team + name, is_fault))

@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from vecenv.jit import structs
 from vecenv.jit.compiler.views import Slot, View, pointer_to, read, type_of
 from vecenv.jit.definition import Definition, widened
-from vecenv.rows.layout import Layout
+from vecenv.rows.layout import Layout, round_up
 from vecenv.rows.nodes import Branch, Leaf
 
 _WORD = cgutils.intp_t
@@ -132,8 +132,7 @@ class Memory:
         by_agent = (self.agents,) if definition.agents else ()
         self.action_slots, end = [], definition.record.itemsize
         for leaf in definition.actions.leaves:
-            aligned = math.ceil(end / 8) * 8
-            slot = Slot(0, aligned, widened(leaf.dtype), (*by_agent, *leaf.shape))
+            slot = Slot(0, round_up(end, 8), widened(leaf.dtype), (*by_agent, *leaf.shape))
             self.action_slots.append(slot)
             end = slot.offset + math.prod(slot.shape) * slot.dtype.itemsize
         self.state_bytes = end

@@ -21,6 +21,7 @@ from vecenv.config.trust import ONLY_IN_TRAINING, check_names
 from vecenv.config.workers import asks_for_workers, backend_for
 from vecenv.engine.vec_env import VecEnv, engine_of
 from vecenv.errors import InputError
+from vecenv.rows.layout import round_up
 from vecenv.train.evaluation.matches import Match, Opponent, matches, play
 from vecenv.train.evaluation.quotas import play_episodes
 from vecenv.train.evaluation.video import Video, film, start_in_window, video_path
@@ -211,7 +212,7 @@ def equal_shares(episodes: int, entries: list[Any], envs: VecEnv, seats: Sequenc
     # The episodes that one game adds, in each seat.
     per_game = [len(match.slots) for match in seats] or [envs.num_agents // envs.num_envs]
     unit = len(entries) * len(per_game) * math.lcm(*per_game)
-    return math.ceil(episodes / unit) * unit
+    return round_up(episodes, unit)
 
 
 def _differ(entries: list[Any]) -> bool:
@@ -362,5 +363,5 @@ def _default_num_envs(trained: Config, episodes: int, env: Any) -> int:
     name = trained.env if env is None else env
     if isinstance(name, str) and (names := env_list(name)):
         # A list of names is repeated to fill the envs, so they must be a multiple of its length.
-        return math.ceil(wanted / len(names)) * len(names)
+        return round_up(wanted, len(names))
     return wanted

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vecenv.rows.layout import round_up
+
 _ALIGNMENT = 16
 
 
@@ -24,7 +26,7 @@ def upload(device: torch.device, *values: Any) -> list[Any]:
         return list(values)
     if device.type == "mps":
         arrays = {at: x.astype(dtype_on(device, x.dtype), copy=False) for at, x in arrays.items()}
-    sizes = (x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays.values())  # rounded up
+    sizes = (round_up(x.nbytes, _ALIGNMENT) for x in arrays.values())
     *starts, total = itertools.accumulate(sizes, initial=0)
     pinned = device.type == "cuda"
     packed = torch.empty(total, dtype=torch.uint8, pin_memory=pinned)
