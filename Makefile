@@ -7,8 +7,8 @@ TORCH := torch==2.13.0
 C_FILES := $(shell find csrc vecenv/include -name '*.[ch]')
 C_SOURCES := setup.py $(C_FILES)
 PY_SOURCES := $(shell find vecenv -name '*.py')
-# These four checks make the kernels three times as slow to build and to test. They are left to
-# `make fuzz`, and to `make sanitize UNCHECKED=` after `rm -r build/sanitized`.
+# These four checks more than double the time to build the kernels, and slow their tests. To make
+# them, run `make sanitize UNCHECKED=` after `rm -r build/sanitized`.
 UNCHECKED ?= -fno-sanitize=null,object-size,pointer-overflow -fno-sanitize-address-use-after-scope
 SANITIZE := -fsanitize=address,undefined $(UNCHECKED) -fno-sanitize-recover=all
 # `make test MARKS=` also runs the tests that are marked slow.
@@ -65,7 +65,7 @@ PORT_TESTS := tests/native/test_minigrid.py tests/native/test_babyai.py
 STORAGE_TESTS := tests/train/collect/test_storage.py tests/train/model/test_normalize.py
 KERNEL_TESTS := $(TWIN_TESTS) $(STORAGE_TESTS)
 ENGINE_TESTS := tests/rows tests/adapters/test_leaks.py tests/backends/test_channel.py tests/fuzz \
-	tests/native/test_interface.py tests/native/test_ports.py tests/native/test_games.py \
+	$(filter-out $(PORT_TESTS),$(wildcard tests/native/test_*.py)) \
 	tests/engine/test_conformance.py tests/engine/test_data_faults.py tests/engine/test_snapshots.py
 C_TESTS := $(ENGINE_TESTS) $(PORT_TESTS) $(KERNEL_TESTS)
 # Long files that `sanitize` runs whole. Only `make test MARKS=` repeats them on the ordinary build.
