@@ -48,8 +48,13 @@ def ratio(score: Score, other: Score) -> float:
 
 
 def best_peer(scores: list[Score]) -> Score:
-    """Of those that step the same Python env; EnvPool steps a C++ version of its own."""
-    return best(scores, *{score.family for score in scores} - {OURS, LIMIT, ENVPOOL})
+    """The one that we lead by least, which on a noisy machine may not have the highest median.
+
+    EnvPool is left out, as it steps a C++ version of its own.
+    """
+    ours, families = best(scores, OURS), {score.family for score in scores}
+    peers = (best(scores, family) for family in sorted(families - {OURS, LIMIT, ENVPOOL}))
+    return min(peers, key=lambda peer: ratio(ours, peer))
 
 
 @dataclass
@@ -131,7 +136,7 @@ class Report:
             "PufferLib": "#2f9e66",
         }
         colours["SuperSuit"] = "#b07cc6"
-        figure = Figure(figsize=(9, 3.4), dpi=100, layout="constrained")
+        figure = Figure(figsize=(10, 3.4), dpi=100, layout="constrained")
         axes, bars = figure.subplots(), {}
         for place, scores in enumerate(self.throughput.values()):
             families = [name for name in colours if any(s.family == name for s in scores)]

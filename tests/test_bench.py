@@ -13,7 +13,7 @@ import bench
 from bench import contenders, learning
 from bench.arena import Score
 from bench.compare import is_slower
-from bench.report import Report
+from bench.report import Report, best_peer
 from bench.workloads import Workload
 from tests.envs import Counter
 from tests.processes import finish, launch
@@ -113,3 +113,10 @@ def test_the_best_return_is_that_of_a_whole_window_and_not_of_one_lucky_update()
     returns = [None, 0, 1, 5, 4, 4, 9]
     log = [{"step": 32_768 * (i + 1), "episode_return": x} for i, x in enumerate(returns)]
     assert learning.best_return(log) == 4
+
+
+def test_the_best_peer_is_the_one_that_is_closest_round_by_round():
+    ours = Score("vecenv", "", [2, 2, 8])
+    higher_median = Score("PufferLib", "", [1, 1.9, 2])
+    closer = Score("SuperSuit", "", [1.5, 1.5, 6])
+    assert best_peer([ours, higher_median, closer, Score("EnvPool", "", [9, 9, 9])]) is closer
