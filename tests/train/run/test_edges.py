@@ -13,7 +13,7 @@ from gymnasium import spaces
 from PIL import Image, ImageSequence
 
 import vecenv
-from tests.envs import Constant, Counter, Sampler, Scripted, every_kind
+from tests.envs import Constant, Counter, Sampler, Scripted, Village, every_kind
 from vecenv.train import evaluate, load_agent
 from vecenv.train.metrics.progress import Progress
 
@@ -154,6 +154,19 @@ def test_the_closing_line_says_if_only_the_shortest_episodes_have_ended(
         quiet=False,
     )
     assert ("mean is of the shortest" in capsys.readouterr().out) == is_early
+
+
+class BriefOnOddSeeds(Village):
+    def reset(self, seed=None, options=None):
+        if seed and seed % 2:
+            self.SCRIPT = ((1, "a", "terminate"), (1, "b", "terminate"))
+        return super().reset()
+
+
+def test_the_closing_line_counts_agents_and_not_envs(fit, capsys):
+    _, metrics = fit(BriefOnOddSeeds, num_envs=2, segment_length=1, total_timesteps=1, quiet=False)
+    assert metrics[-1]["episodes"] == 2  # both of one game
+    assert "mean is of the shortest" in capsys.readouterr().out
 
 
 def test_the_closing_line_suggests_only_what_can_work(fit, capsys):

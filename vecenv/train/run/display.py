@@ -36,7 +36,8 @@ class Display:
 
     def show(self, run: Run) -> None: ...
 
-    def finish(self, folder: Path, complete: bool) -> None: ...
+    def finish(self, folder: Path, complete: bool, is_early: bool) -> None:
+        """`is_early`: fewer episodes have ended than there are agents that learn."""
 
     def finish_at_once(self, folder: Path, step: int) -> None:
         """For a resumed run that has nothing left to train."""
@@ -105,19 +106,19 @@ class PlainDisplay(Display):
     def draw(self, figures: dict[str, str]) -> None:
         print("  ".join(f"{name} {value}" for name, value in figures.items()), flush=True)
 
-    def finish(self, folder: Path, complete: bool) -> None:
+    def finish(self, folder: Path, complete: bool, is_early: bool) -> None:
         if self.stale:
             self.draw(self.figures())
         self.stop()
         outcome = "Finished" if complete else "Stopped"
-        if self.recent and (mean := number(self.recent[-1], "recent_return")) is not None:
+        mean = number(self.recent[-1], "recent_return") if self.recent else None
+        if mean is not None:
             outcome += f" with a mean return of {mean:.3f}"
         if (rate := number(self.optional_metrics, "success_rate")) is not None:
             outcome += f" and a success rate of {rate:.2f}"
         print(f"{outcome}. The run is in {folder}")
-        episodes = number(self.recent[-1], "episodes") if self.recent else None
-        if episodes and episodes < self.config.num_envs:
-            print("  Some envs have yet to end an episode, so that mean is of the shortest ones.")
+        if mean is not None and is_early:
+            print("  Some agents have yet to end an episode, so that mean is of the shortest ones.")
         resume, evaluate = self._commands(folder)
         if not complete:
             print(f"  continue it:  {resume}")
