@@ -33,6 +33,6 @@ def run_sections(
         parser.error(f"no such section: {', '.join(unknown)}")
     print(machine())
     report = Report()
-    for chosen in args.sections or known:
+    for chosen in dict.fromkeys(args.sections or known):
         known[chosen](report, args)
     report.finish(args.out, name)

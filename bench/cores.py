@@ -171,7 +171,7 @@ def crowded(report: Report, args: Namespace) -> None:
                 rate, digest = rate_and_weights(settings, count, updates=30)
                 score.rates.append(rate)
                 digests.add(digest)
-        usual, *others = report.add(name, scores)
+        usual, *others = report.add(f"{name}, by threads", scores)
         report.aim(f"{name}: distinct final weights", len(digests), at_most=1)
         for score in others[1:]:
             name_of_aim = f"{name}: {score.setting} over {usual.setting}"

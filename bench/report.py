@@ -80,7 +80,10 @@ class Report:
     targets: list[Target] = field(default_factory=list)
 
     def add(self, title: str, scores: list[Score], *, chart: bool = False) -> list[Score]:
-        (self.throughput if chart else self.others)[title] = scores
+        results = self.throughput if chart else self.others
+        if title in results:
+            raise ValueError(f"the report already has results called {title!r}")
+        results[title] = scores
         print(f"\n{title}")
         for score in scores:
             memory = f"  {score.memory_mb:,.0f} MB" if score.memory_mb else ""
