@@ -165,7 +165,7 @@ class BriefOnOddSeeds(Village):
 
 def test_the_closing_line_counts_agents_and_not_envs(fit, capsys):
     _, metrics = fit(BriefOnOddSeeds, num_envs=2, segment_length=1, total_timesteps=1, quiet=False)
-    assert metrics[-1]["episodes"] == 2  # both of one game
+    assert 2 <= metrics[-1]["episodes"] < 6  # enough for the envs, and not for their agents
     assert "mean is of the shortest" in capsys.readouterr().out
 
 

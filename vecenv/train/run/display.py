@@ -36,8 +36,7 @@ class Display:
 
     def show(self, run: Run) -> None: ...
 
-    def finish(self, folder: Path, complete: bool, is_early: bool) -> None:
-        """`is_early`: fewer episodes have ended than there are agents that learn."""
+    def finish(self, folder: Path, complete: bool, learning_rows: int) -> None: ...
 
     def finish_at_once(self, folder: Path, step: int) -> None:
         """For a resumed run that has nothing left to train."""
@@ -106,18 +105,18 @@ class PlainDisplay(Display):
     def draw(self, figures: dict[str, str]) -> None:
         print("  ".join(f"{name} {value}" for name, value in figures.items()), flush=True)
 
-    def finish(self, folder: Path, complete: bool, is_early: bool) -> None:
+    def finish(self, folder: Path, complete: bool, learning_rows: int) -> None:
         if self.stale:
             self.draw(self.figures())
         self.stop()
         outcome = "Finished" if complete else "Stopped"
-        mean = number(self.recent[-1], "recent_return") if self.recent else None
-        if mean is not None:
+        if self.recent and (mean := number(self.recent[-1], "recent_return")) is not None:
             outcome += f" with a mean return of {mean:.3f}"
         if (rate := number(self.optional_metrics, "success_rate")) is not None:
             outcome += f" and a success rate of {rate:.2f}"
         print(f"{outcome}. The run is in {folder}")
-        if mean is not None and is_early:
+        episodes = number(self.recent[-1], "episodes") if self.recent else None
+        if episodes and episodes < learning_rows:
             print("  Some agents have yet to end an episode, so that mean is of the shortest ones.")
         resume, evaluate = self._commands(folder)
         if not complete:

@@ -289,7 +289,7 @@ class Session:
                 saver.save()
                 log.draw_curve(config.env)
                 complete = self.reached_target or saver.step >= config.total_timesteps
-                display.finish(shown(folder), complete, self._is_early())
+                display.finish(shown(folder), complete, self._learning_rows())
                 interrupts.release()
             self.infos.warn_of_missing()
 
@@ -310,14 +310,14 @@ class Session:
             hooks.append(callback)
         return hooks
 
-    def _is_early(self) -> bool:
-        """The first episodes to end are the shortest, so a mean needs one for each agent."""
-        return self.progress.episodes < sum(trainer.learning_rows for trainer in self.trainers)
+    def _learning_rows(self) -> int:
+        """The first episodes to end are the shortest, so a mean needs at least this many."""
+        return sum(trainer.learning_rows for trainer in self.trainers)
 
     def _stop_at_target(self, saver: Saver, run: Run) -> None:
         config = self.config
         mean = run.metrics.get("eval_return" if config.eval_every else "recent_return")
-        enough = self.progress.episodes >= FEWEST_RECENT and not self._is_early()
+        enough = self.progress.episodes >= max(FEWEST_RECENT, self._learning_rows())
         if mean is not None and mean >= config.target_return and (enough or config.eval_every):
             self.reached_target, saver.reached_target = True, config.target_return
             run.stop()
