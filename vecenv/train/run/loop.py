@@ -11,6 +11,11 @@ from vecenv.train.metrics.progress import Progress
 from vecenv.train.run.trainer import PolicyTrainer
 
 
+def count_learning_rows(trainers: Sequence[PolicyTrainer]) -> int:
+    """The first episodes to end are the shortest, so a mean needs at least this many."""
+    return sum(trainer.learning_rows for trainer in trainers)
+
+
 def updates(
     config: Config,
     collector: Collector,
@@ -24,7 +29,7 @@ def updates(
     `progress` is that of all the ranks.
     """
     ranks = trainers[0].ranks
-    learning_rows = sum(trainer.learning_rows for trainer in trainers)
+    learning_rows = count_learning_rows(trainers)
     started = time.perf_counter()
     while progress.step < config.total_timesteps:
         first_step = progress.step

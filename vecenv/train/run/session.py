@@ -31,7 +31,7 @@ from vecenv.train.run.evaluator import Evaluator
 from vecenv.train.run.imitation import Imitation
 from vecenv.train.run.interrupts import Interrupts
 from vecenv.train.run.loggers import Logger, MetricsLog, NoLog, TensorBoardLog, WandbLog
-from vecenv.train.run.loop import updates
+from vecenv.train.run.loop import count_learning_rows, updates
 from vecenv.train.run.port_faults import watching_ports
 from vecenv.train.run.saver import Saver
 from vecenv.train.run.summary import summary
@@ -289,7 +289,7 @@ class Session:
                 saver.save()
                 log.draw_curve(config.env)
                 complete = self.reached_target or saver.step >= config.total_timesteps
-                display.finish(shown(folder), complete, self._learning_rows())
+                display.finish(shown(folder), complete, count_learning_rows(self.trainers))
                 interrupts.release()
             self.infos.warn_of_missing()
 
@@ -310,14 +310,10 @@ class Session:
             hooks.append(callback)
         return hooks
 
-    def _learning_rows(self) -> int:
-        """The first episodes to end are the shortest, so a mean needs at least this many."""
-        return sum(trainer.learning_rows for trainer in self.trainers)
-
     def _stop_at_target(self, saver: Saver, run: Run) -> None:
         config = self.config
         mean = run.metrics.get("eval_return" if config.eval_every else "recent_return")
-        enough = self.progress.episodes >= max(FEWEST_RECENT, self._learning_rows())
+        enough = self.progress.episodes >= max(FEWEST_RECENT, count_learning_rows(self.trainers))
         if mean is not None and mean >= config.target_return and (enough or config.eval_every):
             self.reached_target, saver.reached_target = True, config.target_return
             run.stop()
