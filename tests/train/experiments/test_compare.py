@@ -124,6 +124,32 @@ def test_a_score_from_after_its_groups_last_step_has_a_note(capsys):
     assert "its first value, from step 500" in err
 
 
+@pytest.mark.parametrize(
+    ("metric", "ranks", "updates", "is_noted"),
+    [
+        ("recent_return", 1, 3, True),
+        ("recent_return", 1, 4, False),
+        ("recent_return", 2, 7, True),
+        ("recent_return", 2, 8, False),
+        ("info/keys", 1, 3, True),
+        ("eval_return", 2, 5, False),
+    ],
+)
+def test_a_score_from_fewer_episodes_than_envs_has_a_note(capsys, metric, ranks, updates, is_noted):
+    def logged(n):
+        return {"episodes": 4 * n, "ranks": ranks, "info/keys": 1}
+
+    write_run("short", 1, seed=1, num_envs=16, updates=updates, logged=logged)
+    write_run("long", 1, seed=2, num_envs=16, logged=logged)  # scored where the short one ends
+    main(["--mode", "compare", "--runs", "runs", "--metric", metric, "--json"])
+    notes = [
+        f"note: runs/{name} is scored before all its envs have ended an episode, so its {metric} "
+        "is that of the shortest ones"
+        for name in ("long", "short")
+    ]
+    assert capsys.readouterr().err.splitlines() == (notes if is_noted else [])
+
+
 def compared(capsys):
     """The names of each group's runs, by its label, and the notes."""
     capsys.readouterr()

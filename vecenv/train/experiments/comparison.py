@@ -89,6 +89,7 @@ def compare(paths: Sequence[Path], metric: str) -> Comparison:
         groups.append(group)
         mean_curves.append(mean_curve)
         notes += _late_starts(curves, metric, group.step)
+        notes += _early_means(curves, metric, group.step)
     envs = list(dict.fromkeys(group.env for group in groups))
     aggregates = _aggregates(groups, envs, notes) if len(envs) > 1 else {}
     return Comparison(metric, envs, groups, mean_curves, aggregates, notes)
@@ -101,6 +102,16 @@ def _late_starts(curves: list[Curve], metric: str, end: int) -> list[str]:
         f"ends. Its score is its first value, from step {curve.steps[0]:,}"
         for curve in curves
         if curve.steps[0] > end
+    ]
+
+
+def _early_means(curves: list[Curve], metric: str, end: int) -> list[str]:
+    """A note for each run that is scored on only its first episodes, which are the shortest."""
+    return [
+        f"{shown(curve.folder)} is scored before all its envs have ended an episode, so its "
+        f"{metric} is that of the shortest ones"
+        for curve in curves
+        if max(end, curve.steps[0]) <= curve.early_until
     ]
 
 

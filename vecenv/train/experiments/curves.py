@@ -11,6 +11,11 @@ from vecenv.train.saving.folder import LOG_NAME, shown
 from vecenv.train.saving.history import logged_updates, mean_return, number
 
 _RUNS = ("*", "*/seed-[0-9]*", "*/*/seed-[0-9]*")  # where runs are looked for in a folder
+# The metrics that are means over the episodes of training, by their name up to any "/".
+_EPISODE_MEANS = {
+    *("recent_return", "episode_return", "episode_length"),
+    *("success_rate", "score", "info", "return"),
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Curve:
     steps: list[int]
     values: list[float]
     seconds: float  # that the whole run took
+    early_until: int  # the last step whose value is a mean of fewer episodes than envs, or 0
 
 
 def read_curves(paths: Sequence[Path], metric: str, notes: list[str]) -> list[Curve]:
@@ -61,7 +67,20 @@ def _curve_of(folder: Path, log: Log, metric: str) -> Curve | None:
     if not steps:
         return None
     seconds = max(number(line, "seconds") or 0.0 for line in log)
-    return Curve(folder, read_conditions(folder, log, metric), steps, values, seconds)
+    conditions = read_conditions(folder, log, metric)
+    is_mean = metric.partition("/")[0] in _EPISODE_MEANS
+    early_until = _last_early_step(log, conditions.num_envs) if is_mean else 0
+    return Curve(folder, conditions, steps, values, seconds, early_until)
+
+
+def _last_early_step(log: Log, envs_per_rank: int) -> int:
+    """The last step by which some envs cannot have ended an episode, or 0."""
+    last = 0
+    for line in log:
+        episodes, ranks = number(line, "episodes"), number(line, "ranks") or 1
+        if episodes is not None and episodes < envs_per_rank * ranks:
+            last = line["step"]
+    return last
 
 
 def _nothing_logged(folders: list[Path], metric: str, logged_names: list[str]) -> InputError:
