@@ -124,30 +124,48 @@ def test_a_score_from_after_its_groups_last_step_has_a_note(capsys):
     assert "its first value, from step 500" in err
 
 
+def noted_as_early(capsys, metric="recent_return"):
+    main(["--mode", "compare", "--runs", "runs", "--metric", metric, "--json"])
+    notes = capsys.readouterr().err.splitlines()
+    return [note.split()[1] for note in notes if "has fewer episodes than agents" in note]
+
+
 @pytest.mark.parametrize(
-    ("metric", "ranks", "updates", "is_noted"),
+    ("metric", "end", "is_early"),
     [
-        ("recent_return", 1, 3, True),
-        ("recent_return", 1, 4, False),
-        ("recent_return", 2, 7, True),
-        ("recent_return", 2, 8, False),
-        ("info/keys", 1, 3, True),
-        ("eval_return", 2, 5, False),
+        ("recent_return", 500, True),
+        ("recent_return", 799, True),  # partly from the value at step 700
+        ("recent_return", 800, False),
+        ("info/keys", 500, True),
+        ("eval_return", 500, False),
     ],
 )
-def test_a_score_from_fewer_episodes_than_envs_has_a_note(capsys, metric, ranks, updates, is_noted):
+def test_a_score_from_fewer_episodes_than_agents_has_a_note(capsys, metric, end, is_early):
     def logged(n):
-        return {"episodes": 4 * n, "ranks": ranks, "info/keys": 1}
+        counts = {"episodes": 2 * n, "learning_agents": 16, "ranks": 1}
+        return counts | {"info/keys": 1, "eval_return": 1}
 
-    write_run("short", 1, seed=1, num_envs=16, updates=updates, logged=logged)
-    write_run("long", 1, seed=2, num_envs=16, logged=logged)  # scored where the short one ends
-    main(["--mode", "compare", "--runs", "runs", "--metric", metric, "--json"])
-    notes = [
-        f"note: runs/{name} is scored before all its envs have ended an episode, so its {metric} "
-        "is that of the shortest ones"
-        for name in ("long", "short")
-    ]
-    assert capsys.readouterr().err.splitlines() == (notes if is_noted else [])
+    write_run("long", 1, seed=1, logged=logged)
+    write_run("short", 1, seed=2, updates=1, size=end, logged=lambda n: logged(8))
+    assert noted_as_early(capsys, metric) == (["runs/long"] if is_early else [])
+
+
+def test_the_agents_that_a_run_began_with_decide_whether_its_score_is_early(capsys):
+    def resumed(before, after):
+        return lambda n: {"episodes": n, "learning_agents": before if n < 9 else after}
+
+    write_run("grown", 1, seed=1, logged=resumed(4, 64))
+    write_run("shrunk", 1, seed=2, logged=resumed(64, 4))
+    write_run("old", 1, seed=3, logged=lambda n: {"episodes": 1})
+    assert noted_as_early(capsys) == ["runs/shrunk"]
+
+
+def test_both_seats_of_a_game_count_towards_an_early_score(capsys):
+    settings = {"native": True, "self_play": False, "num_envs": 64, "segment_length": 3}
+    train("tictactoe", total_timesteps=1, run_dir="runs/game", quiet=True, **settings)
+    (line,) = map(json.loads, Path("runs/game/metrics.jsonl").read_text().splitlines())
+    assert 64 <= line["episodes"] < line["learning_agents"] == 128
+    assert noted_as_early(capsys) == ["runs/game"]
 
 
 def compared(capsys):

@@ -107,12 +107,15 @@ def _late_starts(curves: list[Curve], metric: str, end: int) -> list[str]:
 
 def _early_means(curves: list[Curve], metric: str, end: int) -> list[str]:
     """A note for each run that is scored on only its first episodes, which are the shortest."""
-    return [
-        f"{shown(curve.folder)} is scored before all its envs have ended an episode, so its "
-        f"{metric} is that of the shortest ones"
-        for curve in curves
-        if max(end, curve.steps[0]) <= curve.early_until
-    ]
+    notes = []
+    for curve in curves:
+        scored_at = max(end, curve.steps[0])
+        if scored_at < curve.early_until:
+            notes.append(
+                f"{shown(curve.folder)} has fewer episodes than agents by step {scored_at:,}, so "
+                f"its {metric} favours short episodes. Train for longer, or use --eval-every"
+            )
+    return notes
 
 
 def _summarise(

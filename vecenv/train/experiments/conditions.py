@@ -29,7 +29,6 @@ _NAMED = ("env", "eval_env", *PARTS)  # the settings that save only the name of 
 @dataclass(frozen=True)
 class Conditions:
     seed: int
-    num_envs: int  # of each rank
     known: dict[str, str]  # the settings, and what else shaped the run
     doubts: list[str]  # why a run with the same `known` may yet be another experiment
     ranks_were_logged: bool
@@ -86,7 +85,6 @@ def read_conditions(folder: Path, log: Log, metric: str) -> Conditions:
     sizes = [after - before for before, after in itertools.pairwise(steps)]
     return Conditions(
         seed=config.seed,
-        num_envs=config.num_envs,
         known=known,
         doubts=doubts,
         ranks_were_logged=len(logged) == len(log),

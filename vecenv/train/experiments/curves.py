@@ -27,7 +27,7 @@ class Curve:
     steps: list[int]
     values: list[float]
     seconds: float  # that the whole run took
-    early_until: int  # the last step whose value is a mean of fewer episodes than envs, or 0
+    early_until: float  # before this step, its values are means of fewer episodes than agents
 
 
 def read_curves(paths: Sequence[Path], metric: str, notes: list[str]) -> list[Curve]:
@@ -67,20 +67,19 @@ def _curve_of(folder: Path, log: Log, metric: str) -> Curve | None:
     if not steps:
         return None
     seconds = max(number(line, "seconds") or 0.0 for line in log)
-    conditions = read_conditions(folder, log, metric)
     is_mean = metric.partition("/")[0] in _EPISODE_MEANS
-    early_until = _last_early_step(log, conditions.num_envs) if is_mean else 0
-    return Curve(folder, conditions, steps, values, seconds, early_until)
+    early_until = _step_with_enough_episodes(log) if is_mean else 0
+    return Curve(folder, read_conditions(folder, log, metric), steps, values, seconds, early_until)
 
 
-def _last_early_step(log: Log, envs_per_rank: int) -> int:
-    """The last step by which some envs cannot have ended an episode, or 0."""
-    last = 0
-    for line in log:
-        episodes, ranks = number(line, "episodes"), number(line, "ranks") or 1
-        if episodes is not None and episodes < envs_per_rank * ranks:
-            last = line["step"]
-    return last
+def _step_with_enough_episodes(log: Log) -> float:
+    """The first step with an episode for each agent that the run began with; or infinity.
+
+    Older logs lack the number of agents, and any step of theirs passes.
+    """
+    agents = number(log[0], "learning_agents") or 0
+    steps = (line["step"] for line in log if (number(line, "episodes") or 0) >= agents)
+    return next(steps, math.inf)
 
 
 def _nothing_logged(folders: list[Path], metric: str, logged_names: list[str]) -> InputError:

@@ -22,4 +22,6 @@ METRICS = frozenset(
     | {*LOSS_TERMS, "explained_variance", "learning_rate", "lag"}
 )
 # These came after release 2, so a user's own metric may have such a name, and then replaces ours.
-BOOKKEEPING = frozenset((*SampleCounts._fields, "dropped_share", "ranks", "learning_rate_scale"))
+BOOKKEEPING = frozenset(
+    {*SampleCounts._fields, "dropped_share", "ranks", "learning_agents", "learning_rate_scale"}
+)

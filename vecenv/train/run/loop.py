@@ -62,6 +62,7 @@ def updates(
             **{f"return/{team}": progress.team_return(team) for team in config.teams},
             **_sample_metrics(counts),
             "ranks": ranks.count,
+            "learning_agents": learning_rows,
             **_loss_metrics(loss_terms),
             "learning_rate": learning_rate,
             "lag": max(x.storage.lag(segments) for x, segments in batches.items()),
