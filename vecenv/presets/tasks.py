@@ -144,20 +144,15 @@ TASKS = {
             "segment_length": 64,
             "minibatch_size": 512,
             "whole_segments": True,
-            "update_epochs": 7,
-            "learning_rate": 5e-4,
-            "gamma": 0.99,
-            "ent_coef": 0.002,
-            "reward_clip": 5.0,  # a fall's -100 would drown every other advantage
-        },
-        _BOX2D,
-        # With the settings above, a network with memory learns to sprint, and often falls.
-        memory_settings={
             "update_epochs": 4,
             "learning_rate": 4e-4,
             "gamma": 0.996,
+            "ent_coef": 0.002,
+            # A fall's whole -100 would drown every other advantage. With a clip of 5 and a gamma of
+            # 0.99, the agent learns to sprint, and often falls.
             "reward_clip": 20.0,
         },
+        _BOX2D,
     ),
     "carracing": Task("CarRacing-v3", PRESETS["carracing"], _BOX2D),
     "pong": Task("PongNoFrameskip-v4", PRESETS["atari"], ("ale_py", "ale-py")),
