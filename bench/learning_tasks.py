@@ -176,7 +176,7 @@ TASKS = {
         "bipedal", _MEMORY, 288, seeds=range(401, 402), published={"CleanRL": "", "Zoo": "288 (5M)"}
     ),
     "CarRacing": Task("carracing", {}, 100, seeds=_ONE, drawn=True),
-    "CarRacing-lstm": Task("carracing", _MEMORY, 471, seeds=_ONE),
+    "CarRacing-lstm": Task("carracing", _MEMORY, 471, seeds=_ONE),  # release 2, with no memory
     "CarRacing-random": _random("carracing", episodes=16),
     "Pong": Task(
         "PongNoFrameskip-v4",
