@@ -1,4 +1,4 @@
-"""Latency, crowding, stragglers, many envs, memory, and the quality of autotune's choice.
+"""Latency, when workers pay, crowding, stragglers, many envs, memory, and autotune's choice.
 
 python -m bench.scaling [SECTION ...]
 """
@@ -11,7 +11,7 @@ from bench.arena import race, weigh
 from bench.command import options, run_sections
 from bench.contenders import OURS, limit, ours, peer_settings, puffer
 from bench.report import Report, best, ratio
-from bench.workloads import STRAGGLERS, WORKLOADS
+from bench.workloads import STRAGGLERS, WORKLOADS, Workload
 from vecenv.machine import usable_cores
 
 MINIGRID, CARTPOLE = WORKLOADS["MiniGrid"], WORKLOADS["CartPole"]
@@ -22,6 +22,24 @@ def latency(report: Report, args: Namespace) -> None:
     pair = [ours(work, 1, num_workers=1), puffer(work, 1, backend="Multiprocessing", num_workers=1)]
     mine, theirs = report.add("round trips", race(pair, args.seconds, args.repeats))
     report.aim("one no-op env: round trips over PufferLib's", ratio(mine, theirs), at_least=1.5)
+
+
+def crossover(report: Report, args: Namespace) -> None:
+    """A worker on each core beside the serial backend, as a step takes longer."""
+    for kind, work, counts in (
+        ("Python", CARTPOLE, (2, 4, 8, 16, 32)),
+        ("native", Workload("CartPole-v1"), (256, 512, 1024, 2048, 4096)),
+    ):
+        native = kind == "native"
+        for count in counts:
+            pair = [
+                ours(work, count, native=native, backend="serial", num_workers=1),
+                ours(work, count, native=native, backend="multiprocessing"),
+            ]
+            title = f"{count} {kind} CartPoles"
+            serial, workers = report.add(title, race(pair, args.seconds, args.repeats))
+            microseconds, gain = 1e6 * count / serial.median, ratio(workers, serial)
+            print(f"  a serial step takes {microseconds:.0f} µs; workers over serial: {gain:.2f}")
 
 
 def crowding(report: Report, args: Namespace) -> None:
@@ -87,4 +105,5 @@ def autotune(report: Report, args: Namespace) -> None:
 
 if __name__ == "__main__":
     parser = options(__doc__, seconds=0.2, repeats=25)
-    run_sections("scaling", parser, latency, crowding, stragglers, growth, memory, autotune)
+    sections = (latency, crossover, crowding, stragglers, growth, memory, autotune)
+    run_sections("scaling", parser, *sections)
