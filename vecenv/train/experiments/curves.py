@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from vecenv.config.launch import FOUND_INFOS
 from vecenv.errors import InputError, suggest
 from vecenv.train.experiments.conditions import Conditions, Log, read_conditions
 from vecenv.train.saving.folder import LOG_NAME, shown
@@ -13,8 +14,8 @@ from vecenv.train.saving.history import logged_updates, mean_return, number
 _RUNS = ("*", "*/seed-[0-9]*", "*/*/seed-[0-9]*")  # where runs are looked for in a folder
 # The metrics that are means over the episodes of training, by their name up to any "/".
 _EPISODE_MEANS = {
-    *("recent_return", "episode_return", "episode_length"),
-    *("success_rate", "score", "info", "return"),
+    *("recent_return", "episode_return", "episode_length", "info", "return"),
+    *FOUND_INFOS.values(),
 }
 
 
